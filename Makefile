@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint soak bench test-frameworks test-gpu
+
+demo: .venv/installed
+	$(BIN)/reknit demo
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/installed
+	$(BIN)/pytest -m soak -s
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) torch==2.13.0
+	$(PIP) --editable '.[dev]'
+	touch $@

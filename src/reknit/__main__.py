@@ -1,0 +1,5 @@
+import sys
+
+from reknit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,69 @@
+"""The `reknit` command: argument parsing only."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from reknit import __version__
+from reknit.errors import ReknitError, UsageError
+
+# Each command is the module of that name in this package, with `main(argv) -> int`. Only the one that is
+# asked for is imported, which keeps `--help` quick and the supervisor small.
+_COMMANDS = {
+    "run": "launch a training script, as torchrun does",
+    "demo": "train a small model through real faults, and compare it with an undisturbed run",
+    "status": "show the state of a live, finished or crashed job",
+    "scale": "set the number of workers on this node",
+    "drain": "remove one worker at the next step",
+    "stop": "checkpoint and end a job",
+    "report": "write an HTML page about a run",
+    "simulate": "replay a trace of joins and leaves, with no processes",
+    "rendezvous": "host the store for jobs of several machines",
+}
+
+_EXAMPLES = """\
+examples:
+  reknit demo
+  reknit run --nproc-per-node 4 train.py --lr 3e-4
+  reknit status
+
+`reknit COMMAND --help` describes one command."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        command = _parser().parse_args(arguments[:1] or ["--help"]).command
+        status: int = importlib.import_module(f"reknit.cli.{command}").main(arguments[1:])
+    except ReknitError as error:
+        print(f"reknit: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, and whose description and examples keep their layout."""
+
+    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            prog, description=description, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> Parser:
+    listing = "\n".join(f"  {name:<12}{purpose}" for name, purpose in _COMMANDS.items())
+    parser = Parser(
+        "reknit",
+        f"Elastic, fault-tolerant data-parallel training for PyTorch.\n\ncommands:\n{listing}",
+        _EXAMPLES,
+    )
+    parser.add_argument("--version", action="version", version=f"reknit {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the commands above")
+    return parser

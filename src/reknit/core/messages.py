@@ -1,0 +1,185 @@
+"""What a worker and its supervisor say to each other.
+
+Orders and reports describe a state, not a change: only the newest of each matters, and hearing one twice
+or missing an older one does no harm.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from reknit.core.events import Event
+
+PROTOCOL = 1
+
+
+class Place(StrEnum):
+    """Where in the script a worker is."""
+
+    OUTSIDE = "outside"
+    """Before the loop."""
+    BOUNDARY = "boundary"
+    """Between two steps."""
+    STEP = "step"
+    """At a step's inner loop. The code above it, in the body of the outer loop, has run."""
+    EVALUATION = "evaluation"
+    END = "end"
+    """Past the last step, or at an outer `break`."""
+
+
+class Action(StrEnum):
+    REPORT = "report"
+    """Drop the group, and report."""
+    SEEK = "seek"
+    """Report the newest valid checkpoint within reach."""
+    TRAIN = "train"
+    """Form a group, hand the state to its joiners, and carry on."""
+    SAVE = "save"
+    """Form a group, compare replicas, let the lead write a checkpoint, and report."""
+    RELEASE = "release"
+    """Leave the loop: training is complete."""
+    DISMISS = "dismiss"
+    """Raise from the loop."""
+
+
+class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    """The coordinator's word. Each new `turn` cancels whatever an earlier one began."""
+
+    turn: int
+    action: Action
+    version: int = 0
+    group: tuple[int, ...] = ()
+    """The workers that are addressed, in rank order."""
+    lead: int | None = None
+    standing: int = 0
+    """REPORT: a member that has completed fewer rounds than this finishes its round first."""
+    advance: bool = False
+    """REPORT: a member between two steps goes on to its next round first, where its peers are."""
+    source: int | None = None
+    """TRAIN: the worker whose state `joiners` receive."""
+    joiners: tuple[int, ...] = ()
+    restore: bool = False
+    """TRAIN: `source` first loads the checkpoint that it found."""
+    breaks: int = 0
+    """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
+    pause: bool = False
+    """TRAIN: report before the next step. The one field that changes within a turn."""
+    reason: str = ""
+    """DISMISS: why."""
+    misuse: bool = False
+    """DISMISS: the reason is a broken rule of use."""
+
+
+class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    """A worker's state, sent whenever it changes in a way that the coordinator acts on."""
+
+    turn: int = 0
+    """The newest turn that the worker has acted on."""
+    at: Place | None = None
+    """Where it waits for an order, with no group. None while it works."""
+    round: int = 0
+    """Rounds completed. Steps and evaluations both count."""
+    step: int = 0
+    """Steps completed."""
+    holds_state: bool = False
+    holds_sum: bool = False
+    """It has entered the commit of the next round, and could finish that round alone."""
+    committed: bool = False
+    """This process has completed a round."""
+    leaving: bool = False
+    """It was sent a stop signal."""
+    broken: str | None = None
+    """Why its group failed, if that was not on the coordinator's word."""
+    checkpoint: int | None = None
+    """After SEEK: the step of the newest valid checkpoint."""
+    problem: str | None = None
+    """After SEEK: why none of the checkpoints there is readable. After SAVE: why none was written."""
+
+
+class Position(Struct, frozen=True, array_like=True):
+    """Where a worker is right now. The supervisor reads it from shared memory, even after a crash."""
+
+    round: int = 0
+    step: int = 0
+    """The step in progress, or the last one until the next begins."""
+    place: Place = Place.OUTSIDE
+    forming: bool = False
+    """Between two groups, or moving state. A death here says nothing against the round."""
+    waiting: bool = False
+    """Blocked on its peers or the coordinator, not on its own code."""
+    moves: int = 0
+    """Rises with every sign of progress."""
+    allowance_s: float = 0.0
+    """What `slow_section` adds to the step timeout."""
+
+
+class Blame(StrEnum):
+    """What an error says about the job, beyond the loss of the worker that raised it."""
+
+    WORKER = "worker"
+    """Nothing: a replacement may do better."""
+    JOB = "job"
+    """Any worker would raise it. The job saves what it can and fails."""
+    STATE = "state"
+    """The state cannot be trusted. The job fails without saving."""
+    NODE = "node"
+    """This worker's script or settings differ from the group's."""
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """Worker to supervisor, first: the script has called `reknit.init`."""
+
+    protocol: int
+    job: str
+    worker: int
+    pid: int
+
+
+class Welcome(Struct, frozen=True, kw_only=True, tag=True):
+    """Supervisor to worker, first."""
+
+    founder: bool
+    """The worker was launched with the whole world, not into a running job."""
+    run_dir: str
+    gauge: str
+    """The path of the file behind this worker's `Gauge`."""
+    stack_file: str
+    """Where the worker writes its stack on `STACK_SIGNAL`."""
+    address: str
+    """The numeric address of this machine at which peers reach it."""
+    backend: str
+    """auto, nccl or gloo."""
+    heartbeat_timeout_s: float
+
+
+class Entries(Struct, frozen=True, tag=True):
+    """The store through which one turn's group forms: Gloo's addresses and NCCL's id.
+
+    A worker sends all that it has set. It is sent all that its group has set, once each member has set some.
+    """
+
+    turn: int
+    values: dict[str, bytes]
+
+
+class Note(Struct, frozen=True, tag=True):
+    """Worker to supervisor: an event for the log."""
+
+    event: Event
+
+
+class Crash(Struct, frozen=True, tag=True):
+    """Worker to supervisor: an exception reached the top of the script. The worker does not print it."""
+
+    summary: str
+    """Such as `ValueError('bad sample') at train.py:42`."""
+    traceback: str
+    blame: Blame
+
+
+class Goodbye(Struct, frozen=True, tag=True):
+    """Worker to supervisor: the interpreter is shutting down, so heartbeats end here."""
+
+
+FromWorker = Hello | Report | Entries | Note | Crash | Goodbye
+ToWorker = Welcome | Order | Entries

@@ -1,0 +1,231 @@
+"""The job's record, which holds all that is decided, and the views, in which nodes say what they see.
+
+A supervisor publishes its `NodeView` and makes its machine match the `Record`. One of them also runs the
+coordinator, which reads every view and writes the next record. Nothing else passes between nodes.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+from reknit.core.events import Cause, Event, Outcome
+from reknit.core.membership import Membership
+from reknit.core.messages import PROTOCOL, Action, Blame, Entries, Order, Position, Report
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_REQUEUE = 75
+EXIT_TIMEOUT = 124
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The launch flags that concern the whole job. The node that creates the record sets them."""
+
+    min_nodes: int = 1
+    max_nodes: int = 1
+    min_workers: int = 1
+    max_workers: int | None = None
+    max_restarts: int | None = None
+    """None: no limit for a script that heals, and none allowed for any other."""
+    lead_rank: int = 0
+    heartbeat_timeout_s: float = 10.0
+    step_timeout_s: float = 600.0
+    join_timeout_s: float = 600.0
+    last_call_s: float = 5.0
+    """How long a launch that has its minimum of nodes waits for more."""
+    expects_init: bool = False
+    """The script's text calls `reknit.init`, so a worker that dies before any gets there can be replaced."""
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """How a job, or one node's part in it, ends."""
+
+    outcome: Outcome
+    status: int
+    reason: str
+    detail: str | None = None
+
+
+class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A worker's end. The supervisor reports it as soon as it is certain, which can be before the reaping."""
+
+    cause: Cause
+    status: int
+    """As a shell shows it: 128 + n for signal n."""
+    summary: str
+    """Completes "worker 2 ...", as in "was killed by SIGKILL"."""
+    detail: str | None = None
+    """The traceback or stack dump, cut to a few kilobytes."""
+    blame: Blame = Blame.WORKER
+    knock_on: bool = False
+    """The traceback is one that the death of a peer would cause."""
+    order: int = 0
+    """Among the exits on one node, lower means that the trouble showed earlier."""
+    unnoticed_s: float = 0.0
+
+
+class WorkerView(Struct, kw_only=True, omit_defaults=True):
+    pid: int | None = None
+    greeted: bool = False
+    """It has called `reknit.init`."""
+    report: Report = Report()
+    position: Position = Position()
+    entries: Entries | None = None
+    exit: Exit | None = None
+
+
+class NodeView(Struct, kw_only=True):
+    id: str
+    """Short, and unique to one run of one supervisor."""
+    name: str
+    address: str
+    protocol: int = PROTOCOL
+    rank: int | None = None
+    """`--node-rank`, where it was given."""
+    beat: int = 0
+    slots: list[int] = []
+    """The local ranks in which this node wants a worker."""
+    attempt: int = -1
+    """The newest `Record.attempt` for which this node has reaped every earlier worker and reserved `port`."""
+    port: int = 0
+    """A free port for `MASTER_PORT`."""
+    leaving: bool = False
+    """The supervisor was told to stop. The others carry on."""
+    gone: bool = False
+    """The supervisor has exited, and this view is its last."""
+    stop: Verdict | None = None
+    """A request to end the whole job."""
+    drains: list[int] = []
+    """Workers, on any node, that a person asked to remove."""
+    probe_port: int = 0
+    """Where other nodes check that they can reach this one."""
+    probed: int = 0
+    """The newest `Record.probe` that `unreachable` answers."""
+    unreachable: list[str] = []
+    workers: dict[int, WorkerView] = {}
+    """This node's workers that have a seat in the record."""
+
+
+class Node(Struct, kw_only=True, omit_defaults=True):
+    name: str
+    address: str
+    probe_port: int = 0
+    rank: int | None = None
+    """Its place among the nodes that have workers. None while it stands by."""
+    cut_off: bool = False
+    """It stands by because it cannot reach its peers."""
+    closed: list[int] = []
+    """Slots that were retired or drained. One opens again once the node has stopped asking for it."""
+    failures: dict[int, int] = {}
+    """For each slot, the replacements in a row that failed before they completed a round."""
+
+
+class Part(StrEnum):
+    """What is asked of a seated worker."""
+
+    WORK = "work"
+    STUCK = "stuck"
+    """Its supervisor dumps its stack and kills it."""
+    RELEASED = "released"
+    """It runs the code after the loop."""
+    DISMISSED = "dismissed"
+    """It raises from the loop. Its supervisor kills it if it outlasts the shutdown timeout."""
+
+
+class Seat(Struct, array_like=True):
+    """A worker that should be running. Supervisors start each seated worker once, and end any without a seat."""
+
+    node: str
+    slot: int
+    rank: int
+    """`RANK` at its launch."""
+    world_size: int
+    """`WORLD_SIZE` at its launch."""
+    founder: bool
+    pid: int | None = None
+    part: Part = Part.WORK
+
+
+class Loss(Struct, frozen=True):
+    """A failure, kept in case it turns out to be the one that ends the job."""
+
+    status: int
+    reason: str
+    detail: str | None
+
+
+class Record(Struct, kw_only=True):
+    job: str
+    """The nonce."""
+    settings: Settings
+    protocol: int = PROTOCOL
+    coordinator: str | None = None
+    """The node that runs the coordinator."""
+    writer: str = ""
+    """Unique to the write that stored this record, so that a writer can tell whether a lost request applied."""
+
+    nodes: dict[str, Node] = {}
+    refused: dict[str, Verdict] = {}
+    """Nodes that may not take part, and what each tells its user."""
+    probe: int = 0
+    """Rises to ask every node which of the others it cannot reach."""
+
+    attempt: int = 0
+    """Rises each time the whole world is to start again."""
+    launched: bool = False
+    """This attempt's workers have seats."""
+    master: tuple[str, int] = ("", 0)
+    """`MASTER_ADDR` and `MASTER_PORT`."""
+    healing: bool = False
+    """A worker has called `reknit.init`."""
+    restarts: int = 0
+    seats: dict[int, Seat] = {}
+    next_worker: int = 0
+    membership: Membership = field(default_factory=Membership)
+    lead: int | None = None
+
+    order: Order = Order(turn=0, action=Action.REPORT)
+    trained: bool = False
+    """A round was completed, so starting from nothing would lose work."""
+    saved: bool = False
+    """The members have not trained since they last carried out SAVE."""
+    rerun: bool = False
+    """The lead was lost after the loop, and one worker is to run that code again."""
+    loss: Loss | None = None
+    """The first failure of the latest incident."""
+    incident: bool = False
+    """A worker was lost since the last group was ordered to train."""
+    struck: bool = False
+    """That incident has been counted in `strikes`."""
+    suspect: bool = False
+    """That incident looks like the script's doing, so the next member to try the round may fall too."""
+    strikes: dict[int, int] = {}
+    """Failures of recent rounds, by the number of rounds before each."""
+    breaks: tuple[int, int] = (0, 0)
+    """A round, and how often a group has broken there with no worker lost."""
+
+    ending: Verdict | None = None
+    """Decided, and pronounced once the state is saved."""
+    verdict: Verdict | None = None
+    dismissal: Order | None = None
+    """What dismissed workers are told, if it is more than that they are drained."""
+
+    seq: int = 0
+    decisions: list[Event] = []
+    """The latest decisions, oldest first, for every node to log."""
+
+    def order_for(self, worker: int) -> Order:
+        """The order that a seated worker should hold."""
+        part = self.seats[worker].part
+        if part is Part.RELEASED:
+            return Order(turn=_LAST_TURN, action=Action.RELEASE, lead=self.lead)
+        if part is Part.DISMISSED:
+            return self.dismissal or dismissal("this worker was drained")
+        return self.order
+
+
+_LAST_TURN = 2**53
+
+
+def dismissal(reason: str, *, misuse: bool = False) -> Order:
+    return Order(turn=_LAST_TURN, action=Action.DISMISS, reason=reason, misuse=misuse)

@@ -1,0 +1,28 @@
+"""The errors that reknit raises, split by who is at fault."""
+
+
+class ReknitError(Exception):
+    """The base of every error that reknit raises on purpose."""
+
+
+class UsageError(ReknitError):
+    """The script or the command line breaks a rule of use. Trying again cannot help."""
+
+
+class CheckpointError(ReknitError):
+    """A checkpoint could not be read or written."""
+
+
+class ReplicaError(ReknitError):
+    """Members that should hold the same weights do not."""
+
+
+class Stopped(SystemExit):
+    """Raised from the loop when this worker is drained, the job is stopped, or a joiner comes too late."""
+
+    def __init__(self, reason: str = "", status: int = 0) -> None:
+        super().__init__(status)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason

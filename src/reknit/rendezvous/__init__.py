@@ -1,0 +1,1 @@
+"""The job's record, and the stores that keep it."""

@@ -1,0 +1,1 @@
+"""One per machine: devices, processes, containment, logs, signals and the control socket. No torch."""
