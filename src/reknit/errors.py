@@ -9,6 +9,10 @@ class UsageError(ReknitError):
     """The script or the command line breaks a rule of use. Trying again cannot help."""
 
 
+class ConfigError(UsageError, ValueError):
+    """A setting is outside its range."""
+
+
 class CheckpointError(ReknitError):
     """A checkpoint could not be read or written."""
 
