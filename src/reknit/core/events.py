@@ -119,6 +119,10 @@ class Start(Struct, frozen=True, kw_only=True):
     command: list[str]
     control: str
     """The path of the socket that takes commands while this supervisor lives."""
+    host: str = ""
+    """The machine's host name."""
+    process: str = ""
+    """Tells the supervisor from a later process with its pid: `reknit.observe.liveness.identity`."""
 
 
 class Event(Struct, kw_only=True, omit_defaults=True):

@@ -1,0 +1,101 @@
+"""The job's figures over HTTP, for Prometheus."""
+
+import math
+from collections import Counter
+
+from reknit.core.events import Cause, Event, Kind
+from reknit.core.membership import WorkerState
+from reknit.errors import UsageError
+from reknit.observe.state import JobState
+
+_STEP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+def serve_metrics(host: str, port: int) -> "MetricsServer":
+    """Serve `/metrics` from a background thread until `close`."""
+    try:
+        return MetricsServer(host, port)
+    except ImportError:
+        raise UsageError("--metrics-port needs prometheus_client: pip install 'reknit[metrics]'") from None
+    except (OSError, OverflowError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot serve metrics on {host}:{port}: {reason}") from None
+
+
+class MetricsServer:
+    def __init__(self, host: str, port: int) -> None:
+        import prometheus_client as prometheus
+
+        if not 0 <= port <= 65535:  # The resolver would wrap it around.
+            raise OverflowError("a port lies between 0 and 65535")
+        registry = prometheus.CollectorRegistry()
+
+        def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
+            return prometheus.Gauge(f"reknit_{name}", meaning, labels, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"reknit_{name}", meaning, labels, registry=registry)
+
+        self._state = JobState()
+        self._step = gauge("step", "The newest committed step.")
+        self._planned = gauge("planned_steps", "The steps in the whole job.")
+        self._step_time = gauge("last_step_timestamp_seconds", "When the newest step was committed.")
+        self._loss = gauge("loss", "The loss of the newest step.")
+        self._rate = gauge("learning_rate", "The learning rate of the newest step.")
+        self._world_size = gauge("world_size", "The number of members.")
+        self._version = gauge("membership_version", "Rises whenever a member comes or goes.")
+        self._workers = gauge("workers", "Workers, by state.", "state")
+        self._checkpoint = gauge("checkpoint_step", "The step of the newest checkpoint that this node published.")
+        self._samples = counter("samples", "Samples in committed steps.")
+        self._faults = counter("workers_lost", "Workers lost, by cause.", "cause")
+        self._joins = counter("workers_joined", "Workers that joined the running job.")
+        self._recovery = counter("recovery_seconds", "Time spent recovering and regrouping, by phase.", "phase")
+        self._step_seconds = prometheus.Histogram(
+            "reknit_step_seconds", "The duration of committed steps.", registry=registry, buckets=_STEP_BUCKETS_S
+        )
+        for unknown in (self._planned, self._step_time, self._loss, self._rate, self._checkpoint):
+            unknown.set(math.nan)
+        for cause in Cause:
+            self._faults.labels(cause)  # `increase()` misses the first fault of a series that did not start at 0.
+        self._server, self._thread = prometheus.start_http_server(port, host, registry)
+
+    @property
+    def port(self) -> int:
+        return self._server.server_port
+
+    def event(self, event: Event) -> None:
+        state = self._state
+        for row in state.apply(event):
+            self._samples.inc(row.samples)
+            self._step_seconds.observe(row.seconds)
+        self._step.set(state.step)
+        match event.kind:
+            case Kind.STEPS if state.last:
+                self._planned.set(_or_nan(state.total_steps))
+                self._step_time.set(state.last.time)
+                self._loss.set(_or_nan(state.last.loss))
+                self._rate.set(_or_nan(state.last.learning_rate))
+            case Kind.ROSTER:
+                self._world_size.set(state.world_size)
+                self._version.set(state.version)
+                present = Counter(worker.state for worker in state.workers)
+                for name in WorkerState:
+                    self._workers.labels(name).set(present[name])
+            case Kind.WORKER_LOST if event.cause:
+                self._faults.labels(event.cause).inc()
+            case Kind.WORKER_JOINED:
+                self._joins.inc()
+            case Kind.RECOVERED:
+                for phase, seconds in (event.phases or {}).items():
+                    self._recovery.labels(phase).inc(max(seconds, 0.0))
+            case Kind.CHECKPOINT:
+                self._checkpoint.set(_or_nan(event.step))
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        self._thread.join()
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -1,0 +1,116 @@
+"""What is true of a job now, folded from its events in constant memory."""
+
+from collections import deque
+
+from reknit.core.events import Event, Kind, RosterRow, StepRow
+from reknit.observe import text
+
+_PACE_STEPS = 200
+
+# The mechanics of the protocol, and what other events already tell a person.
+_ROUTINE = {Kind.STEPS, Kind.ROSTER, Kind.REGROUPING, Kind.WORKER_STARTED, Kind.WORKER_EXITED}
+
+_ACTIVITY = {
+    Kind.WAITING: "waiting",
+    Kind.LAUNCHED: "starting",
+    Kind.WORKER_LOST: "recovering",
+    Kind.NODE_LOST: "recovering",
+    Kind.GROUPED: "training",
+    Kind.SAVING: "saving",
+    Kind.RELEASED: "finishing",
+    Kind.ENDING: "ending",
+}
+
+
+def is_news(event: Event) -> bool:
+    """Whether a person who follows the job wants to read this event."""
+    return event.kind not in _ROUTINE and bool(event.message)
+
+
+class JobState:
+    def __init__(self) -> None:
+        self.activity = "starting"
+        self.step = 0
+        self.total_steps: int | None = None
+        self.version = 0
+        self.world_size = 0
+        self.workers: list[RosterRow] = []
+        self.faults = 0
+        """Workers lost, over every resume."""
+        self.lost_s = 0.0
+        """The time that recoveries took."""
+        self.checkpoint: Event | None = None
+        self.news: deque[Event] = deque(maxlen=5)
+        self._recent: deque[StepRow] = deque(maxlen=_PACE_STEPS)
+
+    def apply(self, event: Event) -> list[StepRow]:
+        """Returns the steps that the event adds: several workers may report the same one."""
+        if is_news(event):
+            self.news.append(event)
+        if self.activity != "ending" or event.kind in (Kind.LAUNCHED, Kind.WAITING):
+            self.activity = _ACTIVITY.get(event.kind, self.activity)
+        match event.kind:
+            case Kind.STEPS:
+                self.total_steps = event.total_steps
+                return self._advance(event.steps or [])
+            case Kind.LAUNCHED | Kind.RESUMED:
+                self.step = (event.step or 0) if event.kind is Kind.RESUMED else 0
+                self._recent.clear()
+            case Kind.ROSTER:
+                self.workers = event.workers or []
+                self.version = event.version or 0
+                self.world_size = event.world_size or 0
+            case Kind.WORKER_STARTED if self.activity == "starting":
+                # All that can be said of a script that does not call `reknit.init`.
+                self.activity = "running"
+            case Kind.WORKER_LOST:
+                self.faults += 1
+            case Kind.RECOVERED:
+                self.lost_s += event.seconds or 0.0
+            case Kind.CHECKPOINT:
+                self.checkpoint = event
+            case Kind.JOB_ENDED if event.outcome:
+                self.activity = event.outcome
+        return []
+
+    @property
+    def last(self) -> StepRow | None:
+        return self._recent[-1] if self._recent else None
+
+    @property
+    def samples_per_second(self) -> float | None:
+        seconds = sum(row.seconds for row in self._recent)
+        return sum(row.samples for row in self._recent) / seconds if seconds > 0 else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        if self.total_steps is None or not self._recent:
+            return None
+        return max(self.total_steps - self.step, 0) * sum(row.seconds for row in self._recent) / len(self._recent)
+
+    def progress(self) -> str:
+        if not self.total_steps:
+            return f"step {self.step:,}"
+        return f"step {self.step:,}/{self.total_steps:,} ({100 * self.step // self.total_steps}%)"
+
+    def figures(self) -> list[str]:
+        """The loss, the pace, the world size and what faults have cost, as far as each is known."""
+        figures = []
+        if self.last:
+            figures.append("loss not finite" if self.last.loss is None else f"loss {self.last.loss:.4g}")
+        if pace := self.samples_per_second:
+            figures.append(f"{text.rate(pace)} samples/s")
+        figures.append(text.count(self.world_size, "worker"))
+        if self.faults:
+            cost = f" ({text.duration(self.lost_s)} lost)" if self.lost_s else ""
+            figures.append(text.count(self.faults, "fault") + cost)
+        return figures
+
+    def _advance(self, rows: list[StepRow]) -> list[StepRow]:
+        fresh = [row for row in rows if row.number > self.step]
+        if fresh:
+            if self.last and self.last.world_size != fresh[-1].world_size:
+                self._recent.clear()  # The pace of another world says little about this one.
+            self._recent.extend(fresh)
+            self.step = fresh[-1].number
+        return fresh
