@@ -194,7 +194,7 @@ class Record(Struct, kw_only=True):
     loss: Loss | None = None
     """The first failure of the latest incident."""
     incident: bool = False
-    """A worker was lost since the last group was ordered to train."""
+    """A worker was lost since the last group was ordered to form."""
     struck: bool = False
     """That incident has been counted in `strikes`."""
     suspect: bool = False
@@ -203,6 +203,7 @@ class Record(Struct, kw_only=True):
     """Failures of recent rounds, by the number of rounds before each."""
     breaks: tuple[int, int] = (0, 0)
     """A round, and how often a group has broken there with no worker lost."""
+    last_break: str = ""
 
     ending: Verdict | None = None
     """Decided, and pronounced once the state is saved."""
