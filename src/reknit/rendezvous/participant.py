@@ -1,0 +1,279 @@
+"""One node's dealings with the store: find the job, publish a view, follow the record, take over when needed.
+
+There is no clock, thread or randomness here, so a simulation can drive it as a live job does.
+"""
+
+import copy
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from reknit.core.events import Event, Kind, Outcome
+from reknit.core.messages import Entries, Position
+from reknit.core.record import EXIT_FAILED, EXIT_USAGE, NodeView, Record, Settings, Verdict
+from reknit.rendezvous.chair import Chair, State, beat_interval_s
+from reknit.rendezvous.ledger import Head, Ledger, notice_in
+from reknit.rendezvous.seal import TooLarge, Unreadable
+from reknit.rendezvous.store import StoreError
+
+_FAST_POLL_S = 0.005
+_SLOW_POLL_S = 0.05
+_FAST_FOR_S = 1.0
+"""One change is soon followed by the next while nodes gather or a group forms."""
+_NODES_AT_FULL_RATE = 32
+"""Beyond this many nodes, each polls less often, so that the store's load stays level."""
+_TAKE_OVER_STAGGER_S = 0.1
+_NOWHERE = Position()
+
+
+class Participant:
+    def __init__(self, ledger: Ledger, settings: Settings, mint: Callable[[], str]) -> None:
+        """`mint` returns hexadecimal text that no node has used before."""
+        self.verdict: Verdict | None = None
+        """This node must end."""
+        self.trouble: str | None = None
+        """Why the last step did not reach the job's record."""
+        self.replaced = False
+        """Another job holds the id now, so this one's record will never come back."""
+        self.launched = False
+        """This node has seen its job start workers. Until then it would as soon join another under the same id."""
+
+        self._ledger = ledger
+        self._own_settings = settings
+        self._mint = mint
+        self._events: list[Event] = []
+        self._state: State | None = None
+        self._chair: Chair | None = None
+        self._admitted = False
+
+        self._seen: bytes | None = None
+        self._has_looked = False
+        self._still_since = 0.0
+        """Since when the head has been `_seen`, with the store answering throughout."""
+        self._stepped_at = float("-inf")
+        self._active_at = float("-inf")
+
+        self._beat = 0
+        self._beat_due = float("-inf")
+        self._published: tuple[str, bytes] | None = None
+
+    @property
+    def record(self) -> Record | None:
+        return None if self._state is None else self._state.record
+
+    @property
+    def entries(self) -> Entries | None:
+        return None if self._state is None else self._state.entries
+
+    @property
+    def settings(self) -> Settings:
+        return self._own_settings if self._state is None else self._state.record.settings
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def pause_s(self, now: float) -> float:
+        """How long the next step can wait, if this node's view does not change."""
+        pause_s = _FAST_POLL_S if now - self._active_at < _FAST_FOR_S and self.trouble is None else _SLOW_POLL_S
+        nodes = len(self._state.record.nodes) if self._state else 0
+        return min(pause_s * max(1.0, nodes / _NODES_AT_FULL_RATE), beat_interval_s(self.settings))
+
+    def step(self, view: NodeView, now: float) -> None:
+        """Make one pass over the store. `view` becomes this object's to keep."""
+        if self.replaced:
+            return
+        if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
+            # Silence proves nothing about the others while this node could not listen.
+            self._chair = None
+            self._still_since = now
+        self._stepped_at = now
+        self.trouble = None
+        try:
+            self._step(view, now)
+        except StoreError as error:
+            self.trouble = str(error)
+        except Unreadable as error:
+            self.trouble = f"the job there {error}"
+        except TooLarge as error:
+            self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
+
+    def awaited(self, own: str) -> list[str]:
+        """The names of the job's other nodes that have not said that they are gone."""
+        if self._state is None:
+            return []
+        record = self._state.record
+        views = self._ledger.read_views(record.job)
+        return [
+            node.name
+            for key, node in record.nodes.items()
+            if key != own and key in views and not self._ledger.open_view(record.job, key, views[key]).gone
+        ]
+
+    def _step(self, view: NodeView, now: float) -> None:
+        if self.verdict is None:
+            stored = self._ledger.read_head()
+            moved = self._has_looked and stored != self._seen
+            if moved or not self._has_looked:
+                self._still_since = now
+            if self._state is not None:
+                self._follow(stored, view, now)
+            if self._state is None and self.verdict is None:
+                self._arrive(stored, moved, view, now)
+            if not self._has_looked or moved:
+                self._seen, self._has_looked = stored, True
+        if self._state is not None and not self.replaced:
+            self._publish(self._state.head.job, view, now)
+            self._preside(self._state, view, now)
+
+    def _arrive(self, stored: bytes | None, moved: bool, view: NodeView, now: float) -> None:
+        """Join the job under this id once it shows life. Start a new one if it has ended or shows none."""
+        head = None
+        if stored is not None:
+            notice = notice_in(stored)
+            try:
+                head = self._ledger.open_head(stored)
+            except Unreadable as error:
+                if moved and not notice.ended:
+                    self.verdict = Verdict(Outcome.FAILED, EXIT_USAGE, f"This node cannot join: the job {error}.")
+                    return
+            if head is not None and (moved or head.coordinator == view.id):
+                self._adopt(self._load(stored, head), view, now)
+                return
+            if not notice.ended and now - self._still_since < self._patience_s(notice.timeout_s):
+                if head is not None:
+                    self._publish(head.job, view, now)
+                return
+        if not view.gone:
+            self._found(stored, head, view, now)
+
+    def _patience_s(self, timeout_s: float) -> float:
+        """How long a head must stand still to show that no node is left to take over."""
+        return 2 * (timeout_s or self._own_settings.heartbeat_timeout_s)
+
+    def _found(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
+        previous = None
+        litter = set(self._ledger.all_keys())
+        if old is not None:
+            # The old job's nodes may still be on their way out. Their keys go when this job is replaced in turn.
+            litter = {key for key in litter if not key.startswith(self._ledger.job_prefix(old.job))}
+            ended = self._ledger.read(self._ledger.blob_key(old.job, old.record), Record) if old.ended else None
+            if ended is not None and ended.verdict is not None:
+                previous = (old.job, replace(ended.verdict, detail=None))
+        record = Record(job=self._mint(), settings=self._own_settings)
+        timeout_s = record.settings.heartbeat_timeout_s
+        head = Head(timeout_s=timeout_s, job=record.job, coordinator=view.id, record="", previous=previous)
+        self._publish(record.job, view, now)
+        chair = Chair(self._ledger, State(stored, head, record), view.id, self._mint, litter)
+        if (state := chair.step(view, now)) is None:
+            self._ledger.delete(self._ledger.view_key(record.job, view.id))
+            return
+        if stored is not None:
+            fate = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
+            self._warn(f"The earlier job under this id {fate}. Starting a new one.")
+        self._chair = chair
+        self._adopt(state, view, now)
+
+    def _follow(self, stored: bytes | None, view: NodeView, now: float) -> None:
+        assert self._state is not None
+        if stored == self._state.stored:
+            if not self._admitted and now - self._still_since > self._patience_s(self._state.head.timeout_s):
+                self._state = None
+            return
+        self._chair = None
+        head = None if stored is None else self._ledger.open_head(stored)
+        if stored is not None and head is not None and head.job == self._state.head.job:
+            self._adopt(self._load(stored, head), view, now)
+        elif head is not None and head.previous is not None and head.previous[0] == self._state.head.job:
+            self._conclude(head.previous[1])
+        elif not self.launched:
+            self._state, self._admitted = None, False
+        elif head is None:
+            raise StoreError("it has lost this job's record")
+        else:
+            self.replaced = True
+            raise StoreError("another job has taken over this id")
+
+    def _load(self, stored: bytes, head: Head) -> State | None:
+        """None if the head has moved on since it was read, and its blobs are gone."""
+        known = self._state
+        record, entries = (None, None) if known is None else (known.record, known.entries)
+        if known is None or known.head.record != head.record:
+            record = self._ledger.read(self._ledger.blob_key(head.job, head.record), Record)
+        if head.entries is None:
+            entries = None
+        elif known is None or known.head.entries != head.entries:
+            entries = self._ledger.read(self._ledger.blob_key(head.job, head.entries), Entries)
+        if record is not None and (entries is not None or head.entries is None):
+            return State(stored, head, record, entries)
+        if self._ledger.read_head() == stored:
+            raise StoreError("it has lost part of this job's record")
+        return None
+
+    def _adopt(self, state: State | None, view: NodeView, now: float) -> None:
+        if state is None:
+            return
+        known, self._state = self._state, state
+        self._seen, self._has_looked = state.stored, True
+        record = state.record
+        if known is not None and record is known.record and state.entries is known.entries:
+            return
+        self._active_at = now
+        logged = 0 if known is None else known.record.seq
+        self._events += [copy.copy(event) for event in record.decisions if (event.seq or 0) > logged]
+        self._admitted |= view.id in record.nodes
+        self.launched |= self._admitted and record.launched
+        if view.id in record.refused:
+            self.verdict = record.refused[view.id]
+        elif record.verdict is not None:
+            self._conclude(record.verdict)
+
+    def _conclude(self, verdict: Verdict) -> None:
+        late = f"The job ended before this node could join it. {verdict.reason}"
+        self.verdict = verdict if self._admitted else replace(verdict, reason=late)
+
+    def _publish(self, job: str, view: NodeView, now: float) -> None:
+        """Write the view if it holds news, or a beat is due. Positions change at every step, and are not news."""
+        workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
+        gist = (job, msgspec.msgpack.encode(replace(view, beat=0, workers=workers)))
+        view.beat = self._beat
+        if gist == self._published and now < self._beat_due:
+            return
+        if gist != self._published:
+            self._active_at = now
+        view.beat = self._beat = self._beat + 1
+        self._published = None
+        self._ledger.write(self._ledger.view_key(job, view.id), msgspec.json.encode(view))
+        self._published = gist
+        # A stranger is admitted only once its view has been seen to change.
+        inside = self._state is not None and view.id in self._state.record.nodes
+        self._beat_due = now + beat_interval_s(self.settings) / (1 if inside else 10)
+
+    def _preside(self, state: State, view: NodeView, now: float) -> None:
+        if state.head.ended or state.stored != self._seen or self.verdict is not None:
+            return
+        if state.head.coordinator != view.id and (view.gone or not self._is_vacant(state, view.id, now)):
+            return
+        if self._chair is None:
+            litter = set(self._ledger.blob_keys(state.head.job))
+            self._chair = Chair(self._ledger, state, view.id, self._mint, litter)
+        after = self._chair.step(view, now)
+        if after is None or after.head.coordinator != view.id:
+            self._chair = None
+        if after is not state:
+            self._still_since = now
+        self._adopt(after, view, now)
+
+    def _is_vacant(self, state: State, own: str, now: float) -> bool:
+        """Whether it is this node's turn to replace a silent coordinator. Turns differ, so that few race."""
+        timeout_s = state.head.timeout_s
+        overdue_s = now - self._still_since - timeout_s
+        if overdue_s < 0 or not self._admitted:
+            return False
+        heirs = [node for node in state.record.nodes if node != state.head.coordinator]
+        place = heirs.index(own) if own in heirs else len(heirs)
+        return overdue_s >= min(place * _TAKE_OVER_STAGGER_S, timeout_s / 2)
+
+    def _warn(self, message: str) -> None:
+        self._events.append(Event(kind=Kind.WARNING, message=message))
