@@ -53,7 +53,7 @@ def hashed_assignment(members: Iterable[int], shards: int) -> dict[int, list[int
     has_room = np.array(room, dtype=bool)
     member_keys = np.array([mix64(int(member)) for member in blocks], dtype=np.uint64)
     hashes = _mix64_each(np.arange(shards, dtype=np.uint64))
-    shard_keys = (hashes << 32) | (hashes >> 32)
+    shard_keys = (hashes << np.uint64(32)) | (hashes >> np.uint64(32))
 
     stride = max(1, _WEIGHTS_PER_PASS // len(blocks))
     for first in range(0, shards, stride):
