@@ -1,0 +1,189 @@
+"""Finds the time, event and worker of each row in the text of a CSV or JSON Lines trace."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from reknit.core.elastic import Change, Fail, Join, Leave
+from reknit.errors import UsageError
+
+EVENTS: dict[str, type[Change]] = {"join": Join, "add": Join, "leave": Leave, "fail": Fail, "remove": Fail}
+
+# The headings that each field answers to, best first: beside a column `worker`, a column `id` is something else.
+_HEADINGS = {
+    "time": ("time", "timestamp", "t", "ts", "elapsed", "date", "seconds", "milliseconds", "ms", "minutes", "hours"),
+    "event": ("event", "action", "operation", "op", "type", "kind"),
+    "worker": ("worker", "node", "host", "hostname", "instance", "machine", "member", "rank", "name", "id"),
+}
+_QUALIFIERS = ("id", "name", "type", "in")
+_UNITS = {
+    "ns": ("ns", "nanoseconds"),
+    "us": ("us", "usec", "microseconds"),
+    "ms": ("ms", "msec", "millis", "milliseconds"),
+    "s": ("s", "sec", "secs", "seconds"),
+    "min": ("min", "mins", "minutes"),
+    "h": ("h", "hr", "hours"),
+}
+_UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 1000
+
+
+class LineError(UsageError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    time: str
+    event: str
+    worker: str
+    unit: str | None
+    """The unit that the time's heading names, as `time_ms` does."""
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    point_is_decimal: bool
+    """False where the file may come from a spreadsheet that writes one thousand as 1.000."""
+
+
+def read_table(text: str) -> Table:
+    lines = io.StringIO(text, newline=None).readlines()
+    if any(re.match(r"[\s\[]*\{", line) for line in lines):
+        return Table(list(_json_rows(lines)), point_is_decimal=True)
+    delimiter = _delimiter(lines)
+    return Table(list(_csv_rows(lines, delimiter)), point_is_decimal=delimiter != ";")
+
+
+def _json_rows(lines: list[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
+            continue
+        try:
+            # As pairs, so that a key given twice is noticed; numbers stay text, to be read as a CSV's are.
+            pairs = json.loads(line, object_pairs_hook=tuple, parse_int=str, parse_float=str)
+        except (ValueError, RecursionError):
+            pairs = None
+        if not isinstance(pairs, tuple):
+            raise LineError(number, 'expected one JSON object a line, like {"time": 0, "event": "join", "worker": 1}')
+        keys = [key for key, _ in pairs]
+        columns = _named_columns(number, keys)
+        for field in _HEADINGS:
+            if field not in columns or not isinstance(pairs[columns[field]][1], str):
+                raise LineError(number, f'"{field}" is missing, or is neither text nor a number')
+        time, event, worker = (pairs[columns[field]][1].strip() for field in _HEADINGS)
+        yield Row(number, time, event, worker, _unit(keys[columns["time"]]))
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The delimiter that most often sets an event's name apart. Titles and decimal commas mislead `csv.Sniffer`."""
+    sample = [line.casefold() for line in lines[:_SAMPLE_LINES]]
+
+    def evidence(delimiter: str) -> int:
+        rows = (line.split(delimiter) for line in sample if delimiter in line)
+        return sum(any(cell.strip().strip("\"'") in EVENTS for cell in cells) for cells in rows)
+
+    best = max(_DELIMITERS, key=evidence)
+    if evidence(best):
+        return best
+    return " " if evidence(" ") else max(_DELIMITERS, key="".join(sample).count)
+
+
+def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
+    """Pass over titles. After a full header, or from the first row that looks like data, every row must be data."""
+    header: list[str] = []
+    columns: dict[str, int] = {}
+    for number, cells in _records(lines, delimiter):
+        if not columns:
+            known = len(_named_columns(number, header))
+            if known < len(_HEADINGS) and not _looks_like_data(cells):
+                if len(_named_columns(number, cells)) >= max(1, known):
+                    header = cells
+                continue
+            columns = _columns(number, header, cells)
+        if cells == header:
+            continue
+        if any(cells[max(len(header), max(columns.values()) + 1) :]):
+            raise LineError(number, "more values than columns. Name every column in a header row, or remove the extra.")
+        time, event, worker = (_cell(cells, columns[field]) for field in _HEADINGS)
+        yield Row(number, time, event, worker, _unit(_cell(header, columns["time"])))
+
+
+def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is neither blank nor a comment, with the line that it starts on."""
+    uncommented = ("\n" if re.match(r"\s*#(\s|$)", line) else line for line in lines)
+    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+    number = 1
+    try:
+        for record in reader:
+            if any("\n" in cell and re.search(rf"\b({'|'.join(EVENTS)})\b", cell, re.I) for cell in record):
+                raise LineError(number, "a quotation mark opens here and takes in the rows below")
+            cells = [cell.strip().strip("'") for cell in record]
+            if any(cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise LineError(number, f"this is not CSV ({error})") from None
+
+
+def _looks_like_data(cells: list[str]) -> bool:
+    """True of a row with one bad value too, which must be reported rather than taken for a title."""
+    values = [cell for cell in cells if cell]
+    if len(values) < 2:
+        return bool(re.match(rf"[\d.]+\W+({'|'.join(EVENTS)})\b", values[0], re.I))
+    starts_with_time = bool(re.fullmatch(r"[-+]?\.?\d[-+\d.,:TZeE ]*", values[0]))
+    return starts_with_time or sum(value.casefold() in EVENTS for value in values) == 1
+
+
+def _columns(line: int, header: list[str], first: list[str]) -> dict[str, int]:
+    """Where each field is: under its heading, or else in the order time, event, worker."""
+    named = _named_columns(line, header)
+    if len(named) == len(_HEADINGS):
+        return named
+    used = [index for index, cell in enumerate(first) if cell]
+    if len(used) != len(_HEADINGS):
+        raise LineError(
+            line, f"expected 3 values, found {len(used)}. Give time, event and worker, or name them in a header row."
+        )
+    in_order = dict(zip(_HEADINGS, used, strict=True))
+    # One known word may be part of a title. Two make a header, and a header must not be overruled.
+    if len(named) > 1 and not named.items() <= in_order.items():
+        (missing,) = _HEADINGS.keys() - named.keys()
+        raise LineError(line, f"cannot tell which column is the {missing}. Name it `{missing}` in the header row.")
+    return in_order
+
+
+def _named_columns(line: int, headings: Sequence[str]) -> dict[str, int]:
+    stems = [_stem(heading) for heading in headings]
+    columns = {}
+    for field, names in _HEADINGS.items():
+        if name := next((name for name in names if name in stems), None):
+            if stems.count(name) > 1:
+                raise LineError(line, f"more than one column could be the {field}. Rename or remove the others.")
+            columns[field] = stems.index(name)
+    return columns
+
+
+def _stem(heading: str) -> str:
+    """A heading without its unit or qualifier: `Time (ms)` is `time`, and `workerId` is `worker`."""
+    first, *rest = _words(heading) or [""]
+    return " ".join([first, *(word for word in rest if word not in _UNIT_OF and word not in _QUALIFIERS)])
+
+
+def _unit(heading: str) -> str | None:
+    return next((_UNIT_OF[word] for word in _words(heading) if word in _UNIT_OF), None)
+
+
+def _words(heading: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).casefold())
+
+
+def _cell(cells: list[str], index: int) -> str:
+    return cells[index] if index < len(cells) else ""
