@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -45,16 +46,42 @@ def find_run(folder: Path | None) -> Path:
     raise UsageError(f"there is no run in ./{RUNS}: name a run folder")
 
 
-def read_events(run: Path) -> Iterator[Event]:
-    """The events of every machine that wrote to `run`, by time, with each of the coordinator's decisions once."""
-    logs = [_read(log) for log in _logs(run)]
-    decisions: set[tuple[str | None, int]] = set()
-    for event in heapq.merge(*logs, key=lambda event: event.time):
-        if event.seq is not None:
-            if (event.job, event.seq) in decisions:
-                continue
-            decisions.add((event.job, event.seq))
-        yield event
+@dataclass
+class Writer:
+    """The latest supervisor to write to one log."""
+
+    started: Event
+    last: Event
+    ended: Event | None = None
+
+
+class RunLog:
+    """The events of every machine that wrote to a run folder, by time, with each decision once."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self.writers: dict[Path, Writer] = {}
+        """Complete once the events have been read."""
+
+    def __iter__(self) -> Iterator[Event]:
+        decisions: set[tuple[str | None, int]] = set()
+        for event in heapq.merge(*map(self._follow, _logs(self._run)), key=lambda event: event.time):
+            if event.seq is not None:
+                if (event.job, event.seq) in decisions:
+                    continue
+                decisions.add((event.job, event.seq))
+            yield event
+
+    def _follow(self, log: Path) -> Iterator[Event]:
+        writer = None
+        for event in _read(log):
+            if event.kind is Kind.JOB_STARTED:
+                writer = self.writers[log] = Writer(event, event)
+            elif writer:
+                writer.last = event
+                if event.kind is Kind.JOB_ENDED:
+                    writer.ended = event
+            yield event
 
 
 def _logs(run: Path) -> list[Path]:

@@ -1,0 +1,188 @@
+"""A whole run, resumes included, laid out on one time axis."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reknit.core.events import Event, Kind, RosterRow
+from reknit.core.membership import WorkerState
+
+Floats = NDArray[np.float64]
+
+
+class Steps(NamedTuple):
+    """One column for each field of `StepRow`, with NaN for None."""
+
+    number: Floats
+    time: Floats
+    seconds: Floats
+    loss: Floats
+    samples: Floats
+    world_size: Floats
+    learning_rate: Floats
+
+
+@dataclass
+class Span:
+    start: float
+    end: float
+    state: str
+    """A `WorkerState`, or "lead"."""
+
+
+@dataclass
+class Life:
+    """One worker, from its first appearance to its last."""
+
+    id: int
+    node: str
+    spans: list[Span] = field(default_factory=list)
+    joined: float | None = None
+    left: float | None = None
+    lost: float | None = None
+
+
+@dataclass
+class Incident:
+    """Every loss up to the next committed round."""
+
+    time: float
+    losses: list[Event] = field(default_factory=list)
+    injected: bool = False
+    recovery: Event | None = None
+    restarted: bool = False
+
+
+class History:
+    """Times are seconds of running: the wait between the end of a job and its resume is cut out."""
+
+    def __init__(self) -> None:
+        self.lives: list[Life] = []
+        self.incidents: list[Incident] = []
+        self.sizes: list[tuple[float, int]] = []
+        self.checkpoints: list[tuple[float, Event]] = []
+        self.relaunches: list[float] = []
+        self.regrouping_s = 0.0
+        """Spent on joins and drains."""
+        self.now = 0.0
+
+        self._origin: float | None = None
+        self._job: str | None = None
+        self._gap: tuple[float, float] | None = None
+        """What to cut out, should the supervisor that has just started turn out to begin a new job."""
+        self._workers: dict[int, Life] = {}
+        self._present: set[int] = set()
+        self._version = 0
+        self._targets: set[int | None] = set()
+        self._incident: Incident | None = None
+        self._recoveries: set[tuple[int | None, int | None]] = set()
+        self._cells = array("d")
+        self._restarts: list[tuple[int, int]] = []
+        """A count of rows, and the step above which those rows are void."""
+
+    def apply(self, event: Event) -> None:
+        self._set_clock(event)
+        life = None if event.worker is None else self._workers.get(event.worker)
+        match event.kind:
+            case Kind.STEPS:
+                self._add_steps(event)
+            case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
+                self._version = event.version or 0
+                self._seat(event.workers or [])
+                self.sizes.append((self.now, event.world_size or 0))
+            case Kind.LAUNCHED:
+                self._restarts.append((self._rows, 0))
+                if self._incident:
+                    self._incident.restarted, self._incident = True, None
+            case Kind.RESUMED:
+                if self._restarts and self._restarts[-1] == (self._rows, 0):
+                    self._restarts.pop()
+                self._restarts.append((self._rows, event.step or 0))
+            case Kind.CHAOS:
+                self._targets.add(event.worker)
+            case Kind.WORKER_LOST | Kind.NODE_LOST:
+                self._add_loss(event)
+                if life:
+                    life.lost = self.now
+            case Kind.WORKER_JOINED if life:
+                life.joined = self.now
+            case Kind.WORKER_LEFT if life:
+                life.left = self.now
+            case Kind.RECOVERED if (event.version, event.step) not in self._recoveries:
+                self._recoveries.add((event.version, event.step))
+                if self._incident:
+                    self._incident.recovery, self._incident = event, None
+                else:
+                    self.regrouping_s += event.seconds or 0.0
+            case Kind.CHECKPOINT:
+                self.checkpoints.append((self.now, event))
+
+    def finish(self) -> tuple[Steps, Steps]:
+        """End the lanes. Returns the steps that stand and those that a resume made void, each once and by time."""
+        self._seat([])
+        rows = np.frombuffer(self._cells).reshape(-1, len(Steps._fields))
+        numbers, attempt = rows[:, 0], np.zeros(len(rows))
+        void = np.zeros(len(rows), bool)
+        for end, step in self._restarts:
+            attempt[end:] += 1
+            if step or end < len(rows):  # A launch that has not got to its state yet voids nothing.
+                void[:end] |= numbers[:end] > step
+        _, first = np.unique(attempt * (numbers.max(initial=0) + 1) + numbers, return_index=True)
+        return Steps(*rows[first[~void[first]]].T), Steps(*rows[first[void[first]]].T)
+
+    @property
+    def _rows(self) -> int:
+        return len(self._cells) // len(Steps._fields)
+
+    def _set_clock(self, event: Event) -> None:
+        if self._origin is None:
+            self._origin = event.time
+        if event.kind is Kind.JOB_STARTED:
+            self._gap = self._gap or (self.now, event.time - self._origin)
+        elif event.seq is not None or event.kind is Kind.STEPS:
+            if self._job and event.job and event.job != self._job:
+                self._begin_another_job()
+            self._job, self._gap = event.job or self._job, None
+        self.now = max(self.now, event.time - self._origin)
+
+    def _begin_another_job(self) -> None:
+        assert self._origin is not None
+        self.now, began = self._gap or (self.now, self.now)
+        self._origin += began - self.now
+        self._seat([])
+        self.sizes.append((self.now, 0))
+        self.relaunches.append(self.now)
+        self._workers, self._version, self._incident = {}, 0, None
+        self._targets.clear()
+        self._recoveries.clear()
+
+    def _add_steps(self, event: Event) -> None:
+        origin, nan = self._origin or 0.0, np.nan
+        for row in event.steps or []:
+            loss, rate = nan if row.loss is None else row.loss, nan if row.learning_rate is None else row.learning_rate
+            self._cells.extend((row.number, row.time - origin, row.seconds, loss, row.samples, row.world_size, rate))
+
+    def _add_loss(self, event: Event) -> None:
+        if self._incident is None:
+            self._incident = Incident(self.now)
+            self.incidents.append(self._incident)
+        self._incident.losses.append(event)
+        self._incident.injected |= event.worker is not None and event.worker in self._targets
+
+    def _seat(self, roster: list[RosterRow]) -> None:
+        for worker in self._present:
+            self._workers[worker].spans[-1].end = self.now
+        before, self._present = self._present, set()
+        for row in roster:
+            if row.state == WorkerState.REMOVED:
+                continue
+            if (life := self._workers.get(row.id)) is None:
+                life = self._workers[row.id] = Life(row.id, row.node)
+                self.lives.append(life)
+            state = "lead" if row.is_lead and row.state == WorkerState.ACTIVE else row.state
+            if row.id not in before or life.spans[-1].state != state:
+                life.spans.append(Span(self.now, self.now, state))
+            self._present.add(row.id)

@@ -1,0 +1,74 @@
+"""One self-contained HTML page about a run."""
+
+import shlex
+import time
+from collections import deque
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from reknit import __version__
+from reknit.core.events import PHASES, Event
+from reknit.observe import chart, text
+from reknit.observe.history import History, Steps
+from reknit.observe.log import RunLog
+from reknit.observe.state import JobState, is_news
+from reknit.observe.status import status_of
+
+_LISTED_EVENTS = 2000
+
+
+def render_report(run: Path) -> str:
+    log, job, history = RunLog(run), JobState(), History()
+    news: deque[Event] = deque(maxlen=_LISTED_EVENTS)
+    for event in log:
+        job.apply(event)
+        history.apply(event)
+        if is_news(event):
+            news.append(event)
+    status = status_of(run, job, log.writers.values())
+    steps, void = history.finish()
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"duration": text.duration, "counted": text.count, "rate": text.rate, "date": _date}
+    template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
+    return template.render(
+        name=run.resolve().name,
+        status=status,
+        command=shlex.join(status.command),
+        history=history,
+        samples=int(steps.samples.sum()),
+        budget=time_budget(history, steps, void),
+        chart=Markup(chart.draw(history, steps, void)),
+        colours=chart.COLOURS,
+        phases=PHASES,
+        news=news,
+        version=__version__,
+    )
+
+
+def time_budget(history: History, steps: Steps, void: Steps) -> dict[str, float]:
+    """Where the running time went, in seconds."""
+    began = min((rows.time[0] - rows.seconds[0] for rows in (steps, void) if len(rows.time)), default=0.0)
+    # The lead reports steps in batches, so a few can die with it. They stand, and took what the others take.
+    unlogged = steps.number[-1] - steps.number[0] + 1 - len(steps.number) if len(steps.number) else 0
+    committed = steps.seconds.sum() + (unlogged * np.median(steps.seconds) if unlogged > 0 else 0)
+    recoveries = [incident.recovery for incident in history.incidents if incident.recovery]
+    spent = {
+        "committed": committed,
+        "faults": sum(recovery.seconds or 0.0 for recovery in recoveries),
+        "void": void.seconds.sum(),
+        "regrouping": history.regrouping_s,
+        "start": max(began, 0.0),
+    }
+    spent["other"] = max(history.now - sum(spent.values()), 0.0)
+    return {purpose: float(seconds) for purpose, seconds in spent.items()}
+
+
+def _date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

@@ -1,0 +1,152 @@
+"""The state of a job, whether it is live, over, or died without a word."""
+
+import shlex
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from reknit.core.events import Event, RosterRow
+from reknit.core.membership import WorkerState
+from reknit.errors import UsageError
+from reknit.observe import text
+from reknit.observe.liveness import is_running
+from reknit.observe.log import RunLog, Writer
+from reknit.observe.state import JobState
+
+_HEARD_LATELY_S = 120.0
+
+
+class Status(Struct, kw_only=True):
+    """What `reknit status --json` prints. Programs read it: add fields, never change one."""
+
+    state: str
+    activity: str | None
+    reason: str | None
+    detail: str | None
+    exit_status: int | None
+    run_dir: str
+    command: list[str]
+    started: float
+    updated: float
+    step: int
+    total_steps: int | None
+    loss: float | None
+    samples_per_second: float | None
+    seconds_left: float | None
+    version: int
+    world_size: int
+    faults: int
+    seconds_lost: float
+    checkpoint: str | None
+    workers: list[RosterRow]
+
+
+def read_status(run: Path) -> tuple[Status, JobState]:
+    status, job = _read(run)
+    # A supervisor can end properly between our reading its log and our looking for it. Now the log is final.
+    return _read(run) if status.state == "crashed" else (status, job)
+
+
+def _read(run: Path) -> tuple[Status, JobState]:
+    log, job = RunLog(run), JobState()
+    for event in log:
+        job.apply(event)
+    return status_of(run, job, log.writers.values()), job
+
+
+def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
+    if not writers:
+        raise UsageError(f"the event log in {run} does not show a job starting")
+    latest = max(writers, key=lambda writer: writer.last.time)
+    state, reason = _judge(latest, writers)
+    running = state == "running"
+    ended = None if running else latest.ended
+    is_over = state not in ("running", "unknown")
+    return Status(
+        state=state,
+        activity=job.activity if running else None,
+        reason=reason,
+        detail=ended.detail if ended else None,
+        exit_status=ended.status if ended else None,
+        run_dir=str(run.absolute()),
+        command=latest.started.start.command if latest.started.start else [],
+        started=latest.started.time,
+        updated=latest.last.time,
+        step=job.step,
+        total_steps=job.total_steps,
+        loss=job.last.loss if job.last else None,
+        samples_per_second=job.samples_per_second,
+        seconds_left=job.seconds_left if running else None,
+        version=job.version,
+        world_size=job.world_size,
+        faults=job.faults,
+        seconds_lost=job.lost_s,
+        checkpoint=job.checkpoint.path if job.checkpoint else None,
+        workers=[replace(row, state=WorkerState.REMOVED) for row in job.workers] if is_over else job.workers,
+    )
+
+
+def _judge(latest: Writer, writers: Collection[Writer]) -> tuple[str, str | None]:
+    unended = [(writer, is_running(writer.started)) for writer in writers if not writer.ended]
+    if any(running for _, running in unended):
+        return "running", None
+    if latest.ended:
+        return latest.ended.outcome or "unknown", latest.ended.message or None
+    now = time.time()
+    if any(running is None and now - writer.last.time < _HEARD_LATELY_S for writer, running in unended):
+        return "running", None
+    who = f"the supervisor (node {latest.started.node}, pid {latest.started.pid})"
+    if is_running(latest.started) is None:
+        silence = text.duration(now - latest.last.time)
+        return "unknown", f"{who} has logged nothing for {silence}; only its own machine can tell whether it lives"
+    return "crashed", f"{who} is gone and logged no end: it was killed, or the machine went down"
+
+
+def describe(status: Status, job: JobState) -> str:
+    state = status.state if status.activity in (None, "running") else f"{status.state} ({status.activity})"
+    if status.exit_status:
+        state += f", exit status {status.exit_status}"
+    progress = [job.progress(), *job.figures()] if job.step else job.figures()
+    if status.seconds_left:
+        progress.append(f"{text.duration(status.seconds_left)} left")
+    facts = {
+        "state": state,
+        "reason": status.reason,
+        "run": status.run_dir,
+        "command": shlex.join(status.command),
+        "started": _when(status.started),
+        "last event": _when(status.updated),
+        "progress": ", ".join(progress),
+        "checkpoint": status.checkpoint,
+    }
+    sections = [
+        [f"{name:<12}{text.one_line(value)}" for name, value in facts.items() if value],
+        _table(status.workers) if status.state == "running" else [],
+        [_news(event) for event in job.news],
+        text.printable(status.detail or "").splitlines(),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _when(moment: float) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(moment))} ({text.duration(time.time() - moment)} ago)"
+
+
+def _news(event: Event) -> str:
+    return f"{time.strftime('%H:%M:%S', time.localtime(event.time))}  {text.one_line(event.message)}"
+
+
+def _table(workers: list[RosterRow]) -> list[str]:
+    rows = [
+        ["-" if cell is None else text.one_line(str(cell)) for cell in (row.id, row.rank, row.node, row.pid)]
+        + [f"{row.state}, lead" if row.is_lead else row.state]
+        for row in workers
+    ]
+    if not rows:
+        return []
+    rows.insert(0, ["worker", "rank", "node", "pid", "state"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
