@@ -23,6 +23,8 @@ SAME_TRACE = {
     "empty first column": "".join(f",{row}\n" for row in PLAIN.split()),
     "repeated header": "time,event,worker\n" + PLAIN.replace("60,", "time,event,worker\n60,"),
     "columns by name": "id,Node Name,Action,Time (ms)\n1,a,join,0\n2,0,add,1500\n3,a,leave,60000\n4,0,fail,1.2E+06\n",
+    "units row": "time,event,worker\n(min),,\n0,join,a\n0.025,add,0\n1,leave,a\n20,fail,0\n",
+    "ruled lines": "time,event,worker\n----,-----,------\n" + PLAIN + "====\n",
     "formatted numbers": '0,join,a\n1.50,add,0.0\n60.00,leave,a\n"1,200.00",remove,0\n',
     "clock": "0:00:00,join,a\n0:00:01.5,add,0\n0:01:00,leave,a\n0:20:00,fail,0\n",
     "dates": "2025-01-31T23:59Z,join,a\n2025-01-31 23:59:01.5Z,add,0\n2025-02-01T01:00+01:00,leave,a\n"

@@ -102,9 +102,12 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
     columns: dict[str, int] = {}
     for number, cells in _records(lines, delimiter):
         if not columns:
-            known = len(_named_columns(number, header))
-            if known < len(_HEADINGS) and not _looks_like_data(cells):
-                if len(_named_columns(number, cells)) >= max(1, known):
+            named = _named_columns(number, header)
+            if "time" in named and _is_unit(under_time := _cell(cells, named["time"])):
+                header[named["time"]] += f" {under_time}"
+                continue
+            if len(named) < len(_HEADINGS) and not _looks_like_data(cells):
+                if len(_named_columns(number, cells)) >= max(1, len(named)):
                     header = cells
                 continue
             columns = _columns(number, header, cells)
@@ -117,7 +120,7 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is neither blank nor a comment, with the line that it starts on."""
+    """The cells of each row that is not blank, a ruled line or a comment, with the line that it starts on."""
     uncommented = ("\n" if re.match(r"\s*#(\s|$)", line) else line for line in lines)
     reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
     number = 1
@@ -126,7 +129,7 @@ def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]
             if any("\n" in cell and re.search(rf"\b({'|'.join(EVENTS)})\b", cell, re.I) for cell in record):
                 raise LineError(number, "a quotation mark opens here and takes in the rows below")
             cells = [cell.strip().strip("'") for cell in record]
-            if any(cells):
+            if re.search(r"[^\W_]", "".join(cells)):
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
@@ -179,6 +182,10 @@ def _stem(heading: str) -> str:
 
 def _unit(heading: str) -> str | None:
     return next((_UNIT_OF[word] for word in _words(heading) if word in _UNIT_OF), None)
+
+
+def _is_unit(cell: str) -> bool:
+    return " ".join(_words(cell)) in _UNIT_OF
 
 
 def _words(heading: str) -> list[str]:
