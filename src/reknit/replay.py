@@ -1,10 +1,14 @@
 """Replays a trace through the elastic rules, and shows what each event did."""
 
 import io
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from reknit.core import ElasticConfig, ElasticCoordinator, IllegalTransition, WorldSizeError, hashed_assignment
 from reknit.errors import ReknitError
@@ -33,8 +37,7 @@ class Outcome:
 def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) -> Iterator[Outcome]:
     """The outcome of each accepted event. A refusal is listed on stderr, or raised if `strict`."""
     coordinator = ElasticCoordinator(config)
-    blocks: dict[int, range] = {}
-    hashed: dict[int, list[int]] = {}
+    blocks = hashed = _owners({})
     for timed in trace:
         try:
             snapshot = coordinator.apply(timed.event)
@@ -44,7 +47,8 @@ def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) 
                 raise ReknitError(f"line {timed.line}: {reason}") from refusal
             print(f"reknit: skipped line {timed.line}: {reason}", file=sys.stderr)
             continue
-        rehashed = hashed_assignment(snapshot.members, config.dataset_shards)
+        old_blocks, blocks = blocks, _owners(snapshot.assignment)
+        old_hashed, hashed = hashed, _owners(hashed_assignment(snapshot.members, config.dataset_shards))
         yield Outcome(
             line=timed.line,
             time_s=timed.time_s,
@@ -56,10 +60,9 @@ def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) 
             members=snapshot.members,
             learning_rate=snapshot.scaled_learning_rate,
             warmup_learning_rate=coordinator.warmup_learning_rate(0),
-            moved_block=_moved(blocks, snapshot.assignment),
-            moved_hashed=_moved(hashed, rehashed),
+            moved_block=_moved(old_blocks, blocks),
+            moved_hashed=_moved(old_hashed, hashed),
         )
-        blocks, hashed = snapshot.assignment, rehashed
 
 
 def print_json(outcomes: Iterable[Outcome]) -> None:
@@ -109,15 +112,17 @@ def print_table(outcomes: Iterable[Outcome], trace: Sequence[TimedEvent], config
         )
 
 
-def _moved(before: Mapping[int, Sequence[int]], after: Mapping[int, Sequence[int]]) -> int:
+def _owners(assignment: Mapping[int, Sequence[int]]) -> NDArray[np.uint64]:
+    """The member that holds each shard; empty for an empty world."""
+    shards = np.fromiter(itertools.chain.from_iterable(assignment.values()), np.intp)
+    owners = np.empty(len(shards), np.uint64)
+    owners[shards] = np.fromiter(assignment, np.uint64).repeat([len(held) for held in assignment.values()])
+    return owners
+
+
+def _moved(before: NDArray[np.uint64], after: NDArray[np.uint64]) -> int:
     """How many shards passed from one member to another. None do when the world was empty, or becomes so."""
-    if not before:
-        return 0
-    return sum(
-        len(set(shards).difference(before.get(member, ())))
-        for member, shards in after.items()
-        if shards != before.get(member)
-    )
+    return int(np.count_nonzero(before != after)) if before.size and after.size else 0
 
 
 def _describe_sizes(sizes: list[tuple[float, int]], end_s: float) -> str:
