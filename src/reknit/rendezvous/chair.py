@@ -90,9 +90,9 @@ class Chair:
     def _successor(self, own: NodeView) -> str | None:
         """The node to hand the role to, if this one is on its way out."""
         record = self._coordinator.record
-        if not (own.leaving or own.gone or own.id in record.refused) or record.verdict is not None:
+        staying = own.id in record.nodes and not own.gone
+        if (staying and not own.leaving) or record.verdict is not None:
             return None
-        staying = not own.gone and own.id not in record.refused
         candidates = [
             (not seen.view.leaving, seen.changed_at, node)
             for node, seen in self._sightings.items()

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from reknit.errors import UsageError
 
-_DEFAULT_PORTS = {"c10d": 29400, "static": 29500, "etcd": 2379}
+C10D_PORT = 29400
+_DEFAULT_PORTS = {"c10d": C10D_PORT, "static": 29500, "etcd": 2379}
 _OPTIONS = {
     "memory": (),
     "c10d": ("is_host", "read_timeout"),

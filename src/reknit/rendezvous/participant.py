@@ -1,9 +1,10 @@
 """One node's dealings with the store: find the job, publish a view, follow the record, take over when needed.
 
-There is no clock, thread or randomness here, so a simulation can drive it as a live job does.
+There is no clock or thread here, so a simulation can drive it as a live job does.
 """
 
 import copy
+import os
 from collections.abc import Callable
 
 import msgspec
@@ -14,6 +15,7 @@ from reknit.core.messages import Entries, Position
 from reknit.core.record import EXIT_FAILED, EXIT_USAGE, NodeView, Record, Settings, Verdict
 from reknit.rendezvous.chair import Chair, State, beat_interval_s
 from reknit.rendezvous.ledger import Head, Ledger, notice_in
+from reknit.rendezvous.news import News
 from reknit.rendezvous.seal import TooLarge, Unreadable
 from reknit.rendezvous.store import StoreError
 
@@ -27,8 +29,23 @@ _TAKE_OVER_STAGGER_S = 0.1
 _NOWHERE = Position()
 
 
+def snapshot(view: NodeView) -> NodeView:
+    """A copy that shares nothing with the view, which its supervisor goes on changing."""
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(view), type=NodeView)
+
+
+def gist(view: NodeView) -> bytes:
+    """What in a view is news. Positions change at every step, so they wait for the next beat."""
+    workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
+    return msgspec.msgpack.encode(replace(view, beat=0, workers=workers))
+
+
+def _random_token() -> str:
+    return os.urandom(8).hex()
+
+
 class Participant:
-    def __init__(self, ledger: Ledger, settings: Settings, mint: Callable[[], str]) -> None:
+    def __init__(self, ledger: Ledger, settings: Settings, mint: Callable[[], str] = _random_token) -> None:
         """`mint` returns hexadecimal text that no node has used before."""
         self.verdict: Verdict | None = None
         """This node must end."""
@@ -46,6 +63,7 @@ class Participant:
         self._state: State | None = None
         self._chair: Chair | None = None
         self._admitted = False
+        self._over = False
 
         self._seen: bytes | None = None
         self._has_looked = False
@@ -59,20 +77,13 @@ class Participant:
         self._published: tuple[str, bytes] | None = None
 
     @property
-    def record(self) -> Record | None:
-        return None if self._state is None else self._state.record
-
-    @property
-    def entries(self) -> Entries | None:
-        return None if self._state is None else self._state.entries
-
-    @property
     def settings(self) -> Settings:
         return self._own_settings if self._state is None else self._state.record.settings
 
-    def take_events(self) -> list[Event]:
+    def take_news(self) -> News:
         events, self._events = self._events, []
-        return events
+        record, entries = (self._state.record, self._state.entries) if self._state else (None, None)
+        return News(record, entries, self.verdict, events)
 
     def pause_s(self, now: float) -> float:
         """How long the next step can wait, if this node's view does not change."""
@@ -99,33 +110,43 @@ class Participant:
         except TooLarge as error:
             self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
 
-    def awaited(self, own: str) -> list[str]:
-        """The names of the job's other nodes that have not said that they are gone."""
+    def goes_on(self, now: float) -> bool:
+        """Whether the job has nodes at work, whatever this node's own verdict is."""
+        state = self._state
+        if state is None or self._over or not state.record.nodes:
+            return False
+        return now - self._still_since < self._patience_s(state.head.timeout_s)
+
+    def others_are_gone(self, own: str) -> bool:
+        """Whether every other node that has shown itself has said that it needs the store no more."""
         if self._state is None:
-            return []
-        record = self._state.record
-        views = self._ledger.read_views(record.job)
-        return [
-            node.name
-            for key, node in record.nodes.items()
-            if key != own and key in views and not self._ledger.open_view(record.job, key, views[key]).gone
-        ]
+            return True
+        job = self._state.head.job
+        views = self._ledger.read_views(job)
+        return all(node == own or self._ledger.open_view(job, node, stored).gone for node, stored in views.items())
 
     def _step(self, view: NodeView, now: float) -> None:
-        if self.verdict is None:
-            stored = self._ledger.read_head()
-            moved = self._has_looked and stored != self._seen
-            if moved or not self._has_looked:
-                self._still_since = now
-            if self._state is not None:
-                self._follow(stored, view, now)
-            if self._state is None and self.verdict is None:
-                self._arrive(stored, moved, view, now)
-            if not self._has_looked or moved:
-                self._seen, self._has_looked = stored, True
-        if self._state is not None and not self.replaced:
+        if not self._over:
+            self._look(view, now)
+        if self._state is not None and not self._over:
             self._publish(self._state.head.job, view, now)
             self._preside(self._state, view, now)
+        if self._state is not None and self._over:
+            view.gone = True  # The node that hosts the store waits for this.
+            self._publish(self._state.head.job, view, now)
+        if self.verdict is None and view.leaving and (self._state is None or view.id not in self._state.record.nodes):
+            self.verdict = Verdict(Outcome.STOPPED, 0, "this node has left the job")
+
+    def _look(self, view: NodeView, now: float) -> None:
+        stored = self._ledger.read_head()
+        moved = self._has_looked and stored != self._seen
+        if moved or not self._has_looked:
+            self._still_since = now
+        self._seen, self._has_looked = stored, True
+        if self._state is not None:
+            self._follow(stored, view, now)
+        if self._state is None and self.verdict is None:
+            self._arrive(stored, moved, view, now)
 
     def _arrive(self, stored: bytes | None, moved: bool, view: NodeView, now: float) -> None:
         """Join the job under this id once it shows life. Start a new one if it has ended or shows none."""
@@ -136,7 +157,7 @@ class Participant:
                 head = self._ledger.open_head(stored)
             except Unreadable as error:
                 if moved and not notice.ended:
-                    self.verdict = Verdict(Outcome.FAILED, EXIT_USAGE, f"This node cannot join: the job {error}.")
+                    self.verdict = Verdict(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
                     return
             if head is not None and (moved or head.coordinator == view.id):
                 self._adopt(self._load(stored, head), view, now)
@@ -145,7 +166,7 @@ class Participant:
                 if head is not None:
                     self._publish(head.job, view, now)
                 return
-        if not view.gone:
+        if not (view.leaving or view.gone):
             self._found(stored, head, view, now)
 
     def _patience_s(self, timeout_s: float) -> float:
@@ -171,7 +192,7 @@ class Participant:
             return
         if stored is not None:
             fate = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
-            self._warn(f"The earlier job under this id {fate}. Starting a new one.")
+            self._warn(f"starting a new job: the earlier one under this id {fate}")
         self._chair = chair
         self._adopt(state, view, now)
 
@@ -226,32 +247,32 @@ class Participant:
         self.launched |= self._admitted and record.launched
         if view.id in record.refused:
             self.verdict = record.refused[view.id]
-        elif record.verdict is not None:
+        if record.verdict is not None:
             self._conclude(record.verdict)
 
     def _conclude(self, verdict: Verdict) -> None:
-        late = f"The job ended before this node could join it. {verdict.reason}"
-        self.verdict = verdict if self._admitted else replace(verdict, reason=late)
+        self._over = True
+        late = f"the job ended before this node could join it: {verdict.reason}"
+        self.verdict = self.verdict or (verdict if self._admitted else replace(verdict, reason=late))
 
     def _publish(self, job: str, view: NodeView, now: float) -> None:
-        """Write the view if it holds news, or a beat is due. Positions change at every step, and are not news."""
-        workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
-        gist = (job, msgspec.msgpack.encode(replace(view, beat=0, workers=workers)))
+        """Write the view if it holds news, or a beat is due."""
+        content = (job, gist(view))
         view.beat = self._beat
-        if gist == self._published and now < self._beat_due:
+        if content == self._published and now < self._beat_due:
             return
-        if gist != self._published:
+        if content != self._published:
             self._active_at = now
         view.beat = self._beat = self._beat + 1
         self._published = None
         self._ledger.write(self._ledger.view_key(job, view.id), msgspec.json.encode(view))
-        self._published = gist
+        self._published = content
         # A stranger is admitted only once its view has been seen to change.
-        inside = self._state is not None and view.id in self._state.record.nodes
-        self._beat_due = now + beat_interval_s(self.settings) / (1 if inside else 10)
+        knocking = not (view.leaving or view.gone or (self._state and view.id in self._state.record.nodes))
+        self._beat_due = now + beat_interval_s(self.settings) / (10 if knocking else 1)
 
     def _preside(self, state: State, view: NodeView, now: float) -> None:
-        if state.head.ended or state.stored != self._seen or self.verdict is not None:
+        if state.stored != self._seen or view.id in state.record.refused:
             return
         if state.head.coordinator != view.id and (view.gone or not self._is_vacant(state, view.id, now)):
             return

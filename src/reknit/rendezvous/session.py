@@ -1,30 +1,16 @@
 """A supervisor's link to its job. `open_session` is the way in."""
 
-import os
-from dataclasses import dataclass, field
 from typing import Protocol
 
-import msgspec
-
-from reknit.core.events import Event
-from reknit.core.messages import Entries
-from reknit.core.record import NodeView, Record, Settings, Verdict
+from reknit.core.record import NodeView, Settings
 from reknit.rendezvous.endpoints import StoreSpec
 from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.participant import Participant
+from reknit.rendezvous.news import News
+from reknit.rendezvous.participant import Participant, snapshot
 from reknit.rendezvous.seal import Seal
 from reknit.rendezvous.store import MemoryStore
 
-
-@dataclass(frozen=True)
-class News:
-    record: Record | None = None
-    """Not to be changed. It is the same object for as long as the record is the same."""
-    entries: Entries | None = None
-    verdict: Verdict | None = None
-    """This node must end."""
-    events: list[Event] = field(default_factory=list)
-    """Each is given once."""
+__all__ = ["News", "Session", "open_session"]
 
 
 class Session(Protocol):
@@ -59,24 +45,11 @@ class LocalSession:
     wake_fd = None
 
     def __init__(self, settings: Settings) -> None:
-        self._participant = Participant(Ledger(MemoryStore(), "", Seal()), settings, mint)
+        self._participant = Participant(Ledger(MemoryStore(), "", Seal()), settings)
 
     def exchange(self, view: NodeView, now: float) -> News:
         self._participant.step(snapshot(view), now)
-        return news_of(self._participant)
+        return self._participant.take_news()
 
     def close(self, view: NodeView) -> None:
         """There is nobody to tell."""
-
-
-def mint() -> str:
-    return os.urandom(8).hex()
-
-
-def snapshot(view: NodeView) -> NodeView:
-    """A copy that shares nothing with the view, which its supervisor goes on changing."""
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(view), type=NodeView)
-
-
-def news_of(participant: Participant) -> News:
-    return News(participant.record, participant.entries, participant.verdict, participant.take_events())

@@ -20,7 +20,7 @@ class Store(Protocol):
     def put(self, key: str, value: bytes) -> None: ...
 
     def swap(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        """Compare and set, where None expects that the key is absent."""
+        """Compare and set, where None expects that the key is absent. `value` must be new to the key."""
 
     def delete(self, key: str) -> None: ...
 

@@ -1,0 +1,18 @@
+"""What a supervisor hears from its session."""
+
+from dataclasses import dataclass, field
+
+from reknit.core.events import Event
+from reknit.core.messages import Entries
+from reknit.core.record import Record, Verdict
+
+
+@dataclass(frozen=True)
+class News:
+    record: Record | None = None
+    """Not to be changed. It is the same object for as long as the record is the same."""
+    entries: Entries | None = None
+    verdict: Verdict | None = None
+    """This node must end."""
+    events: list[Event] = field(default_factory=list)
+    """Each is given once."""
