@@ -1,0 +1,110 @@
+"""The supervisor's stdout and stderr, which may be slow, stalled or closed without the loop ever noticing."""
+
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+STDOUT, STDERR = 1, 2
+_BACKLOG_BYTES = 1 << 20
+_BYTES_PER_PIECE = 128
+"""What Python spends on holding one."""
+
+
+class Console:
+    def __init__(self) -> None:
+        for descriptor in (0, STDOUT, STDERR):
+            try:
+                os.fstat(descriptor)
+            except OSError:  # Left closed, its number would go to the next socket.
+                os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+        stdout = _Outlet(STDOUT)
+        self._outlets = {STDOUT: stdout, STDERR: stdout if os.path.sameopenfile(STDOUT, STDERR) else _Outlet(STDERR)}
+        self.diverted: Callable[[bytes, bool], None] | None = None
+        """The live view's `output`, while that has the terminal. It takes whole lines."""
+
+    def is_terminal(self, descriptor: int) -> bool:
+        return self._outlets[descriptor].is_terminal
+
+    def is_congested(self, descriptor: int) -> bool:
+        return self._outlets[descriptor].backlog > _BACKLOG_BYTES
+
+    def continues(self, descriptor: int, writer: object) -> bool:
+        """Whether the last thing written is an unfinished line of `writer`'s."""
+        return self._outlets[descriptor].unfinished_by is writer
+
+    def write(self, descriptor: int, data: bytes, writer: object) -> None:
+        if self.diverted:
+            for line in data.removesuffix(b"\n").split(b"\n"):
+                self.diverted(line, descriptor == STDERR)
+            return
+        outlet = self._outlets[descriptor]
+        redraws = outlet.is_terminal and b"\r" in data and not data.endswith(b"\n") and outlet.shows_bar
+        if outlet.unfinished_by not in (None, writer):
+            data = (b"\r" if redraws else b"\n") + data
+        outlet.unfinished_by = None if data.endswith(b"\n") else writer
+        outlet.shows_bar = b"\r" in data.rpartition(b"\n")[2]
+        outlet.put(descriptor, data)
+
+    def say(self, text: str) -> None:
+        self.write(STDERR, text.rstrip("\n").encode(errors="replace") + b"\n", self)
+
+    def flush(self, timeout_s: float) -> bool:
+        """Whether all has been written, or can never be."""
+        return all(outlet.flush(timeout_s) for outlet in self._outlets.values())
+
+    def close(self) -> None:
+        for outlet in self._outlets.values():
+            outlet.close()
+
+
+class _Outlet:
+    """One open file, and the thread that waits on it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.is_terminal = os.isatty(descriptor)
+        self.unfinished_by: object = None
+        self.shows_bar = False
+        self.backlog = 0
+        self._pieces: deque[tuple[int, bytes]] = deque()
+        self._closed = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, name="reknit-output", daemon=True).start()
+
+    def put(self, descriptor: int, data: bytes) -> None:
+        with self._changed:
+            self._pieces.append((descriptor, data))
+            self.backlog += len(data) + _BYTES_PER_PIECE
+            self._changed.notify_all()
+
+    def flush(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.backlog, timeout_s)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pieces or self._closed)
+                if self._closed:
+                    return
+                descriptor, data = self._pieces.popleft()
+            with suppress(OSError):  # The reader has gone, and the job goes on.
+                _write_all(descriptor, memoryview(data))
+            with self._changed:
+                self.backlog -= len(data) + _BYTES_PER_PIECE
+                self._changed.notify_all()
+
+
+def _write_all(descriptor: int, data: memoryview) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # Another process that shares the file has made it non-blocking.
+            select.select([], [descriptor], [])

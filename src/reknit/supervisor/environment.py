@@ -1,0 +1,65 @@
+"""The variables that a worker inherits: torchrun's, and reknit's coordinates."""
+
+import os
+import sys
+from pathlib import Path
+
+from reknit.coordinates import VARIABLES, Coordinates
+from reknit.core.messages import PROTOCOL
+from reknit.core.record import Record
+from reknit.supervisor.launch import Launch
+
+
+def shared_environment(launch: Launch) -> dict[str, str]:
+    """What is the same for every worker. A fork server needs this much before it imports torch."""
+    environment = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if launch.fleet.size > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    if launch.fleet.chosen:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.fleet.gpus)
+    if launch.one_machine:
+        # Gloo would otherwise look up the host's name, and listen on whatever that gives.
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    return environment
+
+
+def worker_environment(launch: Launch, record: Record, worker: int, control: Path, error_file: Path) -> dict[str, str]:
+    seat = record.seats[worker]
+    local_rank, gpu = seat.slot, launch.fleet.gpu_index(seat.slot)
+    variables: dict[str, object] = {}
+    if launch.virtual_local_rank:
+        local_rank = 0
+        if gpu is not None:
+            variables["CUDA_VISIBLE_DEVICES"], gpu = launch.fleet.gpus[gpu], 0
+    run_id = launch.store.run_id
+    variables |= {
+        "RANK": seat.rank,
+        "WORLD_SIZE": seat.world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": sum(other.node == seat.node for other in record.seats.values()),
+        "GROUP_RANK": record.nodes[seat.node].rank or 0,
+        "GROUP_WORLD_SIZE": len({other.node for other in record.seats.values()}),
+        "ROLE_NAME": launch.role,
+        "ROLE_RANK": seat.rank,
+        "ROLE_WORLD_SIZE": seat.world_size,
+        "MASTER_ADDR": launch.master_addr or record.master[0],
+        "MASTER_PORT": record.master[1],
+        "TORCHELASTIC_RESTART_COUNT": record.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": record.settings.max_restarts or 0,
+        "TORCHELASTIC_RUN_ID": record.job if run_id == "none" and launch.one_machine else run_id,
+        "TORCHELASTIC_ERROR_FILE": error_file,
+        # The supervisor hosts no store for its workers, so rank 0 must.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    coordinates = Coordinates(
+        protocol=PROTOCOL,
+        job=record.job,
+        rank=seat.rank,
+        world_size=seat.world_size,
+        device="cpu" if gpu is None else f"cuda:{gpu}",
+        lead_rank=min(record.settings.lead_rank, seat.world_size - 1),  # The world may have shrunk.
+        control=str(control),
+        worker=worker,
+    )
+    return {name: str(value) for name, value in variables.items()} | coordinates.environment()

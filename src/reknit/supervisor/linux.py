@@ -1,0 +1,76 @@
+"""What only Linux can do or tell about processes. Elsewhere, each of these does nothing and finds nothing."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Stat(NamedTuple):
+    state: str
+    parent: int
+    cpu_ticks: int
+
+
+def signal_on_parent_death(number: int) -> None:
+    """0 cancels it. It survives `exec` but not `fork`, and fires when the parent *thread* ends."""
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans(adopt: bool = True) -> None:
+    """Become the parent of each descendant whose own parent dies. This too survives `exec` but not `fork`."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
+
+
+def stat(pid: int) -> Stat | None:
+    try:
+        # The name, in brackets, may hold anything.
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]))
+    except (OSError, IndexError):
+        return None
+
+
+def children() -> set[int]:
+    me = os.getpid()
+    try:
+        return {
+            int(pid) for task in Path(f"/proc/{me}/task").iterdir() for pid in (task / "children").read_text().split()
+        }
+    except OSError:  # Not every kernel is built with that file.
+        pids = (int(folder.name) for folder in Path("/proc").glob("[0-9]*"))
+        return {pid for pid in pids if (found := stat(pid)) and found.parent == me}
+
+
+def kill_children(spared: Container[int]) -> set[int]:
+    """Returns those it signalled. A child's pid cannot pass to a stranger until we reap it."""
+    doomed = {pid for pid in children() if pid not in spared}
+    for pid in doomed:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+    return doomed
+
+
+def end_descendants(timeout_s: float, spared: Container[int] = ()) -> set[int]:
+    """In a process that adopts orphans, kill and reap one generation after another. Returns any that remain."""
+    deadline = time.monotonic() + timeout_s
+    while (doomed := kill_children(spared)) and time.monotonic() < deadline:
+        time.sleep(0.002)
+        for pid in doomed:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, os.WNOHANG)
+    return doomed
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        zero = ctypes.c_ulong(0)
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), zero, zero, zero)

@@ -1,0 +1,75 @@
+"""The user's program: how to start it, and what can be told about it without running it."""
+
+import ast
+import os
+import shutil
+import sys
+import warnings
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from reknit.errors import UsageError
+
+
+class Program(NamedTuple):
+    kind: Literal["script", "module", "executable"]
+    target: str
+    arguments: tuple[str, ...] = ()
+    python: str = sys.executable
+
+    def command(self) -> list[str]:
+        prefix = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "executable": []}
+        return [*prefix[self.kind], self.target, *self.arguments]
+
+    def check(self) -> None:
+        """Refuse once what every worker would fail on."""
+        if self.kind == "script":
+            if not Path(self.target).exists():
+                raise UsageError(f"the script {self.target} does not exist")
+            if not os.access(self.target, os.R_OK):
+                raise UsageError(f"the script {self.target} is not readable")
+        if shutil.which(executable := self.command()[0]) is None:
+            raise UsageError(f"{executable} is not an executable file, here or on the PATH")
+
+    def calls_init(self) -> bool:
+        """Whether the program's own text calls `reknit.init`. A call in a module that it imports is not seen."""
+        source = self._source_file()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return source is not None and source.is_file() and _calls_init(ast.parse(source.read_bytes()))
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            return False  # The workers will say what is wrong with it.
+
+    def _source_file(self) -> Path | None:
+        if self.kind == "module":
+            return _module_source(self.target)
+        path = Path(self.target)
+        return None if self.kind == "executable" else path / "__main__.py" if path.is_dir() else path
+
+
+def _module_source(name: str) -> Path | None:
+    """Unlike `importlib.util.find_spec`, this does not import the packages on the way."""
+    folders = [str(Path.cwd()), *sys.path]
+    for part in [*name.split("."), "__main__"]:
+        spec = PathFinder.find_spec(part, folders)
+        if spec is None:
+            return None
+        if spec.submodule_search_locations is None:
+            return Path(spec.origin) if spec.origin else None
+        folders = list(spec.submodule_search_locations)
+    return None
+
+
+def _calls_init(tree: ast.AST) -> bool:
+    spellings = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                if alias.name == "reknit" or (alias.name.startswith("reknit.") and not alias.asname):
+                    spellings.add(f"{alias.asname or 'reknit'}.init")
+        elif isinstance(node, ast.ImportFrom) and node.module == "reknit" and not node.level:
+            spellings |= {alias.asname or "init" for alias in node.names if alias.name in ("init", "*")}
+    return bool(spellings) and any(
+        isinstance(node, ast.Call) and ast.unparse(node.func) in spellings for node in ast.walk(tree)
+    )

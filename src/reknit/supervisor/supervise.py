@@ -1,0 +1,100 @@
+"""`reknit.supervise`: a program that launches its own workers."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from reknit.coordinates import coordinates
+from reknit.core.events import Outcome
+from reknit.core.record import Settings
+from reknit.errors import ReknitError, UsageError
+from reknit.rendezvous.endpoints import StoreSpec
+from reknit.supervisor import loop
+from reknit.supervisor.devices import Fleet, plan_fleet
+from reknit.supervisor.launch import Launch
+from reknit.supervisor.program import Program
+
+
+@dataclass(frozen=True)
+class JobReport:
+    job: str
+    """The nonce."""
+    elapsed: timedelta
+    exits: dict[int, int]
+    """For each rank that started, the exit status of the last worker to have it: 128 + n for signal n."""
+
+
+class JobFailed(ReknitError):
+    """A job of `supervise` did not finish. The message is its first cause, and every worker has been reaped."""
+
+    def __init__(self, message: str, status: int, report: JobReport) -> None:
+        super().__init__(message, status, report)
+        self.status = status
+        """What `reknit run` would exit with."""
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class JobTimedOut(JobFailed):
+    """A job of `supervise` ran past its timeout."""
+
+
+def supervise(
+    *,
+    devices: Sequence[int | str] | None = None,
+    lead_rank: int = 0,
+    timeout: float | timedelta | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+) -> JobReport:
+    """Run one copy of the current program on each device, and wait for them all.
+
+    `devices` are GPUs in rank order, or `["cpu"] * n`; the default is every visible GPU, or else every core. The
+    copies start from the top of the program, and tell that they are workers by `reknit.coordinates()`.
+    """
+    if coordinates() is not None:
+        raise UsageError("a worker cannot supervise: call reknit.supervise only if reknit.coordinates() is None")
+    timeout_s = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if timeout_s is not None and not timeout_s > 0:
+        raise UsageError(f"the timeout must be positive, not {timeout}")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if script in (None, "<stdin>") and sys.argv[0] != "-c":
+        raise UsageError("reknit.supervise runs copies of the current program, and an interactive session has none")
+    launch = Launch(
+        program=Program("executable", sys.executable, ("-u", *sys.orig_argv[1:])),
+        fleet=_fleet(devices),
+        settings=Settings(lead_rank=lead_rank, expects_init=bool(script and Program("script", script).calls_init())),
+        store=StoreSpec(),
+        run_dir=None if run_dir is None else Path(run_dir),
+        timeout_s=timeout_s,
+    )
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    began = time.monotonic()
+    ending = loop.run(launch, pronounce=False)
+    verdict = ending.verdict
+    report = JobReport(
+        ending.job or "", timedelta(seconds=time.monotonic() - began), dict(sorted(ending.exits.items()))
+    )
+    if ending.stopped_by:
+        signal.raise_signal(ending.stopped_by)  # It was meant for the caller too.
+    if verdict.outcome is Outcome.FINISHED:
+        return report
+    error = JobTimedOut if ending.timed_out else JobFailed
+    raise error("\n".join(filter(None, (verdict.reason, verdict.detail))), verdict.status, report)
+
+
+def _fleet(devices: Sequence[int | str] | None) -> Fleet:
+    if devices is None:
+        return plan_fleet("auto", None)
+    if isinstance(devices, str) or not isinstance(devices, Sequence):
+        raise UsageError(f'devices must be a list such as [5, 2] or ["cpu"] * 4, not {devices!r}')
+    return plan_fleet(None, [str(device) for device in devices])

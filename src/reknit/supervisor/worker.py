@@ -1,0 +1,253 @@
+"""One worker, as its supervisor knows it: from its seat to its reaping."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from reknit.core.events import Cause
+from reknit.core.messages import Blame, Crash, Entries, FromWorker, Goodbye, Order, Place, Report, Welcome
+from reknit.core.record import Exit, Seat, WorkerView
+from reknit.gauge import STACK_SIGNAL, Gauge
+from reknit.supervisor import tracebacks
+from reknit.supervisor.channel import Channel
+from reknit.supervisor.guard import REAP_TIMEOUT_S
+from reknit.supervisor.output import Stream
+from reknit.supervisor.processes import Guard
+from reknit.supervisor.pulse import Clock, Pulse
+
+_KILLED = 128 + signal.SIGKILL
+_LINGER_S = 3.0
+"""What a worker that has crashed gets for its exit handlers."""
+_STACK_WAIT_S = 1.0
+
+
+class Worker:
+    def __init__(self, id_: int, seat: Seat, folder: Path, guard: Guard, clock: Clock) -> None:
+        self.id, self.seat = id_, seat
+        self.view = WorkerView()
+        self.running = False
+        """It was handed to the guard, and has not been reaped."""
+        self.is_ending = False
+        """It was told or made to end, so its exit is no news."""
+        self.channel: Channel | None = None
+        self.streams: tuple[Stream, Stream] | tuple[()] = ()
+        self.error_file = folder / f"{id_}.error"
+        self.gauge_file = folder / f"{id_}.gauge"
+        self.stack_file = folder / f"{id_}.stack"
+        self.traceback: str | None = None
+        """In full, for the log."""
+        self.ended_at: float | None = None
+        self._guard, self._clock = guard, clock
+        self._pulse = Pulse(clock.now)
+        self._gauge: Gauge | None = None
+        self._script_pid: int | None = None
+        """The process that called `reknit.init`, which is not ours if a shell script stands between."""
+        self._beats = False
+        self._was_asked = False
+        self._kill_at: float | None = None
+        self._killed_at: float | None = None
+        self._stack_asked_at: float | None = None
+        self._stack = ""
+        self._order: Order | None = None
+        self._entries: Entries | None = None
+
+    def start(self, variables: dict[str, str], stdout: Stream, stderr: Stream) -> None:
+        self.running, self.streams = True, (stdout, stderr)
+        with stdout.write_end, stderr.write_end:
+            self._guard.start(self.id, variables, stdout.write_end.fileno(), stderr.write_end.fileno())
+
+    def greet(self, channel: Channel, pid: int, welcome: Welcome) -> None:
+        self.channel, self._script_pid = channel, pid
+        self._gauge = Gauge(self.gauge_file)
+        self.view.greeted = self._beats = True
+        if self.streams:  # From here on a fatal exception comes as a message, so any in stderr is only logged.
+            self.streams[1].trap.armed = False
+            self.streams[1].release()
+        channel.send(welcome)
+
+    def hear(self, message: FromWorker) -> None:
+        match message:
+            case Report():
+                self.view.report = message
+            case Entries():
+                self.view.entries = message
+            case Goodbye():
+                self._beats = False
+            case Crash():
+                self.traceback = message.traceback.rstrip()
+                self._declare(Cause.RAISED, 1, f"raised {message.summary}", blame=message.blame)
+                self.kill_within(_LINGER_S)
+
+    def tell(self, order: Order, entries: Entries | None) -> None:
+        if self.channel and order != self._order:
+            self._order = order
+            self.channel.send(order)
+        if self.channel and entries and entries != self._entries and self.id in order.group:
+            self._entries = entries
+            self.channel.send(entries)
+
+    def signal(self, number: int, *, group: bool) -> None:
+        if self.running:
+            self._guard.signal(self.id, number, None if group else self._script_pid or self.view.pid)
+
+    def ask_to_end(self, number: int, timeout_s: float, *, group: bool) -> None:
+        """Signal it once, however often this is called."""
+        if not self._was_asked:
+            self._was_asked = True
+            self.signal(number, group=group)
+            if group:
+                self.signal(signal.SIGCONT, group=True)  # A stopped process would sit on the signal.
+        self.kill_within(timeout_s)
+
+    def kill_within(self, timeout_s: float) -> None:
+        self.is_ending = True
+        if self._kill_at is None or self._clock.now + timeout_s < self._kill_at:
+            self._kill_at = self._clock.now + timeout_s
+
+    def kill(self) -> None:
+        self.is_ending = True
+        if self._killed_at is None:
+            self._killed_at = self._clock.now
+            self.signal(signal.SIGKILL, group=True)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._killed_at is None and self._kill_at is not None and self._clock.now >= self._kill_at
+
+    @property
+    def is_unkillable(self) -> bool:
+        return self._killed_at is not None and self._clock.now - self._killed_at > REAP_TIMEOUT_S
+
+    @property
+    def has_reached_loop(self) -> bool:
+        return self.view.report.at is not None or self.view.position.place is not Place.OUTSIDE
+
+    def read_position(self) -> None:
+        if self._gauge and self.view.exit is None:
+            self.view.position = self._gauge.position
+
+    def kill_if_frozen(self, timeout_s: float) -> None:
+        if self.view.exit or self.view.pid is None or self._killed_at is not None:
+            return
+        beat = self._gauge.last_beat if self._gauge and self._beats else None
+        pid = self._script_pid or self.view.pid
+        if silent_s := self._pulse.frozen_for(pid, beat, timeout_s, self._clock.now):
+            self._declare(Cause.FROZEN, _KILLED, f"was frozen for {timeout_s:g} s", unnoticed_s=silent_s)
+            self.kill()
+
+    def kill_as_stuck(self) -> str | None:
+        """Call this in every pass. It asks for the stack, and kills once that is written, which it then returns."""
+        if self.view.exit:
+            return None
+        if self._stack_asked_at is None:
+            self._stack_asked_at = self._clock.now
+            if self._beats:
+                self.signal(STACK_SIGNAL, group=False)
+        before = self._stack
+        with suppress(OSError):
+            self._stack = self.stack_file.read_text(errors="replace").rstrip()
+        is_written = bool(before) and before == self._stack
+        if self._beats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
+            return None
+        self.traceback = self._stack or None
+        self._declare(Cause.STUCK, _KILLED, "was stuck")
+        self.kill()
+        return self.view.exit.detail if self.view.exit else None
+
+    def read_output(self, stream: Stream) -> None:
+        if stream.read(self._clock.now) and self.streams and stream is self.streams[0]:
+            self.streams[1].trap.forget()
+
+    def show_what_waits(self, *, keep_tracebacks: bool) -> None:
+        for stream in self.streams:
+            since = stream.trap.since
+            if since is not None and not keep_tracebacks and self._clock.now - since > tracebacks.HOLD_S:
+                stream.release()
+            stream.tick(self._clock.now)
+
+    def confess(self) -> None:
+        """A peer has lost this worker. If it has printed why, that is its end, however long it takes to exit."""
+        if self.streams and (traceback := self.streams[1].trap.traceback) and not tracebacks.is_knock_on(traceback):
+            self._declare_raised(1, traceback)
+
+    def fail_to_start(self, reason: str) -> None:
+        self.running = False
+        self._declare(Cause.NOT_STARTED, 127, f"could not be started ({reason})")
+
+    def note_exit(self, returncode: int, *, is_stopping: bool) -> int:
+        """Returns the status as a shell would show it."""
+        self.running = False
+        status = 128 - returncode if returncode < 0 else returncode
+        for stream in self.streams:
+            stream.drain(self._clock.now)
+        stderr = self.streams[-1] if self.streams else None
+        printed = stderr.trap.traceback if stderr else None
+        # An abort often follows a traceback, when Gloo's threads outlive the interpreter.
+        could_have_raised = returncode > 0 or returncode in (-signal.SIGABRT, -signal.SIGINT)
+        if traceback := could_have_raised and (printed or tracebacks.recorded(self.error_file)):
+            self._declare_raised(status, traceback)
+        elif returncode < 0:
+            self._declare(Cause.KILLED, status, f"was killed by {_signal_name(-returncode)}")
+        else:
+            self._declare(Cause.EXITED, status, f"exited with status {status}")
+        self.traceback = self.traceback or (printed if status else None)
+        if stderr and printed and not self._may_fold(printed, status, is_stopping=is_stopping):
+            stderr.release()
+        return status
+
+    def clean_up(self) -> None:
+        for stream in self.streams:
+            stream.close()
+        if self._gauge:
+            self._gauge.close()
+        self.streams, self._gauge = (), None
+        for path in (self.gauge_file, self.stack_file):
+            path.unlink(missing_ok=True)
+
+    def _may_fold(self, traceback: str, status: int, *, is_stopping: bool) -> bool:
+        """Whether a traceback that was held back needs no printing: it is the verdict's, or follows from that."""
+        if status == 0:
+            return False
+        if is_stopping:  # No verdict will show an error in the script's own signal handling.
+            return tracebacks.is_knock_on(traceback) or tracebacks.summarise(traceback).startswith("KeyboardInterrupt")
+        return self.is_ending or (self.view.exit is not None and self.view.exit.cause is Cause.RAISED)
+
+    def _declare_raised(self, status: int, traceback: str) -> None:
+        self.traceback = self.traceback or traceback
+        began_at = self.streams[1].trap.since if self.streams else None
+        summary = f"raised {tracebacks.summarise(traceback)}"
+        self._declare(Cause.RAISED, status, summary, knock_on=tracebacks.is_knock_on(traceback), began_at=began_at)
+
+    def _declare(
+        self,
+        cause: Cause,
+        status: int,
+        summary: str,
+        *,
+        blame: Blame = Blame.WORKER,
+        knock_on: bool = False,
+        unnoticed_s: float = 0.0,
+        began_at: float | None = None,
+    ) -> None:
+        """Set the exit that the coordinator sees. The first one stands."""
+        if self.view.exit:
+            return
+        self.read_position()
+        self.ended_at = self._clock.now
+        self.view.exit = Exit(
+            cause=cause,
+            status=status,
+            summary=summary[:500],
+            detail=self.traceback and tracebacks.shorten(self.traceback),
+            blame=blame,
+            knock_on=knock_on,
+            order=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
+            unnoticed_s=unnoticed_s,
+        )
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
