@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reknit.cli import Parser, flags
+from reknit.cli import Parser, flags, rehearsal
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.endpoints import StoreSpec
@@ -66,6 +66,7 @@ class _CommandLine:
         self._declare_faults()
         self._declare_machines()
         self._declare_output()
+        rehearsal.declare(self._group("rehearsal, for a script that calls reknit.init")[1])
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Find the script first: argparse would look into its arguments, and drop a `--` among them."""
@@ -228,6 +229,7 @@ def _launch(options: argparse.Namespace) -> Launch:
             tag_template=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
         ),
         quiet=options.quiet,
+        chaos=rehearsal.plan(options),
     )
 
 

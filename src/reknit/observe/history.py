@@ -12,6 +12,9 @@ from reknit.core.membership import WorkerState
 
 Floats = NDArray[np.float64]
 
+_SLACK_S = 2.0
+"""For the news of a loss to reach the lead, and for clocks that differ."""
+
 
 class Steps(NamedTuple):
     """One column for each field of `StepRow`, with NaN for None."""
@@ -53,7 +56,9 @@ class Incident:
     losses: list[Event] = field(default_factory=list)
     injected: bool = False
     recovery: Event | None = None
-    restarted: bool = False
+    cost_a_member: bool = False
+    sequel: str | None = None
+    """How the job went on, which matters where no recovery was timed."""
 
 
 class History:
@@ -89,22 +94,24 @@ class History:
         match event.kind:
             case Kind.STEPS:
                 self._add_steps(event)
+                if self._incident and event.steps and event.steps[-1].time > self._incident.losses[-1].time:
+                    self._close_incident("carried on")
             case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
                 self._version = event.version or 0
                 self._seat(event.workers or [])
                 self.sizes.append((self.now, event.world_size or 0))
             case Kind.LAUNCHED:
                 self._restarts.append((self._rows, 0))
-                if self._incident:
-                    self._incident.restarted, self._incident = True, None
+                self._close_incident("restarted")
             case Kind.RESUMED:
+                self._close_incident("resumed")
                 if self._restarts and self._restarts[-1] == (self._rows, 0):
                     self._restarts.pop()
                 self._restarts.append((self._rows, event.step or 0))
             case Kind.CHAOS:
                 self._targets.add(event.worker)
             case Kind.WORKER_LOST | Kind.NODE_LOST:
-                self._add_loss(event)
+                self._add_loss(event, was_member=life is None or life.spans[-1].state != WorkerState.PENDING)
                 if life:
                     life.lost = self.now
             case Kind.WORKER_JOINED if life:
@@ -113,10 +120,7 @@ class History:
                 life.left = self.now
             case Kind.RECOVERED if (event.version, event.step) not in self._recoveries:
                 self._recoveries.add((event.version, event.step))
-                if self._incident:
-                    self._incident.recovery, self._incident = event, None
-                else:
-                    self.regrouping_s += event.seconds or 0.0
+                self._add_recovery(event)
             case Kind.CHECKPOINT:
                 self.checkpoints.append((self.now, event))
 
@@ -165,12 +169,27 @@ class History:
             loss, rate = nan if row.loss is None else row.loss, nan if row.learning_rate is None else row.learning_rate
             self._cells.extend((row.number, row.time - origin, row.seconds, loss, row.samples, row.world_size, rate))
 
-    def _add_loss(self, event: Event) -> None:
+    def _add_loss(self, event: Event, *, was_member: bool) -> None:
         if self._incident is None:
             self._incident = Incident(self.now)
             self.incidents.append(self._incident)
         self._incident.losses.append(event)
         self._incident.injected |= event.worker is not None and event.worker in self._targets
+        self._incident.cost_a_member |= was_member
+
+    def _add_recovery(self, event: Event) -> None:
+        """It belongs to the latest incident if its pause began by then. If not, it was for a join or a drain."""
+        seconds = event.seconds or 0.0
+        latest = self.incidents[-1] if self.incidents else None
+        is_awaited = latest is not None and latest.cost_a_member and latest.recovery is None
+        if latest and is_awaited and event.time - seconds < latest.losses[-1].time + _SLACK_S:
+            latest.recovery, self._incident = event, None
+        else:
+            self.regrouping_s += seconds
+
+    def _close_incident(self, sequel: str) -> None:
+        if self._incident:
+            self._incident.sequel, self._incident = sequel, None
 
     def _seat(self, roster: list[RosterRow]) -> None:
         for worker in self._present:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from reknit.core.events import Event, Kind, RosterRow, StepRow
+from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow
 from reknit.observe import text
 
 _PACE_STEPS = 200
@@ -30,6 +30,7 @@ def is_news(event: Event) -> bool:
 class JobState:
     def __init__(self) -> None:
         self.activity = "starting"
+        self._activity_since = 0.0
         self.step = 0
         self.total_steps: int | None = None
         self.version = 0
@@ -47,8 +48,8 @@ class JobState:
         """Returns the steps that the event adds: several workers may report the same one."""
         if is_news(event):
             self.news.append(event)
-        if self.activity != "ending" or event.kind in (Kind.LAUNCHED, Kind.WAITING):
-            self.activity = _ACTIVITY.get(event.kind, self.activity)
+        if event.kind in _ACTIVITY and self.activity != "ending":
+            self.activity, self._activity_since = _ACTIVITY[event.kind], event.time
         match event.kind:
             case Kind.STEPS:
                 self.total_steps = event.total_steps
@@ -63,6 +64,8 @@ class JobState:
             case Kind.WORKER_STARTED if self.activity == "starting":
                 # All that can be said of a script that does not call `reknit.init`.
                 self.activity = "running"
+            case Kind.JOB_STARTED if self.activity in ("ending", *Outcome):
+                self.activity = "starting"
             case Kind.WORKER_LOST:
                 self.faults += 1
             case Kind.RECOVERED:
@@ -113,4 +116,7 @@ class JobState:
                 self._recent.clear()  # The pace of another world says little about this one.
             self._recent.extend(fresh)
             self.step = fresh[-1].number
+            # The loss of a joiner, or a node that stands by, does not interrupt the group.
+            if self.activity in ("recovering", "waiting") and fresh[-1].time > self._activity_since:
+                self.activity = "training"
         return fresh

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from reknit.errors import UsageError
 
-_MOST_WORKERS = 1024
+MOST_WORKERS = 1024
 _COUNT_TIMEOUT_S = 60.0
 
 
@@ -42,8 +42,8 @@ def plan_fleet(workers: str | None, devices: Sequence[str] | None) -> Fleet:
         size = len(gpus)
     elif (size := _index(workers) or 0) < 1:
         raise UsageError(f"--nproc-per-node must be a positive number, gpu, cpu or auto, not {workers!r}")
-    if size > _MOST_WORKERS:
-        raise UsageError(f"{size} workers are too many for one machine: the most is {_MOST_WORKERS}")
+    if size > MOST_WORKERS:
+        raise UsageError(f"{size} workers are too many for one machine: the most is {MOST_WORKERS}")
     return Fleet(size, gpus, chosen=devices is not None and bool(gpus))
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.endpoints import StoreSpec
-from reknit.supervisor.devices import Fleet
+from reknit.supervisor.chaos import RandomFaults, Replay
+from reknit.supervisor.devices import MOST_WORKERS, Fleet
 from reknit.supervisor.program import Program
 
 STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
@@ -56,6 +57,7 @@ class Launch:
     """This and `master_addr` are the user's choice for a job of one machine."""
     logs: Logs = field(default_factory=Logs)
     quiet: bool = False
+    chaos: RandomFaults | Replay | None = None
 
     def __post_init__(self) -> None:
         settings, size, gpus = self.settings, self.fleet.size, len(self.fleet.gpus)
@@ -75,6 +77,12 @@ class Launch:
                 f"there are more workers ({size}) than GPUs ({gpus}): share them with --backend gloo, "
                 "or set CUDA_VISIBLE_DEVICES= to train on the CPU"
             )
+
+    @property
+    def capacity(self) -> int:
+        """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
+        may_share = self.backend == "gloo" and self.settings.max_workers is not None
+        return MOST_WORKERS if may_share or not self.fleet.gpus else max(len(self.fleet.gpus), self.fleet.size)
 
     @property
     def one_machine(self) -> bool:

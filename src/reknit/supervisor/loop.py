@@ -23,7 +23,9 @@ from reknit.core.record import EXIT_REQUEUE, EXIT_TIMEOUT, EXIT_USAGE, NodeView,
 from reknit.errors import UsageError
 from reknit.observe.liveness import identity
 from reknit.rendezvous.session import open_session
+from reknit.supervisor.chaos import Chaos
 from reknit.supervisor.console import Console
+from reknit.supervisor.control import ControlSocket
 from reknit.supervisor.crew import Crew
 from reknit.supervisor.journal import Journal, make_run_dir
 from reknit.supervisor.launch import Launch, Std
@@ -34,6 +36,7 @@ from reknit.supervisor.ports import MasterPort
 from reknit.supervisor.processes import Guard
 from reknit.supervisor.pulse import Clock
 from reknit.supervisor.signals import Signals
+from reknit.supervisor.steering import Steering
 
 _TICK_S = 0.04
 _LAST_WORD_S = 5.0
@@ -97,6 +100,7 @@ class _Supervisor:
         self._stopped_by: signal.Signals | None = None
         self._idle_since: float | None = None
 
+        last_of_all = resources.enter_context(ExitStack())
         self._port = resources.enter_context(closing(MasterPort(launch.master_port)))
         port = self._port.renew()
         self._session = open_session(launch.store, launch.settings)
@@ -139,6 +143,9 @@ class _Supervisor:
             narrator=narrator,
         )
         resources.callback(self._crew.close)
+        self._control = ControlSocket(folder / "control", Steering(self._view, launch.capacity, self._journal.log))
+        last_of_all.callback(self._control.close)  # When `reknit stop` returns, the run folder is free.
+        self._chaos = Chaos(launch.chaos, self._view, self._inject, self._journal.log) if launch.chaos else None
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
             self._poller.watch(self._session.wake_fd, lambda: None)
@@ -158,6 +165,7 @@ class _Supervisor:
         self._guard_output.drain(self._clock.now)
         verdict = self._final_verdict(survivors)
         self._log_end(verdict)
+        self._control.verdict = verdict
         timed_out = self._view.stop is not None and verdict.status == EXIT_TIMEOUT
         return Ending(
             self._record.job if self._record else None, verdict, self._stopped_by, timed_out, self._crew.exits
@@ -168,6 +176,9 @@ class _Supervisor:
         crew, view = self._crew, self._view
         crew.inspect()
         self._keep_deadlines()
+        self._control.serve(self._record, self._clock.now)
+        if self._chaos and self._record:
+            self._chaos.act(self._record, self._clock.now)
         news = self._session.exchange(view, self._clock.now)
         view.address = self._session.address
         self._verdict = self._narrator.verdict = self._verdict or news.verdict
@@ -189,6 +200,9 @@ class _Supervisor:
             self._journal.note_roster(record)
         return before != (view.attempt, sum(worker.view.exit is not None for worker in crew.workers.values()))
 
+    def _inject(self, worker: int, number: signal.Signals) -> None:
+        self._crew.workers[worker].signal(number, group=False)
+
     def _wait(self, timeout_s: float) -> None:
         self._crew.watch_files()
         output = self._guard_output
@@ -197,7 +211,8 @@ class _Supervisor:
 
     def _keep_deadlines(self) -> None:
         launch, now = self._launch, self._clock.now
-        if launch.timeout_s is not None and now >= launch.timeout_s and not (self._verdict or self._view.stop):
+        is_timed_out = self._view.stop is not None and self._view.stop.status == EXIT_TIMEOUT
+        if launch.timeout_s is not None and now >= launch.timeout_s and not (self._verdict or is_timed_out):
             self._stop_job(
                 Verdict(Outcome.FAILED, EXIT_TIMEOUT, f"the job ran past its timeout of {launch.timeout_s:g} s")
             )
@@ -286,7 +301,7 @@ class _Supervisor:
             format=LOG_FORMAT,
             reknit=__version__,
             command=[_text(argument) for argument in self._launch.program.command()],
-            control="",
+            control=str(self._control.path),
             host=_text(socket.gethostname()),
             process=identity(os.getpid()) or "",
         )

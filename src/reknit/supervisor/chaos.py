@@ -1,0 +1,200 @@
+"""Rehearsal: real signals sent to this node's own workers, at random or as a trace says.
+
+It shows that a job survives faults, so it stays within what any job can: it spares the last holder of the state,
+hits only members that have committed a round, and lets a step commit between one blow and the next.
+"""
+
+import random
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
+
+from reknit.core.elastic import Change, Fail, Join, Leave
+from reknit.core.events import Event, Kind
+from reknit.core.membership import WorkerState
+from reknit.core.messages import Action
+from reknit.core.record import NodeView, Part, Record
+from reknit.observe import text
+
+if TYPE_CHECKING:
+    from reknit.traces import TimedEvent
+
+FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+
+
+@dataclass(frozen=True)
+class RandomFaults:
+    faults: tuple[str, ...]
+    every_s: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    trace: Sequence["TimedEvent"]
+    speed: float
+
+
+Timeline = deque[tuple[float, type[Change]]]
+
+
+def scale_trace(trace: Sequence["TimedEvent"], slots: int) -> list[Timeline]:
+    """What happens to each slot, in seconds from the trace's start. Every slot begins with a worker.
+
+    Each machine of the trace takes the lowest free place in its fleet, and the slots follow places that are spread
+    evenly over that fleet. So a worker is lost as often as a machine was, and the job shrinks in proportion.
+    """
+    places: list[Timeline] = []
+    held: dict[int, int] = {}
+    for entry in trace:
+        worker, change = entry.event.worker, type(entry.event)
+        if (change is Join) == (worker in held):
+            continue  # `reknit simulate` skips these too.
+        if change is Join:
+            taken = set(held.values())
+            place = held[worker] = next(place for place in count() if place not in taken)
+        else:
+            place = held.pop(worker)
+        if place == len(places):
+            places.append(deque())
+        places[place].append((entry.time_s - trace[0].time_s, change))
+    for timeline in places:
+        if timeline[0][0] == 0:
+            timeline.popleft()
+        else:
+            timeline.appendleft((0.0, Leave))
+    return [places[(2 * slot + 1) * len(places) // (2 * slots)].copy() for slot in range(slots)] if places else []
+
+
+class Chaos:
+    def __init__(
+        self,
+        plan: RandomFaults | Replay,
+        view: NodeView,
+        send_signal: Callable[[int, signal.Signals], None],
+        log: Callable[[Event], None],
+    ) -> None:
+        self._plan = plan
+        self._view = view
+        self._send_signal = send_signal
+        self._log = log
+        self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)
+        self._timelines = scale_trace(plan.trace, len(view.slots)) if isinstance(plan, Replay) else []
+        self._since: float | None = None
+        """The first committed round, or for random faults the latest blow."""
+        self._victims: dict[int, int] = {}
+        """The slot of each worker that was hit and is still seated."""
+        self._struck_step = 0
+        self._has_warned = False
+
+    def act(self, record: Record, now: float) -> None:
+        """Call this just before the view is published, so that a slot goes with its worker and is not refilled."""
+        for worker, slot in list(self._victims.items()):
+            seen = self._view.workers.get(worker)
+            if seen is None or seen.exit or worker not in record.seats:
+                del self._victims[worker]
+                if isinstance(self._plan, Replay):
+                    self._withdraw(slot)
+        if record.ending or self._view.leaving or self._view.stop or record.order.action is Action.RELEASE:
+            return
+        if not (record.healing or record.settings.expects_init or self._has_warned):
+            self._has_warned = True
+            self._log(
+                Event(kind=Kind.WARNING, message="chaos: no fault is injected unless the script calls reknit.init")
+            )
+        if self._since is None:
+            if not self._veterans(record):
+                return
+            self._since = now
+            self._log(Event(kind=Kind.CHAOS, message=f"chaos: {self._describe()}"))
+        if isinstance(self._plan, Replay):
+            self._replay(record, (now - self._since) * self._plan.speed)
+        elif now - self._since >= self._plan.every_s and self._is_calm(record) and self._can_spare_one(record, 1):
+            self._since = now
+            fault = self._random.choice(self._plan.faults)
+            self._hit(record, self._random.choice(self._veterans(record)), fault)
+
+    def _replay(self, record: Record, trace_s: float) -> None:
+        view = self._view
+        calm = self._is_calm(record)  # Asked once: machines that the trace loses together fall together.
+        for slot, timeline in enumerate(self._timelines):
+            if not timeline or timeline[0][0] > trace_s or slot in self._victims.values():
+                continue
+            change = timeline[0][1]
+            worker = next((worker for worker in self._holders(record) if self._is_in(record, worker, slot)), None)
+            if change is Join:
+                if slot not in view.slots:
+                    view.slots = sorted([*view.slots, slot])
+                    self._log(Event(kind=Kind.CHAOS, message=f"chaos: the trace brings slot {slot} back"))
+            elif worker is not None and not self._can_spare_one(record, record.settings.min_workers):
+                if len(timeline) == 1 or timeline[1][0] > trace_s:
+                    continue  # It goes as soon as it can be spared, unless its successor is due by then.
+            elif worker is None or change is not Fail:
+                self._withdraw(slot)
+                self._log(Event(kind=Kind.CHAOS, message=f"chaos: the trace takes slot {slot} away"))
+            elif calm and worker in self._veterans(record):
+                self._hit(record, worker, "kill")
+            else:
+                continue
+            timeline.popleft()
+
+    def _hit(self, record: Record, worker: int, fault: str) -> None:
+        step = self._struck_step = self._view.workers[worker].position.step
+        self._victims[worker] = record.seats[worker].slot
+        message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
+        self._log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
+        self._send_signal(worker, FAULTS[fault])
+
+    def _withdraw(self, slot: int) -> None:
+        self._view.slots = [other for other in self._view.slots if other != slot]
+
+    def _is_calm(self, record: Record) -> bool:
+        """Whether a step has been committed since the last fault, ours or not."""
+        if self._victims or record.incident or record.order.action is not Action.TRAIN:
+            return False
+        failed_round = max(record.strikes, default=-1)
+        positions = [self._view.workers[worker].position for worker in self._veterans(record)]
+        return any(at.step > self._struck_step and at.round > failed_round for at in positions)
+
+    def _can_spare_one(self, record: Record, least: int) -> bool:
+        """The lead's node keeps a holder, so the state survives even if every node strikes at the same moment."""
+        nodes = [record.seats[worker].node for worker in self._holders(record)]
+        lead = None if record.lead is None else record.seats.get(record.lead)
+        others_answer = lead is not None and lead.node != self._view.id and lead.node in nodes
+        return len(nodes) > least and (others_answer or nodes.count(self._view.id) > 1)
+
+    def _holders(self, record: Record) -> list[int]:
+        """The members, on any node, that are not on their way out."""
+        view = self._view
+
+        def is_sound_here(worker: int) -> bool:
+            seen = view.workers.get(worker)
+            return seen is not None and seen.exit is None and record.seats[worker].slot in view.slots
+
+        return [
+            worker
+            for worker, seat in record.seats.items()
+            if record.membership.states.get(worker) is WorkerState.ACTIVE
+            and seat.part is Part.WORK
+            and worker not in (*self._victims, *view.drains)
+            and (seat.node != view.id or is_sound_here(worker))
+        ]
+
+    def _veterans(self, record: Record) -> list[int]:
+        """This node's holders that have committed a round. The death of any other would count against its slot."""
+        own = self._view.workers
+        return [worker for worker in self._holders(record) if worker in own and own[worker].report.committed]
+
+    def _is_in(self, record: Record, worker: int, slot: int) -> bool:
+        return (record.seats[worker].node, record.seats[worker].slot) == (self._view.id, slot)
+
+    def _describe(self) -> str:
+        plan = self._plan
+        if isinstance(plan, RandomFaults):
+            return f"{' or '.join(plan.faults)} every {text.duration(plan.every_s)}, with --chaos-seed {plan.seed}"
+        length_s = plan.trace[-1].time_s - plan.trace[0].time_s
+        changes = text.count(sum(map(len, self._timelines)), "change")
+        return f"replaying {text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}: {changes}"
