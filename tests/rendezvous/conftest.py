@@ -1,4 +1,7 @@
+from contextlib import closing
+
 import pytest
+from rendezvous.machines import Job, Reference
 from rendezvous.servers import Etcd, Rendezvous
 
 
@@ -14,3 +17,15 @@ def tcp_server():
     """Shared, so no test may harm it."""
     with Rendezvous() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    with closing(Reference(tmp_path_factory.mktemp("reference"))) as run:
+        yield run
+
+
+@pytest.fixture
+def job(tmp_path):
+    with closing(Job(tmp_path)) as job:
+        yield job

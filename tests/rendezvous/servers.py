@@ -27,10 +27,10 @@ def wait_until(condition, what, timeout_s=DEADLINE_S):
 def free_port(host="127.0.0.1"):
     """A port below the kernel's ephemeral range, so that no outgoing connection takes it before its server does."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    while True:
-        port = random.SystemRandom().randrange(10_000, 29_000)
+    for port in random.SystemRandom().sample(range(10_000, 29_000), 50):
         with contextlib.suppress(OSError), socket.create_server((host, port), family=family):
             return port
+    raise OSError(f"cannot listen on {host}")
 
 
 def require(program, package):

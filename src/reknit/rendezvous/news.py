@@ -16,3 +16,5 @@ class News:
     """This node must end."""
     events: list[Event] = field(default_factory=list)
     """Each is given once."""
+    stay: bool = False
+    """This node's part is over or ending, but it hosts the store that the others still use."""

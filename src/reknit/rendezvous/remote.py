@@ -112,7 +112,8 @@ class RemoteSession:
         """What the supervisor is to act on, given how the store is faring."""
         news, outage = standing.news, self._outage
         retreating = outage is not None and outage.is_final
-        if retreating or (standing.trouble is not None and news.verdict is None):
+        out = news.verdict is not None or (standing.needed_as_host and view.leaving)
+        if retreating or (standing.trouble is not None and not out):
             outage = self._outage = outage or Outage(self._name, self._participant.settings, now)
             news = outage.step(news, standing.trouble or "", view, now, hopeless=standing.replaced)
             self._stopped |= outage.is_final
@@ -121,19 +122,19 @@ class RemoteSession:
         self._outage, warnings = None, []
         if outage is not None and outage.announced:
             warnings.append(f"{self._name} answers")
-        if news.verdict is not None and standing.needed_as_host:
+        stay = standing.needed_as_host and (view.leaving or news.verdict is not None)
+        if stay and news.verdict is not None:
             self._hosting_since = now if self._hosting_since is None else self._hosting_since
             if now - self._hosting_since > _HOST_NOTICE_S:
                 warnings += self._once(
-                    f"{news.verdict.reason}, but it hosts the store, so it stays until the job ends or it is killed. "
-                    "Without the store, the others train on but cannot regroup"
+                    "this node is out of the job but hosts its store, so it stays until the job ends or another "
+                    "signal comes. Without the store, the others train on but cannot regroup"
                 )
-            news = replace(news, verdict=None)
         if news.record is not None and addresses.is_loopback(self.address):
             peers = (node.address for node in news.record.nodes.values() if node.address != self.address)
             if not all(map(addresses.is_loopback, peers)):
                 warnings += self._once(f"other machines cannot reach this one at {self.address}: set --local-addr")
-        return replace(news, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
+        return replace(news, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
 
     def _once(self, warning: str) -> list[str]:
         fresh = warning not in self._warned
