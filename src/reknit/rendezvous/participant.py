@@ -108,6 +108,7 @@ class Participant:
         except Unreadable as error:
             self.trouble = f"the job there {error}"
         except TooLarge as error:
+            self._chair = None
             self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
 
     def goes_on(self, now: float) -> bool:

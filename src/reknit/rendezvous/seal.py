@@ -33,7 +33,7 @@ class Seal:
         self._secret = secret
 
     def wrap(self, key: str, json: bytes) -> bytes:
-        body = b"j " + json if len(json) < _COMPRESS_FROM_BYTES else b"z " + zlib.compress(json, 1)
+        body = b"j " + json if len(json) < _COMPRESS_FROM_BYTES else b"z " + zlib.compress(json)
         value = self._sign(key, body) + b" " + body
         if len(value) > MAX_STORED_BYTES or len(json) > MAX_JSON_BYTES:
             raise TooLarge(f"{key} would take {len(value):,} bytes in the store, whose limit is {MAX_STORED_BYTES:,}")
