@@ -1,7 +1,61 @@
 """Elastic, fault-tolerant data-parallel training for PyTorch.
 
-The names in `__all__`, here and in `reknit.core`, are the public API. They load on first use, so that
+The names in `__all__`, here and in `reknit.core`, are the public API. Most load on first use, so that
 importing this package does not import torch.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from reknit.coordinates import Coordinates, coordinates
+from reknit.errors import CheckpointError, ReknitError, ReplicaError, Stopped, UsageError
+
+if TYPE_CHECKING:
+    from reknit.core.scaling import LinearScaling, SqrtScaling
+    from reknit.training.checkpoints import load_checkpoint
+    from reknit.training.job import Job, init
+    from reknit.training.step import Step
+    from reknit.training.streams import Shards
+    from reknit.training.token_windows import TokenWindows
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Coordinates",
+    "Job",
+    "LinearScaling",
+    "ReknitError",
+    "ReplicaError",
+    "Shards",
+    "SqrtScaling",
+    "Step",
+    "Stopped",
+    "TokenWindows",
+    "UsageError",
+    "coordinates",
+    "init",
+    "load_checkpoint",
+]
+
+_HOMES = {
+    "Job": "training.job",
+    "LinearScaling": "core.scaling",
+    "Shards": "training.streams",
+    "SqrtScaling": "core.scaling",
+    "Step": "training.step",
+    "TokenWindows": "training.token_windows",
+    "init": "training.job",
+    "load_checkpoint": "training.checkpoints",
+}
+
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a real one.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'reknit' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"reknit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "core"]

@@ -60,9 +60,9 @@ class Coordinator:
             record.healing |= view.greeted
         nodes.admit(board)
         nodes.evict_silent(board)
-        for view in board.views.values():
-            if view.stop and view.id in record.nodes:
-                board.plan_end(view.stop)
+        for node in board.views.values():
+            if node.stop and node.id in record.nodes:
+                board.plan_end(node.stop)
 
         if record.healing:
             losses.note_exits(board)

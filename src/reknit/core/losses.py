@@ -62,7 +62,7 @@ def _note_failure(board: Board, worker: int, exit: Exit) -> None:
     record, seat, view = board.record, board.record.seats[worker], board.view(worker)
     loss = _describe(board, worker, exit)
     if exit.blame is not Blame.WORKER:
-        holders = {*record.membership.members, record.order.source} & record.seats.keys()
+        holders = [peer for peer in record.seats if record.membership.is_member(peer) or peer == record.order.source]
         is_stranger = bool(holders) and worker not in holders and not view.report.holds_state
         if is_stranger and all(record.seats[holder].node != seat.node for holder in holders):
             _refuse_node(board, seat.node, loss)

@@ -52,12 +52,12 @@ def hashed_assignment(members: Iterable[int], shards: int) -> dict[int, list[int
     held: list[list[int]] = [[] for _ in blocks]
     has_room = np.array(room, dtype=bool)
     member_keys = np.array([mix64(int(member)) for member in blocks], dtype=np.uint64)
-    hashes = _mix64_each(np.arange(shards, dtype=np.uint64))
+    hashes = mix64_each(np.arange(shards, dtype=np.uint64))
     shard_keys = (hashes << np.uint64(32)) | (hashes >> np.uint64(32))
 
     stride = max(1, _WEIGHTS_PER_PASS // len(blocks))
     for first in range(0, shards, stride):
-        weights = _mix64_each(shard_keys[first : first + stride, None] ^ member_keys)
+        weights = mix64_each(shard_keys[first : first + stride, None] ^ member_keys)
         for shard, rank in enumerate(weights.argmax(axis=1).tolist(), first):
             if not room[rank]:
                 (candidates,) = has_room.nonzero()
@@ -80,7 +80,7 @@ def window_for_step(windows: int, world_size: int, rank: int, step: int) -> int:
     return ((step - 1) * world_size + rank) % windows
 
 
-def _mix64_each(states: "NDArray[np.uint64]") -> "NDArray[np.uint64]":
+def mix64_each(states: "NDArray[np.uint64]") -> "NDArray[np.uint64]":
     """`mix64` of every element. Unsigned arrays wrap by themselves, so nothing needs masking."""
     x = states + _GOLDEN_RATIO
     x ^= x >> 30

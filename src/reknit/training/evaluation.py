@@ -1,0 +1,103 @@
+"""`job.evaluate`: weighted means over a dataset, as one round or on this worker alone."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+
+from reknit.core.messages import Place
+from reknit.core.order import Purpose, Span, derive_seed
+from reknit.core.placement import block_partition
+from reknit.core.scaling import require_count
+from reknit.errors import UsageError
+from reknit.training.context import Context
+from reknit.training.group import GroupBroken
+from reknit.training.indexed import Fetcher, Task, length_of_dataset
+from reknit.training.loading import Loader, to_device
+from reknit.training.seeds import randomness_kept, seed_all
+from reknit.training.tally import Entry, Tally, as_numbers, as_weight, fetch_numbers
+
+
+class Evaluation:
+    def __init__(
+        self,
+        context: Context,
+        dataset: Any,
+        fn: Callable[[Any], Mapping[str, Any]],
+        micro_batch_size: int,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        num_workers: int,
+    ) -> None:
+        require_count("micro_batch_size", micro_batch_size)
+        require_count("num_workers", num_workers, least=0)
+        self._context, self._fn = context, fn
+        self._length, self._size = length_of_dataset(dataset, "job.evaluate"), int(micro_batch_size)
+        self._count = -(-self._length // self._size)
+        self._seed = derive_seed(context.seed, Purpose.EVALUATION)
+        self._loader = Loader(Fetcher(dataset, collate_fn), num_workers, context.device)
+        self._done: dict[int, Entry] = {}
+        """Kept through a regroup, since the weights do not change."""
+
+    def run(self, *, together: bool) -> dict[str, float]:
+        with randomness_kept(self._context.device), closing(self._loader):
+            entries = self._in_a_round() if together else self._evaluate(range(self._count), lambda: None)
+        return Tally(entries).means
+
+    def _in_a_round(self) -> list[Entry]:
+        rounds = self._context.rounds
+        while True:
+            group = rounds.begin(Place.EVALUATION)
+            try:
+                own = self._evaluate(block_partition(range(group.size), self._count)[group.rank], group.check)
+                rounds.show(waiting=True)
+                parts = group.exchange("evaluation", (self._length, self._size, own), tuple[int, int, list[Entry]])
+            except GroupBroken as error:
+                rounds.drop(error)
+                continue
+            if len({part[:2] for part in parts}) > 1:
+                raise UsageError("members gave job.evaluate different datasets: give each the whole, reknit shares it")
+            if rounds.commit(group):
+                rounds.show(place=Place.STEP)
+                return [entry for *_, entries in parts for entry in entries]
+
+    def _evaluate(self, positions: range, check: Callable[[], None]) -> list[Entry]:
+        device = self._context.device
+        missing = {position: self._samples_at(position) for position in positions if position not in self._done}
+        tasks = (Task(list(samples), [Span(0, samples)], self._seed) for samples in missing.values())
+        with self._evaluating():
+            for (position, samples), data in zip(missing.items(), self._loader.start(tasks), strict=True):
+                check()
+                seed_all(derive_seed(self._seed, Purpose.MICRO_BATCH, position), device)
+                self._done[position] = _as_entry(position, len(samples), self._fn(to_device(data, device)))
+                self._context.rounds.show()
+        entries = [self._done[position] for position in positions]
+        fetch_numbers(entries)
+        return entries
+
+    def _samples_at(self, position: int) -> range:
+        return range(self._length)[position * self._size : (position + 1) * self._size]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        tracked = self._context.keeper.tracked
+        modes = [
+            (part, part.training) for module in tracked.of_type(torch.nn.Module).values() for part in module.modules()
+        ]
+        for module in tracked.of_type(torch.nn.Module).values():
+            module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for part, training in modes:
+                part.training = training
+
+
+def _as_entry(position: int, samples: int, result: object) -> Entry:
+    if not isinstance(result, Mapping):
+        raise UsageError(
+            f"the fn of job.evaluate must return a dict such as {{'loss': loss}}, not a {type(result).__name__}"
+        )
+    values = dict(result)
+    return Entry(position, samples, as_weight(values.pop("weight", samples)), values=as_numbers(values))

@@ -1,0 +1,172 @@
+"""Sums the gradients of a step over its micro-batches and its members."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from reknit.errors import UsageError
+from reknit.training.buckets import Bucket, make_buckets
+from reknit.training.exact import ExactSum
+from reknit.training.group import Group
+from reknit.training.tracked import Tracked
+
+
+class Gradients:
+    """For each attempt at a step: `begin`, `backward` for each micro-batch, `flush`, `reduce`, and then `publish`.
+
+    Every member starts the same collectives in the same order. Buckets of parameters that an optimizer updates
+    are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
+    belong to copies such as an EMA, are summed only if some member turns out to have touched them. In exact mode
+    no bucket is eager.
+    """
+
+    def __init__(self, tracked: Tracked, *, exact: bool) -> None:
+        self.overlaps = not exact
+        self.is_spoiled = False
+        """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
+        self._tracked, self._exact = tracked, exact
+        self._layout: object = None
+        self._buckets: list[Bucket] = []
+        self._eager = self._launched = 0
+        """How many of the buckets, from the first, are eager; and how many of those are being summed."""
+        self._sums: dict[Bucket, ExactSum] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._group: Group | None = None
+        """Set from `begin` to `flush`."""
+        self._in_backward = self._in_last_backward = False
+        self._touched: set[int] = set()
+        self._delivered: set[int] = set()
+        self._held: list[tuple[nn.Parameter, Tensor]] = []
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
+        names = self._tracked.parameters()
+        for parameter in names:
+            parameter.grad = None
+        layout = [(id(each), each.dtype, each.device, each.shape) for each in names if each.requires_grad]
+        if layout != self._layout:
+            self._layout = layout
+            self._lay_out(names)
+        for bucket in self._buckets:
+            bucket.filled = [False] * len(bucket.parameters)
+        for exact_sum in self._sums.values():
+            exact_sum.begin(group, positions)
+        self._group, self._launched, self._touched, self.is_spoiled = group, 0, set(), False
+        self._held, self._versions = [], []
+        if may_accumulate and self._buckets:
+            # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
+            # a second one. With one gradient in place from the start, it shows on the first day instead.
+            parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
+            parameter.grad = view.zero_()
+            self._held, self._versions = [(parameter, view)], [(view, view._version)]
+
+    def backward(self, loss: Tensor, position: int, *, is_last: bool) -> None:
+        self._require_undisturbed()
+        if self._exact:
+            for parameter, _ in self._held:
+                parameter.grad = None
+            for bucket in self._buckets:
+                bucket.filled = [False] * len(bucket.parameters)
+            self._held = []
+        self._in_backward, self._in_last_backward = True, is_last and self.overlaps
+        self._delivered = set()
+        for bucket in self._buckets:
+            bucket.awaited = len(bucket.parameters)
+        try:
+            loss.backward()  # type: ignore[no-untyped-call]
+        finally:
+            self._in_backward = False
+        for bucket, exact_sum in self._sums.items():
+            if any(bucket.filled):
+                bucket.zero_leftovers()
+                exact_sum.absorb(position)
+        if is_last:
+            self._launch(self._eager)
+        self._versions = [(bucket.flat, bucket.flat._version) for bucket in self._buckets if any(bucket.filled)]
+
+    def flush(self) -> bytes:
+        """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
+        self._require_undisturbed()
+        self._launch(self._eager)
+        self._group = None
+        return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
+
+    def reduce(self, group: Group, touched: int) -> None:
+        """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
+        for number, bucket in enumerate(self._buckets):
+            if number >= self._eager and touched % (1 << len(bucket.parameters)):
+                if self._exact:
+                    self._sums[bucket].reduce(group)
+                else:
+                    bucket.zero_leftovers()
+                    group.all_reduce(bucket.flat)
+            touched >>= len(bucket.parameters)
+
+    def publish(self, touched: int, factor: float) -> None:
+        """Make the sum, times `factor`, the parameters' gradient."""
+        for bucket in self._buckets:
+            bits = touched % (1 << len(bucket.parameters))
+            touched >>= len(bucket.parameters)
+            if bits and factor != 1.0:
+                bucket.flat.mul_(factor)
+            for index, parameter in enumerate(bucket.parameters):
+                parameter.grad = bucket.views[index] if bits >> index & 1 else None
+
+    def close(self) -> None:
+        self._group = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _lay_out(self, names: dict[nn.Parameter, str]) -> None:
+        self.close()
+        optimizers = self._tracked.of_type(Optimizer).values()
+        updated = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        # The backward pass tends to visit parameters in the reverse of the order in which they were defined.
+        trainable = [parameter for parameter in reversed(names) if parameter.requires_grad]
+        self._buckets = make_buckets(parameter for parameter in trainable if parameter in updated)
+        self._eager = 0 if self._exact else len(self._buckets)
+        self._buckets += make_buckets(parameter for parameter in trainable if parameter not in updated)
+        self._sums = {bucket: ExactSum(bucket) for bucket in self._buckets} if self._exact else {}
+        for place, bucket in enumerate(self._buckets):
+            for index, parameter in enumerate(bucket.parameters):
+                hook = partial(self._take_gradient, len(self._hooks), place, index, names[parameter])
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+    def _take_gradient(self, number: int, place: int, index: int, name: str, parameter: nn.Parameter) -> None:
+        if self._group is None or (gradient := parameter.grad) is None:
+            return
+        if not self._in_backward:
+            raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
+        bucket = self._buckets[place]
+        view = bucket.views[index]
+        if gradient is not view:
+            if gradient.is_sparse:
+                raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
+            # From here on autograd adds into the bucket itself.
+            parameter.grad = view.copy_(gradient)
+            self._held.append((parameter, view))
+        bucket.filled[index] = True
+        self._touched.add(number)
+        self.is_spoiled |= place < self._launched
+        if self._in_last_backward and number not in self._delivered:
+            self._delivered.add(number)
+            bucket.awaited -= 1
+            while self._launched < self._eager and not self._buckets[self._launched].awaited:
+                self._launch(self._launched + 1)
+
+    def _launch(self, count: int) -> None:
+        while self._group is not None and self._launched < count:
+            bucket = self._buckets[self._launched]
+            bucket.zero_leftovers()
+            self._group.all_reduce(bucket.flat.data)  # `.data`, or it would count as a disturbance.
+            self._launched += 1
+
+    def _require_undisturbed(self) -> None:
+        cleared = any(parameter.grad is not view for parameter, view in self._held)
+        if cleared or any(tensor._version != version for tensor, version in self._versions):
+            raise UsageError(
+                "gradients were cleared or changed inside the inner loop, where they accumulate. Remove zero_grad(), "
+                "which reknit does for you, and clip or unscale after the inner loop"
+            )

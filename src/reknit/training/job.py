@@ -1,0 +1,216 @@
+"""`reknit.init` and the `Job` that it returns."""
+
+import contextlib
+import math
+import os
+import random
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from reknit.coordinates import coordinates
+from reknit.core.scaling import Scaling, require_count
+from reknit.errors import UsageError
+from reknit.locks import FolderLock, lock_folder
+from reknit.training.context import Context
+from reknit.training.evaluation import Evaluation
+from reknit.training.keeper import Keeper
+from reknit.training.link import Link
+from reknit.training.loop import Steps
+from reknit.training.plan import Plan
+from reknit.training.rounds import Rounds
+from reknit.training.saver import Saver
+from reknit.training.solo import SoloLink
+from reknit.training.tracked import Tracked
+
+_SOLO_NONCE = uuid.uuid4().hex
+"""One for the process, so that a notebook can start over in a folder that it has used."""
+_links: list[Link] = []
+
+
+def init(
+    *,
+    seed: int = 0,
+    exact: bool = False,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | timedelta = timedelta(minutes=10),
+    keep_checkpoints: int = 3,
+) -> "Job":
+    """Join the job that launched this process, or make a world of one, and seed torch, NumPy and `random`.
+
+    With `exact`, the result is the same bit for bit whoever takes part. `checkpoint_dir` defaults to `checkpoints/`
+    in the run folder; under plain `python` there are then no checkpoints. A folder that holds one is resumed from.
+    `checkpoint_every` is a number of steps or a time.
+    """
+    require_count("seed", seed, least=0)
+    require_count("keep_checkpoints", keep_checkpoints)
+    if not isinstance(checkpoint_every, timedelta):
+        require_count("checkpoint_every, if it is not a timedelta,", checkpoint_every)
+    elif checkpoint_every <= timedelta(0):
+        raise UsageError(f"checkpoint_every must be positive, got {checkpoint_every!r}")
+
+    link: Link | SoloLink
+    if (given := coordinates()) is None:
+        _refuse_other_launchers()
+        link, nonce, standing = SoloLink(), _SOLO_NONCE, (0, 1, True)
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    elif _links:
+        raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
+    else:
+        _links.append(link := Link(given))
+        nonce, device = given.job, torch.device(given.device)
+        standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
+        if device.type == "cpu":
+            _yield_less_often()
+
+    folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
+    if folder is None and given is not None:
+        folder = Path(link.welcome.run_dir) / "checkpoints"
+    lock = lock_folder(folder, nonce) if folder else None
+    _set_up_torch(int(seed), exact, device)
+    keeper = Keeper(link, Tracked(), Saver(folder, checkpoint_every, keep_checkpoints, link.note), device, exact)
+    return Job(Context(int(seed), bool(exact), device, link, keeper, Rounds(link, keeper, device, *standing)), lock)
+
+
+class Job:
+    """This worker's part in a job. `reknit.init` makes it."""
+
+    def __init__(self, context: Context, lock: FolderLock | None) -> None:
+        self._context, self._lock = context, lock
+        self._steps: Steps | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._context.device
+
+    @property
+    def rank(self) -> int:
+        """Like `world_size` and `is_lead`, this can change in any inner loop."""
+        return self._context.rounds.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._context.rounds.world_size
+
+    @property
+    def is_lead(self) -> bool:
+        """True on exactly one member. Before the loop, a joiner is never the lead."""
+        return self._context.rounds.is_lead
+
+    def track(self, **objects: Any) -> None:
+        """Name the state that joiners receive and checkpoints hold. Restored values are there from the first step.
+
+        Each object has `state_dict` and `load_state_dict`, or is a plain dict, which is restored in place. The
+        gradients of every tracked module are averaged.
+        """
+        if self._steps is not None and self._steps._is_begun:
+            raise UsageError("call job.track before the loop: a joiner must have the object to load its state into")
+        self._context.keeper.tracked.add(objects)
+
+    def steps(
+        self,
+        dataset: Any,
+        *,
+        micro_batch_size: int,
+        global_batch_size: int | None = None,
+        micro_batches_per_worker: int | None = None,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+        order: Callable[[int], Iterable[int]] | None = None,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        lr_scaling: Scaling | None = None,
+    ) -> Steps:
+        """The training loop, over a map-style dataset or `Shards`.
+
+        Give `global_batch_size` for a fixed batch, or `micro_batches_per_worker` for one that grows with the world.
+        `epochs` and `max_steps` are totals over all resumes. With `epochs` an epoch's last step may be short; without,
+        steps run across the ends of epochs. `order(epoch)` returns that epoch's indices, in place of a shuffle.
+        """
+        if self._steps is not None:
+            raise UsageError("job.steps was called a second time, but a job has one loop: give it epochs=N")
+        plan = Plan(
+            micro_batch_size=micro_batch_size,
+            global_batch_size=global_batch_size,
+            micro_batches_per_worker=micro_batches_per_worker,
+            epochs=epochs,
+            max_steps=max_steps,
+            shuffle=bool(shuffle),
+            order=order,
+            drop_last=bool(drop_last),
+            collate_fn=collate_fn,
+            num_workers=num_workers,
+            lr_scaling=lr_scaling,
+        )
+        self._steps = Steps(self._context, dataset, plan, self._unlock)
+        return self._steps
+
+    def evaluate(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Mapping[str, Any]],
+        *,
+        micro_batch_size: int,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+    ) -> dict[str, float]:
+        """The weighted means of what `fn(batch)` returns: a dict of means, with an optional `"weight"`.
+
+        It runs under `no_grad` and `eval()`. In the loop every member must call it, and they share the work. Outside
+        the loop it runs on this worker alone.
+        """
+        trainer = self._steps._trainer if self._steps is not None else None
+        if trainer is not None and trainer.is_inside:
+            raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
+        evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
+        return evaluation.run(together=trainer is not None and not self._context.keeper.is_catching_up)
+
+    def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
+        """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not isinstance(seconds, int | float) or not (math.isfinite(seconds) and seconds > 0):
+            raise UsageError(f"slow_section needs a positive number of seconds or a timedelta, got {timeout!r}")
+        return self._context.rounds.allowing(seconds)
+
+    def _unlock(self) -> None:
+        self._context.keeper.saver.wait()
+        if self._lock is not None:
+            self._lock.close()
+
+
+def _refuse_other_launchers() -> None:
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UsageError(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but reknit did not launch this process, so each would train "
+            "a copy of its own. Launch with `reknit run`, which takes torchrun's flags"
+        )
+
+
+def _yield_less_often() -> None:
+    """Under SCHED_BATCH a thread that wakes does not preempt a running one, so Gloo's threads cost fewer switches."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _set_up_torch(seed: int, exact: bool, device: torch.device) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if exact and "OMP_NUM_THREADS" not in os.environ:
+        # The number of threads changes the bits, and one is what each of several workers gets.
+        torch.set_num_threads(1)
+    if exact and device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True)

@@ -1,0 +1,168 @@
+"""The job's state as a whole: sending it to joiners, saving it, and taking it back."""
+
+import struct
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+import torch
+
+from reknit.core.events import Event, Kind
+from reknit.errors import CheckpointError, UsageError
+from reknit.training import checkpoints
+from reknit.training.checkpoints import Found, Stamp
+from reknit.training.group import Group
+from reknit.training.link import Link, MismatchNote
+from reknit.training.nested import copy_to_host, memory_of, outline, read_outline
+from reknit.training.progress import Progress
+from reknit.training.replicas import Auditor
+from reknit.training.saver import Saver
+from reknit.training.solo import SoloLink
+from reknit.training.tracked import Tracked
+
+_IN_FLIGHT_BYTES = 64 << 20
+"""How much state is sent before waiting, which bounds the host copies that a GPU's tensors need."""
+
+
+class Due(IntEnum):
+    """What the lead has asked the group to do before its next step."""
+
+    NOTHING = 0
+    AUDIT = 1
+    CHECKPOINT = 2
+    """After an audit."""
+
+
+class Keeper:
+    def __init__(
+        self, link: Link | SoloLink, tracked: Tracked, saver: Saver, device: torch.device, exact: bool
+    ) -> None:
+        self.tracked, self.saver, self.auditor = tracked, saver, Auditor(tracked)
+        self.progress = Progress()
+        self.due = Due.NOTHING
+        self._link, self._device, self._exact = link, device, exact
+        self._fixed: dict[str, str] = {}
+        self._settings: dict[str, str] = {}
+        self._found: Found | None = None
+        self._on_disk: object = None
+        """Identifies the state that the newest checkpoint holds."""
+        self._mid_step: dict[str, Any] | None = None
+
+    def seal(self, fixed: dict[str, object], settings: dict[str, object]) -> None:
+        """Note how the script began. `fixed` must hold in every resume; `settings` only among one run's members."""
+        self._fixed = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
+        self._settings = {key: str(value) for key, value in settings.items()}
+        self.tracked.require_loadable()
+
+    @property
+    def is_catching_up(self) -> bool:
+        """The state came from half way through a step, and the script has yet to get to that step's inner loop."""
+        return self._mid_step is not None
+
+    def catch_up(self) -> None:
+        """At the inner loop, undo whatever the code above it has now done to the state for a second time."""
+        if self._mid_step is not None:
+            self.tracked.restore(self._mid_step, self._device)
+            self._mid_step = None
+
+    def seek(self) -> tuple[int | None, str | None]:
+        """The step of the newest valid checkpoint, or why there is none although there should be."""
+        try:
+            self._found = checkpoints.find_newest(self.saver.folder, self._warn) if self.saver.folder else None
+        except CheckpointError as error:
+            return None, str(error)
+        return self._found.stamp.step if self._found else None, None
+
+    def resume(self) -> int:
+        """Load the checkpoint that `seek` found, and return its count of rounds."""
+        if self._found is None:
+            raise CheckpointError("told to resume, but no checkpoint was found")
+        content = checkpoints.read(self._found.path)
+        if difference := _first_difference(self._fixed, content["fixed"], "in the checkpoint"):
+            raise UsageError(
+                f"cannot resume from {self._found.path}: {difference}. "
+                "Use the same as before, or another folder to start a new job"
+            )
+        self._adopt(content, same_threads=self._exact)
+        self.progress.version_base = self._found.stamp.version
+        self._on_disk = self._identify(content["round"], content["mid_step"])
+        return int(content["round"])
+
+    def save(self, round_: int, version: int, *, mid_step: bool, background: bool) -> str | None:
+        """Write a checkpoint unless the newest holds this very state. Return why it failed, as far as is known."""
+        self.saver.wait()
+        identity = self._identify(round_, mid_step)
+        if self.saver.folder is not None and (identity != self._on_disk or self.saver.problem):
+            self.tracked.require_loadable()
+            stamp = Stamp(self.progress.step, self.progress.version_base + version)
+            self.saver.save(stamp, self._capture(round_, mid_step), background=background)
+            self._on_disk = identity
+        return self.saver.problem
+
+    def send(self, group: Group, receivers: list[int], round_: int, *, mid_step: bool) -> None:
+        """Send the state tensor by tensor, straight from where it lives."""
+        content = self._capture(round_, mid_step) | {"settings": self._settings, "due": int(self.due)}
+        data, tensors = outline(content)
+        for header in (struct.pack("<q", len(data)), data):
+            group.hand_over(torch.frombuffer(bytearray(header), dtype=torch.uint8), group.rank, receivers)
+        self._move(group, tensors, group.rank, receivers)
+
+    def receive(self, group: Group, source: int, receivers: list[int]) -> int:
+        """Take what `send` sends, and return its count of rounds. Nothing is loaded until all has arrived."""
+
+        def receive_bytes(size: int) -> bytes:
+            data = bytearray(size)
+            group.hand_over(torch.frombuffer(data, dtype=torch.uint8), source, receivers)
+            group.wait()
+            return bytes(data)
+
+        content, tensors = read_outline(receive_bytes(*struct.unpack("<q", receive_bytes(8))))
+        own, theirs = self._fixed | self._settings, content["fixed"] | content["settings"]
+        if difference := _first_difference(own, theirs, f"on worker {group.members[source]}"):
+            error = UsageError(difference)
+            error.add_note(MismatchNote("Every worker must run the same script with the same settings."))
+            raise error
+        self._move(group, tensors, source, receivers)
+        # On a CPU the number of threads changes the bits of an update, and replicas must not drift.
+        self._adopt(content, same_threads=self._device.type == "cpu")
+        self.due = Due(content["due"])
+        return int(content["round"])
+
+    def _move(self, group: Group, tensors: list[torch.Tensor], source: int, receivers: list[int]) -> None:
+        in_flight = 0
+        for tensor in filter(torch.Tensor.numel, tensors):
+            group.hand_over(memory_of(tensor).cpu(), source, receivers)
+            in_flight += tensor.nbytes
+            if in_flight >= _IN_FLIGHT_BYTES:
+                group.wait()
+                in_flight = 0
+        group.wait()
+
+    def _capture(self, round_: int, mid_step: bool) -> dict[str, Any]:
+        return self.tracked.capture() | {
+            "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
+            "round": round_,
+            "mid_step": mid_step,
+            "fixed": self._fixed,
+            "threads": torch.get_num_threads(),
+        }
+
+    def _adopt(self, content: dict[str, Any], *, same_threads: bool) -> None:
+        self._mid_step = content if content["mid_step"] else None
+        self.tracked.restore(copy_to_host(content) if content["mid_step"] else content, self._device)
+        self.progress = msgspec.convert(content["progress"], Progress)
+        if same_threads and content["threads"] != torch.get_num_threads():
+            torch.set_num_threads(content["threads"])
+
+    def _identify(self, round_: int, mid_step: bool) -> object:
+        return round_, mid_step, self.progress.broke_out
+
+    def _warn(self, message: str) -> None:
+        self._link.note(Event(kind=Kind.WARNING, message=message))
+
+
+def _first_difference(own: dict[str, str], other: dict[str, str], there: str) -> str | None:
+    for key in own | other:
+        if own.get(key) != other.get(key):
+            return f"{key} is {own.get(key, 'absent')[:300]} here, and {other.get(key, 'absent')[:300]} {there}"
+    return None

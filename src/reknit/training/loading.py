@@ -1,0 +1,112 @@
+"""Runs the fetching of micro-batches, in this process or ahead of time in a DataLoader's."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from reknit.training.nested import map_tensors
+from reknit.training.progress import LaneCursor
+from reknit.training.signals import STOP_SIGNALS
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class MicroBatch(NamedTuple):
+    position: int
+    """Among the step's micro-batches."""
+    samples: int
+    seed: int
+    """For the inner loop."""
+    data: Any
+
+
+class Share(NamedTuple):
+    """One member's part of a step."""
+
+    count: int  # type: ignore[assignment]
+    """How many positions the whole step has."""
+    expected_samples: int
+    """In the whole step. The same on every member, but a stream may fall short of it."""
+    positions: Sequence[int]
+    """Those for which `micro_batches` yields, in order."""
+    micro_batches: Iterator[MicroBatch]
+    lanes: dict[int, LaneCursor]
+    """For a stream: where this member's lanes are after the step."""
+
+
+class Loader(Generic[Task, Result]):
+    """Turns a stream of tasks into their results, in order. Task i goes to process i modulo `num_workers`."""
+
+    def __init__(self, fetch: Callable[[Task], Result], num_workers: int, device: torch.device) -> None:
+        self._fetch, self._tasks = fetch, _Tasks()
+        self._loader: DataLoader[Result] | None = None
+        if num_workers:
+            self._loader = DataLoader(
+                _Fetching(fetch),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._tasks,
+                collate_fn=_as_it_is,
+                num_workers=num_workers,
+                persistent_workers=True,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_leave_stopping_to_the_parent,
+                generator=torch.Generator(),
+            )
+
+    def start(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        """Drop whatever was fetched ahead, and go on with `tasks` in the same processes."""
+        if self._loader is None:
+            return map(self._fetch, tasks)
+        self._tasks.current = tasks
+        return iter(self._loader)
+
+    def close(self) -> None:
+        """The processes end when the last iterator from `start` is dropped too."""
+        self._loader = None
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return data
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), data)
+
+
+class _Tasks:
+    current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+@dataclass
+class _Fetching:
+    fetch: Callable[[Any], Any]
+
+    def __getitem__(self, task: Any) -> Any:
+        return self.fetch(task)
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
+def _leave_stopping_to_the_parent(_: int) -> None:
+    """A terminal or a scheduler signals every process of a job, and the parent needs this one to finish its step."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def listen() -> None:
+        while (sent := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != parent or sent.si_signo != signal.SIGTERM:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, name="reknit-signals", daemon=True).start()

@@ -1,0 +1,74 @@
+"""NCCL's private constructor and its abort: all that differs from Gloo."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from reknit.training.gloo import NO_TIMEOUT
+
+ABORT_DEADLINE_S = 30.0
+
+_ENVIRONMENT = {
+    # Left to itself, torch's watchdog answers a peer's death by ending this process too, or by sleeping.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+}
+
+
+def create(store: Store, rank: int, size: int) -> Any:
+    """Make a back end that is not yet connected. It runs its collectives on a stream of its own."""
+    os.environ.update(_ENVIRONMENT)
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options.config.blocking = 0  # A blocking initialisation cannot be aborted.
+    options._timeout = NO_TIMEOUT
+    return nccl(store, rank, size, options)
+
+
+def connect(backend: Any, device: torch.device) -> None:
+    backend.eager_connect_single_device(device)
+
+
+def wait(work: Any, is_aborted: Callable[[], bool]) -> None:
+    """Return once the device has finished `work`, or an abort is asked. The caller must then check which.
+
+    `work.wait()` alone only orders the streams, and after an abort it returns as if all were well.
+    """
+    while not work.is_completed():
+        if is_aborted():
+            return
+        time.sleep(0)
+    work.wait()
+
+
+def abort(backend: Any, device: torch.device) -> threading.Thread:
+    """Begin to abort. The thread ends once no kernel of the group can touch a tensor; if it cannot, the worker ends."""
+
+    def run() -> None:
+        deadline = threading.Timer(ABORT_DEADLINE_S, _give_up)
+        deadline.daemon = True
+        deadline.start()
+        backend.abort()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        deadline.cancel()
+
+    thread = threading.Thread(target=run, name="reknit-abort", daemon=True)
+    thread.start()
+    return thread
+
+
+def _give_up() -> None:
+    print(f"reknit: NCCL did not abort within {ABORT_DEADLINE_S:g} s, so this worker ends", file=sys.stderr, flush=True)
+    os._exit(1)

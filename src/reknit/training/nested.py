@@ -1,0 +1,131 @@
+"""Tensors inside nested containers: batches and state dicts."""
+
+import copy
+import dataclasses
+import io
+import pickle
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value`'s containers, each of its own type, with `change` applied to every tensor."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        items = {key: map_tensors(change, item) for key, item in value.items()}
+        if isinstance(value, dict) or (isinstance(value, MutableMapping) and hasattr(value, "__copy__")):
+            return _refilled(value, items)
+        try:
+            return type(value)(items)  # type: ignore[call-arg]
+        except TypeError:
+            return items
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(map_tensors(change, item) for item in value))
+    if type(value) in (list, tuple, set):
+        return type(value)(map_tensors(change, item) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        clone = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(clone, field.name, map_tensors(change, getattr(value, field.name)))
+        return clone
+    return value
+
+
+def _refilled(mapping: MutableMapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """A shallow copy keeps what else the mapping carries, such as a state dict's `_metadata`."""
+    clone = copy.copy(mapping)
+    for key, item in items.items():
+        clone[key] = item
+    return clone
+
+
+def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Like `map_tensors`, but tensors that are views of the same elements, as tied weights are, stay one."""
+    changed: dict[object, tuple[Tensor, Any]] = {}
+
+    def change_once(tensor: Tensor) -> Any:
+        has_memory = tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta
+        key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if has_memory else id(tensor)
+        if key not in changed:
+            changed[key] = tensor, change(tensor)
+        return changed[key][1]
+
+    return map_tensors(change_once, value)
+
+
+def copy_to_host(value: Any) -> Any:
+    """A copy that shares nothing with `value`, with every tensor in host memory: pinned, if it was on a GPU."""
+    devices = set()
+
+    def stage(tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda:
+            return tensor.detach().clone()
+        devices.add(tensor.device)
+        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.detach(), non_blocking=True)
+
+    staged = map_distinct(stage, value)
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
+    return staged
+
+
+def outline(value: Any) -> tuple[bytes, list[Tensor]]:
+    """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
+    tensors = []
+
+    def set_aside(tensor: Tensor) -> Tensor:
+        if not is_plain(tensor):
+            return tensor.cpu()
+        tensors.append(tensor.detach())
+        return torch.empty_like(tensor.detach(), device="meta")
+
+    buffer = io.BytesIO()
+    torch.save(map_distinct(set_aside, value), buffer)
+    return buffer.getvalue(), tensors
+
+
+def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
+    """Rebuild what `outline` was given, with the restricted unpickler. The listed tensors are yet to be filled."""
+    tensors = []
+
+    def allocate(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        tensors.append(torch.empty_like(tensor, device="cpu"))
+        return tensors[-1]
+
+    return map_distinct(allocate, torch.load(io.BytesIO(data), weights_only=True)), tensors
+
+
+def find_unloadable(value: Any, path: str) -> str | None:
+    """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, if there is one."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.load(io.BytesIO(outline(value)[0]), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        parts = (
+            value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
+        )
+        found = (find_unloadable(part, f"{path}[{key!r}]") for key, part in parts)
+        return next(filter(None, found), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
+    return None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    """A tensor's elements in one dimension, in the order in which `empty_like` would lay them out.
+
+    It is a view if the tensor is dense. Keeping the layout matters: kernels round differently in different ones.
+    """
+    dense = tensor
+    if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+        dense = torch.empty_like(tensor).copy_(tensor)
+    return dense.as_strided((dense.numel(),), (1,))

@@ -1,0 +1,67 @@
+"""The arguments of `job.steps`, checked."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from reknit.core.scaling import Scaling, require_count
+from reknit.errors import UsageError
+
+
+@dataclass(kw_only=True)
+class Plan:
+    micro_batch_size: int
+    global_batch_size: int | None
+    micro_batches_per_worker: int | None
+    epochs: int | None
+    max_steps: int | None
+    shuffle: bool
+    order: Callable[[int], Iterable[int]] | None
+    drop_last: bool
+    collate_fn: Callable[[list[Any]], Any] | None
+    num_workers: int
+    lr_scaling: Scaling | None
+
+    def __post_init__(self) -> None:
+        if (self.global_batch_size is None) == (self.micro_batches_per_worker is None):
+            raise UsageError(
+                "give job.steps exactly one of global_batch_size (a fixed batch) "
+                "and micro_batches_per_worker (a batch that grows with the world)"
+            )
+        require_count("num_workers", self.num_workers, least=0)
+        for name in ("micro_batch_size", "global_batch_size", "micro_batches_per_worker", "epochs", "max_steps"):
+            if (value := getattr(self, name)) is not None or name == "micro_batch_size":
+                require_count(name, value)
+                setattr(self, name, operator.index(value))  # NumPy's integers could not be checkpointed.
+        if self.order is not None and not callable(self.order):
+            raise UsageError("order must be a function of the epoch, as in order=lambda epoch: indices")
+        if self.lr_scaling is not None and not isinstance(self.lr_scaling, Scaling):
+            raise UsageError("lr_scaling must be a reknit.LinearScaling or a reknit.SqrtScaling")
+        if self.lr_scaling is not None and self.global_batch_size is not None:
+            raise UsageError(
+                "lr_scaling is for a batch that grows with the world: use micro_batches_per_worker, "
+                "or drop lr_scaling, since a fixed global_batch_size needs none"
+            )
+
+    @property
+    def wraps(self) -> bool:
+        """Steps run across the ends of epochs."""
+        return self.epochs is None
+
+    @property
+    def limits(self) -> tuple[int | None, int | None]:
+        return self.epochs, self.max_steps
+
+    def batch_size(self, world_size: int) -> int:
+        return self.global_batch_size or world_size * (self.micro_batches_per_worker or 1) * self.micro_batch_size
+
+    def is_complete(self, steps: int, epochs: int) -> bool:
+        return any(
+            limit is not None and done >= limit for done, limit in zip((epochs, steps), self.limits, strict=True)
+        )
+
+    def describe(self) -> dict[str, object]:
+        """What the members of one run must agree on."""
+        own_business = ("order", "collate_fn", "num_workers")
+        return {name: value for name, value in vars(self).items() if name not in own_business}

@@ -1,0 +1,42 @@
+"""Turns a stop signal into a request to finish the step, save and leave."""
+
+import os
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+
+
+class StopSignals:
+    """In force only during the loop. A handler that the script installed earlier is still called."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._pid = os.getpid()
+
+    def install(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._handle)
+
+    def uninstall(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, previous)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        previous = self._previous[number]
+        if os.getpid() != self._pid:
+            # A forked child, such as one of a multiprocessing pool, has inherited this handler.
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+            return
+        is_second_interrupt = number == self.received == signal.SIGINT
+        self.received = self.received or number
+        if callable(previous) and (previous is not signal.default_int_handler or is_second_interrupt):
+            previous(number, frame)
