@@ -4,8 +4,8 @@
       │          ▲
       └─► SEEK ──┘      when nobody holds the state
 
-Whatever disturbs a group (a loss, a report from one member, a join, a stop) leads to REPORT. Once every
-surviving member has answered, nothing moves, and `_regroup` decides from the whole picture.
+A fault leads to REPORT. For a join, a drain or a stop, the members pause and report by themselves, as they do at the
+end. Once every surviving member has answered, nothing moves, and `_regroup` decides from the whole picture.
 """
 
 from typing import Any
@@ -20,6 +20,8 @@ from reknit.core.membership import WorkerState, WorldSizeError
 from reknit.core.messages import Action, Order, Place
 from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, Part, Verdict, dismissal
 
+_PAUSE_WAIT_S = 1.0
+"""Members that pause do so at the same place, and need no call to get there unless the script has diverged."""
 _DIVERGED = {
     Place.STEP: "went on to a training step",
     Place.EVALUATION: "called job.evaluate",
@@ -42,7 +44,7 @@ def heal(board: Board) -> None:
     answered = [worker for worker in group if board.has_answered(worker)]
     if action in (Action.TRAIN, Action.SAVE) and _interrupt(board, group, answered):
         group, answered, action = board.group(), [], Action.REPORT
-    if action is not Action.TRAIN and len(answered) == len(group):
+    if len(answered) == len(group):
         if action is Action.SAVE:
             _note_save(board)
         if record.verdict is None:
@@ -97,15 +99,15 @@ def _interrupt(board: Board, group: list[int], answered: list[int]) -> bool:
     elif broken is not None:
         reason = f"the group broke: {board.report(broken).broken}"
         _count_break(board, board.report(broken).round, reason)
-    elif record.order.action is Action.SAVE and len(answered) == len(group):
+    elif len(answered) == len(group):
         return False
     elif watch.is_deadlocked(board, group):
         reason = f"every member has waited for {board.settings.step_timeout_s:g} s"
         _count_break(board, board.view(group[0]).position.round, reason)
     elif watch.has_diverged(board, group):
         reason = "members disagree on what comes next"
-    elif answered and record.order.action is Action.TRAIN:
-        reason = f"worker {answered[0]} has paused"
+    elif answered and record.order.action is Action.TRAIN and board.lasted("pause", record.order.turn) > _PAUSE_WAIT_S:
+        reason = f"worker {answered[0]} has paused and the others have not"
     else:
         return False
     _order(board, Action.REPORT, group)

@@ -150,6 +150,7 @@ class Welcome(Struct, frozen=True, kw_only=True, tag=True):
     backend: str
     """auto, nccl or gloo."""
     heartbeat_timeout_s: float
+    step_timeout_s: float = 600.0
 
 
 class Entries(Struct, frozen=True, tag=True):

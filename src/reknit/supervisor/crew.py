@@ -43,7 +43,6 @@ class Crew:
         """`folder` is private to this supervisor. The crew keeps `view.workers` up to date."""
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
-        self.unreaped: set[int] = set()
         self._launch, self._view, self._run_dir, self._folder = launch, view, run_dir, folder
         self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
         self._journal, self._narrator = journal, narrator
@@ -86,7 +85,6 @@ class Crew:
                     self._warn(f"killing pid {worker.view.pid}, which outlasted --shutdown-timeout ({timeout_s:g} s)")
                 worker.kill()
             elif worker.is_unkillable:
-                self.unreaped.add(worker.view.pid or 0)
                 self._warn(f"pid {worker.view.pid} does not die of SIGKILL: it may be stuck in a driver")
                 self._note_exit(worker, -signal.SIGKILL)
 
@@ -222,6 +220,7 @@ class Crew:
             address=self._view.address,
             backend=self._launch.backend,
             heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
+            step_timeout_s=record.settings.step_timeout_s,
         )
         worker.greet(channel, hello.pid, welcome)
         return worker

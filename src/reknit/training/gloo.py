@@ -3,6 +3,10 @@
 `abort()` does nothing on Gloo. Shutting down the group's sockets fails its collectives within milliseconds.
 Every connection of a group ends at one member's listener, and each member puts its listener's address in the
 store, so the store's values tell the group's sockets from any that the script has opened.
+
+One case is left. When a connection ends in the middle of a message, by our cut or by a peer's death, Gloo forgets
+to tell the collective that owns the message. That collective is *stranded*: it sleeps until its timeout, and its
+back end cannot be destroyed before then. So nothing here waits for a collective without a way out.
 """
 
 import contextlib
@@ -10,18 +14,18 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-NO_TIMEOUT = timedelta(days=30)
-"""The coordinator keeps the deadlines, since only it can tell who is to blame."""
+_LOOK_UP_EVERY = timedelta(milliseconds=10)
 
 
-def connect(store: Store, rank: int, size: int, address: str, timeout_s: float) -> Any:
+def connect(store: Store, rank: int, size: int, address: str, timeout_s: float, collective_timeout_s: float) -> Any:
     """Form a group. With a dead peer this blocks for up to five times `timeout_s`, and nothing can end it sooner."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
@@ -32,15 +36,50 @@ def connect(store: Store, rank: int, size: int, address: str, timeout_s: float) 
     options._threads = 2
     options._timeout = timedelta(seconds=timeout_s)
     backend = gloo(store, rank, size, options)
-    backend._set_default_timeout(NO_TIMEOUT)
+    backend._set_default_timeout(timedelta(seconds=collective_timeout_s))
     return backend
+
+
+def wait(work: Any, is_aborted: Callable[[], bool]) -> None:
+    """Return once `work` has finished, or an abort is asked. The caller must then check which."""
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):  # This timeout does the collective no harm.
+            work.wait(_LOOK_UP_EVERY)
+        if is_aborted() and not work.is_completed():
+            return
+    work.wait()
+
+
+class Transfers:
+    """Gives sends and receives the face of a collective. They have no thread of their own, and cannot be polled."""
+
+    def __init__(self, works: list[Any]) -> None:
+        self._error: RuntimeError | None = None
+        self._thread = threading.Thread(target=self._run, args=(works,), name="reknit-transfer", daemon=True)
+        self._thread.start()
+
+    def is_completed(self) -> bool:
+        return not self._thread.is_alive()
+
+    def wait(self, timeout: timedelta | None = None) -> None:
+        self._thread.join(None if timeout is None else timeout.total_seconds())
+        if self._error:
+            raise self._error
+
+    def _run(self, works: list[Any]) -> None:
+        try:
+            for work in works:
+                work.wait()
+        except RuntimeError as error:
+            self._error = error.with_traceback(None)
 
 
 def cut(own: bytes, peers: bytes) -> None:
     """Fail every collective of a group, given what this member and its peers have put in the store."""
     for connection in _connections(own, peers):
         with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
+            # Gloo reads the end and closes the socket itself. A write that failed before then would be stranded.
+            connection.shutdown(socket.SHUT_RD)
 
 
 def keep_alive(own: bytes, peers: bytes, timeout_s: float) -> None:

@@ -114,6 +114,10 @@ class Gradients:
             for index, parameter in enumerate(bucket.parameters):
                 parameter.grad = bucket.views[index] if bits >> index & 1 else None
 
+    def abandon_buckets(self) -> None:
+        """Use new memory from the next attempt on, since a stranded collective may yet write to the old."""
+        self._layout = None
+
     def close(self) -> None:
         self._group = None
         while self._hooks:

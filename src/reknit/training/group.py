@@ -1,12 +1,11 @@
 """One turn's members, and the collectives among them. Any thread can abort it, and then every wait in it ends."""
 
-import atexit
 import contextlib
 import re
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from reknit.core.messages import Order
-from reknit.training import gloo, nccl
+from reknit.training import disposal, gloo, nccl
 from reknit.training.link import Link
 from reknit.training.solo import SoloLink
 from reknit.training.store import TurnStore
@@ -25,6 +24,7 @@ _HEADER = struct.Struct("<I16s")
 """Of each member's part in an exchange: its length, and what the member takes the exchange to be for."""
 _CONNECT_TIMEOUT_S = 2.0
 """Counted from when every member has been heard from, so it is long only for a peer that has just died."""
+_QUIET_WAIT_S = 0.005
 
 
 class GroupBroken(Exception):
@@ -36,6 +36,7 @@ class Group:
         self.turn, self.members = order.turn, order.group
         self.rank, self.size = order.group.index(link.worker), len(order.group)
         self.aborted = False
+        self.is_quiet = True
         self._link, self._device = link, device
         self._connect_timeout_s = (_CONNECT_TIMEOUT_S + self.size / 10) * 2**order.breaks
         backend = link.welcome.backend
@@ -46,6 +47,8 @@ class Group:
         self._nccl_abort: threading.Thread | None = None
         self._works: list[tuple[Any, bool]] = []
         """Collectives under way, and whether each is NCCL's."""
+        self._transfers: list[Any] = []
+        """Sends and receives that nothing waits for yet."""
         self._failure: str | None = None
         self._part_size = 256
         self._lock = threading.Lock()
@@ -55,14 +58,17 @@ class Group:
     def connect(self) -> None:
         if self.size > 1 or self._uses_nccl:
             # In a thread, to be left behind if a peer dies at the wrong moment.
-            _in_background(self._connect)
+            disposal.in_background(self._connect)
             self._settled.wait()
         self.check()
 
     def _connect(self) -> None:
         welcome, store = self._link.welcome, self._store
         try:
-            backend = gloo.connect(store, self.rank, self.size, welcome.address, self._connect_timeout_s)
+            # The coordinator's deadline comes first. Gloo's frees what is stranded, and under a long `slow_section`
+            # it costs a regroup.
+            timeouts_s = self._connect_timeout_s, 2 * welcome.step_timeout_s + 1
+            backend = gloo.connect(store, self.rank, self.size, welcome.address, *timeouts_s)
             if welcome.address not in ("127.0.0.1", "::1"):
                 gloo.keep_alive(store.own_values, store.peer_values, welcome.heartbeat_timeout_s)
             with self._lock:
@@ -89,19 +95,19 @@ class Group:
         self._settled.set()
 
     def close(self) -> None:
-        """Abort, and return once no collective can touch its tensors any more."""
+        """Abort, and give up the back ends. Unless `is_quiet`, a collective may still touch its tensors."""
         self.abort()
         if self._nccl_abort:
             self._nccl_abort.join()
-        for work, on_nccl in self._works:
-            if not on_nccl:
-                with contextlib.suppress(RuntimeError):
-                    work.wait()
-        # Destroying a back end takes some milliseconds, which a recovery need not wait for.
-        remains = [self._works, self._gloo, self._nccl, self._store]
-        self._works, self._gloo, self._nccl = [], None, None
-        if remains[1] is not None:
-            _in_background(remains.clear)
+        works = [work for work, on_nccl in self._works if not on_nccl]
+        deadline = time.monotonic() + _QUIET_WAIT_S
+        for work in works:
+            with contextlib.suppress(RuntimeError):
+                gloo.wait(work, lambda: time.monotonic() > deadline)
+        self.is_quiet = all(work.is_completed() for work in works)
+        if self._gloo is not None:
+            disposal.discard([self._transfers, self._works, self._gloo, self._nccl, self._store], once=works)
+        self._transfers, self._works, self._gloo, self._nccl = [], [], None, None
 
     def check(self) -> None:
         if self._failure or self.aborted:
@@ -121,14 +127,18 @@ class Group:
         """Begin to copy a CPU tensor from rank `source` to `receivers`. Only those members call this."""
         if len(receivers) == self.size - 1:
             self.broadcast(tensor, source)
-        elif self.rank != source:
-            self._start(tensor, lambda backend: backend.recv([_bytes(tensor)], source, 0))
-        else:
-            for receiver in receivers:
-                self._start(tensor, lambda backend, to=receiver: backend.send([_bytes(tensor)], to, 0))  # type: ignore[misc]
+            return
+        with self._noting_failure():
+            if self.rank == source:
+                self._transfers += [self._gloo.send([_bytes(tensor)], receiver, 0) for receiver in receivers]
+            else:
+                self._transfers.append(self._gloo.recv([_bytes(tensor)], source, 0))
 
     def wait(self) -> None:
         """Return once all that was begun has finished, on the device too, with no abort asked meanwhile."""
+        if self._transfers:
+            self._works.append((gloo.Transfers(self._transfers), False))
+            self._transfers = []
         self._finish(0)
         self.check()
 
@@ -154,6 +164,7 @@ class Group:
 
     def commit(self, flag: bool) -> bool:
         """Return, with whether any member raised the flag, only after every member has entered."""
+        disposal.sweep()
         return flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
 
     def _swap(self, part: bytes) -> list[memoryview]:
@@ -171,24 +182,27 @@ class Group:
         if self.aborted:
             self._failure = self._failure or "aborted"
         elif backend is not None and not self._failure:
-            try:
+            with self._noting_failure():
                 self._works.append((operation(backend), on_nccl))
-            except RuntimeError as error:
-                self._failure = _in_brief(error)
 
     def _finish(self, first: int) -> None:
         """Wait for the collectives from the `first` on."""
         while len(self._works) > first and not self._failure:
-            work, on_nccl = self._works.pop(first)
-            try:
-                if on_nccl:
-                    nccl.wait(work, lambda: self.aborted)
-                else:
-                    work.wait()
-            except RuntimeError as error:
-                self._failure = _in_brief(error)
+            work, on_nccl = self._works[first]
+            with self._noting_failure():
+                (nccl if on_nccl else gloo).wait(work, lambda: self.aborted)
+                if not work.is_completed():
+                    raise GroupBroken("aborted")
+                del self._works[first]
         if self._failure:
             raise GroupBroken(self._failure)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._failure = self._failure or _in_brief(error)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -202,20 +216,3 @@ def _bytes(tensor: Tensor) -> Tensor:
 def _in_brief(error: Exception) -> str:
     """Gloo's errors open with a path in its source, and close with advice."""
     return re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0]).partition(". This is")[0][:200] or repr(error)
-
-
-_threads: list[threading.Thread] = []
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    _threads[:] = [thread for thread in _threads if thread.is_alive()]
-    _threads.append(threading.Thread(target=work, name="reknit-group", daemon=True))
-    _threads[-1].start()
-
-
-@atexit.register
-def _await_background() -> None:
-    """A thread that came back from Gloo while the interpreter shuts down would abort the process."""
-    deadline = time.monotonic() + 10 * _CONNECT_TIMEOUT_S
-    for thread in _threads:
-        thread.join(max(0.0, deadline - time.monotonic()))

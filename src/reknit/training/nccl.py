@@ -5,13 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
-
-from reknit.training.gloo import NO_TIMEOUT
 
 ABORT_DEADLINE_S = 30.0
 
@@ -32,7 +31,9 @@ def create(store: Store, rank: int, size: int) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options.config.blocking = 0  # A blocking initialisation cannot be aborted.
-    options._timeout = NO_TIMEOUT
+    options._timeout = timedelta(
+        days=30
+    )  # The coordinator keeps the deadlines, since only it can tell who is to blame.
     return nccl(store, rank, size, options)
 
 

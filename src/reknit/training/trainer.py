@@ -93,6 +93,8 @@ class Trainer:
                 total = self._reduce(group, share, entries, buffers, before)
             except GroupBroken as error:
                 self.rounds.drop(error)
+                if not group.is_quiet:
+                    self._gradients.abandon_buckets()
                 continue
             if total is None:
                 continue
