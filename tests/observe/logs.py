@@ -73,7 +73,7 @@ class Story:
         return self.roster().recover(0.06)
 
     def recover(self, seconds):
-        self.now += seconds
+        self.now += seconds * 5 / 6  # The last phase, redo, is the next step.
         phases = dict.fromkeys(PHASES, seconds / len(PHASES))
         self.tell(Kind.RECOVERED, seconds=seconds, phases=phases, step=self.step + 1, version=self.version)
         return self

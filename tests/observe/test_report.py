@@ -52,14 +52,14 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path):
 def test_time_is_accounted_for():
     history, steps, void = history_of(Story().start().launch(2).train(10).lose(1).add(2).train(10).end().events)
     budget = time_budget(history, steps, void)
-    assert (budget["committed"], budget["faults"], budget["regrouping"]) == pytest.approx((10, 0.6, 0.06))
+    assert (budget["committed"], budget["faults"], budget["regrouping"]) == pytest.approx((9.9, 0.6, 0.05))
     assert sum(budget.values()) == pytest.approx(history.now)
 
 
-def test_steps_that_died_unlogged_with_their_lead_still_count():
+def test_steps_that_are_missing_from_the_log_still_count():
     story = Story().start().launch(2).train(4).train(2)
     story.events.pop()
-    assert time_budget(*history_of(story.lose(0).train(4).events))["committed"] == pytest.approx(5)
+    assert time_budget(*history_of(story.train(4).events))["committed"] == pytest.approx(5)
 
 
 def test_a_resume_voids_later_steps_and_its_wait_is_cut_out():
@@ -94,6 +94,15 @@ def test_losses_before_one_recovery_are_one_incident():
     story.tell(Kind.CHAOS, worker=2)
     history, *_ = history_of(story.lose(2).train(1).lose(1).events)
     assert [(len(incident.losses), incident.injected) for incident in history.incidents] == [(2, True), (1, False)]
+
+
+def test_the_loss_of_a_joiner_is_not_charged_for_the_next_join():
+    story = Story().start().launch(2).train(1)
+    story.workers[2] = ("n0", "pending")
+    story.roster().decide(Kind.WORKER_LOST, worker=2)
+    del story.workers[2]
+    history, *_ = history_of(story.train(1).add(3).events)
+    assert [(incident.recovery, incident.sequel) for incident in history.incidents] == [(None, "carried on")]
 
 
 def test_replacements_in_a_large_world_share_lanes_without_overlap():

@@ -12,6 +12,7 @@ from observe.logs import Story
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 
+from reknit.core.events import Kind
 from reknit.errors import UsageError
 from reknit.observe import text
 from reknit.observe.live import LiveView, panel
@@ -61,6 +62,13 @@ def test_the_panel_shows_the_job_at_a_glance():
         assert expected in screen
     assert "1 fault (600 ms lost)" in screen
     assert "KeyError('[/bold] :smile:')" in screen
+
+
+def test_a_job_that_loses_a_joiner_is_seen_to_train_on():
+    story = troubled()
+    story.decide(Kind.WORKER_LOST, worker=9)
+    assert "reknit recovering" in frame(story)
+    assert "reknit training" in frame(story.train(1))
 
 
 def test_the_panel_fits_a_small_screen_at_256_workers():

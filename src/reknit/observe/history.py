@@ -185,7 +185,7 @@ class History:
         if latest and is_awaited and event.time - seconds < latest.losses[-1].time + _SLACK_S:
             latest.recovery, self._incident = event, None
         else:
-            self.regrouping_s += seconds
+            self.regrouping_s += seconds - (event.phases or {}).get("redo", 0.0)  # Nothing was done twice.
 
     def _close_incident(self, sequel: str) -> None:
         if self._incident:

@@ -55,12 +55,14 @@ def render_report(run: Path) -> str:
 def time_budget(history: History, steps: Steps, void: Steps) -> dict[str, float]:
     """Where the running time went, in seconds."""
     began = min((rows.time[0] - rows.seconds[0] for rows in (steps, void) if len(rows.time)), default=0.0)
-    # The lead reports steps in batches, so a few can die with it. They stand, and took what the others take.
+    # A node's log lacks the steps made while it had no member. They stand, and took what the others take.
     unlogged = steps.number[-1] - steps.number[0] + 1 - len(steps.number) if len(steps.number) else 0
     committed = steps.seconds.sum() + (unlogged * np.median(steps.seconds) if unlogged > 0 else 0)
     recoveries = [incident.recovery for incident in history.incidents if incident.recovery]
+    # A step that a fault made the members repeat is in the rows as well. It counts against the fault.
+    redone = sum((recovery.phases or {}).get("redo", 0.0) for recovery in recoveries)
     spent = {
-        "committed": committed,
+        "committed": max(committed - redone, 0.0),
         "faults": sum(recovery.seconds or 0.0 for recovery in recoveries),
         "void": void.seconds.sum(),
         "regrouping": history.regrouping_s,

@@ -39,7 +39,8 @@ class JobState:
         self.faults = 0
         """Workers lost, over every resume."""
         self.lost_s = 0.0
-        """The time that recoveries took."""
+        """The time that recovering from them took."""
+        self._is_hurt = False
         self.checkpoint: Event | None = None
         self.news: deque[Event] = deque(maxlen=5)
         self._recent: deque[StepRow] = deque(maxlen=_PACE_STEPS)
@@ -68,7 +69,9 @@ class JobState:
                 self.activity = "starting"
             case Kind.WORKER_LOST:
                 self.faults += 1
-            case Kind.RECOVERED:
+                self._is_hurt = True
+            case Kind.RECOVERED if self._is_hurt:  # Joins and drains end in this event too.
+                self._is_hurt = False
                 self.lost_s += event.seconds or 0.0
             case Kind.CHECKPOINT:
                 self.checkpoint = event

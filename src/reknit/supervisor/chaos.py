@@ -84,7 +84,7 @@ class Chaos:
         self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)
         self._timelines = scale_trace(plan.trace, len(view.slots)) if isinstance(plan, Replay) else []
         self._since: float | None = None
-        """The first committed round, or for random faults the latest blow."""
+        """When this node's members had all committed a round, or for random faults the latest blow."""
         self._victims: dict[int, int] = {}
         """The slot of each worker that was hit and is still seated."""
         self._struck_step = 0
@@ -106,7 +106,8 @@ class Chaos:
                 Event(kind=Kind.WARNING, message="chaos: no fault is injected unless the script calls reknit.init")
             )
         if self._since is None:
-            if not self._veterans(record):
+            own = [worker for worker in self._holders(record) if worker in self._view.workers]
+            if not own or own != self._veterans(record):
                 return
             self._since = now
             self._log(Event(kind=Kind.CHAOS, message=f"chaos: {self._describe()}"))

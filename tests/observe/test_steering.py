@@ -1,0 +1,196 @@
+"""Real jobs, steered and disturbed as a user would."""
+
+import json
+import os
+import socket
+import stat
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from supervisor.launching import until
+
+import reknit
+from reknit.cli import main
+
+TRAINEE = Path(__file__).with_name("trainee.py")
+QUICK = "--start-method forkserver --run-dir run"
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        returned = main(command.split())
+        shown = capsys.readouterr()
+        assert returned == status, shown
+        assert (shown.out + shown.err).count("\n") == 1
+        return json.loads(shown.out) if "--json" in command else shown.out + shown.err
+
+    return run
+
+
+def wait_for(job, kind, count=1):
+    until(lambda: len(job.events(kind)) >= count or job.process.poll() is not None)
+    assert len(job.events(kind)) >= count, job.stderr
+    return job.events(kind)
+
+
+def assert_equals_undisturbed(launch, step):
+    launch.start(sys.executable, TRAINEE, step).succeed()
+    ours, theirs = (
+        reknit.load_checkpoint(launch.folder / name)["model"] for name in ("run/checkpoints", "undisturbed")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_scale_drain_and_stop_lose_no_work(launch, ask):
+    job = launch(f"{QUICK} --nproc-per-node 2 --min-workers 2 --max-workers 4 --lead-rank 1", TRAINEE)
+    wait_for(job, "job_started")
+
+    def members():
+        status = ask("status run --json")
+        assert {worker["state"] for worker in status["workers"]} == {"active"}
+        assert status["world_size"] == len(status["workers"])
+        return {worker["id"]: worker["pid"] for worker in status["workers"]}
+
+    assert "has 4 workers" in ask("scale run 4")  # Asked before any worker has reached reknit.init.
+    four = members()
+    assert "--max-workers" in ask("scale run 5", status=2)
+    assert "--min-workers" in ask("scale run 1", status=2)
+    assert "no worker 9" in ask("drain run 9", status=2)
+    assert members() == four
+
+    ask("drain run 0")
+    assert members() == {worker: four[worker] for worker in (1, 2, 3)}
+    ask("scale run 4")  # This needs the drained slot or a new one.
+    assert list(members()) == [1, 2, 3, 4]
+    ask("scale run 2")
+    assert members()[1] == four[1], "the lead stays"
+    assert "--min-workers" in ask("drain run 1", status=2)
+
+    assert "has stopped" in ask("stop run")
+    status = ask("status run --json")
+    job.succeed()
+    assert (status["state"], status["exit_status"], status["faults"]) == ("stopped", 0, 0)
+    assert "is not running: it has stopped" in ask("scale run 3", status=2)
+    assert_equals_undisturbed(launch, status["step"])
+
+
+def test_any_node_steers_the_whole_job(launch, ask):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = f"{QUICK} --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1"
+    nodes = [launch(f"{flags} --node-name {name}", TRAINEE) for name in "ab"]
+    until(lambda: any(roster["world_size"] == 2 for roster in nodes[0].events("roster")))
+    assert "a, b: name one with --node" in ask("scale run 2", status=2)
+    assert "has 3 workers" in ask("scale run 2 --node b")
+    (on_a,) = [worker["id"] for worker in ask("status run --json")["workers"] if worker["node"] == "a"]
+    assert "has 2 workers" in ask(f"drain run {on_a} --node b")
+    ask("stop run --node a")
+    for node in nodes:
+        node.succeed()
+    status = ask("status run --json")
+    assert (status["state"], [worker["node"] for worker in status["workers"]]) == ("stopped", ["b", "b"])
+    assert status["checkpoint"]
+
+
+def test_a_plain_script_cannot_be_steered_and_a_dead_supervisor_shows(launch, ask):
+    deep = Path(*["deep" * 10] * 5)
+    job = launch(f"--run-dir {deep} --chaos kill", "idle()")
+    job.ready(1)
+    for command in (f"scale {deep} 2", f"drain {deep} 0", f"stop {deep}"):
+        assert "has not called reknit.init" in ask(command, status=2)
+    assert "unless the script calls reknit.init" in job.events("warning")[0]["message"]
+
+    control = Path(job.events("job_started")[0]["start"]["control"])
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (control, control.parent)] == [0o600, 0o700]
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.connect(str(control))
+        for junk in (b"\n", b'{"type":"scale","workers":"many"}\n', b"\xff" * 4096):
+            with socket.socket(socket.AF_UNIX) as link:
+                link.connect(str(control))
+                link.sendall(junk)
+                assert json.loads(link.recv(4096))["result"] == "refused"
+    assert ask(f"status {deep} --json")["state"] == "running"
+
+    job.process.kill()
+    job.process.wait()
+    assert ask(f"status {deep} --json")["state"] == "crashed"
+    assert "it has crashed" in ask(f"stop {deep}", status=2)
+
+
+def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask):
+    chaos = "--chaos kill,freeze,term --chaos-every 1ms --chaos-seed 1 --heartbeat-timeout 2"
+    job = launch(f"{QUICK} --nproc-per-node 2 {chaos}", TRAINEE)
+
+    def has_seen_all():
+        causes = {loss["cause"] for loss in job.events("worker_lost")}
+        return causes == {"killed", "frozen"} and job.events("worker_left") and len(job.events("chaos")) > 6
+
+    until(lambda: has_seen_all() or job.process.poll() is not None)
+    ask("stop run")
+    job.succeed()
+    steps = [blow["step"] for blow in job.events("chaos") if "worker" in blow]
+    assert steps == sorted(set(steps))
+    assert job.events("resumed") == job.events("slot_retired") == []
+    assert_equals_undisturbed(launch, ask("status run --json")["step"])
+
+
+def test_a_trace_that_loses_every_machine_spares_one_worker(launch, ask):
+    rows = [f"0,add,m{machine}" for machine in range(6)] + [f"100000,remove,m{machine}" for machine in range(6)]
+    (launch.folder / "trace.csv").write_text("\n".join([*rows, "300000,add,m6", "300000,add,m7"]))
+    job = launch(f"{QUICK} --nproc-per-node 3 --chaos-trace trace.csv --chaos-time-unit ms --chaos-speed 200", TRAINEE)
+    wait_for(job, "worker_joined")
+    wait_for(job, "worker_lost", 3)  # The one that was spared goes once another holds the state.
+    ask("stop run")
+    job.succeed()
+    assert "replaying 5m 00s of trace in 1.5 s" in job.stderr
+    assert len(job.events("worker_added")) == 1
+    assert job.events("resumed") == []
+    assert_equals_undisturbed(launch, ask("status run --json")["step"])
+
+
+def test_a_terminal_gets_the_live_view(launch, ask):
+    master, slave = os.openpty()
+    job = launch(QUICK, TRAINEE, stdout=slave, stderr=slave, env={"TERM": "xterm", "NO_COLOR": "1"})
+    os.close(slave)
+    screen = bytearray()
+
+    def watch():
+        with suppress(OSError), os.fdopen(master, "rb", buffering=0) as terminal:
+            while data := terminal.read(4096):
+                screen.extend(data)
+
+    (watcher := threading.Thread(target=watch)).start()
+    until(lambda: b"samples/s" in screen or job.process.poll() is not None)
+    ask("stop run")
+    job.succeed()
+    watcher.join()
+    assert b"[first] step" in screen
+    assert "◆ 0" in screen.decode()
+    assert screen.endswith(b"reknit: the job was stopped by `reknit stop`\r\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("scale many", "invalid int"),
+        ("scale -1", "negative"),
+        ("drain", "required"),
+        ("stop --timeout never", "not a duration"),
+        ("stop", "there is no run"),
+        (f"run --chaos kill,melt {TRAINEE}", "'melt' is not one of"),
+        (f"run --chaos-every 5 {TRAINEE}", "--chaos-every needs --chaos"),
+        (f"run --chaos kill --chaos-trace t {TRAINEE}", "cannot go with"),
+        (f"run --chaos-trace t {TRAINEE}", "cannot read the trace"),
+        (f"run --chaos-trace t --chaos-speed nan {TRAINEE}", "not a positive factor"),
+        (f"run --chaos-trace t --chaos-time-unit weeks {TRAINEE}", "must be one of"),
+    ],
+)
+def test_a_mistake_gets_one_line(ask, command, reason):
+    assert reason in ask(command, status=2)
