@@ -21,6 +21,15 @@ soak: .venv/installed
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 
+test-frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/pytest -m frameworks tests/frameworks
+
+.venv-frameworks/installed: pyproject.toml constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' accelerate datasets lightning transformers
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) torch==2.13.0

@@ -1,0 +1,57 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reknit.supervisor.tracebacks import Trap, is_knock_on, shorten, summarise
+
+HEADER = "Traceback (most recent call last):\n"
+FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-packages/torch/x.py", line 9, in f\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "summary"),
+    [
+        (f"{HEADER}{FRAMES}ValueError: a\nb\n", "ValueError: a at train.py:4"),
+        (f"{HEADER}{FRAMES}KeyError: 1\n\nDuring handling...\n\n{HEADER}{FRAMES}OSError\n", "OSError at train.py:4"),
+        (f"{HEADER}{FRAMES}KeyError: 1\nException ignored in: x\n{HEADER}{FRAMES}OSError", "KeyError: 1 at train.py:4"),
+        (
+            f'  + Exception Group {HEADER}  |   File "g.py", line 2\n  | ExceptionGroup: e\n',
+            "ExceptionGroup: e at g.py:2",
+        ),
+        (HEADER, "an exception"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["", "[rank3]: "])
+def test_summaries(text, summary, prefix):
+    trap = Trap()
+    lines = "".join(prefix + line for line in text.splitlines(keepends=True))
+    assert trap.filter(f"earlier\n{lines}".encode(), 0.0) == b"earlier\n"
+    assert summarise(trap.traceback) == summary
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:5", True),
+        ("RuntimeError: [gloo/transport/tcp/pair.cc:538] Read error [127.0.0.1]:5: Connection reset by peer", True),
+        ("torch.distributed.DistNetworkError: Failed to recv, got 0 bytes. Connection was likely closed.", True),
+        ("torch.distributed.DistBackendError: NCCL error\nncclRemoteError: a remote process exited", True),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        ("torch.distributed.DistBackendError: NCCL error\nDuplicate GPU detected", False),
+    ],
+)
+def test_knock_on_errors(error, expected):
+    assert is_knock_on(HEADER + FRAMES + error) is expected
+
+
+@given(st.lists(st.sampled_from([HEADER.encode(), b"[rank0]: ", b"\n", b"x" * 200_000]) | st.binary()))
+def test_a_trap_loses_and_reorders_nothing(pieces):
+    trap = Trap()
+    passed = b"".join(trap.filter(piece, 0.0) for piece in pieces)
+    assert passed + trap.release() == b"".join(pieces)
+
+
+def test_a_long_detail_keeps_both_ends():
+    short = shorten("start" + "x" * 100_000 + "end")
+    assert (short[:5], short[-3:]) == ("start", "end")
+    assert len(short) < 7000
