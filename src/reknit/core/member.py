@@ -52,7 +52,7 @@ class Member:
 
     def must_report(self, place: Place) -> bool:
         """Whether the worker waits for an order here before it goes on."""
-        return not self.grouped or place is Place.END or (place is Place.BOUNDARY and self.paused)
+        return not self.grouped or place is Place.END or (self.paused and place is not Place.EVALUATION)
 
     def report(self, place: Place | None, step: int) -> Report:
         """`place` is where the worker waits, or None if it does not."""

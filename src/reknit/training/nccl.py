@@ -31,9 +31,7 @@ def create(store: Store, rank: int, size: int) -> Any:
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options.config.blocking = 0  # A blocking initialisation cannot be aborted.
-    options._timeout = timedelta(
-        days=30
-    )  # The coordinator keeps the deadlines, since only it can tell who is to blame.
+    options._timeout = timedelta(days=30)  # The coordinator keeps the deadlines.
     return nccl(store, rank, size, options)
 
 

@@ -1,0 +1,90 @@
+"""The promises of the round protocol, over thousands of seeded schedules. `simulation` checks agreement as it runs."""
+
+import random
+from collections import Counter
+
+import pytest
+from core.simulation import ROUNDS, STEPS, Simulation
+
+from reknit.core.events import Outcome
+from reknit.core.member import Move, ProtocolError
+
+PLANNED = ["grow", "drain", "signal"]
+EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "stop"]
+
+
+def schedules(count, kinds, most, **options):
+    for seed in range(count):
+        rng = random.Random(seed)
+        faults = rng.choices(kinds, k=rng.randint(1, most))
+        simulation = Simulation(seed, faults, workers=rng.randint(1, 4), **options)
+        try:
+            yield simulation, simulation.run()
+        except (AssertionError, ProtocolError) as error:
+            error.add_note(f"seed {seed}, faults {faults}")
+            raise
+
+
+def check_promises(simulation, verdict):
+    world = simulation.world
+    for worker in world.workers.values():
+        first = worker.ran_steps[0] if worker.ran_steps else 0
+        assert worker.ran_steps == list(range(first, first + len(worker.ran_steps))), "a survivor repeated a step"
+        assert not worker.ran_after_loop or len(worker.history) == len(ROUNDS)
+    if verdict.outcome is Outcome.FINISHED:
+        assert any(worker.ran_after_loop and worker.is_lead and worker.status == 0 for worker in world.workers.values())
+        assert world.checkpoint[0] == STEPS
+
+
+def test_every_schedule_ends_and_keeps_the_promises():
+    outcomes, moves, fired = Counter(), Counter(), Counter()
+    for simulation, verdict in schedules(2000, EVERYTHING, 5):
+        check_promises(simulation, verdict)
+        outcomes[verdict.outcome] += 1
+        moves += simulation.world.stats
+        fired += simulation.fired
+        if verdict.outcome is Outcome.FAILED:
+            assert "no checkpoint" in verdict.reason or "3 times" in verdict.reason
+    assert set(outcomes) == set(Outcome)
+    assert set(fired) == set(EVERYTHING)
+    assert {*Move, "finished alone", "caught up"} - {Move.WAIT} == set(moves)
+
+
+def test_a_job_that_keeps_one_holder_finishes():
+    for simulation, verdict in schedules(700, ["kill_but_spare_a_holder", "break", "grow"], 2):
+        check_promises(simulation, verdict)
+        assert verdict.outcome is Outcome.FINISHED, verdict
+
+
+def test_a_fault_costs_at_most_the_round_in_flight():
+    for simulation, _ in schedules(300, ["kill_but_spare_a_holder"], 1):
+        assert all(worker.attempts - worker.completions <= 1 for worker in simulation.world.workers.values())
+
+
+def test_joins_and_drains_cost_no_work():
+    for simulation, verdict in schedules(700, PLANNED, 4):
+        check_promises(simulation, verdict)
+        assert verdict.outcome is Outcome.FINISHED, verdict
+        assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
+
+
+def test_a_stop_saves_every_completed_round():
+    for simulation, verdict in schedules(300, ["stop"], 1):
+        longest = max((worker.history for worker in simulation.world.workers.values()), key=len, default=())
+        assert verdict.outcome in (Outcome.STOPPED, Outcome.FINISHED)
+        assert not longest or simulation.world.checkpoint[1] == longest
+
+
+def test_no_step_is_taken_below_the_minimum():
+    for seed in range(300):
+        simulation = Simulation(seed, ["kill_but_spare_a_holder", "signal"], workers=3, min_workers=3)
+        check_promises(simulation, simulation.run())
+        for (turn, nth), names in simulation.world.entered.items():
+            if any(name.startswith("step") for name, _ in names.values()):
+                assert len(simulation.world.entered[turn, 1]) == 3, (seed, turn, nth)
+
+
+def test_the_simulation_catches_the_protocol_without_its_commit():
+    with pytest.raises(ProtocolError, match="stands, but worker .* does not hold its sum"):
+        for _ in schedules(300, ["kill_but_spare_a_holder"], 1, commit=False):
+            pass
