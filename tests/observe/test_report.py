@@ -2,6 +2,7 @@ import itertools
 import math
 import time
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from reknit.observe.chart import pack, summarise
 from reknit.observe.history import History
 from reknit.observe.log import RunLog
 from reknit.observe.report import render_report, time_budget
+from reknit.observe.status import read_status
 
 
 class Page(HTMLParser):
@@ -47,6 +49,18 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path):
     assert all(link.startswith("#") for link in page.links)
     for expected in (f"raised {odd}", f"Traceback {odd}", "1<img>$\\x$节 · worker 1", "600 ms", "detect 100 ms"):
         assert expected in page.text
+
+
+def test_a_real_log_of_format_1_stays_readable():
+    """A killed lead, a killed supervisor, a resume from step 10 and an exception."""
+    run = Path(__file__).with_name("format-1")
+    assert len(list(RunLog(run))) == (run / "events.jsonl").read_text().count("\n")
+    status, _ = read_status(run)
+    assert (status.state, status.step, status.world_size, status.faults) == ("finished", 30, 3, 2)
+    history, steps, void = history_of(RunLog(run))
+    assert (list(steps.number), list(void.number)) == (list(range(1, 31)), list(range(11, 16)))
+    assert [incident.recovery.step for incident in history.incidents] == [4, 22]
+    assert "\nValueError: a bad sample" in Page(render_report(run)).text
 
 
 def test_time_is_accounted_for():

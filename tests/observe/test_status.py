@@ -73,6 +73,18 @@ def test_the_text_gives_the_cause_and_obeys_no_escape(tmp_path, capsys):
     assert "\x1b" not in shown
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_is_no_traceback(tmp_path, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "reknit", "status", Story().start().write(tmp_path)]
+    ended = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    )
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
 def test_an_empty_log_is_one_line(tmp_path, capsys):
     (tmp_path / "events.jsonl").touch()
     assert main(["status", str(tmp_path)]) == 2

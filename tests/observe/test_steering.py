@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from rendezvous.servers import free_port
 from supervisor.launching import until
 
 import reknit
@@ -82,8 +83,7 @@ def test_scale_drain_and_stop_lose_no_work(launch, ask):
 
 
 def test_any_node_steers_the_whole_job(launch, ask):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = f"{QUICK} --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1"
     nodes = [launch(f"{flags} --node-name {name}", TRAINEE) for name in "ab"]
     until(lambda: any(roster["world_size"] == 2 for roster in nodes[0].events("roster")))

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -88,6 +89,10 @@ def test_output_keeps_its_colours_but_cannot_move_the_cursor():
     assert "100%" in screen
     for gone in ("10%", "\x1b[5A", "title", "\x1bc"):
         assert gone not in screen
+
+
+def test_a_fault_stays_in_the_scrollback():
+    assert re.search(r"reknit: [0-9:]+ raised KeyError", shown())
 
 
 def test_no_color(monkeypatch):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -37,6 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
         status: int = importlib.import_module(f"reknit.cli.{command}").main(arguments[1:])
+        print(end="", flush=True)
+    except BrokenPipeError:  # As under `| head`. The interpreter would try to flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     except ReknitError as error:
         print(f"reknit: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

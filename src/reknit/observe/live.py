@@ -37,11 +37,8 @@ _OTHER_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x0
 _ACTIVITY_STYLES = {"training": "green", "running": "green", "finished": "green", "failed": "red", "ending": "red"}
 _WORKER_MARKS = {"active": ("●", "green"), "pending": ("○", "yellow"), "leaving": ("◐", "yellow")}
 _LEAD_MARK = "◆"
-_NEWS_STYLES = {
-    Kind.WORKER_LOST: "red",
-    Kind.NODE_LOST: "red",
-    Kind.WORKER_STUCK: "red",
-    Kind.SLOT_RETIRED: "red",
+_TROUBLE = (Kind.WORKER_LOST, Kind.NODE_LOST, Kind.WORKER_STUCK, Kind.SLOT_RETIRED, Kind.WARNING)
+_NEWS_STYLES = dict.fromkeys(_TROUBLE, "red") | {
     Kind.WARNING: "yellow",
     Kind.WAITING: "yellow",
     Kind.CHAOS: "magenta",
@@ -71,6 +68,10 @@ class LiveView:
     def event(self, event: Event) -> None:
         with self._lock:
             self._state.apply(event)
+        if event.kind in _TROUBLE:  # The panel forgets, and the scrollback does not.
+            self.output(
+                f"reknit: {text.clock(event.time)} {text.one_line(event.message)}".encode(errors="replace"), True
+            )
 
     def output(self, line: bytes, is_stderr: bool) -> None:
         """Show a line above the panel. Both streams share the terminal, so both look alike."""
@@ -169,7 +170,7 @@ def _workers(workers: list[RosterRow]) -> Text:
 
 def _news(event: Event) -> Text:
     return Text.assemble(
-        (time.strftime("%H:%M:%S ", time.localtime(event.time)), "dim"),
+        (f"{text.clock(event.time)} ", "dim"),
         (text.one_line(event.message), _NEWS_STYLES.get(event.kind, "")),
         no_wrap=True,
         overflow="ellipsis",

@@ -1,7 +1,6 @@
 """One self-contained HTML page about a run."""
 
 import shlex
-import time
 from collections import deque
 from importlib.resources import files
 from pathlib import Path
@@ -15,7 +14,7 @@ from reknit.core.events import PHASES, Event
 from reknit.observe import chart, text
 from reknit.observe.history import History, Steps
 from reknit.observe.log import RunLog
-from reknit.observe.state import JobState, is_news
+from reknit.observe.state import JobState
 from reknit.observe.status import status_of
 
 _LISTED_EVENTS = 2000
@@ -27,7 +26,7 @@ def render_report(run: Path) -> str:
     for event in log:
         job.apply(event)
         history.apply(event)
-        if is_news(event):
+        if event.message:
             news.append(event)
     status = status_of(run, job, log.writers.values())
     steps, void = history.finish()
@@ -35,7 +34,7 @@ def render_report(run: Path) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": text.duration, "counted": text.count, "rate": text.rate, "date": _date}
+    environment.filters |= {"duration": text.duration, "counted": text.count, "rate": text.rate, "date": text.date}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
         name=run.resolve().name,
@@ -70,7 +69,3 @@ def time_budget(history: History, steps: Steps, void: Steps) -> dict[str, float]
     }
     spent["other"] = max(history.now - sum(spent.values()), 0.0)
     return {purpose: float(seconds) for purpose, seconds in spent.items()}
-
-
-def _date(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

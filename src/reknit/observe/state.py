@@ -7,8 +7,17 @@ from reknit.observe import text
 
 _PACE_STEPS = 200
 
-# The mechanics of the protocol, and what other events already tell a person.
-_ROUTINE = {Kind.STEPS, Kind.ROSTER, Kind.REGROUPING, Kind.WORKER_STARTED, Kind.WORKER_EXITED}
+# Few events are shown at a time, and these would crowd out the ones that matter.
+_ROUTINE = {
+    Kind.JOB_STARTED,
+    Kind.JOB_ENDED,
+    Kind.WORKER_ADDED,
+    Kind.WORKER_LEAVING,
+    Kind.REGROUPING,
+    Kind.GROUPED,
+    Kind.CHECKPOINT,
+    Kind.ENDING,
+}
 
 _ACTIVITY = {
     Kind.WAITING: "waiting",
@@ -20,11 +29,6 @@ _ACTIVITY = {
     Kind.RELEASED: "finishing",
     Kind.ENDING: "ending",
 }
-
-
-def is_news(event: Event) -> bool:
-    """Whether a person who follows the job wants to read this event."""
-    return event.kind not in _ROUTINE and bool(event.message)
 
 
 class JobState:
@@ -47,7 +51,7 @@ class JobState:
 
     def apply(self, event: Event) -> list[StepRow]:
         """Returns the steps that the event adds: several workers may report the same one."""
-        if is_news(event):
+        if event.message and event.kind not in _ROUTINE and (self._is_hurt or event.kind is not Kind.RECOVERED):
             self.news.append(event)
         if event.kind in _ACTIVITY and self.activity != "ending":
             self.activity, self._activity_since = _ACTIVITY[event.kind], event.time

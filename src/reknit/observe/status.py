@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reknit.core.events import Event, RosterRow
+from reknit.core.events import RosterRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe import text
@@ -125,18 +125,14 @@ def describe(status: Status, job: JobState) -> str:
     sections = [
         [f"{name:<12}{text.one_line(value)}" for name, value in facts.items() if value],
         _table(status.workers) if status.state == "running" else [],
-        [_news(event) for event in job.news],
+        [f"{text.date(event.time)}  {text.one_line(event.message)}" for event in job.news],
         text.printable(status.detail or "").splitlines(),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def _when(moment: float) -> str:
-    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(moment))} ({text.duration(time.time() - moment)} ago)"
-
-
-def _news(event: Event) -> str:
-    return f"{time.strftime('%H:%M:%S', time.localtime(event.time))}  {text.one_line(event.message)}"
+    return f"{text.date(moment)} ({text.duration(time.time() - moment)} ago)"
 
 
 def _table(workers: list[RosterRow]) -> list[str]:
