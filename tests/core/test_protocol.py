@@ -85,6 +85,6 @@ def test_no_step_is_taken_below_the_minimum():
 
 
 def test_the_simulation_catches_the_protocol_without_its_commit():
-    with pytest.raises(ProtocolError, match="stands, but worker .* does not hold its sum"):
+    with pytest.raises(ProtocolError, match=r"stands, but worker .* does not hold its sum"):
         for _ in schedules(300, ["kill_but_spare_a_holder"], 1, commit=False):
             pass

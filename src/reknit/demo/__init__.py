@@ -1,0 +1,1 @@
+"""`reknit demo`: one training script, run undisturbed and then through real faults."""

@@ -1,0 +1,140 @@
+"""The demo's programme: what happens to the second run, and what the audience is told."""
+
+import os
+import re
+import signal
+import textwrap
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from reknit.demo.run import HEARTBEAT_TIMEOUT_S, Run
+from reknit.errors import UsageError
+
+_SHORTEST_TEXT = 100
+_LONGEST_TEXT = 5_000_000
+"""The demo reads less than this in all, so more would only slow its start."""
+
+
+class _Fault(NamedTuple):
+    due: float
+    """As a share of the steps."""
+    members: int
+    """How many must be present, so that the job has recovered from the fault before."""
+    inject: Callable[[Run], str]
+
+
+def _signal(run: Run, number: signal.Signals, *, lead: bool) -> str:
+    worker = next(worker for worker in run.members if worker["is_lead"] == lead)
+    os.kill(worker["pid"], number)
+    run.members.remove(worker)
+    return f"{number.name} to {'the lead, ' if lead else ''}worker {worker['id']} (pid {worker['pid']})"
+
+
+def _grow(run: Run) -> str:
+    run.command("scale", "4")
+    return "reknit scale 4"
+
+
+_FAULTS = [
+    _Fault(0.10, 3, lambda run: _signal(run, signal.SIGKILL, lead=False)),
+    _Fault(0.25, 3, lambda run: _signal(run, signal.SIGSTOP, lead=False)),
+    _Fault(0.40, 3, _grow),
+    _Fault(0.60, 4, lambda run: _signal(run, signal.SIGKILL, lead=True)),
+]
+
+
+def show(data: Path | None, steps: int, folder: Path) -> int:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    text, text_file = _read_text(data), folder / "text.txt"
+    try:
+        folder.mkdir(parents=True)
+        text_file.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot make the new folder {folder}: {error.strerror}") from None
+    console.print(f"Training a character-level transformer on {len(text):,} characters for {steps} steps, twice.")
+
+    console.print("\n1. Undisturbed, on 2 workers", style="bold")
+    with closing(Run(folder / "undisturbed", 2, text_file, steps)) as run:
+        _watch(console, run, steps, [])
+        calm = run.result()
+
+    console.print(
+        f"\n2. Through faults, starting on 3 workers (a freeze shows after {HEARTBEAT_TIMEOUT_S:g} s)", style="bold"
+    )
+    with closing(Run(folder / "disturbed", 3, text_file, steps)) as run:
+        _watch(console, run, steps, list(_FAULTS))
+        stormy = run.result()
+        report = folder / "report.html"
+        has_report = run.command("report", "-o", str(report)).wait() == 0
+
+    console.print("\nA sample from the model that went through the faults:", style="bold")
+    console.print(textwrap.indent(textwrap.fill(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", stormy["sample"]), 76), "  "))
+    console.print("\nSHA-256 of the final weights:", style="bold")
+    console.print(f"  undisturbed  {calm['hash']}\n  with faults  {stormy['hash']}")
+    if is_same := calm["hash"] == stormy["hash"]:
+        console.print("The weights are identical, bit for bit.", style="bold green")
+    else:
+        console.print("The weights differ. This is a bug in reknit.", style="bold red")
+    if has_report:
+        console.print(f"\nThe report on the second run is {report}")
+    return 0 if is_same else 1
+
+
+def _read_text(data: Path | None) -> str:
+    if data is None:
+        from pydoc_data.topics import topics
+
+        return re.sub(r"[-=*~+]{4,}|\s+", " ", " ".join(topics.values())).replace("  ", " ")
+    try:
+        with data.open(encoding="utf-8-sig") as file:
+            text = file.read(_LONGEST_TEXT)
+    except OSError as error:
+        raise UsageError(f"cannot read {data}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{data} is not UTF-8 text") from None
+    if len(text) < _SHORTEST_TEXT:
+        raise UsageError(f"{data} has {len(text)} characters, and the demo needs at least {_SHORTEST_TEXT}")
+    return text
+
+
+def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None:
+    columns = TextColumn("  step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
+    quarters_told, is_settled = 0, True
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as progress:
+        bar = progress.add_task("starting", total=steps)
+        is_running = True
+        while is_running:
+            time.sleep(0.05)
+            is_running = run.is_running
+            for event in run.new_events():
+                if event["kind"] in ("worker_joined", "recovered"):
+                    is_settled = event["kind"] == "recovered"
+                if line := _describe(event):
+                    console.print(f"      {line}")
+            state = f"loss {run.loss:.3f}, {len(run.members)} workers" if run.step else "starting"
+            progress.update(bar, completed=run.step, description=state)
+            if not console.is_terminal and 4 * run.step // steps > quarters_told:
+                quarters_told = 4 * run.step // steps
+                console.print(f"  step {run.step}/{steps}: {state}")
+            is_ready = faults and is_settled and len(run.members) == faults[0].members
+            if is_ready and is_running and faults[0].due * steps <= run.step < 0.9 * steps:
+                console.print(f"  step {run.step}: {faults.pop(0).inject(run)}", style="yellow")
+    if faults:
+        console.print(f"  The run ended before {len(faults)} of the faults were due: try more --steps.")
+
+
+def _describe(event: dict[str, Any]) -> str | None:
+    match event["kind"]:
+        case "worker_lost":
+            return f"worker {event['worker']} is lost in step {event['step']} ({event['cause']})"
+        case "worker_joined":
+            return f"worker {event['worker']} has copied the state from a peer, after step {event['step']}"
+        case "recovered":
+            return f"cost: {event['seconds'] * 1000:,.0f} ms until step {event['step']} was committed"
+    return None
