@@ -88,6 +88,7 @@ def test_a_stuck_worker_has_its_stack_shown_and_is_replaced(launch):
     job.marks("ready2")
     lost = job.events("worker_lost")[0]
     assert (lost["worker"], lost["cause"]) == (1, "stuck")
+    assert lost["seconds"] >= 0.5
     assert "in wait_for_ever" in lost["detail"]
     until(lambda: "in wait_for_ever" in job.stderr)
 

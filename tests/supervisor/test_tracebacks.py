@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.supervisor.tracebacks import Trap, is_knock_on, shorten, summarise
+from reknit.supervisor import forkserver
+from reknit.supervisor.tracebacks import Trap, is_knock_on, shorten, summarise, without_launcher
 
 HEADER = "Traceback (most recent call last):\n"
 FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-packages/torch/x.py", line 9, in f\n'
@@ -55,3 +56,8 @@ def test_a_long_detail_keeps_both_ends():
     short = shorten("start" + "x" * 100_000 + "end")
     assert (short[:5], short[-3:]) == ("start", "end")
     assert len(short) < 7000
+
+
+def test_a_stack_dump_ends_at_the_script():
+    own = 'Stack (most recent call first):\n  File "train.py", line 10 in <module>'
+    assert without_launcher(f'{own}\n  File "{forkserver.__file__}", line 51 in run\n  File "<string>"') == own

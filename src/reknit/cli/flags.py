@@ -80,9 +80,9 @@ def options(text: str) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
-def signals(text: str) -> frozenset[signal.Signals]:
+def signals(text: str) -> tuple[signal.Signals, ...]:
     names = [item.strip() for item in text.split(",")]
     for item in names:
         if item not in signal.Signals.__members__ or item in _RESERVED_SIGNALS:
             raise ArgumentTypeError(f"{item!r} is not a signal that can stop the job, such as SIGTERM")
-    return frozenset(signal.Signals[item] for item in names)
+    return tuple(signal.Signals[item] for item in names)

@@ -203,6 +203,7 @@ def _launch(options: argparse.Namespace) -> Launch:
     store = _store(options, conf)
     one_machine = store.backend == "memory"
     takes_master = one_machine and not options.standalone and options.rdzv_backend == "static"
+    master_addr = (takes_master and options.master_addr) or (one_machine and options.local_addr) or ""
     duplicates = {Std.OUT: options.duplicate_stdout_filters, Std.ERR: options.duplicate_stderr_filters}
     return Launch(
         program=program,
@@ -218,7 +219,7 @@ def _launch(options: argparse.Namespace) -> Launch:
         stop_signals=options.signals_to_handle,
         role=options.role,
         virtual_local_rank=options.virtual_local_rank,
-        master_addr=options.master_addr.strip("[]") if takes_master and options.master_addr else None,
+        master_addr=master_addr.strip("[]") or None,
         master_port=(takes_master and options.master_port) or 0,
         logs=Logs(
             folder=Path(options.log_dir) if options.log_dir else None,
@@ -301,7 +302,7 @@ def _store(options: argparse.Namespace, conf: dict[str, str]) -> StoreSpec:
     if backend == "static" and options.node_rank >= most:
         raise UsageError(f"--node-rank {options.node_rank} lies outside --nnodes {most}")
     if options.standalone or most == 1:
-        # With no store, its options have nothing to act on.
+        StoreSpec(backend=backend, endpoint="localhost", conf=conf)  # There is no store, but a mistake is still one.
         return StoreSpec(run_id=options.rdzv_id, local_addr=options.local_addr)
     endpoint = options.rdzv_endpoint
     if backend == "static" and not endpoint:

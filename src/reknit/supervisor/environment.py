@@ -49,6 +49,7 @@ def worker_environment(launch: Launch, record: Record, worker: int, control: Pat
         "TORCHELASTIC_MAX_RESTARTS": record.settings.max_restarts or 0,
         "TORCHELASTIC_RUN_ID": record.job if run_id == "none" and launch.one_machine else run_id,
         "TORCHELASTIC_ERROR_FILE": error_file,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in launch.stop_signals),
         # The supervisor hosts no store for its workers, so rank 0 must.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }

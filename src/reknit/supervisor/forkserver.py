@@ -14,7 +14,7 @@ from types import ModuleType
 from reknit.supervisor.program import Program
 
 # The first optimizer that a script builds imports `torch._dynamo`, which takes as long as torch itself.
-_ALWAYS = ("torch", "torch._dynamo")
+_ALWAYS = ("torch", "torch._dynamo", "reknit.training.job")
 _LAUNCHER_FILES = (__file__, "<frozen runpy>")
 
 

@@ -145,8 +145,8 @@ class _Guard:
             os.close(outcome)
             try:
                 self._become_worker(guard, variables, stdout, stderr)
-            except (OSError, ValueError) as error:
-                os.write(report, str(getattr(error, "strerror", error)).encode())
+            except BaseException as error:  # Whatever it is, this process must not go on as a second guard.
+                os.write(report, str(getattr(error, "strerror", None) or repr(error)).encode())
                 os._exit(127)
             os.close(report)
             raise _Forked

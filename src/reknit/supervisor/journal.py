@@ -46,6 +46,7 @@ class Journal:
     def __init__(self, run_dir: Path, node: str | None, sinks: Sequence[Callable[[Event], None]]) -> None:
         """`node` is this machine's name where several may share the folder."""
         self._run_dir, self._node, self._sinks = run_dir, node, sinks
+        self._job: str | None = None
         self._lock: FolderLock | None = None
         self._file: BinaryIO | None = None
         self._unwritten = bytearray()
@@ -54,11 +55,18 @@ class Journal:
         self._roster: tuple[list[RosterRow], int] = ([], 0)
         self._unnoticed_s: float | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
     def open(self, job: str) -> None:
-        """Take the run folder for `job`, if that has not been done."""
+        """Hold the run folder for `job`. A node that has yet to launch may move on to another job."""
+        if job != self._job:
+            if self._lock:
+                self._lock.close()
+            self._lock, self._job = lock_folder(self._run_dir, job), job
         if self._file:
             return
-        self._lock = lock_folder(self._run_dir, job)
         try:
             self._file = self._open_log()
             if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
@@ -86,7 +94,8 @@ class Journal:
         elif event.kind is Kind.RECOVERED:
             detect_s, self._unnoticed_s = self._unnoticed_s or 0.0, None
             phases = {"detect": detect_s, **(event.phases or {})}
-            event = replace(event, phases=phases, seconds=sum(phases.values()))
+            delay = f" (the fault had gone unnoticed for {detect_s:.1f} s)" if detect_s >= 0.1 else ""
+            event = replace(event, message=event.message + delay, phases=phases, seconds=sum(phases.values()))
         self.log(replace(event, worker=worker))
 
     def note_roster(self, record: Record) -> None:

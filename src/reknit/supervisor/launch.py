@@ -12,7 +12,7 @@ from reknit.supervisor.chaos import RandomFaults, Replay
 from reknit.supervisor.devices import MOST_WORKERS, Fleet
 from reknit.supervisor.program import Program
 
-STOP_SIGNALS = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Std(IntFlag):
@@ -49,7 +49,7 @@ class Launch:
     """With a fork server, what it imports beside torch. None: workers are fresh interpreters."""
     timeout_s: float | None = None
     shutdown_timeout_s: float = 30.0
-    stop_signals: frozenset[signal.Signals] = STOP_SIGNALS
+    stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
     role: str = "default"
     virtual_local_rank: bool = False
     master_addr: str | None = None

@@ -43,7 +43,8 @@ _LAST_WORD_S = 5.0
 """How long a node with no worker left waits for the coordinator to answer its request to stop."""
 _LAST_OUTPUT_S = 2.0
 """How long a job that was cut short waits for a reader of its output."""
-_LONGEST_SOCKET_FOLDER = 80
+_IMPORTS_S = 600.0
+_LONGEST_TMPDIR = 64
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def run(
     """Supervise this machine's part of a job to its end. With `pronounce`, the last lines say how it ended."""
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
-        caught = launch.stop_signals | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP}
+        caught = {*launch.stop_signals, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP}
         signals = stack.enter_context(closing(Signals(caught)))
         narrator = Narrator(launch, console, make_view)
         stack.callback(narrator.close_view)
@@ -79,7 +80,7 @@ def run(
         # A pager may take its time over a job that ran its course, until a signal says otherwise.
         is_patient = ending.stopped_by is None and not ending.timed_out
         while is_patient and not console.flush(_TICK_S):
-            is_patient = launch.stop_signals.isdisjoint(signals.take())
+            is_patient = not any(number in launch.stop_signals for number in signals.take())
         console.flush(_LAST_OUTPUT_S)
         return ending
 
@@ -161,7 +162,7 @@ class _Supervisor:
                 self._wait(0.0 if changed else _TICK_S)
         except UsageError as error:
             self._verdict = Verdict(Outcome.FAILED, EXIT_USAGE, _text(str(error)))
-        survivors = self._crew.unreaped | self._guard.close()
+        survivors = self._guard.close()
         self._guard_output.drain(self._clock.now)
         verdict = self._final_verdict(survivors)
         self._log_end(verdict)
@@ -220,8 +221,8 @@ class _Supervisor:
             self._crew.abandon()
             if not self._view.leaving:
                 self._give_up(f"the guard process of node {self._view.name} has died, and the workers with it")
-        elif not self._guard.ready and now > launch.settings.join_timeout_s + _LAST_WORD_S and launch.preload:
-            self._give_up("the fork server's imports have outlasted --join-timeout")
+        elif not self._guard.ready and now > _IMPORTS_S:
+            self._give_up(f"the fork server has not finished its imports in {_IMPORTS_S:g} s")
 
     def _stop_job(self, verdict: Verdict) -> None:
         """Ask for the end of the whole job, and see to it that this node's part ends whatever the answer."""
@@ -257,9 +258,8 @@ class _Supervisor:
             self._stopped_by = number
         timeout_s, heals = self._launch.shutdown_timeout_s, self._crew.heals
         plan = "stopping after this step" if heals else "stopping the workers"
-        self._log_signal(
-            number, f"{plan} (within {timeout_s:g} s{'; Ctrl-C again forces' * (number is signal.SIGINT)})"
-        )
+        hint = "; Ctrl-C again forces" if number is signal.SIGINT else ""
+        self._log_signal(number, f"{plan} (within {timeout_s:g} s{hint})")
         for worker in self._crew.running:
             # A worker that heals finishes its step, for which it needs its DataLoader's processes.
             worker.ask_to_end(number, timeout_s, group=not heals)
@@ -314,8 +314,9 @@ class _Supervisor:
         self._journal.log(Event(kind=Kind.SIGNAL, message=f"{number.name}: {response}", node=self._view.name))
 
     def _log_end(self, verdict: Verdict) -> None:
-        with suppress(UsageError):  # The folder is another job's, whose log must not tell of this one.
-            self._journal.open(self._view.id)
+        if not self._journal.is_open:
+            with suppress(UsageError):  # The folder is another job's, whose log must not tell of this one.
+                self._journal.open(self._view.id)
         self._journal.log(
             Event(
                 kind=Kind.JOB_ENDED,
@@ -331,7 +332,7 @@ class _Supervisor:
 def _make_private_folder() -> Path:
     """For sockets, whose paths have a limit of about 100 bytes that a scheduler's TMPDIR can pass."""
     default = tempfile.gettempdir()
-    is_usable = default.isascii() and len(default) < _LONGEST_SOCKET_FOLDER - 16
+    is_usable = default.isascii() and len(default) < _LONGEST_TMPDIR
     try:
         return Path(tempfile.mkdtemp(prefix="reknit-", dir=default if is_usable else "/tmp"))
     except OSError as error:

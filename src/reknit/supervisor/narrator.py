@@ -10,7 +10,18 @@ from reknit.observe.progress import ProgressLines
 from reknit.supervisor.console import Console
 from reknit.supervisor.launch import Launch
 
-_NEVER_TOLD = {Kind.ROSTER, Kind.WORKER_STARTED, Kind.WORKER_EXITED, Kind.WORKER_ADDED, Kind.ENDING, Kind.JOB_ENDED}
+# Routine, or soon followed by a line that says more.
+_NEVER_TOLD = {
+    Kind.ROSTER,
+    Kind.WORKER_STARTED,
+    Kind.WORKER_EXITED,
+    Kind.WORKER_ADDED,
+    Kind.WORKER_LEAVING,
+    Kind.GROUPED,
+    Kind.RELEASED,
+    Kind.ENDING,
+    Kind.JOB_ENDED,
+}
 
 
 class View(Protocol):

@@ -4,6 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from reknit.supervisor import forkserver
+
 HOLD_S = 3.0
 """How long a worker may outlive a traceback before that is taken for a logged one, and shown."""
 
@@ -13,7 +15,7 @@ _MOST_HELD_BYTES = 256 << 10
 _MOST_DETAIL = 6000
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _GROUP_PREFIX = re.compile(r"^  [+|] (?:Exception Group )?", re.MULTILINE)
-_LAST = re.compile(r"^Traceback \(most recent call last\):\n((?:[ \n].*\n?)*)", re.MULTILINE)
+_LAST = re.compile(r"^Traceback \(most recent call last\):\n?((?:[ \n].*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _TRANSPORT = re.compile(r"gloo|nccl|Dist(Network|Store|Backend)Error", re.IGNORECASE)
 _PEER_GONE = re.compile(
@@ -83,6 +85,11 @@ def is_knock_on(traceback: str) -> bool:
     """Whether this is what `torch.distributed` raises when a peer dies."""
     error = _last_error(traceback)[1][:1000]
     return bool(_TRANSPORT.search(error) and _PEER_GONE.search(error))
+
+
+def without_launcher(stack: str) -> str:
+    """A stack dump lists the newest call first, so a fork server's frames are its tail."""
+    return stack.partition(f'\n  File "{forkserver.__file__}"')[0]
 
 
 def shorten(detail: str) -> str:

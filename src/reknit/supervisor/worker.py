@@ -43,6 +43,7 @@ class Worker:
         self._script_pid: int | None = None
         """The process that called `reknit.init`, which is not ours if a shell script stands between."""
         self._beats = False
+        self._moved_at = clock.now
         self._was_asked = False
         self._kill_at: float | None = None
         self._killed_at: float | None = None
@@ -124,7 +125,9 @@ class Worker:
 
     def read_position(self) -> None:
         if self._gauge and self.view.exit is None:
-            self.view.position = self._gauge.position
+            before, self.view.position = self.view.position, self._gauge.position
+            if self.view.position.moves != before.moves:
+                self._moved_at = self._clock.now
 
     def kill_if_frozen(self, timeout_s: float) -> None:
         if self.view.exit or self.view.pid is None or self._killed_at is not None:
@@ -149,8 +152,8 @@ class Worker:
         is_written = bool(before) and before == self._stack
         if self._beats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
             return None
-        self.traceback = self._stack or None
-        self._declare(Cause.STUCK, _KILLED, "was stuck")
+        self.traceback = tracebacks.without_launcher(self._stack) or None
+        self._declare(Cause.STUCK, _KILLED, "was stuck", unnoticed_s=self._clock.now - self._moved_at)
         self.kill()
         return self.view.exit.detail if self.view.exit else None
 
