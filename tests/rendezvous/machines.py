@@ -139,7 +139,11 @@ class Job:
         return [event.node for event in witness.events(Kind.NODE_LOST)]
 
     def wait_until(self, condition, what):
-        return wait_until(condition, lambda: f"{what}\n{self.transcript()}")
+        def is_decided():
+            return all(node.process.poll() is not None for node in self.nodes) or condition()
+
+        wait_until(is_decided, lambda: f"{what}\n{self.transcript()}")
+        assert condition(), f"every node has exited before {what}\n{self.transcript()}"
 
     def transcript(self):
         outputs = (re.sub(r"(?m)(^.*step \d+ \d+ \d+ \w{16}\n)+", r"...\1", node.output) for node in self.nodes)

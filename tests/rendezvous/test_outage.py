@@ -6,7 +6,7 @@ import pytest
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Action, Entries, Order, Place, Position, Report
 from reknit.core.record import Exit, Node, NodeView, Part, Record, Seat, Settings, Verdict, WorkerView
-from reknit.rendezvous.news import News
+from reknit.rendezvous.news import News, Trouble
 from reknit.rendezvous.outage import Outage
 
 SETTINGS = Settings(max_nodes=2, heartbeat_timeout_s=2, step_timeout_s=30, join_timeout_s=100)
@@ -24,6 +24,7 @@ class Scene:
         )
         self.view = NodeView(id="b", name="b", address="127.0.0.1", workers={1: WorkerView(), 2: WorkerView()})
         self.outage = Outage("the store", SETTINGS, 0)
+        self.trouble = Trouble("refused")
         self.now = 0
         self.events = []
 
@@ -33,7 +34,7 @@ class Scene:
             self.now += 1
             if training:
                 self.view.workers[1].position = Position(moves=self.now)
-            self.news = self.outage.step(News(self.record), "refused", self.view, self.now, hopeless=False)
+            self.news = self.outage.step(News(self.record), self.trouble, self.view, self.now)
             self.events += self.news.events
         assert msgspec.json.encode(self.record) == stored
         return self.news.record.order if self.news.record else None
@@ -59,6 +60,14 @@ def test_a_healthy_group_trains_on_with_one_warning():
     scene = Scene()
     assert scene.wait(1000, training=True) == TRAINING
     assert [event.kind for event in scene.events] == [Kind.WARNING]
+    assert not scene.outage.is_final
+
+
+def test_a_group_pauses_before_nodes_outside_it_can_take_it_for_dead():
+    scene = Scene()
+    scene.trouble = Trouble("refused", contested=True)
+    assert not scene.wait(1, training=True).pause
+    assert scene.wait(1, training=True).pause
     assert not scene.outage.is_final
 
 

@@ -56,6 +56,11 @@ class Chair:
         self._sightings: dict[str, _Sighting] = {}
         self._pulse_due = float("-inf")
 
+    @property
+    def nodes(self) -> set[str]:
+        """With any that were admitted by a write whose answer was lost."""
+        return set(self._coordinator.record.nodes)
+
     def step(self, own: NodeView, now: float) -> State | None:
         """Return what is in the store now, or None if another node wrote first."""
         self._read_views(now)

@@ -8,6 +8,17 @@ from reknit.core.record import Record, Verdict
 
 
 @dataclass(frozen=True)
+class Trouble:
+    """The job's record is out of reach."""
+
+    reason: str
+    contested: bool = False
+    """The job has a node outside the group, which could be resuming from a checkpoint without this one."""
+    hopeless: bool = False
+    """Another job holds the id now, so the record will never come back."""
+
+
+@dataclass(frozen=True)
 class News:
     record: Record | None = None
     """Not to be changed. It is the same object for as long as the record is the same."""

@@ -3,6 +3,9 @@
 A group that is healthy needs no store, and trains on. Nothing new can be decided, though: another part of the job
 may have the store, and two parts must never both regroup. So a node whose workers need a decision waits for half the
 join timeout, and then retreats: one of its workers saves the state, and all leave.
+
+A group does not train on if the job has nodes outside it. If those have the store, they will take the group for dead
+and resume from a checkpoint, so it pauses first.
 """
 
 import msgspec
@@ -12,10 +15,10 @@ from reknit.core.board import Board
 from reknit.core.events import Event, Kind, Outcome
 from reknit.core.messages import Action, Entries, Order, Place
 from reknit.core.record import EXIT_REQUEUE, NodeView, Part, Record, Settings, Verdict, WorkerView
-from reknit.rendezvous.news import News
+from reknit.rendezvous.news import News, Trouble
 
 _QUIET_S = 3.0
-"""An etcd election, or the start of a TCPStore, is not worth a warning."""
+"""The start of a TCPStore is not worth a message."""
 
 
 class Outage:
@@ -36,25 +39,29 @@ class Outage:
         """This node has acted on its own, and must not go back to the store."""
         return self._retreat is not None
 
-    def step(self, last: News, trouble: str, view: NodeView, now: float, *, hopeless: bool) -> News:
-        """Return what to act on, given the last that the store said."""
+    def step(self, last: News, trouble: Trouble | None, view: NodeView, now: float) -> News:
+        """Return what to act on, given the last that the store said. `trouble` may be None once this is final."""
         if self._retreat is not None:
             return self._retreat.step(view, now)
+        assert trouble is not None
         record = last.record
         if record is None or (record.attempt == 0 and not record.launched):
-            return self._before_the_job(trouble, view, now)
+            return self._before_the_job(trouble.reason, view, now)
 
         events = []
-        if not self.announced and (hopeless or now - self._began > min(_QUIET_S, self._settings.heartbeat_timeout_s)):
+        stopping = trouble.hopeless or view.leaving or view.stop is not None
+        lasting = now - self._began > self._settings.heartbeat_timeout_s / 2
+        pausing = stopping or (lasting and trouble.contested)
+        if not self.announced and (lasting or trouble.hopeless):
             self.announced = True
-            message = f"lost {self._store}: {trouble}. Workers carry on, but cannot regroup without it"
+            outlook = "Training pauses" if pausing else "Workers carry on, but cannot regroup without it"
+            message = f"lost {self._store}: {trouble.reason}. {outlook}"
             events.append(Event(kind=Kind.WARNING, message=message))
-        stopping = hopeless or view.leaving or view.stop is not None
         if self._is_time_to_retreat(record, view, now, hurry=stopping):
-            self._retreat = _Retreat(record, f"lost {self._store} ({trouble})", now)
+            self._retreat = _Retreat(record, f"lost {self._store} ({trouble.reason})", now)
             news = self._retreat.step(view, now)
             return News(news.record, news.entries, news.verdict, events + news.events)
-        if stopping and record.order.action is Action.TRAIN:
+        if pausing and record.order.action is Action.TRAIN:
             record = self._paused = self._paused or replace(record, order=replace(record.order, pause=True))
         return News(record, last.entries, None, events)
 

@@ -15,7 +15,7 @@ from reknit.core.messages import Entries, Position
 from reknit.core.record import EXIT_FAILED, EXIT_USAGE, NodeView, Record, Settings, Verdict
 from reknit.rendezvous.chair import Chair, State, beat_interval_s
 from reknit.rendezvous.ledger import Head, Ledger, notice_in
-from reknit.rendezvous.news import News
+from reknit.rendezvous.news import News, Trouble
 from reknit.rendezvous.seal import TooLarge, Unreadable
 from reknit.rendezvous.store import StoreError
 
@@ -49,10 +49,8 @@ class Participant:
         """`mint` returns hexadecimal text that no node has used before."""
         self.verdict: Verdict | None = None
         """This node must end."""
-        self.trouble: str | None = None
-        """Why the last step did not reach the job's record."""
-        self.replaced = False
-        """Another job holds the id now, so this one's record will never come back."""
+        self.trouble: Trouble | None = None
+        """Set while the last step did not reach the job's record."""
         self.launched = False
         """This node has seen its job start workers. Until then it would as soon join another under the same id."""
 
@@ -64,6 +62,7 @@ class Participant:
         self._chair: Chair | None = None
         self._admitted = False
         self._over = False
+        self._replaced = False
 
         self._seen: bytes | None = None
         self._has_looked = False
@@ -93,20 +92,20 @@ class Participant:
 
     def step(self, view: NodeView, now: float) -> None:
         """Make one pass over the store. `view` becomes this object's to keep."""
-        if self.replaced:
+        if self._replaced:
             return
         if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
             # Silence proves nothing about the others while this node could not listen.
             self._chair = None
             self._still_since = now
         self._stepped_at = now
-        self.trouble = None
         try:
             self._step(view, now)
-        except StoreError as error:
-            self.trouble = str(error)
-        except Unreadable as error:
-            self.trouble = f"the job there {error}"
+            self.trouble = None
+        except (StoreError, Unreadable) as error:
+            reason = str(error) if isinstance(error, StoreError) else f"the job there {error}"
+            contested = (self.trouble is not None and self.trouble.contested) or self._has_outsiders()
+            self.trouble = Trouble(reason, contested, self._replaced)
         except TooLarge as error:
             self._chair = None
             self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
@@ -125,6 +124,13 @@ class Participant:
         job = self._state.head.job
         views = self._ledger.read_views(job)
         return all(node == own or self._ledger.open_view(job, node, stored).gone for node, stored in views.items())
+
+    def _has_outsiders(self) -> bool:
+        if self._state is None:
+            return False
+        record = self._state.record
+        inside = {record.seats[worker].node for worker in record.order.group if worker in record.seats}
+        return bool((record.nodes.keys() | (self._chair.nodes if self._chair else ())) - inside)
 
     def _step(self, view: NodeView, now: float) -> None:
         if not self._over:
@@ -214,7 +220,7 @@ class Participant:
         elif head is None:
             raise StoreError("it has lost this job's record")
         else:
-            self.replaced = True
+            self._replaced = True
             raise StoreError("another job has taken over this id")
 
     def _load(self, stored: bytes, head: Head) -> State | None:

@@ -13,7 +13,7 @@ from reknit.errors import ReknitError, UsageError
 from reknit.rendezvous import addresses
 from reknit.rendezvous.endpoints import StoreSpec
 from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.news import News
+from reknit.rendezvous.news import News, Trouble
 from reknit.rendezvous.outage import Outage
 from reknit.rendezvous.participant import Participant, gist, snapshot
 from reknit.rendezvous.probe import Prober
@@ -31,8 +31,7 @@ class _Standing:
     """What the thread last found."""
 
     news: News
-    trouble: str | None = None
-    replaced: bool = False
+    trouble: Trouble | None = None
     needed_as_host: bool = False
 
 
@@ -115,7 +114,7 @@ class RemoteSession:
         out = news.verdict is not None or (standing.needed_as_host and view.leaving)
         if retreating or (standing.trouble is not None and not out):
             outage = self._outage = outage or Outage(self._name, self._participant.settings, now)
-            news = outage.step(news, standing.trouble or "", view, now, hopeless=standing.replaced)
+            news = outage.step(news, standing.trouble, view, now)
             self._stopped |= outage.is_final
             return news
 
@@ -178,7 +177,7 @@ class RemoteSession:
             try:
                 self._find_address()
             except OSError as error:
-                self._post(_Standing(News(), str(error)))
+                self._post(_Standing(News(), Trouble(str(error))))
                 time.sleep(_RETRY_S)
         if not offered.probe_port:
             return not offered.gone
@@ -189,7 +188,7 @@ class RemoteSession:
             self._store.may_host &= not participant.launched
             hosting = self._store.hosting
         needed = hosting and participant.goes_on(now)
-        self._post(_Standing(participant.take_news(), participant.trouble, participant.replaced, needed))
+        self._post(_Standing(participant.take_news(), participant.trouble, needed))
         if not offered.gone:
             return True
         if participant.trouble is not None:
