@@ -12,6 +12,7 @@ from reknit.errors import CheckpointError, ReknitError, ReplicaError, Stopped, U
 
 if TYPE_CHECKING:
     from reknit.core.scaling import LinearScaling, SqrtScaling
+    from reknit.supervisor.supervise import JobFailed, JobReport, JobTimedOut, supervise
     from reknit.training.checkpoints import load_checkpoint
     from reknit.training.job import Job, init
     from reknit.training.step import Step
@@ -24,6 +25,9 @@ __all__ = [
     "CheckpointError",
     "Coordinates",
     "Job",
+    "JobFailed",
+    "JobReport",
+    "JobTimedOut",
     "LinearScaling",
     "ReknitError",
     "ReplicaError",
@@ -36,10 +40,14 @@ __all__ = [
     "coordinates",
     "init",
     "load_checkpoint",
+    "supervise",
 ]
 
 _HOMES = {
     "Job": "training.job",
+    "JobFailed": "supervisor.supervise",
+    "JobReport": "supervisor.supervise",
+    "JobTimedOut": "supervisor.supervise",
     "LinearScaling": "core.scaling",
     "Shards": "training.streams",
     "SqrtScaling": "core.scaling",
@@ -47,6 +55,7 @@ _HOMES = {
     "TokenWindows": "training.token_windows",
     "init": "training.job",
     "load_checkpoint": "training.checkpoints",
+    "supervise": "supervisor.supervise",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a real one.

@@ -64,9 +64,7 @@ def show(data: Path | None, steps: int, folder: Path) -> int:
         _watch(console, run, steps, [])
         calm = run.result()
 
-    console.print(
-        f"\n2. Through faults, starting on 3 workers (a freeze shows after {HEARTBEAT_TIMEOUT_S:g} s)", style="bold"
-    )
+    console.print(f"\n2. Through faults, from 3 workers (heartbeat timeout: {HEARTBEAT_TIMEOUT_S:g} s)", style="bold")
     with closing(Run(folder / "disturbed", 3, text_file, steps)) as run:
         _watch(console, run, steps, list(_FAULTS))
         stormy = run.result()
