@@ -40,7 +40,7 @@ def history_of(events):
 
 def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path):
     odd = "<script>$\\x$ {{ 1 }} 节"
-    story = Story().start(command=[odd]).launch(3, lambda worker: f"{worker}<img>$\\x$节").train(5)
+    story = Story().start(command=["python", odd]).launch(3, lambda worker: f"{worker}<img>$\\x$节").train(5)
     story.lose(0, f"raised {odd}", f"Traceback {odd}").add(3).train(5).end(Outcome.FAILED, 1, odd, odd)
     assert main(["report", str(story.write(tmp_path))]) == 0
     page = Page((tmp_path / "report.html").read_text())

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import stat
 import sys
@@ -41,15 +42,25 @@ def wait_for(job, kind, count=1):
     return job.events(kind)
 
 
-def assert_equals_undisturbed(launch, step):
-    launch.start(sys.executable, TRAINEE, step).succeed()
-    ours, theirs = (
-        reknit.load_checkpoint(launch.folder / name)["model"] for name in ("run/checkpoints", "undisturbed")
-    )
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+@pytest.fixture(scope="module")
+def history():
+    """The weights after each step of an undisturbed run, which the tests share."""
+    return []
 
 
-def test_scale_drain_and_stop_lose_no_work(launch, ask):
+@pytest.fixture
+def assert_equals_undisturbed(launch, history):
+    def compare(step):
+        if step > len(history):
+            launch.start(sys.executable, TRAINEE, step + 300).succeed()
+            history[:] = torch.load(launch.folder / "history.pt", weights_only=True)
+        weights = reknit.load_checkpoint(launch.folder / "run/checkpoints")["model"]
+        torch.testing.assert_close(weights, history[step - 1], rtol=0, atol=0)
+
+    return compare
+
+
+def test_scale_drain_and_stop_lose_no_work(launch, ask, assert_equals_undisturbed):
     job = launch(f"{QUICK} --nproc-per-node 2 --min-workers 2 --max-workers 4 --lead-rank 1", TRAINEE)
     wait_for(job, "job_started")
 
@@ -73,13 +84,24 @@ def test_scale_drain_and_stop_lose_no_work(launch, ask):
     ask("scale run 2")
     assert members()[1] == four[1], "the lead stays"
     assert "--min-workers" in ask("drain run 1", status=2)
+    assert ask("status run --json")["faults"] == 0
+
+    (launch.folder / "hold").touch()
+    overtaken = launch.start(sys.executable, "-m", "reknit", "scale", "run", 4)
+    wait_for(job, "command", 5)
+    ask("scale run 2")
+    assert (overtaken.wait(), "took its place" in overtaken.stderr) == (1, True)
+    (launch.folder / "hold").rename(launch.folder / "break")
+    assert "was retired" in ask("scale run 3", status=1)
+    (launch.folder / "break").unlink()
+    assert "has 3 workers" in ask("scale run 3")
 
     assert "has stopped" in ask("stop run")
     status = ask("status run --json")
     job.succeed()
-    assert (status["state"], status["exit_status"], status["faults"]) == ("stopped", 0, 0)
+    assert (status["state"], status["exit_status"]) == ("stopped", 0)
     assert "is not running: it has stopped" in ask("scale run 3", status=2)
-    assert_equals_undisturbed(launch, status["step"])
+    assert_equals_undisturbed(status["step"])
 
 
 def test_any_node_steers_the_whole_job(launch, ask):
@@ -116,6 +138,9 @@ def test_a_plain_script_cannot_be_steered_and_a_dead_supervisor_shows(launch, as
                 link.connect(str(control))
                 link.sendall(junk)
                 assert json.loads(link.recv(4096))["result"] == "refused"
+    job.signal(signal.SIGSTOP)
+    os.waitpid(job.process.pid, os.WUNTRACED)
+    assert "not done after 0.01 s" in ask(f"stop {deep} --timeout 10ms", status=1)
     assert ask(f"status {deep} --json")["state"] == "running"
 
     job.process.kill()
@@ -124,7 +149,7 @@ def test_a_plain_script_cannot_be_steered_and_a_dead_supervisor_shows(launch, as
     assert "it has crashed" in ask(f"stop {deep}", status=2)
 
 
-def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask):
+def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask, assert_equals_undisturbed):
     chaos = "--chaos kill,freeze,term --chaos-every 1ms --chaos-seed 1 --heartbeat-timeout 2"
     job = launch(f"{QUICK} --nproc-per-node 2 {chaos}", TRAINEE)
 
@@ -138,10 +163,10 @@ def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask):
     steps = [blow["step"] for blow in job.events("chaos") if "worker" in blow]
     assert steps == sorted(set(steps))
     assert job.events("resumed") == job.events("slot_retired") == []
-    assert_equals_undisturbed(launch, ask("status run --json")["step"])
+    assert_equals_undisturbed(ask("status run --json")["step"])
 
 
-def test_a_trace_that_loses_every_machine_spares_one_worker(launch, ask):
+def test_a_trace_that_loses_every_machine_spares_one_worker(launch, ask, assert_equals_undisturbed):
     rows = [f"0,add,m{machine}" for machine in range(6)] + [f"100000,remove,m{machine}" for machine in range(6)]
     (launch.folder / "trace.csv").write_text("\n".join([*rows, "300000,add,m6", "300000,add,m7"]))
     job = launch(f"{QUICK} --nproc-per-node 3 --chaos-trace trace.csv --chaos-time-unit ms --chaos-speed 200", TRAINEE)
@@ -152,12 +177,21 @@ def test_a_trace_that_loses_every_machine_spares_one_worker(launch, ask):
     assert "replaying 5m 00s of trace in 1.5 s" in job.stderr
     assert len(job.events("worker_added")) == 1
     assert job.events("resumed") == []
-    assert_equals_undisturbed(launch, ask("status run --json")["step"])
+    assert_equals_undisturbed(ask("status run --json")["step"])
 
 
 def test_a_terminal_gets_the_live_view(launch, ask):
     master, slave = os.openpty()
-    job = launch(QUICK, TRAINEE, stdout=slave, stderr=slave, env={"TERM": "xterm", "NO_COLOR": "1"})
+    script = """
+        import reknit, torch
+        job = reknit.init()
+        job.track(model=(model := torch.nn.Linear(1, 1)))
+        print("[first] step")
+        for step in job.steps(torch.ones(4, 1), global_batch_size=1, micro_batch_size=1, max_steps=10**9):
+            for x in step:
+                step.backward(model(x).mean())
+    """
+    job = launch("--run-dir run", script, stdout=slave, stderr=slave, env={"TERM": "xterm", "NO_COLOR": "1"})
     os.close(slave)
     screen = bytearray()
 

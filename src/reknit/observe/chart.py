@@ -148,8 +148,10 @@ def _draw_lanes(ax: Axes, lanes: list[list[Life]], history: History) -> None:
         style = {"ms": size, "mfc": COLOURS[colour], "mec": "white", "mew": 0.6, "clip_on": False}
         if marks:
             ax.plot(*zip(*marks, strict=True), marker, **style)  # type: ignore[arg-type]
-    if len(history.incidents) <= _NUMBERED_INCIDENTS:
-        for number, incident in enumerate(history.incidents, 1):
+    free_from = 0.0
+    for number, incident in enumerate(history.incidents, 1):
+        if len(history.incidents) <= _NUMBERED_INCIDENTS and incident.time >= free_from:
+            free_from = incident.time + history.now / 50  # The width of a number.
             ax.annotate(
                 str(number),
                 (incident.time, 1),

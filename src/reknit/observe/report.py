@@ -1,6 +1,5 @@
 """One self-contained HTML page about a run."""
 
-import shlex
 from collections import deque
 from importlib.resources import files
 from pathlib import Path
@@ -39,7 +38,7 @@ def render_report(run: Path) -> str:
     return template.render(
         name=run.resolve().name,
         status=status,
-        command=shlex.join(status.command),
+        command=text.command(status.command),
         history=history,
         samples=int(steps.samples.sum()),
         budget=time_budget(history, steps, void),

@@ -1,6 +1,5 @@
 """The state of a job, whether it is live, over, or died without a word."""
 
-import shlex
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -116,7 +115,7 @@ def describe(status: Status, job: JobState) -> str:
         "state": state,
         "reason": status.reason,
         "run": status.run_dir,
-        "command": shlex.join(status.command),
+        "command": text.command(status.command),
         "started": _when(status.started),
         "last event": _when(status.updated),
         "progress": ", ".join(progress),

@@ -1,6 +1,7 @@
 """How figures and users' text are written for a person."""
 
 import re
+import shlex
 import time
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -28,6 +29,11 @@ def clock(moment: float) -> str:
 
 def date(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def command(words: list[str]) -> str:
+    """Without the interpreter's folder, which would crowd out the script."""
+    return shlex.join([word.rpartition("/")[2] for word in words[:1]] + words[1:])
 
 
 def count(number: int, noun: str) -> str:
