@@ -100,6 +100,8 @@ class _Supervisor:
         self._verdict: Verdict | None = None
         self._stopped_by: signal.Signals | None = None
         self._idle_since: float | None = None
+        self._hosts_others = False
+        self._is_hurried = False
 
         last_of_all = resources.enter_context(ExitStack())
         self._port = resources.enter_context(closing(MasterPort(launch.master_port)))
@@ -183,6 +185,7 @@ class _Supervisor:
         news = self._session.exchange(view, self._clock.now)
         view.address = self._session.address
         self._verdict = self._narrator.verdict = self._verdict or news.verdict
+        self._hosts_others = news.stay
         record = self._record = news.record or self._record
         before = view.attempt, sum(worker.view.exit is not None for worker in crew.workers.values())
         if record:
@@ -236,6 +239,10 @@ class _Supervisor:
     def _take_signals(self) -> None:
         crew = self._crew
         for number in self._signals.take():
+            if self._view.leaving or self._verdict:
+                self._is_hurried |= number is signal.SIGINT or (
+                    number in self._launch.stop_signals and not crew.running
+                )
             if number is signal.SIGTSTP:
                 self._suspend()
             elif number is signal.SIGINT and self._view.leaving:
@@ -275,6 +282,8 @@ class _Supervisor:
     def _is_done(self) -> bool:
         view = self._view
         if self._crew.running or not (self._verdict or view.leaving or view.stop):
+            return False
+        if self._hosts_others and not self._is_hurried:
             return False
         if self._verdict or (view.leaving and not view.workers):
             return True
