@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _parser().parse_args(arguments[:1] or ["--help"]).command
         status: int = importlib.import_module(f"reknit.cli.{command}").main(arguments[1:])
-        print(end="", flush=True)
+        if sys.stdout:
+            sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. The interpreter would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
