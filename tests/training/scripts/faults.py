@@ -1,0 +1,97 @@
+"""Lets a test script hurt its own process, with a real signal, at an exact point.
+
+A fault is an `action` at a `point`, in a `step` (or any), on the worker with a given `rank` or `worker` id, or on
+the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file to prove that it did.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from reknit.training import checkpoints
+from reknit.training.group import Group
+
+FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
+OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))
+WORKER = int(os.environ.get("REKNIT_WORKER", 0))
+
+
+def raise_error():
+    raise ValueError("a bad sample")
+
+
+def hang_in_user_code():
+    while True:
+        time.sleep(1)
+
+
+ACTIONS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "segfault": lambda: ctypes.string_at(0),
+    "exit": lambda: sys.exit(3),
+    "raise": raise_error,
+    "hang": hang_in_user_code,
+}
+
+
+class Faults:
+    def __init__(self, job):
+        self.job, self.step = job, None
+        self._hook(Group, "_connect", before="connect")
+        self._hook(Group, "hand_over", after="transfer", when=lambda group, tensor, *_: tensor.is_floating_point())
+        self._hook(Group, "exchange", before="reduce", when=lambda group, topic, *_: topic == "step")
+        self._hook(Group, "commit", before="commit", after="committed")
+        self._hook(checkpoints, "_sign", before="save")
+
+    def at(self, point):
+        here = {"point": point, "step": self.step, "rank": self.job.rank, "worker": WORKER, "lead": self.job.is_lead}
+        for number, fault in enumerate(FAULTS):
+            if all(fault.get(key) in (None, value) for key, value in here.items()) and fault.get("from", 0) <= WORKER:
+                try:
+                    Path(f"fired{number}").touch(exist_ok=fault.get("repeat", False))
+                except FileExistsError:
+                    continue
+                ACTIONS[fault["action"]]()
+
+    def steps(self, steps):
+        """The loop, with a fault point at each end of its body."""
+        self.at("before loop")
+        for step in steps:
+            self.step = step.number
+            self.at("before step")
+            yield step
+            self.at("after step")
+            if step.number + 2 < OPTIONS.get("heal_until", 10**9):
+                self._await_replacement()
+
+    def _await_replacement(self):
+        """Hold a short group until a joiner is ready, or the job would end before one could be."""
+        link, turn = self.job._context.link, self.job._context.link.order.turn
+        while self.job.world_size < OPTIONS["workers"] and link.order.turn == turn and not link.order.pause:
+            if link.order.action != "train":
+                return
+            time.sleep(0.005)
+
+    def write_row(self, step, **values):
+        row = {"step": step.number, "world_size": step.world_size, "worker": WORKER, "pid": os.getpid(), **values}
+        with Path(f"rows-{os.getpid()}").open("a") as file:
+            file.write(json.dumps(row | {"lead": self.job.is_lead}) + "\n")
+
+    def _hook(self, owner, name, before=None, after=None, when=lambda *_: True):
+        original = getattr(owner, name)
+
+        def hooked(*arguments):
+            if before and when(*arguments):
+                self.at(before)
+            result = original(*arguments)
+            if after and when(*arguments):
+                self.at(after)
+            return result
+
+        setattr(owner, name, hooked)
