@@ -4,7 +4,6 @@ import os
 import re
 from dataclasses import dataclass, fields
 
-from reknit.core.messages import PROTOCOL
 from reknit.errors import UsageError
 
 _NONCE = re.compile(r"[0-9a-fA-F-]{1,96}")
@@ -41,6 +40,7 @@ def coordinates() -> Coordinates | None:
     given = {name: os.environ[variable] for name, variable in VARIABLES.items() if variable in os.environ}
     if not given:
         return None
+    from reknit.core.messages import PROTOCOL  # Here, so that `import reknit` does not pay for all of `core`.
 
     def checked(name: str, pattern: re.Pattern[str], expected: str) -> str:
         if not pattern.fullmatch(given[name]):

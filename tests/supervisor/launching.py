@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,12 @@ def until(condition, timeout_s=120):
     return result
 
 
+def _as_in_a_terminal():
+    """A shell that ran the tests in the background, or `nohup`, has left these ignored."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Job:
     def __init__(self, command, folder, env, **popen):
         self.folder, self._mark = folder, uuid.uuid4().hex
@@ -52,6 +59,7 @@ class Job:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=folder,
+                preexec_fn=_as_in_a_terminal,
                 env={name: value for name, value in env.items() if value is not None},
                 **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True} | popen,
             )
@@ -71,7 +79,7 @@ class Job:
         return status
 
     def succeed(self):
-        assert self.wait() == 0, self.stderr
+        assert self.wait() == 0, (self.process.returncode, self.stderr)
         return self
 
     def signal(self, number):

@@ -65,6 +65,7 @@ def test_a_dead_workers_descendants_go_at_once_and_a_living_ones_stay(launch):
     job.succeed()
 
 
+@pytest.mark.soak
 def test_a_fork_server_that_is_still_importing_dies_with_the_supervisor(launch):
     launch.script("idle()", "slow.py")
     job = launch("--start-method forkserver --preload slow", "pass")

@@ -66,10 +66,12 @@ def test_a_traceback_that_was_only_logged_is_shown_and_not_blamed(launch):
         "",
         """
         import traceback
-        try:
-            1 / 0
-        except ZeroDivisionError:
-            traceback.print_exc()
+        def attempt():
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                traceback.print_exc()
+        attempt()
         wait_for("seen")
         print("carrying on", file=sys.stderr)
         sys.exit(3)

@@ -85,7 +85,7 @@ def test_a_stuck_worker_has_its_stack_shown_and_is_replaced(launch):
         wait_for_ever()
         """
     job = launch("--nproc-per-node 2 --step-timeout 0.5", linked(source))
-    job.marks("ready2")
+    until(lambda: len(job.events("worker_started")) > 2)
     lost = job.events("worker_lost")[0]
     assert (lost["worker"], lost["cause"]) == (1, "stuck")
     assert lost["seconds"] >= 0.5

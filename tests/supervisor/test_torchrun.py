@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from supervisor.launching import REKNIT_RUN, SCRIPTS, TORCHRUN, untagged
 
 
@@ -90,6 +92,7 @@ def test_a_forked_worker_looks_like_a_fresh_interpreter(launch):
     assert (fresh[2], first[2]) == (True, False)
 
 
+@pytest.mark.soak
 def test_a_forked_module_fails_with_only_its_own_frames(launch):
     launch.script("raise KeyError(__spec__.name)", "trainer.py")
     job = launch.start(*REKNIT_RUN, "--start-method", "forkserver", "-m", "trainer")
@@ -98,6 +101,7 @@ def test_a_forked_module_fails_with_only_its_own_frames(launch):
     assert job.stderr.count('  File "') == 1
 
 
+@pytest.mark.soak
 def test_a_preload_that_fails_is_one_line(launch):
     job = launch("--start-method forkserver --preload missing", "")
     assert job.wait() == 2

@@ -61,3 +61,10 @@ def test_a_long_detail_keeps_both_ends():
 def test_a_stack_dump_ends_at_the_script():
     own = 'Stack (most recent call first):\n  File "train.py", line 10 in <module>'
     assert without_launcher(f'{own}\n  File "{forkserver.__file__}", line 51 in run\n  File "<string>"') == own
+
+
+@pytest.mark.parametrize(("first_frame", "due"), [("load", [False, True, True]), ("<module>", [False, False, True])])
+def test_a_traceback_from_the_top_of_the_script_waits_longer_for_the_exit(first_frame, due):
+    trap = Trap()
+    trap.filter(f"{HEADER}{FRAMES}KeyError\n".replace("<module>", first_frame).encode(), 0.0)
+    assert [trap.is_due(now) for now in (1, 10, 60)] == due

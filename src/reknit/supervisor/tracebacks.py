@@ -6,11 +6,14 @@ from pathlib import Path
 
 from reknit.supervisor import forkserver
 
-HOLD_S = 3.0
+_HOLD_S = 3.0
 """How long a worker may outlive a traceback before that is taken for a logged one, and shown."""
+_EXIT_HOLD_S = 20.0
+"""The same for one that reaches the top of the script, since a large process is slow to exit."""
 
 _HEADER = b"Traceback (most recent call last):"
 _START = re.compile(rb"(?:\[rank\d+\]: )?(?:  \+ Exception Group )?" + re.escape(_HEADER))
+_FROM_THE_TOP = re.compile(re.escape(_HEADER) + rb"\n.*, in (?:<module>|_run_module_as_main)\n")
 _MOST_HELD_BYTES = 256 << 10
 _MOST_DETAIL = 6000
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
@@ -46,6 +49,11 @@ class Trap:
             passed, lines, self.since = lines[: start.start()], lines[start.start() :], now
         self.held += lines
         return passed + self.release() if len(self.held) > _MOST_HELD_BYTES else passed
+
+    def is_due(self, now: float) -> bool:
+        if self.since is None or now - self.since <= _HOLD_S:
+            return False
+        return now - self.since > _EXIT_HOLD_S or not _FROM_THE_TOP.search(self.held)
 
     def release(self) -> bytes:
         held, self.held = self.held, b""

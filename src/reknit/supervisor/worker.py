@@ -163,8 +163,7 @@ class Worker:
 
     def show_what_waits(self, *, keep_tracebacks: bool) -> None:
         for stream in self.streams:
-            since = stream.trap.since
-            if since is not None and not keep_tracebacks and self._clock.now - since > tracebacks.HOLD_S:
+            if not keep_tracebacks and stream.trap.is_due(self._clock.now):
                 stream.release()
             stream.tick(self._clock.now)
 
