@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from supervisor.launching import REKNIT_RUN, SCRIPTS, TORCHRUN, untagged
 
 
