@@ -47,6 +47,24 @@ def test_the_logs_of_several_nodes_merge_with_each_decision_once(tmp_path):
     assert events == sorted(events, key=lambda event: event.time)
 
 
+@given(batches=st.lists(st.integers(1, 7), min_size=2, max_size=4), unflushed=st.integers(0, 3), lag_s=st.floats(0, 2))
+def test_no_step_is_missed_when_the_node_whose_steps_are_read_dies(tmp_path_factory, batches, unflushed, lag_s):
+    run = tmp_path_factory.mktemp("run")
+    for node, batch in enumerate(batches):
+        story = Story(now=Story().now + (lag_s if node else 0)).start().launch(4)
+        last = 100 if node else 100 - unflushed
+        while story.step < last:
+            story.train(min(batch, last - story.step))
+        if node:
+            story.lose(0)
+            for _ in range(50):
+                story.train(1)
+        story.write(run, f"events.{node}.jsonl")
+    numbers = [row.number for event in RunLog(run) for row in event.steps or ()]
+    assert set(numbers) == set(range(1, 151))
+    assert len(numbers) < 150 + 50 * len(batches), "most copies are passed over"
+
+
 def test_the_default_run_is_the_one_written_to_last(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, written in (("a", 2), ("b", 3), ("c", 1)):

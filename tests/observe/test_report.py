@@ -161,13 +161,17 @@ def test_a_bad_output_is_one_line_and_harms_nothing(tmp_path, capsys, output, re
 
 
 @pytest.mark.soak
-def test_a_million_steps_on_256_workers(tmp_path):
-    large(workers=256, steps=1_000_000, faults=200).write(tmp_path)
+@pytest.mark.parametrize("logs", [1, 32])
+def test_a_million_steps_on_256_workers(tmp_path, logs):
+    large(workers=256, steps=1_000_000, faults=200, batch=1).write(tmp_path)
+    for node in range(1, logs):
+        (tmp_path / f"events.{node}.jsonl").hardlink_to(tmp_path / "events.jsonl")
     seconds = {}
     for command in ("report", "status"):
-        began = time.perf_counter()
+        began = time.process_time()
         assert main([command, str(tmp_path)]) == 0
-        seconds[command] = round(time.perf_counter() - began, 1)
-    sizes = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
-    print(f"seconds: {seconds}, bytes: {sizes}")
+        seconds[command] = round(time.process_time() - began, 1)
+    sizes = {name: (tmp_path / name).stat().st_size for name in ("events.jsonl", "report.html")}
+    print(f"logs: {logs}, processor seconds: {seconds}, bytes: {sizes}")
+    assert "32,000,000 samples" in (tmp_path / "report.html").read_text()
     assert sizes["report.html"] < 1 << 20

@@ -49,6 +49,15 @@ def test_a_supervisor_on_another_machine_is_never_called_crashed(tmp_path, statu
     assert status()["state"] == state
 
 
+def test_a_command_finds_its_supervisor_or_says_where_it_is(tmp_path, capsys):
+    Story().start(host="elsewhere").write(tmp_path)
+    assert main(["stop", str(tmp_path)]) == 2
+    assert "run this on elsewhere" in capsys.readouterr().err
+    Story().start(node="here", pid=os.getpid(), process=identity(os.getpid())).write(tmp_path)
+    assert main(["stop", str(tmp_path), "--node", "other"]) == 2
+    assert "nodes on this machine are here" in capsys.readouterr().err
+
+
 def test_a_job_outlives_one_of_its_nodes(tmp_path, status):
     Story().start(node="a", pid=os.getpid(), process=identity(os.getpid())).write(tmp_path, "events.a.jsonl")
     Story().start(node="b").end(Outcome.STOPPED, 143).write(tmp_path, "events.b.jsonl")

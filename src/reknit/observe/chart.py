@@ -197,7 +197,7 @@ def _draw_sizes(ax: Axes, history: History, steps: Steps) -> None:
     ax.step(times, sizes, where="post", color=COLOURS["join"], linewidth=1.2)
     # In a large world, one worker would not show on an axis that began at zero.
     most = max(*sizes, 1)
-    least = max(int(steps.world_size.min()) - 1, 0) if most > _OWN_LANES and len(steps.time) else 0
+    least = max(int(steps.world_size.min()) - 2, 0) if most > _OWN_LANES and len(steps.time) else 0
     ax.set_ylim(least, most + 0.15 * (most - least))
     ax.yaxis.set_major_locator(MaxNLocator(3, integer=True))
 

@@ -40,12 +40,12 @@ def send(run: Path, command: Command, *, timeout_s: float, node: str | None = No
 
 
 def _find_control(run: Path, node: str | None, *, any_node: bool) -> str:
-    log = RunLog(run)
-    for _ in log:
-        pass
-    unended = [writer.started for writer in log.writers.values() if not writer.ended]
-    here = {str(started.node): started.start for started in unended if started.start and is_running(started)}
-    if not here:
+    # A large job's logs run to gigabytes, so try those that are most likely this machine's first.
+    for host in (socket.gethostname(), None):
+        unended = [writer.started for writer in RunLog(run).read_writers(host) if not writer.ended]
+        if here := {str(event.node): event.start for event in unended if event.start and is_running(event)}:
+            break
+    else:
         state = read_status(run)[0].state
         hosts = sorted({started.start.host for started in unended if started.start and is_running(started) is None})
         if hosts and state in ("running", "unknown"):

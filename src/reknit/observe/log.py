@@ -1,6 +1,8 @@
 """Finds a run folder and reads its event logs as one stream."""
 
 import heapq
+import mmap
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +14,9 @@ from reknit.core.events import LOG_FORMAT, Event, Kind
 from reknit.errors import UsageError
 
 RUNS = Path("reknit-runs")
+
+_NOT_STEPS = re.compile(rb'\n(?!\{"kind":"steps")')
+_KEPT_LINES = 4
 
 
 class _Format(msgspec.Struct):
@@ -56,7 +61,10 @@ class Writer:
 
 
 class RunLog:
-    """The events of every machine that wrote to a run folder, by time, with each decision once."""
+    """The events of every machine that wrote to a run folder, by time, with each decision once.
+
+    Every node logs every step. Most of those copies are passed over unread, but some steps come more than once.
+    """
 
     def __init__(self, run: Path) -> None:
         self._run = run
@@ -65,44 +73,86 @@ class RunLog:
 
     def __iter__(self) -> Iterator[Event]:
         decisions: set[tuple[str | None, int]] = set()
-        for event in heapq.merge(*map(self._follow, _logs(self._run)), key=lambda event: event.time):
-            if event.seq is not None:
+        roster, newest_step, source = None, 0, None
+        readers = map(_Reader, _logs(self._run))
+        for reader, event in heapq.merge(*map(self._follow, readers), key=lambda pair: pair[1].time):
+            if event.steps:
+                if reader is not source and event.steps[0].number <= newest_step:
+                    reader.skip_steps()
+                else:
+                    newest_step, source = event.steps[-1].number, reader
+            elif event.seq is not None:
                 if (event.job, event.seq) in decisions:
                     continue
                 decisions.add((event.job, event.seq))
+                if event.kind in (Kind.LAUNCHED, Kind.RESUMED):
+                    roster, newest_step, source = None, 0, None
+            elif event.kind is Kind.ROSTER:
+                if roster == (event.version, event.workers):
+                    continue
+                roster = event.version, event.workers
             yield event
 
-    def _follow(self, log: Path) -> Iterator[Event]:
+    def read_writers(self, begun_on: str | None = None) -> list[Writer]:
+        """Quicker than reading every event. `begun_on` leaves out the logs that another host began."""
+        for log in _logs(self._run):
+            for number, (reader, event) in enumerate(self._follow(_Reader(log))):
+                if number == 0 and event.start and begun_on not in (None, event.start.host):
+                    del self.writers[log]
+                    break
+                if event.steps:
+                    reader.skip_steps()
+        return list(self.writers.values())
+
+    def _follow(self, reader: "_Reader") -> Iterator[tuple["_Reader", Event]]:
         writer = None
-        for event in _read(log):
+        for event in reader:
             if event.kind is Kind.JOB_STARTED:
-                writer = self.writers[log] = Writer(event, event)
+                writer = self.writers[reader.log] = Writer(event, event)
             elif writer:
                 writer.last = event
                 if event.kind is Kind.JOB_ENDED:
                     writer.ended = event
-            yield event
+            yield reader, event
 
 
 def _logs(run: Path) -> list[Path]:
     return sorted([*run.glob("events.jsonl"), *run.glob("events.*.jsonl")])
 
 
-def _read(log: Path) -> Iterator[Event]:
-    try:
-        with log.open("rb") as lines:
-            for line in lines:
-                try:
-                    event = _EVENT.decode(line)
-                except (msgspec.DecodeError, UnicodeDecodeError):
-                    # Torn by a crash, or of a kind that a later release added.
-                    _refuse_newer_format(log, line)
-                    continue
-                if event.kind is Kind.JOB_STARTED:
-                    _refuse_newer_format(log, line)
-                yield event
-    except OSError as error:
-        raise UsageError(f"cannot read {log}: {error.strerror}") from None
+class _Reader:
+    def __init__(self, log: Path) -> None:
+        self.log = log
+        try:
+            with log.open("rb") as file:
+                self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else None
+        except OSError as error:
+            raise UsageError(f"cannot read {log}: {error.strerror}") from None
+
+    def __iter__(self) -> Iterator[Event]:
+        for line in iter(self._bytes.readline, b"") if self._bytes else ():
+            try:
+                event = _EVENT.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                # Torn by a crash, or of a kind that a later release added.
+                _refuse_newer_format(self.log, line)
+                continue
+            if event.start:
+                _refuse_newer_format(self.log, line)
+            yield event
+
+    def skip_steps(self) -> None:
+        """Go on to the last few lines of steps before another kind of event.
+
+        If the node whose steps are being read drops out, that is such an event, and those lines hold what it missed.
+        """
+        if self._bytes:
+            here = self._bytes.tell()
+            other = _NOT_STEPS.search(self._bytes, here - 1)
+            end = other.start() if other else len(self._bytes)
+            for _ in range(_KEPT_LINES):
+                end = max(self._bytes.rfind(b"\n", here, end), here - 1)
+            self._bytes.seek(end + 1)
 
 
 def _refuse_newer_format(log: Path, line: bytes) -> None:
