@@ -136,6 +136,13 @@ def test_a_plain_script_that_fails_without_the_store_asks_to_be_requeued():
     assert scene.news.verdict == Verdict(Outcome.FAILED, 75, "lost the store (refused); a worker here exited with 3")
 
 
+def test_workers_that_reach_the_loop_after_the_store_is_lost_do_not_wait_for_ever():
+    scene = Scene(healing=False, order=Order(turn=0, action=Action.REPORT))
+    scene.report(1, 0, at=Place.OUTSIDE, holds_state=False)
+    scene.wait(51)
+    assert scene.news.verdict.status == 75
+
+
 def test_a_store_that_never_answers_is_waited_for_until_the_join_timeout():
     scene = Scene()
     scene.record = None

@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 from rendezvous.machines import PLAIN
 from rendezvous.servers import free_port
@@ -51,12 +52,19 @@ def test_the_world_restarts_as_nodes_come_and_go_and_the_id_can_be_used_again(jo
     b.process.send_signal(signal.SIGTERM)
     b.exits(143)
     d.says("rank 1 of 2")
+    assert psutil.Process(c.process.pid).memory_info().rss < 40e6
     job.finish([c, d])
     assert job.lost_nodes(c) == ["a"]
 
     again = [job.start(name, PLAIN) for name in "ef"]
     job.finish(again)
     assert again[0].events(Kind.LAUNCHED)[0].job != c.events(Kind.LAUNCHED)[0].job
+
+
+def test_node_0_does_not_join_whatever_else_has_its_port(job, tcp_server):
+    node = job.start("a", PLAIN, f"--nnodes 2 --node-rank 0 --rdzv-endpoint {tcp_server.endpoint}")
+    node.exits(2)
+    assert f"cannot listen at {tcp_server.endpoint}: Address already in use" in node.output
 
 
 def test_a_node_gives_up_on_a_store_that_never_answers(job):

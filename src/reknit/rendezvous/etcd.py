@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from reknit.errors import UsageError
 from reknit.rendezvous.endpoints import StoreSpec
-from reknit.rendezvous.store import StoreError
+from reknit.rendezvous.store import StoreError, describe
 
 _MAX_REPLY_BYTES = 1 << 30
 # Without a leader, a member refuses such a request at once. It would otherwise hold it for seven seconds.
@@ -82,7 +82,7 @@ class EtcdStore:
         except msgspec.DecodeError:
             problem = f"the answer (HTTP {response.status}) is not from etcd's v3 gateway"
         except (OSError, http.client.HTTPException) as error:
-            problem = str(error).strip() or type(error).__name__
+            problem = describe(error)
         else:
             if response.status == 200 and reply.header is not None:
                 return reply

@@ -93,7 +93,8 @@ class Outage:
         workers = _own_workers(record, view)
         if not record.healing:
             exits = [worker.exit for worker in workers.values() if worker.exit]
-            return hurry or len(exits) == len(workers) or any(exit.status for exit in exits)
+            waiting = any(worker.report.at for worker in workers.values())  # The record has yet to hear that it heals.
+            return hurry or waiting or len(exits) == len(workers) or any(exit.status for exit in exits)
         if record.order.action is Action.RELEASE:
             return all(worker.exit for worker in workers.values())
         members = [worker for key, worker in workers.items() if key in record.order.group]

@@ -18,7 +18,7 @@ from reknit.rendezvous.outage import Outage
 from reknit.rendezvous.participant import Participant, gist, snapshot
 from reknit.rendezvous.probe import Prober
 from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import Store
+from reknit.rendezvous.store import Store, describe
 from reknit.rendezvous.tcp import TcpStore
 
 _RETRY_S = 0.05
@@ -177,7 +177,7 @@ class RemoteSession:
             try:
                 self._find_address()
             except OSError as error:
-                self._post(_Standing(News(), Trouble(str(error))))
+                self._post(_Standing(News(), Trouble(describe(error))))
                 time.sleep(_RETRY_S)
         if not offered.probe_port:
             return not offered.gone

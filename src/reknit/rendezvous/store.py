@@ -9,6 +9,12 @@ class StoreError(ReknitError):
     """A call got no answer. If it was a write, it may have been applied, or may yet be."""
 
 
+def describe(error: Exception) -> str:
+    """The first sentence of an error, without the error number or torch's C++ stack."""
+    text = (isinstance(error, OSError) and error.strerror) or str(error)
+    return text.strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+
+
 class Store(Protocol):
     """Calls are linearizable, end within a deadline, and fail only with `StoreError`. No value is empty."""
 

@@ -1,6 +1,5 @@
 """torch's TCPStore as a store. Its client, and its server if this node hosts it, live in `tcp_child`."""
 
-import errno
 import socket
 import subprocess
 import sys
@@ -77,9 +76,10 @@ class TcpStore:
             return None
         try:
             return addresses.listen(self._endpoint)
+        except socket.gaierror:
+            return None  # A name may resolve once its pod is up.
         except OSError as error:
-            # A port that is taken may be `reknit rendezvous`, and a name may resolve once its pod is up.
-            if self._must_host and error.errno in (errno.EADDRNOTAVAIL, errno.EACCES):
+            if self._must_host:
                 raise UsageError(
                     f"this node is to host the store, and cannot listen at {self._endpoint}: {error.strerror}"
                 ) from error

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from reknit.rendezvous.addresses import resolve
 from reknit.rendezvous.frames import Frames
+from reknit.rendezvous.store import describe
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
@@ -92,7 +93,7 @@ def main(link_fd: str, host: str, port: str, listener_fd: str | None = None) -> 
             reply = [None, getattr(client, method)(*arguments)]
         except (OSError, RuntimeError) as error:
             client = None
-            reply = [str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__, None]
+            reply = [describe(error), None]
         frames.send(reply)
 
 
