@@ -7,9 +7,8 @@ from training.jobs import Jobs
 
 
 @pytest.fixture
-def run(tmp_path):
-    with closing(Launcher(tmp_path)) as launcher:
-        yield Jobs(launcher)
+def run(launch):
+    return Jobs(launch)
 
 
 @pytest.fixture(scope="session")
