@@ -227,7 +227,8 @@ def _before_a_step(board: Board, holders: list[int], leavers: set[int]) -> None:
     if not staying and not shortage:
         _train(board, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
     elif not record.saved and (shortage or (record.suspect and len(staying) == 1)):
-        _save(board, holders, "too few members are left" if shortage else "the last member may fail as well")
+        reason = "too few members are left" if shortage else "the last member may fail as well"
+        _save(board, holders, reason if staying else "every member is leaving")
     else:
         for worker in leavers.intersection(holders):
             _dismiss(board, worker)

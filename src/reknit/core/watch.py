@@ -13,10 +13,13 @@ def mark_stuck(board: Board, workers: list[int]) -> None:
     longest_wait_s = max((still_s[worker] for worker in waiting), default=0.0)
     for worker in workers:
         seat, position = board.record.seats[worker], board.view(worker).position
-        limit_s = board.settings.step_timeout_s + position.allowance_s
+        limit_s, flag = board.settings.step_timeout_s, "--step-timeout"
+        if position.place is Place.OUTSIDE and not position.forming and board.settings.join_timeout_s > limit_s:
+            limit_s, flag = board.settings.join_timeout_s, "--join-timeout"  # A start takes longer than a step.
+        limit_s += position.allowance_s
         if worker not in waiting and seat.part is Part.WORK and min(longest_wait_s, still_s[worker]) > limit_s:
             seat.part = Part.STUCK
-            message = f"has kept the others waiting for {limit_s:g} s (--step-timeout), and will be replaced"
+            message = f"has kept the others waiting for {limit_s:g} s ({flag}), and will be replaced"
             board.log_worker(Kind.WORKER_STUCK, worker, message, step=position.step)
 
 

@@ -64,7 +64,8 @@ def init(
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
     else:
         _links.append(link := Link(given))
-        nonce, device = given.job, torch.device(given.device)
+        # The supervisor hands out GPUs without knowing whether this build of torch can use one.
+        nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
         standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
         if device.type == "cpu":
             _yield_less_often()

@@ -150,7 +150,7 @@ class Keeper:
     def _adopt(self, content: dict[str, Any], *, same_threads: bool) -> None:
         self._mid_step = content if content["mid_step"] else None
         self.tracked.restore(copy_to_host(content) if content["mid_step"] else content, self._device)
-        self.progress = msgspec.convert(content["progress"], Progress)
+        self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])
 

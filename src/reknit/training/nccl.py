@@ -28,11 +28,14 @@ _ENVIRONMENT = {
 def create(store: Store, rank: int, size: int) -> Any:
     """Make a back end that is not yet connected. It runs its collectives on a stream of its own."""
     os.environ.update(_ENVIRONMENT)
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
+    return dist.ProcessGroupNCCL(store, rank, size, make_options())
+
+
+def make_options() -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
     options.config.blocking = 0  # A blocking initialisation cannot be aborted.
     options._timeout = timedelta(days=30)  # The coordinator keeps the deadlines.
-    return nccl(store, rank, size, options)
+    return options
 
 
 def connect(backend: Any, device: torch.device) -> None:
