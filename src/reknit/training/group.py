@@ -40,7 +40,8 @@ class Group:
         self._link, self._device = link, device
         self._connect_timeout_s = (_CONNECT_TIMEOUT_S + self.size / 10) * 2**order.breaks
         backend = link.welcome.backend
-        self._uses_nccl = backend == "nccl" or (backend == "auto" and device.type == "cuda" and self.size > 1)
+        has_nccl = device.type == "cuda" and torch.distributed.is_nccl_available()
+        self._uses_nccl = has_nccl and (backend == "nccl" or (backend == "auto" and self.size > 1))
         self._store = TurnStore(link, order.turn)
         self._gloo: Any = None
         self._nccl: Any = None

@@ -67,6 +67,8 @@ def init(
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
         standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
+        if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
+            raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
         if device.type == "cpu":
             _yield_less_often()
 

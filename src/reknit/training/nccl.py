@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 ABORT_DEADLINE_S = 30.0
+_CATCH_UP_S = 10.0
 
 _ENVIRONMENT = {
     # Left to itself, torch's watchdog answers a peer's death by ending this process too, or by sleeping.
@@ -45,13 +46,19 @@ def connect(backend: Any, device: torch.device) -> None:
 def wait(work: Any, is_aborted: Callable[[], bool]) -> None:
     """Return once the device has finished `work`, or an abort is asked. The caller must then check which.
 
-    `work.wait()` alone only orders the streams, and after an abort it returns as if all were well.
+    torch calls a collective complete once it has finished or failed, and `work.wait()` only orders the streams. The
+    kernel of one that has failed spins until the abort, so an event behind it tells the two apart.
     """
-    while not work.is_completed():
-        if is_aborted():
-            return
+    while not work.is_completed() and not is_aborted():
         time.sleep(0)
+    if is_aborted():
+        return
     work.wait()
+    behind, deadline = torch.cuda.current_stream().record_event(), time.monotonic() + _CATCH_UP_S
+    while not behind.query() and not is_aborted():
+        if time.monotonic() > deadline:
+            raise RuntimeError("a NCCL collective has failed")
+        time.sleep(0)
 
 
 def abort(backend: Any, device: torch.device) -> threading.Thread:

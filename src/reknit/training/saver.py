@@ -11,7 +11,7 @@ from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError
 from reknit.training import checkpoints
 from reknit.training.checkpoints import Stamp
-from reknit.training.nested import copy_to_host
+from reknit.training.nested import copy_to_host, map_distinct
 
 
 class Saver:
@@ -42,7 +42,7 @@ class Saver:
             self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
             self._writer.start()
         else:
-            self._write(stamp, copy_to_host(content), None)
+            self._write(stamp, map_distinct(lambda tensor: tensor.detach().cpu(), content), None)
 
     def wait(self) -> None:
         if self._writer is not None:
