@@ -63,6 +63,7 @@ class Run:
 class Jobs:
     def __init__(self, launcher):
         self.launcher, self.folder = launcher, launcher.folder
+        self.environment = {}
 
     def __call__(self, script, workers, flags="", faults=(), **options):
         """`options` reach the script as `faults.OPTIONS`."""
@@ -77,4 +78,4 @@ class Jobs:
             old.unlink()
         path = SCRIPTS / f"{script}.py" if script.isidentifier() else self.launcher.script(script)
         env = {"FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options), "PYTHONPATH": str(SCRIPTS)}
-        return Run(self.launcher.start(*command, path, env=env), faults)
+        return Run(self.launcher.start(*command, path, env=env | self.environment), faults)

@@ -1,6 +1,7 @@
 """A model with dropout and BatchNorm, on data with random augmentation, and a check of which samples count."""
 
 import hashlib
+import multiprocessing
 import random
 
 import numpy as np
@@ -66,7 +67,8 @@ for step in faults.steps(job.steps(source, **settings)):
             return {"loss": nn.functional.cross_entropy(model(batch[1]), batch[2])}
 
         validation = job.evaluate(dataset, measure, micro_batch_size=10)
-    faults.write_row(step, samples=samples, loss=step.loss, epoch=step.epoch, validation=validation)
+    children = [child.pid for child in multiprocessing.active_children()]
+    faults.write_row(step, samples=samples, loss=step.loss, epoch=step.epoch, validation=validation, children=children)
 
 faults.step = None
 faults.at("after loop")
