@@ -18,6 +18,11 @@ lint: .venv/installed
 soak: .venv/installed
 	$(BIN)/pytest -m soak -s
 
+# Without torchft its rows say so, and the rest still runs. Choose measures with ARGS="kill freeze".
+bench: .venv/installed
+	-$(MAKE) --no-print-directory --silent .venv-bench/installed
+	$(BIN)/python -m bench $(ARGS)
+
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 
@@ -28,6 +33,12 @@ test-frameworks: .venv-frameworks/installed
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt torch==2.13.0
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' accelerate datasets lightning transformers
+	touch $@
+
+.venv-bench/installed: bench/requirements.txt constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt torch==2.13.0
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --requirement bench/requirements.txt
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

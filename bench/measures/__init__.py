@@ -1,0 +1,22 @@
+"""Each measure takes a number of runs, for which it has a default, and yields rows."""
+
+from collections.abc import Callable, Iterator
+
+from bench.measures import checkpoint, growth, launch, memory, recovery, step_time, throughput
+from bench.rows import Row
+
+MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
+    "step-a": step_time.step_a,
+    "step-b": step_time.step_b,
+    "kill": recovery.kill,
+    "freeze": recovery.freeze,
+    "join": recovery.join,
+    "full-size": recovery.full_size,
+    "launch": launch.launch,
+    "restart": recovery.restart,
+    "throughput": throughput.throughput,
+    "memory": memory.memory,
+    "checkpoint": checkpoint.checkpoint,
+    "workers": growth.workers,
+    "large": growth.large,
+}

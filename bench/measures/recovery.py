@@ -1,0 +1,115 @@
+"""What a fault costs three workers on the 1M-parameter MLP. Each launch takes many faults."""
+
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from operator import attrgetter
+
+from bench import systems
+from bench.faults import Cost, inject, join_stall_s
+from bench.job import Job
+from bench.rows import Row, Target
+from bench.settings import Settings
+from bench.trace import timeline
+from bench.turns import Series, in_turn
+
+TIMEOUT_S = 0.5
+"""torchft notices even a death only by its timeout, so it gets this one for every fault."""
+
+_PATIENT = Settings()
+_IMPATIENT = Settings(timeout_s=TIMEOUT_S)
+_RESTARTING = Settings(checkpoint_every=50)
+_LAUNCHES = 2
+_FORKSERVER, _DDP_FORKSERVER = "reknit forkserver", "reknit forkserver, DDP script"
+
+_next_step = attrgetter("next_step_s")
+
+
+def kill(runs: int = 20) -> Iterator[Row]:
+    """From SIGKILL to the next committed step. A run is a kill; torchrun takes a fifth as many."""
+    results, restarts = _kills(runs), _restarts(max(1, runs // 5))["torchrun"]
+    torchft, torchrun = results["torchft"].map(_next_step), restarts.map(_next_step)
+    yield Row("kill to next step", torchrun, "s")
+    yield Row("redone after a kill", restarts.map(attrgetter("redone_steps")), "steps")
+    yield Row("kill to next step", torchft, "s")
+    for name in ("reknit", _FORKSERVER):
+        own = results[name].map(_next_step)
+        yield Row("kill to next step", own, "s", torchft, Target(0.2))
+        yield Row("kill to next step", own, "s", torchrun, Target(0.05))
+        worst = replace(own, values=sorted(own.values)[-1:])
+        yield Row(f"kill to next step, worst of {len(own.values)}", worst, "s", torchft, Target(0.5))
+        yield Row("redone after a kill", results[name].map(attrgetter("redone_steps")), "steps")
+
+
+def freeze(runs: int = 5) -> Iterator[Row]:
+    """From SIGSTOP to the next committed step, at a timeout of 0.5 s. A run is a freeze; torchrun takes a third."""
+    trials = {
+        "torchrun": _trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 3)),
+        "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGSTOP, runs),
+        _FORKSERVER: _trial(systems.reknit_forkserver, _IMPATIENT, signal.SIGSTOP, runs),
+    }
+    torchrun, torchft, own = (series.map(_next_step) for series in in_turn(trials, 1).values())
+    yield Row("freeze to next step", torchrun, "s", note="with --shutdown-timeout 1")
+    yield Row("freeze to next step", torchft, "s")
+    yield Row("freeze to next step", own, "s", torchft, Target(TIMEOUT_S + 0.1, absolute=True))
+
+
+def join(runs: int = 20) -> Iterator[Row]:
+    """The survivors' stall as a worker joins. A run is the replacement after a kill; torchrun grows once."""
+    torchft, own = (_kills(runs)[name].map(attrgetter("join_stall_s")) for name in ("torchft", "reknit"))
+    yield Row("stall on a join", in_turn({"torchrun": _grow_torchrun}, 1)["torchrun"].map(lambda stall: stall), "s")
+    yield Row("stall on a join", torchft, "s")
+    yield Row("stall on a join", own, "s", torchft, Target(1.0))
+
+
+def full_size(runs: int = 20) -> Iterator[Row]:
+    """From SIGKILL to the first step at full size. A run is a kill; torchft's replacement is started at once."""
+    results = {name: series.map(attrgetter("full_size_s")) for name, series in _kills(runs).items()}
+    yield Row("kill to full size", results["torchft"], "s")
+    yield Row("kill to full size", results["reknit"], "s", results["torchft"])
+    yield Row("kill to full size", results[_FORKSERVER], "s", results["torchft"], Target(0.15))
+
+
+def restart(runs: int = 4) -> Iterator[Row]:
+    """From SIGKILL to the next step of an unmodified DDP script, which saves every 50 steps. A run is a kill."""
+    torchrun, own = (series.map(_next_step) for series in _restarts(runs).values())
+    yield Row("restart", torchrun, "s")
+    yield Row("restart", own, "s", torchrun, Target(0.1))
+
+
+@cache
+def _kills(count: int) -> dict[str, Series[Cost]]:
+    """Kept, since three measures read the same faults."""
+    launches = min(_LAUNCHES, count)
+    trials = {
+        "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGKILL, count, launches),
+        "reknit": _trial(systems.reknit, _PATIENT, signal.SIGKILL, count, launches),
+        _FORKSERVER: _trial(systems.reknit_forkserver, _PATIENT, signal.SIGKILL, count, launches),
+    }
+    return in_turn(trials, launches)
+
+
+@cache
+def _restarts(count: int) -> dict[str, Series[Cost]]:
+    trials = {
+        "torchrun": _trial(systems.torchrun, _RESTARTING, signal.SIGKILL, count),
+        _DDP_FORKSERVER: _trial(systems.ddp_forkserver, _RESTARTING, signal.SIGKILL, count),
+    }
+    return in_turn(trials, 1)
+
+
+def _trial(
+    system: Callable[[Settings], Job], settings: Settings, number: signal.Signals, count: int, launches: int = 1
+) -> Callable[[int], Iterator[Cost]]:
+    def run(launch: int) -> Iterator[Cost]:
+        with system(settings) as job:
+            yield from inject(job, number, len(range(launch, count, launches)))
+
+    return run
+
+
+def _grow_torchrun(_: int) -> Iterator[float | None]:
+    with systems.torchrun_growing(_RESTARTING) as job:
+        full = job.full_steps(10, since=0)
+        yield join_stall_s(timeline(job.trace.since(0)), full)

@@ -1,0 +1,91 @@
+"""The time of an undisturbed step on two workers."""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from shutil import which
+
+from bench import systems
+from bench.job import Job, NoResult
+from bench.rows import Row, Target, paired_ratio
+from bench.settings import Settings
+from bench.turns import Series, median_ms, time_steps
+
+_DDP, _DDP_BATCH = "DDP", "DDP under SCHED_BATCH"
+
+
+def step_a(runs: int = 4) -> Iterator[Row]:
+    """Step time of the 1M-parameter MLP, against DDP and torchft. A run is a launch, with 8 turns for each system."""
+    settings = Settings("A", workers=2, gpus=_count_gpus())
+    launches = {"torchft": lambda: systems.torchft(settings), "reknit": lambda: systems.reknit(settings)}
+    return _compare(settings, launches, {"reknit": Target(1.03)}, runs, turns=8)
+
+
+def step_b(runs: int = 2) -> Iterator[Row]:
+    """Step time of the 10M-parameter transformer, against DDP. A run is a launch, with 4 turns for each system."""
+    settings = Settings("B", workers=2, gpus=_count_gpus())
+    launches = {
+        "reknit": lambda: systems.reknit(settings),
+        "reknit exact": lambda: systems.reknit(replace(settings, exact=True)),
+    }
+    return _compare(settings, launches, {"reknit": Target(1.0), "reknit exact": Target(1.1)}, runs, turns=4)
+
+
+def _compare(
+    settings: Settings, others: Mapping[str, Callable[[], Job]], targets: Mapping[str, Target], runs: int, turns: int
+) -> Iterator[Row]:
+    launches = {
+        _DDP: lambda: systems.torchrun(settings),
+        _DDP_BATCH: lambda: systems.torchrun(replace(settings, sched_batch=True)),
+        **others,
+    }
+    timed = _time_launches(launches, runs, turns)
+    what = f"step {settings.work}" + (f" on GPU, {settings.backend}" if settings.gpus else "")
+    yield Row(what, timed[_DDP].map(median_ms), "ms")
+    for name in (_DDP_BATCH, *others):
+        for peer in (_DDP, _DDP_BATCH) if name in targets else (_DDP,):
+            target = targets.get(name) if peer == _DDP else None
+            note = _precision(timed[name], timed[peer], turns)
+            yield Row(what, timed[name].map(median_ms), "ms", timed[peer].map(median_ms), target, True, note)
+
+
+def _time_launches(
+    launches: Mapping[str, Callable[[], Job]], runs: int, turns: int
+) -> dict[str, Series[Sequence[float]]]:
+    timed: dict[str, Series[Sequence[float]]] = {name: Series(name) for name in launches}
+    names = list(launches)
+    for _ in range(runs):
+        with contextlib.ExitStack() as stack:
+            jobs = {}
+            for name in (name for name in names if not timed[name].problem):
+                try:
+                    jobs[name] = stack.enter_context(launches[name]())
+                except NoResult as error:
+                    timed[name].give_up(error)
+            for name, series in time_steps(jobs, turns).items():
+                timed[name].values += series.values
+                timed[name].problem = series.problem
+        names = names[1:] + names[:1]
+    return timed
+
+
+def _precision(own: Series[Sequence[float]], peer: Series[Sequence[float]], turns: int) -> str:
+    """How far the ratio differs from launch to launch, and whether a median hides a cost that comes now and then."""
+    if not (count := min(len(own.values), len(peer.values))):
+        return ""
+    medians = own.map(median_ms).values, peer.map(median_ms).values
+    ratios = (paired_ratio(*(each[start : start + turns] for each in medians)) for start in range(0, count, turns))
+    of_means = paired_ratio(own.map(statistics.fmean).values, peer.map(statistics.fmean).values)
+    steps = sum(map(len, own.values))
+    return f"{steps} steps; by launch {' '.join(f'{ratio:.3f}' for ratio in ratios)}; by means {of_means:.3f}"
+
+
+@cache
+def _count_gpus() -> int:
+    if not which("nvidia-smi"):
+        return 0
+    return int(subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]))

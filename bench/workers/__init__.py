@@ -1,0 +1,1 @@
+"""One training script for each system. They run in the peers' environment too, so only one may import reknit."""

@@ -1,0 +1,59 @@
+"""An ordinary DistributedDataParallel script, which resumes from its own checkpoint and trains until it is killed."""
+
+import contextlib
+import itertools
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from bench.linux import die_with_parent
+from bench.settings import Settings
+from bench.workers.work import Training, claim_device
+
+
+def main() -> None:
+    die_with_parent()  # torchrun's workers would outlive it.
+    settings = Settings.inherited()
+    if settings.sched_batch:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    device = claim_device(settings, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(settings.backend)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    training = Training(settings, device)
+    checkpoint = Path(settings.folder) / "checkpoint.pt"
+    first = resume(training, checkpoint) + 1
+    model = DistributedDataParallel(training.model, gradient_as_bucket_view=True)
+
+    for step in itertools.count(first):
+        training.optimizer.zero_grad()
+        for count, batch in enumerate(training.share(step, rank), 1):
+            with model.no_sync() if count < training.micro_batches_per_worker else contextlib.nullcontext():
+                training.backward(model, batch)
+        training.optimizer.step()
+        training.note(step, world_size, world_size * training.samples_per_worker)
+        if step == first:  # Only now, since the workers do not start within a short timeout of each other.
+            dist.group.WORLD.set_timeout(timedelta(seconds=settings.timeout_s))
+        if rank == 0 and settings.checkpoint_every and step % settings.checkpoint_every == 0:
+            save(training, step, checkpoint)
+
+
+def save(training: Training, step: int, checkpoint: Path) -> None:
+    partial = checkpoint.with_suffix(".partial")
+    torch.save((step, training.state_dict()), partial)
+    partial.replace(checkpoint)
+
+
+def resume(training: Training, checkpoint: Path) -> int:
+    if not checkpoint.exists():
+        return 0
+    step, state = torch.load(checkpoint, weights_only=True)
+    training.load_state_dict(state)
+    return step
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Trains with reknit until it is killed."""
+
+from datetime import timedelta
+
+from torch.utils.data import TensorDataset
+
+import reknit
+from bench.settings import Settings
+from bench.workers.work import Training
+
+
+def main() -> None:
+    settings = Settings.inherited()
+    job = reknit.init(exact=settings.exact, checkpoint_every=settings.checkpoint_every or timedelta(days=1))
+    training = Training(settings, job.device)
+    job.track(model=training.model, optimizer=training.optimizer)
+    for step in job.steps(
+        TensorDataset(*training.data),
+        global_batch_size=training.global_batch_size,
+        micro_batch_size=training.micro_batch_size,
+        max_steps=10**9,
+    ):
+        for inputs, targets in step:
+            step.backward(training.loss(training.model, inputs, targets))
+        training.optimizer.step()
+        training.note(step.number, step.world_size, training.global_batch_size)
+
+
+if __name__ == "__main__":
+    main()

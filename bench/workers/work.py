@@ -1,0 +1,126 @@
+"""The models, data and optimizer, which are the same for every system."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bench.settings import Settings
+from bench.trace import TraceWriter
+
+SAMPLES = 12_288
+_FEATURES, _CLASSES = 256, 10
+_VOCABULARY, _CONTEXT, _WIDTH, _HEADS, _LAYERS = 1024, 32, 384, 6, 5
+
+Batch = tuple[Tensor, Tensor]
+
+
+def mlp(width: int, hidden_layers: int) -> nn.Module:
+    widths = [_FEATURES, *[width] * hidden_layers]
+    layers = (layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU()))
+    return nn.Sequential(*layers, nn.Linear(width, _CLASSES))
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(_VOCABULARY, _WIDTH)
+        self.positions = nn.Parameter(torch.randn(_CONTEXT, _WIDTH))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(_WIDTH, _HEADS, 4 * _WIDTH, dropout=0.0, batch_first=True, norm_first=True)
+            for _ in range(_LAYERS)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _VOCABULARY))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT, device=tokens.device)
+        x = self.tokens(tokens) + self.positions
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, is_causal=True)
+        return self.head(x)
+
+
+def points() -> Batch:
+    return torch.randn(SAMPLES, _FEATURES), torch.randint(_CLASSES, (SAMPLES,))
+
+
+def windows() -> Batch:
+    return torch.randint(_VOCABULARY, (SAMPLES, _CONTEXT)), torch.randint(_VOCABULARY, (SAMPLES, _CONTEXT))
+
+
+class Work(NamedTuple):
+    model: Callable[[], nn.Module]
+    data: Callable[[], Batch]
+    micro_batch_size: int
+    micro_batches_per_worker: int
+
+
+WORK = {
+    "A": Work(partial(mlp, 512, 4), points, 32, 1),  # 0.92M parameters
+    "B": Work(Transformer, windows, 4, 4),  # 9.7M
+    "10M": Work(partial(mlp, 1024, 10), points, 32, 1),  # 9.7M
+    "100M": Work(partial(mlp, 2048, 25), points, 32, 1),  # 101M
+}
+
+
+class Training:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        work = WORK[settings.work]
+        torch.manual_seed(0)
+        self.data = work.data()
+        self.model = work.model().to(device)
+        self.optimizer = make_optimizer(self.model)
+        self.micro_batch_size, self.micro_batches_per_worker = work.micro_batch_size, work.micro_batches_per_worker
+        self.samples_per_worker = work.micro_batch_size * work.micro_batches_per_worker
+        self.global_batch_size = self.samples_per_worker * settings.workers
+        self._device, self._order = device, torch.randperm(SAMPLES)
+        self._trace = TraceWriter(settings.trace_file)
+        self._began: float | None = None
+
+    def share(self, step: int, rank: int) -> Iterator[Batch]:
+        """The peers' data path: one indexing for each tensor, by an order that was shuffled ahead of time."""
+        first = step * self.global_batch_size + rank * self.samples_per_worker
+        inputs, targets = self.data
+        for start in range(first, first + self.samples_per_worker, self.micro_batch_size):
+            rows = self._order[start % SAMPLES : start % SAMPLES + self.micro_batch_size]
+            yield inputs[rows].to(self._device, non_blocking=True), targets[rows].to(self._device, non_blocking=True)
+
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        self._began = self._began or time.monotonic()
+        return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+    def backward(self, model: nn.Module, batch: Batch) -> None:
+        """The peers' way to add one micro-batch to this worker's mean gradient."""
+        loss = self.loss(model, *batch)
+        (loss if self.micro_batches_per_worker == 1 else loss / self.micro_batches_per_worker).backward()
+
+    def note(self, step: int, world_size: int, samples: int) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        self._trace.append(step, world_size, samples, self._began or time.monotonic())
+        self._began = None
+
+    def state_dict(self) -> dict[str, dict]:
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, dict]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    """At this rate the model does not fit the data. If it did, denormal gradients would slow later steps down."""
+    return torch.optim.AdamW(model.parameters(), lr=1e-6)
+
+
+def claim_device(settings: Settings, local_rank: int) -> torch.device:
+    if not settings.gpus:
+        return torch.device("cpu")
+    device = torch.device("cuda", local_rank % settings.gpus)
+    torch.cuda.set_device(device)
+    return device
