@@ -14,12 +14,7 @@ from reknit.training.tracked import Tracked
 
 class Buffers:
     def __init__(self, tracked: Tracked) -> None:
-        self._homes = {
-            (module, key): f"{name}.{key}"
-            for name, module in tracked.modules()
-            for key, buffer in module._buffers.items()
-            if buffer is not None and key not in module._non_persistent_buffers_set
-        }
+        self._homes = tracked.anatomy().buffers
         self._shapes = [buffer.shape for buffer in self._current()]
         self._initial = self._pack()
         self._first: list[Tensor] | None = None

@@ -42,7 +42,7 @@ class Gradients:
         self._versions: list[tuple[Tensor, int]] = []
 
     def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
-        names = self._tracked.parameters()
+        names = self._tracked.anatomy().parameters
         for parameter in names:
             parameter.grad = None
         layout = [(id(each), each.dtype, each.device, each.shape) for each in names if each.requires_grad]

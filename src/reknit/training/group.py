@@ -106,9 +106,12 @@ class Group:
             with contextlib.suppress(RuntimeError):
                 gloo.wait(work, lambda: time.monotonic() > deadline)
         self.is_quiet = all(work.is_completed() for work in works)
-        if self._gloo is not None:
-            disposal.discard([self._transfers, self._works, self._gloo, self._nccl, self._store], once=works)
+        # The thread that drops the last reference waits 10 ms for Gloo's event loop, so it must not be this one.
+        remains = [self._transfers, self._works, self._gloo, self._nccl, self._store]
+        was_connected = self._gloo is not None
         self._transfers, self._works, self._gloo, self._nccl = [], [], None, None
+        if was_connected:
+            disposal.discard(remains, once=works)
 
     def check(self) -> None:
         if self._failure or self.aborted:

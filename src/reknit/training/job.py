@@ -1,6 +1,5 @@
 """`reknit.init` and the `Job` that it returns."""
 
-import contextlib
 import math
 import os
 import random
@@ -18,6 +17,7 @@ from reknit.coordinates import coordinates
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.locks import FolderLock, lock_folder
+from reknit.training import tuning
 from reknit.training.context import Context
 from reknit.training.evaluation import Evaluation
 from reknit.training.keeper import Keeper
@@ -70,7 +70,8 @@ def init(
         if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
         if device.type == "cpu":
-            _yield_less_often()
+            tuning.yield_less_often()
+            tuning.keep_freed_memory()
 
     folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
     if folder is None and given is not None:
@@ -195,13 +196,6 @@ def _refuse_other_launchers() -> None:
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but reknit did not launch this process, so each would train "
             "a copy of its own. Launch with `reknit run`, which takes torchrun's flags"
         )
-
-
-def _yield_less_often() -> None:
-    """Under SCHED_BATCH a thread that wakes does not preempt a running one, so Gloo's threads cost fewer switches."""
-    with contextlib.suppress(AttributeError, OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _set_up_torch(seed: int, exact: bool, device: torch.device) -> None:

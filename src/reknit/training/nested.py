@@ -5,7 +5,9 @@ import dataclasses
 import io
 import pickle
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
+from types import NoneType
 from typing import Any
 
 import torch
@@ -96,7 +98,7 @@ def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
     def allocate(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
             return tensor
-        tensors.append(torch.empty_like(tensor, device="cpu"))
+        tensors.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"))
         return tensors[-1]
 
     return map_distinct(allocate, torch.load(io.BytesIO(data), weights_only=True)), tensors
@@ -104,6 +106,8 @@ def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
 
 def find_unloadable(value: Any, path: str) -> str | None:
     """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, if there is one."""
+    if _is_ordinary(value):
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.load(io.BytesIO(outline(value)[0]), weights_only=True)
@@ -114,6 +118,18 @@ def find_unloadable(value: Any, path: str) -> str | None:
         found = (find_unloadable(part, f"{path}[{key!r}]") for key, part in parts)
         return next(filter(None, found), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
     return None
+
+
+def _is_ordinary(value: Any) -> bool:
+    """Whether it is made only of what is known to load, which spares a join or a checkpoint the trial."""
+    kind = type(value)
+    if kind in (dict, OrderedDict):
+        return all(map(_is_ordinary, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
+    if kind in (list, tuple):
+        return all(map(_is_ordinary, value))
+    if kind in (Tensor, torch.nn.Parameter):
+        return is_plain(value)
+    return kind in (str, float, bool, NoneType) or (kind is int and value.bit_length() <= 64)
 
 
 def is_plain(tensor: Tensor) -> bool:

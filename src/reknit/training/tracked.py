@@ -1,7 +1,6 @@
 """The objects given to `job.track`: what they may be, and how their state is read and put back."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reknit.errors import UsageError
+from reknit.training.anatomy import Anatomy, plain
 from reknit.training.nested import find_unloadable, map_tensors
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ T = TypeVar("T")
 class Tracked:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
+        self._anatomy = Anatomy({})
 
     def add(self, objects: dict[str, Any]) -> None:
         for name, item in objects.items():
@@ -25,29 +26,19 @@ class Tracked:
                 raise UsageError(f"another object is already tracked as {name!r}: give this one a name of its own")
             _check_trackable(name, item)
         self.objects.update(objects)
+        self._anatomy = Anatomy(self.of_type(nn.Module))
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
 
-    def parameters(self) -> dict[nn.Parameter, str]:
-        """Every parameter of the tracked modules, once, with its name."""
-        names: dict[nn.Parameter, str] = {}
-        for name, module in self.of_type(nn.Module).items():
-            for key, parameter in module.named_parameters():
-                if parameter not in names:
-                    names[parameter] = _plain(f"{name}.{key}")
-        return names
-
-    def modules(self) -> Iterator[tuple[str, nn.Module]]:
-        """The tracked modules and all within them."""
-        for name, module in self.of_type(nn.Module).items():
-            for key, part in module.named_modules(prefix=name):
-                if not hasattr(part, "_orig_mod"):
-                    yield _plain(key), part
+    def anatomy(self) -> Anatomy:
+        if not self._anatomy.is_current():
+            self._anatomy = Anatomy(self.of_type(nn.Module))
+        return self._anatomy
 
     def parameter_groups(self) -> dict[str, list[list[str]]]:
         """For each optimizer, the names of the parameters in each of its groups."""
-        names, optimizers = self.parameters(), self.of_type(Optimizer)
+        names, optimizers = self.anatomy().parameters, self.of_type(Optimizer)
         for name, optimizer in optimizers.items():
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 if parameter not in names:
@@ -64,7 +55,7 @@ class Tracked:
     def describe(self) -> dict[str, str]:
         """What must be alike in two scripts for one to load the other's state, by a name that a person knows."""
         facts = {"the set of tracked names": ", ".join(sorted(self.objects))}
-        for parameter, name in self.parameters().items():
+        for parameter, name in self.anatomy().parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no shape yet: run one forward pass before the loop")
             facts[f"the shape of {name}"] = f"{tuple(parameter.shape)} of {parameter.dtype}"
@@ -77,8 +68,8 @@ class Tracked:
         """The state, which still shares its tensors with the live objects."""
         return {
             "state": {name: _state_of(item) for name, item in self.objects.items()},
-            "frozen": [name for parameter, name in self.parameters().items() if not parameter.requires_grad],
-            "evaluating": [name for name, module in self.modules() if not module.training],
+            "frozen": [name for parameter, name in self.anatomy().parameters.items() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self.anatomy().modules if not module.training],
             "parameter_groups": self.parameter_groups(),
         }
 
@@ -91,7 +82,7 @@ class Tracked:
                 )
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
-        parameters = {name: parameter for parameter, name in self.parameters().items()}
+        parameters = {name: parameter for parameter, name in self.anatomy().parameters.items()}
         for name, optimizer in self.of_type(Optimizer).items():
             groups = captured["parameter_groups"][name]
             del optimizer.param_groups[len(groups) :]
@@ -102,7 +93,7 @@ class Tracked:
         frozen, evaluating = set(captured["frozen"]), set(captured["evaluating"])
         for name, parameter in parameters.items():
             parameter.requires_grad_(name not in frozen)
-        for name, module in self.modules():
+        for name, module in self.anatomy().modules:
             module.training = name not in evaluating
 
 
@@ -121,11 +112,6 @@ def _check_trackable(name: str, item: object) -> None:
             )
 
 
-def _plain(key: str) -> str:
-    """A key as it would be without `torch.compile`."""
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
-
-
 def _state_of(item: Any) -> Any:
     if isinstance(item, nn.Module):
         return _rekeyed(item.state_dict(), {})
@@ -134,15 +120,15 @@ def _state_of(item: Any) -> Any:
 
 def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
     """A module's state under plain keys, or under those that `keys` gives for them."""
-    result: Any = OrderedDict((keys.get(key, _plain(key)), value) for key, value in state.items())
-    result._metadata = {keys.get(key, _plain(key)): value for key, value in getattr(state, "_metadata", {}).items()}
+    result: Any = OrderedDict((keys.get(key, plain(key)), value) for key, value in state.items())
+    result._metadata = {keys.get(key, plain(key)): value for key, value in getattr(state, "_metadata", {}).items()}
     return result  # type: ignore[no-any-return]
 
 
 def _load(item: Any, state: Any, device: torch.device) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()
-        item.load_state_dict(_rekeyed(state, {_plain(key): key for key in [*getattr(own, "_metadata", ()), *own]}))
+        item.load_state_dict(_rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]}))
     elif isinstance(item, dict):
         # State arrives in host memory. Tensors go back to the GPU if the script's own entry has one there.
         on_device = {key for key, value in item.items() if _has_tensor_on(value, device)}

@@ -1,0 +1,43 @@
+"""The names of all that the tracked modules contain, which every step needs and which are slow to spell out."""
+
+import operator
+
+from torch import nn
+
+
+class Anatomy:
+    def __init__(self, roots: dict[str, nn.Module]) -> None:
+        self.parameters: dict[nn.Parameter, str] = {}
+        """Each once, under its first name."""
+        for name, root in roots.items():
+            for key, parameter in root.named_parameters(prefix=name):
+                self.parameters.setdefault(parameter, plain(key))
+        parts = [part for name, root in roots.items() for part in root.named_modules(prefix=name)]
+        self.modules = [(plain(key), module) for key, module in parts if not hasattr(module, "_orig_mod")]
+        self.buffers = {
+            (module, key): f"{name}.{key}"
+            for name, module in self.modules
+            for key, buffer in module._buffers.items()
+            if buffer is not None and key not in module._non_persistent_buffers_set
+        }
+        """The persistent ones, by where they are kept."""
+        self._parts = [module for _, module in parts]
+        self._contents = self._look()
+
+    def is_current(self) -> bool:
+        """Whether no module, parameter or buffer has been added, removed or replaced."""
+        contents = self._look()
+        return len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+
+    def _look(self) -> list[object]:
+        return [
+            item
+            for module in self._parts
+            for registry in (module._modules, module._parameters, module._buffers)
+            for _, item in registry.items()  # A scripted module's registries have no `values`.
+        ]
+
+
+def plain(key: str) -> str:
+    """A key as it would be without `torch.compile`."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")

@@ -1,0 +1,23 @@
+"""Two nudges to Linux and glibc that speed up a worker that trains on the CPU. Elsewhere they do nothing."""
+
+import contextlib
+import os
+
+import torch
+
+_LARGEST_HEAP_BLOCK_BYTES = 31 << 20
+
+
+def yield_less_often() -> None:
+    """Under SCHED_BATCH a thread that wakes does not preempt a running one, so Gloo's threads cost fewer switches."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """Stop a step's temporaries from going back to the kernel, only to be faulted in again by the next step.
+
+    glibc keeps twice the largest block that it has seen freed, for blocks up to 32 MB. This one is never touched.
+    """
+    torch.empty(_LARGEST_HEAP_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
