@@ -21,7 +21,7 @@ from bench.trace import Commit, TraceReader, timeline
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_DEADLINE_S = 90.0
+DEADLINE_S = 90.0
 _POLL_S = 0.05
 """No timing depends on this, and a driver that woke more often would take the workers' processor time."""
 
@@ -94,6 +94,14 @@ class Job:
     def resume(self) -> None:
         _send(self._processes()[::-1], signal.SIGCONT)
 
+    def run_for(self, seconds: float, paused: list[psutil.Process]) -> tuple[float, float]:
+        """Let the processes that `pause` returned run for a while. Return when they began and when they stopped."""
+        began = time.monotonic()
+        _send(paused[::-1], signal.SIGCONT)
+        time.sleep(seconds)
+        _send(paused, signal.SIGSTOP)
+        return began, time.monotonic()
+
     def signal(self, pid: int, number: signal.Signals) -> float:
         """Signal one of the job's processes, and return the moment just before."""
         for process in self._processes():
@@ -104,12 +112,12 @@ class Job:
         raise self._failure(f"worker {pid} has gone by itself")
 
     def wait_for(self, what: str, find: Callable[[], Found | None]) -> Found:
-        deadline = time.monotonic() + _DEADLINE_S
+        deadline = time.monotonic() + DEADLINE_S
         while not (found := find()):
             if (status := self.children[0].poll()) is not None:
                 raise self._failure(f"exited with status {status} before {what}")
             if time.monotonic() > deadline:
-                raise self._failure(f"waited {_DEADLINE_S:.0f} s for {what}")
+                raise self._failure(f"waited {DEADLINE_S:.0f} s for {what}")
             time.sleep(_POLL_S)
         return found
 

@@ -66,7 +66,7 @@ def _reknit_run(job: Job, start_method: str, *arguments: object) -> None:
 def _torchrun(job: Job, *flags: object) -> None:
     job.start(
         *(sys.executable, "-m", "torch.distributed.run", *flags, *_RESTARTS, "--local-addr", "127.0.0.1"),
-        *("--monitor-interval", 0.02, "--shutdown-timeout", 1),  # By default a frozen worker is given 30 s to exit.
+        *("--monitor-interval", 0.02),
         *_DDP,
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",  # Or a restarted Gloo group reads the addresses of the last one.
     )

@@ -2,16 +2,15 @@
 
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from bench.job import Job, NoResult
-from bench.trace import gaps
+from bench.job import DEADLINE_S, Job, NoResult
+from bench.trace import timeline
 
 _WARM_UP_STEPS = 4
-_TURN_S = 0.3
+_SLICE_S = 0.25
 _TURN_STEPS = 3
 
 Value = TypeVar("Value")
@@ -56,21 +55,56 @@ def in_turn(trials: Mapping[str, Callable[[int], Iterable[Value]]], rounds: int)
 
 
 def time_steps(jobs: Mapping[str, Job], turns: int) -> dict[str, Series[Sequence[float]]]:
-    """The seconds of each step in each turn. A job runs only in its own short turns, and is left stopped."""
+    """The seconds of each step in each turn. The jobs share the machine in short slices, and are left stopped."""
+    results: dict[str, Series[Sequence[float]]] = {name: Series(name) for name in jobs}
     for job in jobs.values():
         job.pause()
+    clocks = {}
+    for name, job in jobs.items():
+        try:
+            clocks[name] = _SlicedJob(job)
+        except NoResult as error:
+            results[name].give_up(error)
+    for _ in range(turns):
+        while any(len(clock.steps_s) < _TURN_STEPS for clock in clocks.values()):
+            for _, name in alternating(clocks, 2):
+                try:
+                    if name in clocks:
+                        clocks[name].run_slice()
+                except NoResult as error:
+                    results[name].give_up(error)
+                    del clocks[name]
+        for name, clock in clocks.items():
+            results[name].values.append(clock.steps_s)
+            clock.steps_s = []
+    return results
 
-    def take_turn(job: Job) -> Iterator[Sequence[float]]:
+
+class _SlicedJob:
+    """Times a job's steps by a clock that runs only while the job does, since a step may span many slices."""
+
+    def __init__(self, job: Job) -> None:
+        self.steps_s: list[float] = []
+        self._job = job
         job.resume()
         try:
-            job.full_steps(_WARM_UP_STEPS, since=0)
-            began = time.monotonic()
-            time.sleep(_TURN_S)
-            yield gaps(job.full_steps(_TURN_STEPS + 1, since=began + _TURN_S / 10))
+            self._step = job.full_steps(_WARM_UP_STEPS, since=0)[-1].step
         finally:
-            job.pause()
+            self._processes = job.pause()
+        self._running_s = 0.0
+        self._committed_s: float | None = None
 
-    return in_turn({name: lambda _, job=job: take_turn(job) for name, job in jobs.items()}, turns)
+    def run_slice(self) -> None:
+        began, ended = self._job.run_for(_SLICE_S, self._processes)
+        for commit in timeline(self._job.trace.since(began)):
+            if commit.step > self._step:
+                moment_s = self._running_s + commit.time - began
+                if self._committed_s is not None and commit.step == self._step + 1:
+                    self.steps_s.append(moment_s - self._committed_s)
+                self._step, self._committed_s = commit.step, moment_s
+        self._running_s += ended - began
+        if self._running_s - (self._committed_s or 0.0) > DEADLINE_S:
+            raise NoResult(f"ran for {DEADLINE_S:.0f} s without a step")
 
 
 def median_ms(turn: Sequence[float]) -> float:

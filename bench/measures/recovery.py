@@ -42,15 +42,15 @@ def kill(runs: int = 20) -> Iterator[Row]:
         yield Row("redone after a kill", results[name].map(attrgetter("redone_steps")), "steps")
 
 
-def freeze(runs: int = 5) -> Iterator[Row]:
-    """From SIGSTOP to the next committed step, at a timeout of 0.5 s. A run is a freeze; torchrun takes a third."""
+def freeze(runs: int = 10) -> Iterator[Row]:
+    """From SIGSTOP to the next committed step, at a timeout of 0.5 s. A run is a freeze; torchrun takes a fifth."""
     trials = {
-        "torchrun": _trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 3)),
+        "torchrun": _trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 5)),
         "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGSTOP, runs),
         _FORKSERVER: _trial(systems.reknit_forkserver, _IMPATIENT, signal.SIGSTOP, runs),
     }
     torchrun, torchft, own = (series.map(_next_step) for series in in_turn(trials, 1).values())
-    yield Row("freeze to next step", torchrun, "s", note="with --shutdown-timeout 1")
+    yield Row("freeze to next step", torchrun, "s", note="a restart gives a worker 30 s to exit, whatever the flags")
     yield Row("freeze to next step", torchft, "s")
     yield Row("freeze to next step", own, "s", torchft, Target(TIMEOUT_S + 0.1, absolute=True))
 

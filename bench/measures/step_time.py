@@ -26,13 +26,13 @@ def step_a(runs: int = 4) -> Iterator[Row]:
 
 
 def step_b(runs: int = 2) -> Iterator[Row]:
-    """Step time of the 10M-parameter transformer, against DDP. A run is a launch, with 4 turns for each system."""
+    """Step time of the 10M-parameter transformer, against DDP. A run is a launch, with 6 turns for each system."""
     settings = Settings("B", workers=2, gpus=_count_gpus())
     launches = {
         "reknit": lambda: systems.reknit(settings),
         "reknit exact": lambda: systems.reknit(replace(settings, exact=True)),
     }
-    return _compare(settings, launches, {"reknit": Target(1.0), "reknit exact": Target(1.1)}, runs, turns=4)
+    return _compare(settings, launches, {"reknit": Target(1.0), "reknit exact": Target(1.1)}, runs, turns=6)
 
 
 def _compare(
