@@ -23,10 +23,11 @@ class Shapes(torch.utils.data.Dataset):
     def __init__(self, count: int, *, augment: bool) -> None:
         self.labels, self.augment = torch.randint(3, (count,)), augment
         grid = torch.stack(torch.meshgrid(torch.arange(24.0), torch.arange(24.0), indexing="ij"), dim=-1)
-        self.images = [
-            ((grid - 9 - 6 * torch.rand(2)).norm((2, torch.inf, 1)[label], dim=-1) < 5 + 3 * torch.rand(())).float()
+        shapes = [
+            (grid - 9 - 6 * torch.rand(2)).norm((2, torch.inf, 1)[label], dim=-1) < 5 + 3 * torch.rand(())
             for label in self.labels
         ]
+        self.images = torch.stack(shapes) + 0.2 * torch.randn(count, 24, 24)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,7 +35,7 @@ class Shapes(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         image = self.images[index]
         if self.augment:  # reknit seeds these for each sample, so they do not depend on who loads it.
-            image = image.rot90(int(torch.randint(4, ()))) + 0.2 * torch.randn_like(image)
+            image = image.rot90(int(torch.randint(4, ()))).roll(int(torch.randint(-2, 3, ())), 1)
         return image[None], self.labels[index]
 
 
@@ -59,15 +60,19 @@ model = nn.Sequential(
     nn.Linear(64, 3),
 ).to(job.device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-job.track(model=model, optimizer=optimizer)
 
 # BatchNorm sees one micro-batch of 16 at a time, however many workers there are.
-for step in job.steps(training, global_batch_size=64, micro_batch_size=16, epochs=args.epochs):
+steps = job.steps(training, global_batch_size=64, micro_batch_size=16, epochs=args.epochs)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
+job.track(model=model, optimizer=optimizer, scheduler=scheduler)
+
+for step in steps:
     for batch in step:
         figures = measure(batch)
         step.backward(figures["loss"])
         step.record(accuracy=figures["accuracy"])
     optimizer.step()
+    scheduler.step()
 
     if step.ends_epoch:
         held_out = job.evaluate(validation, measure, micro_batch_size=64)
