@@ -21,6 +21,7 @@ soak: .venv/installed
 # Without torchft its rows say so, and the rest still runs. Choose measures with ARGS="kill freeze".
 bench: .venv/installed
 	-$(MAKE) --no-print-directory --silent .venv-bench/installed
+	$(BIN)/python -m compileall -q src bench
 	$(BIN)/python -m bench $(ARGS)
 
 test-gpu: .venv/installed
