@@ -163,6 +163,7 @@ def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask, assert_eq
     steps = [blow["step"] for blow in job.events("chaos") if "worker" in blow]
     assert steps == sorted(set(steps))
     assert job.events("resumed") == job.events("slot_retired") == []
+    assert "out of memory" not in job.stderr
     assert_equals_undisturbed(ask("status run --json")["step"])
 
 

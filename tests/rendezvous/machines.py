@@ -16,6 +16,7 @@ from rendezvous.servers import wait_until
 
 from reknit.core.events import Event, Kind
 
+HEARTBEAT_TIMEOUT_S = 3
 HEAL = Path(__file__).parent / "scripts" / "heal.py"
 PLAIN = HEAL.with_name("plain.py")
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1"}
@@ -100,7 +101,7 @@ class Node:
 class Job:
     def __init__(self, folder):
         self.folder = folder
-        self.flags = ["--rdzv-id", str(uuid.uuid4()), "--heartbeat-timeout", "3"]
+        self.flags = ["--rdzv-id", str(uuid.uuid4()), "--heartbeat-timeout", str(HEARTBEAT_TIMEOUT_S)]
         self.environment = dict(_ENVIRONMENT)
         self.nodes = []
 

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from rendezvous.machines import HEAL
+from rendezvous.machines import HEAL, HEARTBEAT_TIMEOUT_S
 from rendezvous.servers import Etcd, free_port
 
 from reknit.core.events import Kind
@@ -56,7 +56,8 @@ def test_a_job_on_etcd_has_no_single_point_of_failure(job, reference, tmp_path):
 
     job.check_against(reference)
     assert job.lost_nodes(b) == ["a", "d"]
-    assert "c" not in [event.node for event in b.events(Kind.WORKER_LOST)]
+    unnoticed_s = {event.node: event.seconds for event in b.events(Kind.WORKER_LOST)}
+    assert unnoticed_s.keys() == {"a", "d"} and unnoticed_s["a"] == HEARTBEAT_TIMEOUT_S
     assert len({step.pid for step in b.steps()}) == 2, "survivors keep their process"
 
 

@@ -28,10 +28,11 @@ class Coordinator:
             self._board.views[view.id] = view
             self._last_beats[view.id] = view.beat
 
-    def evict(self, node: str, reason: str) -> None:
-        """Remove a node on the caller's word. `reason` completes "node b ..."."""
+    def evict_unheard(self, node: str) -> None:
+        """Remove a node on the caller's word that it has been silent for the heartbeat timeout."""
+        timeout_s = self.record.settings.heartbeat_timeout_s
         if node in self.record.nodes:
-            nodes.evict(self._board, node, reason)
+            nodes.evict(self._board, node, f"was not heard from for {timeout_s:g} s", timeout_s)
 
     def decide(self, now: float) -> list[Event]:
         """Bring the record up to date, and return the decisions that this took."""

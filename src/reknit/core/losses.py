@@ -22,10 +22,10 @@ def note_exits(board: Board) -> None:
             _note_exit(board, worker, exit)
 
 
-def lose_node(board: Board, node: str, reason: str) -> None:
+def lose_node(board: Board, node: str, reason: str, unnoticed_s: float) -> None:
     record = board.record
     workers = [worker for worker, seat in record.seats.items() if seat.node == node]
-    exit = Exit(cause=Cause.NODE_LOST, status=EXIT_REQUEUE, summary="was lost with its node")
+    exit = Exit(cause=Cause.NODE_LOST, status=EXIT_REQUEUE, summary="was lost with its node", unnoticed_s=unnoticed_s)
     loss = Loss(exit.status, reason, None)
     if any(map(board.is_working, workers)) and not board.is_leaving(node):
         _count_restart(board, loss)
@@ -182,5 +182,6 @@ def _what_happened(board: Board, worker: int, exit: Exit) -> str:
         when = f"in an evaluation at step {position.step}"
     else:
         when = f"in step {position.step}"
-    hint = ", perhaps out of memory" if exit.cause is Cause.KILLED and exit.status == 128 + 9 else ""
+    is_unexplained_kill = exit.cause is Cause.KILLED and exit.status == 128 + 9 and not exit.provoked
+    hint = ", perhaps out of memory" if is_unexplained_kill else ""
     return f"{exit.summary} {when}{hint}"

@@ -37,21 +37,21 @@ def evict_silent(board: Board) -> None:
         if view and view.gone and any(seat.node == node for seat in board.record.seats.values()):
             evict(board, node, "has exited")
         elif node != board.record.coordinator and board.lasted("beat", node, view and view.beat) > timeout_s:
-            evict(board, node, f"was silent for {timeout_s:g} s")
+            evict(board, node, f"was silent for {timeout_s:g} s", timeout_s)
 
 
-def evict(board: Board, node: str, reason: str) -> None:
-    _vacate(board, node, reason)
+def evict(board: Board, node: str, reason: str, unnoticed_s: float = 0.0) -> None:
+    _vacate(board, node, reason, unnoticed_s)
     del board.record.nodes[node]
     board.views.pop(node, None)
 
 
-def _vacate(board: Board, node: str, reason: str) -> None:
+def _vacate(board: Board, node: str, reason: str, unnoticed_s: float = 0.0) -> None:
     """Give up on a node's workers."""
     name = board.record.nodes[node].name
     board.log(Kind.NODE_LOST, f"node {name} {reason}", node=name)
     if board.record.healing:
-        losses.lose_node(board, node, f"node {name} {reason}")
+        losses.lose_node(board, node, f"node {name} {reason}", unnoticed_s)
     else:
         restarting.lose_node(board, node)
 

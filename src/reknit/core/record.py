@@ -59,6 +59,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     blame: Blame = Blame.WORKER
     knock_on: bool = False
     """The traceback is one that the death of a peer would cause."""
+    provoked: bool = False
+    """The supervisor itself sent the signal."""
     order: int = 0
     """Among the exits on one node, lower means that the trouble showed earlier."""
     unnoticed_s: float = 0.0

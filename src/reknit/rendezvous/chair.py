@@ -68,7 +68,7 @@ class Chair:
         record = self._coordinator.record
         predecessor, record.coordinator = record.coordinator, self._node
         if predecessor != self._node and predecessor in record.nodes:
-            self._coordinator.evict(predecessor, f"was not heard from for {record.settings.heartbeat_timeout_s:g} s")
+            self._coordinator.evict_unheard(predecessor)
         self._coordinator.decide(now)
         record.coordinator = self._successor(own) or self._node
         if not self._write(record, self._coordinator.entries(), now):

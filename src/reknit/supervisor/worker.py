@@ -45,6 +45,7 @@ class Worker:
         self._beats = False
         self._moved_at = clock.now
         self._was_asked = False
+        self._signals_sent: set[int] = set()
         self._kill_at: float | None = None
         self._killed_at: float | None = None
         self._stack_asked_at: float | None = None
@@ -89,6 +90,7 @@ class Worker:
 
     def signal(self, number: int, *, group: bool) -> None:
         if self.running:
+            self._signals_sent.add(number)
             self._guard.signal(self.id, number, None if group else self._script_pid or self.view.pid)
 
     def ask_to_end(self, number: int, timeout_s: float, *, group: bool) -> None:
@@ -243,6 +245,7 @@ class Worker:
             detail=self.traceback and tracebacks.shorten(self.traceback),
             blame=blame,
             knock_on=knock_on,
+            provoked=status - 128 in self._signals_sent,
             order=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
             unnoticed_s=unnoticed_s,
         )
