@@ -8,7 +8,7 @@ from training.jobs import fault
 from training.test_group import links
 
 from reknit.training.group import Group, GroupBroken
-from reknit.training.nested import copy_to_host
+from reknit.training.staging import Stage
 
 GPUS = torch.cuda.device_count()
 
@@ -73,5 +73,5 @@ def test_healing_on_gpus(run, backend, exact):
 
 def test_a_checkpoints_copy_is_pinned():
     original = torch.randn(100, device="cuda")
-    copy = copy_to_host({"tensor": original})["tensor"]
+    copy = Stage().copy({"tensor": original})["tensor"]
     assert copy.is_pinned() and torch.equal(copy, original.cpu())

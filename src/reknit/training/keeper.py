@@ -13,11 +13,12 @@ from reknit.training import checkpoints
 from reknit.training.checkpoints import Found, Stamp
 from reknit.training.group import Group
 from reknit.training.link import Link, MismatchNote
-from reknit.training.nested import copy_to_host, memory_of, outline, read_outline
+from reknit.training.nested import memory_of, outline, read_outline
 from reknit.training.progress import Progress
 from reknit.training.replicas import Auditor
 from reknit.training.saver import Saver
 from reknit.training.solo import SoloLink
+from reknit.training.staging import Stage
 from reknit.training.tracked import Tracked
 
 _IN_FLIGHT_BYTES = 64 << 20
@@ -149,7 +150,7 @@ class Keeper:
 
     def _adopt(self, content: dict[str, Any], *, same_threads: bool) -> None:
         self._mid_step = content if content["mid_step"] else None
-        self.tracked.restore(copy_to_host(content) if content["mid_step"] else content, self._device)
+        self.tracked.restore(Stage().copy(content) if content["mid_step"] else content, self._device)
         self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])

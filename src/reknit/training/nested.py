@@ -60,22 +60,6 @@ def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_tensors(change_once, value)
 
 
-def copy_to_host(value: Any) -> Any:
-    """A copy that shares nothing with `value`, with every tensor in host memory: pinned, if it was on a GPU."""
-    devices = set()
-
-    def stage(tensor: Tensor) -> Tensor:
-        if not tensor.is_cuda:
-            return tensor.detach().clone()
-        devices.add(tensor.device)
-        return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor.detach(), non_blocking=True)
-
-    staged = map_distinct(stage, value)
-    for device in devices:
-        torch.cuda.current_stream(device).synchronize()
-    return staged
-
-
 def outline(value: Any) -> tuple[bytes, list[Tensor]]:
     """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
     tensors = []

@@ -11,7 +11,8 @@ from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError
 from reknit.training import checkpoints
 from reknit.training.checkpoints import Stamp
-from reknit.training.nested import copy_to_host, map_distinct
+from reknit.training.nested import map_distinct
+from reknit.training.staging import Stage
 
 
 class Saver:
@@ -21,6 +22,7 @@ class Saver:
         """Why the last checkpoint was not written."""
         self._every, self._keep, self._note = every, keep, note
         self._writer: threading.Thread | None = None
+        self._stage = Stage()
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -38,7 +40,7 @@ class Saver:
         began = time.monotonic()
         self.wait()
         if background:
-            arguments = (stamp, copy_to_host(content), time.monotonic() - began)
+            arguments = (stamp, self._stage.copy(content), time.monotonic() - began)
             self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
             self._writer.start()
         else:
