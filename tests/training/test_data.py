@@ -18,6 +18,7 @@ import reknit
 from reknit.core import hashed_assignment, window_for_step
 from reknit.core.order import shuffled
 from reknit.training import checkpoints
+from reknit.training.loading import to_device
 from reknit.training.nested import map_tensors
 
 
@@ -33,6 +34,57 @@ def take(dataset, init=None, **options):
 
 def flat(steps, epoch=None):
     return [x for batches, at, _ in steps if epoch in (None, at) for batch in batches for x in batch]
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_an_order_may_shuffle_one_list_again_and_again(kind):
+    indices = kind(range(100))
+
+    def order(epoch):
+        np.random.shuffle(indices)
+        return indices
+
+    seen = flat(take(range(100), order=order, global_batch_size=32, micro_batch_size=8, max_steps=10))
+    assert [len(set(seen[start : start + 100])) for start in (0, 100, 200)] == [100] * 3
+
+
+def test_an_order_of_batches_is_told_to_flatten_them():
+    with pytest.raises(reknit.UsageError, match="Flatten a batch sampler"):
+        take(range(4), order=lambda epoch: [[0, 1], [2, 3]], global_batch_size=2, micro_batch_size=2, epochs=1)
+
+
+def test_a_resume_refuses_another_order_of_the_epoch_in_hand(tmp_path):
+    options = {"init": {"checkpoint_dir": tmp_path}, "global_batch_size": 2, "micro_batch_size": 2}
+    take(range(9), order=lambda epoch: range(9), max_steps=1, **options)
+    with pytest.raises(reknit.UsageError, match="two different orders"):
+        take(range(9), order=lambda epoch: range(8, -1, -1), max_steps=2, **options)
+    assert flat(take(range(9), order=lambda epoch: list(range(9)), max_steps=2, **options)) == [2, 3]
+
+
+def test_a_resume_refuses_shards_in_another_order_but_lets_them_move(tmp_path):
+    def resume(paths, steps):
+        shards = reknit.Shards(paths, lambda path: range(9))
+        return take(shards, {"checkpoint_dir": tmp_path}, global_batch_size=2, micro_batch_size=2, max_steps=steps)
+
+    resume(["/old/a", "/old/b"], 1)
+    with pytest.raises(reknit.UsageError, match="the shards' names, in their order"):
+        resume(["/old/b", "/old/a"], 2)
+    assert flat(resume([tmp_path / "a", "s3://new/b?token=1"], 2)) == [2, 3]
+
+
+def split_among_loader_processes(start):
+    info = torch.utils.data.get_worker_info()
+    return range(start, start + 8)[info.id :: info.num_workers] if info else range(start, start + 8)
+
+
+def test_a_shard_that_splits_itself_among_loader_processes_is_read_whole():
+    shards = reknit.Shards([0, 8], split_among_loader_processes)
+    assert sorted(flat(take(shards, global_batch_size=4, micro_batch_size=2, epochs=1, num_workers=2))) == [*range(16)]
+
+
+def test_a_packed_sequence_moves_without_its_batch_sizes():
+    (moved,) = to_device([nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])], torch.device("meta"))
+    assert moved.data.is_meta and moved.batch_sizes.tolist() == [2, 2, 1]
 
 
 def test_an_epochs_last_step_is_short():

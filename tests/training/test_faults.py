@@ -50,7 +50,7 @@ def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cau
     assert [each for each, _ in job.losses()] == [cause] * len(faults)
     assert len(job.events("worker_started")) == 3 + len(faults), "a survivor was restarted"
     assert job.by_step("world_size")[STEPS] == 3
-    assert "Traceback" not in job.stderr
+    assert job.stderr.count("Traceback") == (action == "raise")
     assert ("perhaps out of memory" in job.stderr) == (action == "kill")
     assert_undisturbed(job, undisturbed)
     assert_each_step_ran_once_on_each_member(job)

@@ -133,6 +133,21 @@ def test_a_failed_nccl_collective_whose_kernel_never_ends_is_not_taken_for_a_sum
         nccl.wait(SimpleNamespace(is_completed=lambda: True, wait=lambda: None), lambda: False)
 
 
+def test_nccl_is_left_behind_while_it_waits_for_peers_and_aborted_once_it_stops(monkeypatch, pool):
+    (link,) = links(1)
+    waiting, released, aborted = threading.Event(), threading.Event(), threading.Event()
+    monkeypatch.setattr(nccl, "create", lambda *_: SimpleNamespace(abort=aborted.set))
+    monkeypatch.setattr(nccl, "connect", lambda *_: (waiting.set(), released.wait(60)))
+    group = Group(link, link.order, CPU)
+    group._uses_nccl = True
+    forming = pool.submit(group.connect)
+    assert waiting.wait(60)
+    group.close()
+    assert isinstance(forming.exception(60), GroupBroken) and not aborted.is_set()
+    released.set()
+    assert aborted.wait(60)
+
+
 def test_a_worker_whose_nccl_abort_hangs_ends(run):
     script = """
         import types, torch

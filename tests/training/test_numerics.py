@@ -72,3 +72,18 @@ def test_reknit_matches_ddp_and_sums_buckets_during_the_backward_pass(run):
     ours = run("twin", 3, ddp=False).succeed().result
     torch.testing.assert_close(ours["weights"], ddp["weights"], rtol=1e-5, atol=1e-5)
     assert ours["timeline"] == ["bucket", "first layer", "bucket"] * 10
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_token_weights_do_not_overflow_the_first_step_in_float16(run, workers):
+    script = """
+        import reknit, torch
+        job, model, scaler = reknit.init(), torch.nn.Linear(1, 1), torch.amp.GradScaler("cpu", init_scale=1024)
+        job.track(model=model, scaler=scaler)
+        for step in job.steps(torch.ones(4, 1), global_batch_size=4, micro_batch_size=2, epochs=1):
+            for x in step:
+                with torch.autocast("cpu", torch.float16):
+                    step.backward(model(x).float().mean(), weight=512 * len(x), scaler=scaler)
+            torch.save(model.bias.grad, "result.pt") if job.is_lead else None
+    """
+    assert run(script, workers).succeed().result.item() == 1024

@@ -1,5 +1,7 @@
 """The rules of use: a habit from a plain loop raises, and says what to write instead."""
 
+import contextlib
+import itertools
 import re
 from datetime import timedelta
 from types import SimpleNamespace
@@ -130,6 +132,69 @@ def test_zero_grad_outside_the_inner_loop_is_harmless(it):
         it.optimizer.zero_grad(set_to_none=False)
 
 
+def test_a_backward_above_the_inner_loop(it):
+    with pytest.raises(UsageError, match="above the inner loop"):
+        for step in it.steps():
+            it.model.weight.abs().sum().backward()
+            train(it, step)
+
+
+def test_a_backward_below_the_inner_loop_may_add_to_the_gradient_but_not_stand_in_for_it(it):
+    for step in it.steps(max_steps=2):
+        train(it, step)
+        it.model.bias.sum().backward()
+        assert it.model.bias.grad.item() == 2
+
+    job = reknit.init()
+    job.track(model=it.model)
+    with pytest.raises(UsageError, match=r"Write step.backward\(loss\) inside"):
+        for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4, epochs=1):
+            losses = [it.model(x).mean() for x in step]
+            losses[-1].backward()
+
+
+def test_an_error_that_is_caught_half_way_through_a_backward_pass(it):
+    with pytest.raises(UsageError, match="was caught"):
+        for step in it.steps():
+            for x in step:
+                loss = it.model(x).mean()
+                loss.register_hook(lambda _: 1 / 0)
+                with contextlib.suppress(ZeroDivisionError):
+                    step.backward(loss)
+
+
+@pytest.mark.parametrize(
+    ("update", "warnings"),
+    [
+        (lambda optimizer, number: number % 2 or optimizer.step(), 1),
+        (lambda optimizer, number: (optimizer.zero_grad(), optimizer.step()), 1),
+        (lambda optimizer, number: number % 5 and optimizer.step(), 0),
+    ],
+    ids=["accumulating by hand", "clearing first", "skipping now and then"],
+)
+def test_gradients_that_reach_no_optimizer_get_one_warning(it, capsys, update, warnings):
+    for step in it.steps(epochs=20):
+        for x in step:
+            backward(it, step, x)
+        update(it.optimizer, step.number)
+    assert capsys.readouterr().err.count("reached no optimizer") == warnings
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_an_untracked_scheduler_gets_one_warning(it, capsys, is_tracked):
+    job = reknit.init()
+    job.track(model=it.model, optimizer=it.optimizer, **{"scheduler": it.scheduler} if is_tracked else {})
+    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4, epochs=2):
+        train(it, step)
+    assert capsys.readouterr().err.count("job.track(scheduler=scheduler)") == (not is_tracked)
+
+
+def test_a_wrapper_that_ends_the_loop_gets_a_warning(it, capsys):
+    for step in itertools.islice(it.steps(), 2):
+        train(it, step)
+    assert "no final checkpoint" in capsys.readouterr().err
+
+
 def test_outside_the_loop_anything_goes(it):
     for step in it.steps():
         train(it, step)
@@ -165,9 +230,7 @@ def test_an_optimizer_of_an_untracked_module(it):
         next(iter(it.steps()))
 
 
-@pytest.mark.parametrize(
-    ("value", "named"), [(np.float32(1), "numpy.float32"), (np.random.get_state(), "numpy.ndarray"), (print, "builtin")]
-)
+@pytest.mark.parametrize(("value", "named"), [(np.random.get_state(), "numpy.ndarray"), (print, "builtin")])
 def test_state_that_would_not_load_is_refused_at_the_start_by_name(it, value, named):
     it.state["deep"] = [1, {"er": value}]
     with pytest.raises(UsageError, match=rf"state\['deep'\]\[1\]\['er'\].* is a {named}"):
@@ -261,3 +324,13 @@ def test_what_only_one_member_does_stops_the_job(run, deed, complaint):
     assert len(job.events("worker_started")) == 2
     assert not (job.folder / "after the loop").exists()
     assert not list(job.folder.glob("run/checkpoints/*.pt"))
+
+
+def test_an_order_that_differs_between_members_stops_the_job(run):
+    script = """
+        import numpy, reknit
+        job, order = reknit.init(), lambda epoch: numpy.random.default_rng().permutation(100)
+        for step in job.steps(range(100), global_batch_size=4, micro_batch_size=2, epochs=1, order=order):
+            list(step)
+    """
+    assert "order(0) has given two different orders" in run(script, 2).end_with(1).stderr

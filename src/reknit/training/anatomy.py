@@ -2,6 +2,7 @@
 
 import operator
 
+import torch
 from torch import nn
 
 
@@ -18,9 +19,9 @@ class Anatomy:
             (module, key): f"{name}.{key}"
             for name, module in self.modules
             for key, buffer in module._buffers.items()
-            if buffer is not None and key not in module._non_persistent_buffers_set
+            if buffer is not None and buffer.layout is torch.strided and key not in module._non_persistent_buffers_set
         }
-        """The persistent ones, by where they are kept."""
+        """The persistent, dense ones, by where they are kept."""
         self._parts = [module for _, module in parts]
         self._contents = self._look()
 

@@ -17,6 +17,7 @@ from reknit.training.indexed import Fetcher, Task, length_of_dataset
 from reknit.training.loading import Loader, to_device
 from reknit.training.seeds import randomness_kept, seed_all
 from reknit.training.tally import Entry, Tally, as_numbers, as_weight, fetch_numbers
+from reknit.training.tracked import set_modes
 
 
 class Evaluation:
@@ -90,8 +91,7 @@ class Evaluation:
             with torch.no_grad():
                 yield
         finally:
-            for part, training in modes:
-                part.training = training
+            set_modes(modes)
 
 
 def _as_entry(position: int, samples: int, result: object) -> Entry:

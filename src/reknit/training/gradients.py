@@ -1,5 +1,6 @@
 """Sums the gradients of a step over its micro-batches and its members."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from torch import Tensor, nn
@@ -26,6 +27,8 @@ class Gradients:
         self.overlaps = not exact
         self.is_spoiled = False
         """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
+        self.refusal: str | None = None
+        """Why a backward pass outside the inner loop would now be a mistake."""
         self._tracked, self._exact = tracked, exact
         self._layout: object = None
         self._buckets: list[Bucket] = []
@@ -35,7 +38,7 @@ class Gradients:
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
         """Set from `begin` to `flush`."""
-        self._in_backward = self._in_last_backward = False
+        self._in_backward = self._in_last_backward = self._is_torn = False
         self._touched: set[int] = set()
         self._delivered: set[int] = set()
         self._held: list[tuple[nn.Parameter, Tensor]] = []
@@ -76,6 +79,9 @@ class Gradients:
             bucket.awaited = len(bucket.parameters)
         try:
             loss.backward()  # type: ignore[no-untyped-call]
+        except BaseException:
+            self._is_torn = True
+            raise
         finally:
             self._in_backward = False
         for bucket, exact_sum in self._sums.items():
@@ -95,20 +101,20 @@ class Gradients:
 
     def reduce(self, group: Group, touched: int) -> None:
         """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
-        for number, bucket in enumerate(self._buckets):
-            if number >= self._eager and touched % (1 << len(bucket.parameters)):
+        for number, (bucket, bits) in enumerate(self._with_bits(touched)):
+            if number >= self._eager and bits:
                 if self._exact:
                     self._sums[bucket].reduce(group)
                 else:
                     bucket.zero_leftovers()
                     group.all_reduce(bucket.flat)
-            touched >>= len(bucket.parameters)
+
+    def is_sum_finite(self, touched: int) -> bool:
+        return all(bucket.flat.isfinite().all() for bucket, bits in self._with_bits(touched) if bits)
 
     def publish(self, touched: int, factor: float) -> None:
         """Make the sum, times `factor`, the parameters' gradient."""
-        for bucket in self._buckets:
-            bits = touched % (1 << len(bucket.parameters))
-            touched >>= len(bucket.parameters)
+        for bucket, bits in self._with_bits(touched):
             if bits and factor != 1.0:
                 bucket.flat.mul_(factor)
             for index, parameter in enumerate(bucket.parameters):
@@ -122,6 +128,11 @@ class Gradients:
         self._group = None
         while self._hooks:
             self._hooks.pop().remove()
+
+    def _with_bits(self, touched: int) -> Iterator[tuple[Bucket, int]]:
+        for bucket in self._buckets:
+            yield bucket, touched % (1 << len(bucket.parameters))
+            touched >>= len(bucket.parameters)
 
     def _lay_out(self, names: dict[nn.Parameter, str]) -> None:
         self.close()
@@ -139,6 +150,8 @@ class Gradients:
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
 
     def _take_gradient(self, number: int, place: int, index: int, name: str, parameter: nn.Parameter) -> None:
+        if self._group is None and self.refusal:
+            raise UsageError(self.refusal)
         if self._group is None or (gradient := parameter.grad) is None:
             return
         if not self._in_backward:
@@ -168,6 +181,11 @@ class Gradients:
             self._launched += 1
 
     def _require_undisturbed(self) -> None:
+        if self._is_torn:
+            raise UsageError(
+                "an error in step.backward was caught, but part of that gradient has already been added. Let it "
+                "through: the worker is replaced, and the step is done again"
+            )
         cleared = any(parameter.grad is not view for parameter, view in self._held)
         if cleared or any(tensor._version != version for tensor, version in self._versions):
             raise UsageError(

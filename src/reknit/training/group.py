@@ -76,13 +76,23 @@ class Group:
                 if self.aborted:
                     return
                 self._gloo = backend
-                self._nccl = on_device = nccl.create(store, self.rank, self.size) if self._uses_nccl else None
-            if on_device is not None:
-                nccl.connect(on_device, self._device)
+            if self._uses_nccl:
+                self._connect_nccl()
         except Exception as error:
             self._failure = _in_brief(error)
         finally:
             self._settled.set()
+
+    def _connect_nccl(self) -> None:
+        backend = nccl.create(self._store, self.rank, self.size)
+        try:
+            nccl.connect(backend, self._device, lambda: self.aborted)
+            with self._lock:
+                self.check()
+                self._nccl = backend
+        except Exception:
+            backend.abort()
+            raise
 
     def abort(self) -> None:
         with self._lock:
@@ -218,5 +228,6 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _in_brief(error: Exception) -> str:
-    """Gloo's errors open with a path in its source, and close with advice."""
-    return re.sub(r"^\[.*?\] *", "", str(error).partition("\n")[0]).partition(". This is")[0][:200] or repr(error)
+    """Gloo's errors open with a path in its source, and close with advice. NCCL's close with their cause."""
+    text = str(error).rpartition("Last error:\n")[2].strip() or str(error)
+    return re.sub(r"^\[.*?\] *", "", text.partition("\n")[0]).partition(". This is")[0][:200] or repr(error)

@@ -2,9 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +13,11 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from reknit.core.order import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.core.placement import block_partition
 from reknit.errors import UsageError
+from reknit.training.given_order import ask_each_epoch
 from reknit.training.loading import Loader, MicroBatch, Share
 from reknit.training.plan import Plan
 from reknit.training.progress import LaneCursor, Progress
-from reknit.training.seeds import randomness_kept, seed_all
+from reknit.training.seeds import seed_all
 from reknit.training.token_windows import TokenWindows
 
 _WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
@@ -72,9 +72,9 @@ def length_of_dataset(dataset: Any, caller: str) -> int:
 class IndexedFeed:
     def __init__(self, dataset: Any, plan: Plan, seed: int, device: torch.device) -> None:
         self._length = length_of_dataset(dataset, "job.steps")
-        self._plan, self._seed, self._device = plan, seed, device
+        self._plan, self._seed = plan, seed
         self._loader = Loader(Fetcher(dataset, plan.collate_fn), plan.num_workers, device)
-        self._order_of = lru_cache(maxsize=3)(self._ask_order)
+        self._given = ask_each_epoch(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
         """The step, and the place in the world, with whose share `_results` goes on."""
@@ -111,10 +111,11 @@ class IndexedFeed:
                 next(self._results)
             self._next_up = (step + 1, after, rank, size)
 
-        return Share(count, samples, list(own), micro_batches(), {})
+        return Share(count, samples, list(own), micro_batches(), {}, self._fingerprints(spans))
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
-        progress.cursor = self._take(progress.cursor, world_size)[1]
+        spans, progress.cursor = self._take(progress.cursor, world_size)
+        progress.orders = self._fingerprints(spans)
 
     def close(self) -> None:
         self._results = iter(())
@@ -147,24 +148,17 @@ class IndexedFeed:
     def _indices(self, spans: list[Span]) -> list[int]:
         indices: list[int] = []
         for epoch, positions in spans:
-            if self._plan.order:
-                indices += map(operator.index, self._order_of(epoch)[positions.start : positions.stop])
+            if self._given:
+                indices += map(operator.index, self._given(epoch).indices[positions.start : positions.stop])
             else:
                 indices += shuffled(self._seed, epoch, self._length, positions) if self._plan.shuffle else positions
         return indices
 
     def _length_of(self, epoch: int) -> int:
-        return len(self._order_of(epoch)) if self._plan.order else self._length
+        return len(self._given(epoch).indices) if self._given else self._length
 
-    def _ask_order(self, epoch: int) -> Any:
-        with randomness_kept(self._device):
-            seed_all(derive_seed(self._seed, Purpose.ORDER, epoch), self._device)
-            order: Any = self._plan.order(epoch) if self._plan.order else ()
-            if not isinstance(order, Sequence | np.ndarray | torch.Tensor):
-                order = list(order)  # A sampler, which draws its random numbers only now.
-        if not len(order):
-            raise UsageError(f"order({epoch}) returned no indices")
-        return order.cpu().numpy() if isinstance(order, torch.Tensor) else order
+    def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
+        return {epoch: self._given(epoch).fingerprint for epoch, _ in spans} if self._given else {}
 
 
 def _count(spans: list[Span]) -> int:

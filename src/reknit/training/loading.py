@@ -4,13 +4,16 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as loader_process
 
-from reknit.training.nested import map_tensors
+from reknit.training.nested import map_leaves
 from reknit.training.progress import LaneCursor
 from reknit.training.signals import STOP_SIGNALS
 
@@ -39,6 +42,8 @@ class Share(NamedTuple):
     micro_batches: Iterator[MicroBatch]
     lanes: dict[int, LaneCursor]
     """For a stream: where this member's lanes are after the step."""
+    orders: dict[int, int]
+    """With `order=`: the fingerprint of each epoch that the step draws on."""
 
 
 class Loader(Generic[Task, Result]):
@@ -75,7 +80,17 @@ class Loader(Generic[Task, Result]):
 def to_device(data: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return data
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), data)
+    return map_leaves(lambda leaf: leaf.to(device, non_blocking=True), data, (torch.Tensor, PackedSequence))
+
+
+@contextmanager
+def as_only_reader() -> Iterator[None]:
+    """Hide this loader process from a dataset that would split itself by `get_worker_info()`."""
+    info, loader_process._worker_info = loader_process._worker_info, None
+    try:
+        yield
+    finally:
+        loader_process._worker_info = info
 
 
 class _Tasks:

@@ -12,7 +12,12 @@ from reknit.training.seeds import seed_all
 from reknit.training.step import Step
 from reknit.training.streams import Shards, StreamFeed
 from reknit.training.trainer import Trainer
-from reknit.training.unwinding import find_break, raise_in
+from reknit.training.unwinding import find_break, is_cut_short, raise_in
+
+_CUT_SHORT = (
+    "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
+    "steps differently. Give job.steps max_steps instead"
+)
 
 
 class Steps:
@@ -76,9 +81,12 @@ class Steps:
                             self._break_out(trainer)
                         except BaseException as error:
                             raise_in(frame, error)
+                    elif is_cut_short():
+                        trainer.warn(_CUT_SHORT)
                     return
                 if keeper.progress.step != number:
                     raise _incomplete(trainer, number)
+                trainer.close_step()
             self._finish()
         finally:
             self._trainer = None
@@ -101,6 +109,11 @@ class Steps:
         keeper = self._context.keeper
         if trainer.is_inside:
             raise _incomplete(trainer, keeper.progress.step + 1)
+        if keeper.is_catching_up:
+            raise UsageError(
+                f"the script left the loop above the inner loop of step {keeper.progress.step + 1}, which the job had "
+                "already begun: that code has changed tracked state twice. Move it below the inner loop"
+            )
         keeper.progress.broke_out = self._plan.limits
         self._finish()
 

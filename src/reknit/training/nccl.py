@@ -29,6 +29,7 @@ _ENVIRONMENT = {
 def create(store: Store, rank: int, size: int) -> Any:
     """Make a back end that is not yet connected. It runs its collectives on a stream of its own."""
     os.environ.update(_ENVIRONMENT)
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "600")  # Frees a thread that `connect` has stranded.
     return dist.ProcessGroupNCCL(store, rank, size, make_options())
 
 
@@ -39,8 +40,15 @@ def make_options() -> Any:
     return options
 
 
-def connect(backend: Any, device: torch.device) -> None:
-    backend.eager_connect_single_device(device)
+def connect(backend: Any, device: torch.device, is_aborted: Callable[[], bool]) -> None:
+    """Return once a first collective has finished, or an abort is asked.
+
+    torch waits for the peers inside that collective, holding the lock that an abort needs. So call this in a thread
+    that can be left behind, and abort from that thread.
+    """
+    with torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
+        backend.eager_connect_single_device(device)
+        wait(backend.allreduce([torch.zeros(1, device=device)]), is_aborted)
 
 
 def wait(work: Any, is_aborted: Callable[[], bool]) -> None:

@@ -15,11 +15,15 @@ from torch import Tensor
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of `value`'s containers, each of its own type, with `change` applied to every tensor."""
-    if isinstance(value, Tensor):
+    return map_leaves(change, value, Tensor)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
+    """A copy of `value`'s containers, each of its own type, with `change` applied to everything of that `kind`."""
+    if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):
-        items = {key: map_tensors(change, item) for key, item in value.items()}
+        items = {key: map_leaves(change, item, kind) for key, item in value.items()}
         if isinstance(value, dict) or (isinstance(value, MutableMapping) and hasattr(value, "__copy__")):
             return _refilled(value, items)
         try:
@@ -27,13 +31,13 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
         except TypeError:
             return items
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_tensors(change, item) for item in value))
+        return type(value)(*(map_leaves(change, item, kind) for item in value))
     if type(value) in (list, tuple, set):
-        return type(value)(map_tensors(change, item) for item in value)
+        return type(value)(map_leaves(change, item, kind) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         clone = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(clone, field.name, map_tensors(change, getattr(value, field.name)))
+            object.__setattr__(clone, field.name, map_leaves(change, getattr(value, field.name), kind))
         return clone
     return value
 

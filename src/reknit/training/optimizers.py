@@ -12,6 +12,8 @@ from reknit.training.tracked import Tracked
 
 class OptimizerWatch:
     def __init__(self, tracked: Tracked) -> None:
+        self.has_used_gradients = False
+        """Since `allow`."""
         self._optimizers = list(tracked.of_type(Optimizer).values())
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
@@ -26,7 +28,7 @@ class OptimizerWatch:
         self._refusal = reason
 
     def allow(self, factor: float) -> None:
-        self._refusal, self._factor, self._depth = None, factor, 0
+        self._refusal, self._factor, self._depth, self.has_used_gradients = None, factor, 0, False
 
     def learning_rate(self) -> float | None:
         rate = self._optimizers[0].param_groups[0].get("lr") if self._optimizers else None
@@ -48,6 +50,8 @@ class OptimizerWatch:
                 )
             if self._refusal:
                 raise UsageError(self._refusal)
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            self.has_used_gradients |= any(parameter.grad is not None for parameter in parameters)
             if self._factor != 1.0:
                 self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
                 for group, rate in self._rates:

@@ -24,6 +24,8 @@ class Progress(Struct, kw_only=True):
     cursor: Cursor = Cursor()
     lanes: dict[int, LaneCursor] = {}
     """For a stream: where each lane is that has moved."""
+    orders: dict[int, int] = {}
+    """With `order=`: the fingerprint of each epoch that the last step drew on."""
     ramp: Ramp | None = None
     weight_per_sample: float = 1.0
     """In the last step. It keeps gradients near their final size before the step's weight is known."""

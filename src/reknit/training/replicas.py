@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -84,6 +85,8 @@ def _first_difference(members: tuple[int, ...], checksums: list[dict[str, int]])
 
 def _spell(value: Any, thorough: bool) -> str:
     """Text that is equal for equal values, in whichever process."""
+    if isinstance(value, np.generic):
+        value = value.item()  # As a joiner gets it.
     if isinstance(value, Tensor):
         is_cheap = value.is_cpu and value.numel() <= _SMALL
         return f"{tuple(value.shape)}{value.dtype}{_checksum(value) if thorough else is_cheap and _checksum(value)}"

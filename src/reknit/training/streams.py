@@ -6,6 +6,8 @@ not on the member that holds it.
 
 import copy
 import itertools
+import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from torch.utils.data import default_collate
 from reknit.core.order import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.core.placement import block_partition, hashed_assignment
 from reknit.errors import UsageError
-from reknit.training.loading import Loader, MicroBatch, Share
+from reknit.training.loading import Loader, MicroBatch, Share, as_only_reader
 from reknit.training.plan import Plan
 from reknit.training.progress import LaneCursor, Progress
 from reknit.training.seeds import seed_all
@@ -136,7 +138,8 @@ class _Fetcher:
 
     def _read(self, lane: int) -> _Read:
         cursor = self._cursors[lane]
-        samples, self._cursors[lane] = self._lanes[lane].read(cursor)
+        with as_only_reader():
+            samples, self._cursors[lane] = self._lanes[lane].read(cursor)
         data = None
         if samples:
             seed_all(derive_seed(self._seed, Purpose.COLLATE, lane, *cursor))
@@ -152,7 +155,7 @@ class StreamFeed:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
-        self._plan, self._seed, self._shard_count = plan, seed, len(shards.items)
+        self._plan, self._seed, self._items = plan, seed, shards.items
         self._lane_count = _lane_count(plan)
         self._place = block_partition if exact else hashed_assignment
         self._loader = Loader(_Fetcher(shards, plan, seed), plan.num_workers, device)
@@ -162,11 +165,16 @@ class StreamFeed:
         """The step, the epoch and the place in the world, with whose share `_results` goes on."""
 
     def describe(self) -> dict[str, object]:
-        return {
-            "the number of shards": self._shard_count,
+        facts: dict[str, object] = {
+            "the number of shards": len(self._items),
             "the number of lanes (micro-batches in a step)": self._lane_count,
             "the data order": "shuffled" if self._plan.shuffle else "sequential",
         }
+        if all(isinstance(item, str | os.PathLike | int) for item in self._items):
+            # Without folders and queries, so that the data may move and a signed URL may be renewed.
+            names = [str(item).partition("?")[0].rstrip("/").rpartition("/")[2] for item in self._items]
+            facts["the checksum of the shards' names, in their order,"] = zlib.crc32(ascii(names).encode())
+        return facts
 
     def steps_in(self, epochs: int) -> int | None:
         return None
@@ -188,7 +196,7 @@ class StreamFeed:
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        return Share(self._lane_count, self._plan.batch_size(1), positions, iter(batches), lanes)
+        return Share(self._lane_count, self._plan.batch_size(1), positions, iter(batches), lanes, {})
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from reknit.errors import UsageError
 from reknit.training.anatomy import Anatomy, plain
-from reknit.training.nested import find_unloadable, map_tensors
+from reknit.training.nested import find_unloadable, map_leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -66,8 +67,11 @@ class Tracked:
 
     def capture(self) -> dict[str, Any]:
         """The state, which still shares its tensors with the live objects."""
+        state = {name: _state_of(item) for name, item in self.objects.items()}
+        loose = [name for name, item in self.objects.items() if not isinstance(item, nn.Module | Optimizer)]
         return {
-            "state": {name: _state_of(item) for name, item in self.objects.items()},
+            "state": state,
+            "on_device": {name: [not tensor.is_cpu for tensor in _tensors_in(state[name])] for name in loose},
             "frozen": [name for parameter, name in self.anatomy().parameters.items() if not parameter.requires_grad],
             "evaluating": [name for name, module in self.anatomy().modules if not module.training],
             "parameter_groups": self.parameter_groups(),
@@ -78,7 +82,7 @@ class Tracked:
             if problem := find_unloadable(_state_of(item), name):
                 raise UsageError(
                     f"{problem}, which could not be loaded with weights_only=True. Tracked state may hold tensors, "
-                    "Python numbers, strings and None, in lists, tuples and dicts; for a NumPy scalar use .item()"
+                    "numbers, strings and None, in lists, tuples and dicts"
                 )
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
@@ -88,13 +92,19 @@ class Tracked:
             del optimizer.param_groups[len(groups) :]
             for added in groups[len(optimizer.param_groups) :]:  # By `add_param_group`, during training.
                 optimizer.add_param_group({"params": [parameters[key] for key in added]})
-        for name, item in self.objects.items():
-            _load(item, captured["state"][name], device)
         frozen, evaluating = set(captured["frozen"]), set(captured["evaluating"])
+        set_modes([(module, name not in evaluating) for name, module in self.anatomy().modules])
+        for name, item in self.objects.items():
+            _load(item, _placed(captured["state"][name], captured["on_device"].get(name, []), device))
         for name, parameter in parameters.items():
             parameter.requires_grad_(name not in frozen)
-        for name, module in self.anatomy().modules:
-            module.training = name not in evaluating
+
+
+def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come first. Each goes through its own `train`, which may do more than set a flag."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
 
 
 def _check_trackable(name: str, item: object) -> None:
@@ -115,7 +125,8 @@ def _check_trackable(name: str, item: object) -> None:
 def _state_of(item: Any) -> Any:
     if isinstance(item, nn.Module):
         return _rekeyed(item.state_dict(), {})
-    return dict(item) if isinstance(item, dict) else item.state_dict()
+    # A NumPy scalar would not load, and one may turn up at any step, as from a schedule that calls `np.cos`.
+    return map_leaves(np.generic.item, dict(item) if isinstance(item, dict) else item.state_dict(), np.generic)
 
 
 def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
@@ -125,21 +136,42 @@ def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
     return result  # type: ignore[no-any-return]
 
 
-def _load(item: Any, state: Any, device: torch.device) -> None:
+def _placed(state: Any, on_device: list[bool], device: torch.device) -> Any:
+    """State arrives in host memory. Modules and optimizers put it where it belongs; other objects only take it."""
+    flags = iter(on_device)
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state) if any(on_device) else state
+
+
+def _load(item: Any, state: Any) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()
         item.load_state_dict(_rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]}))
     elif isinstance(item, dict):
-        # State arrives in host memory. Tensors go back to the GPU if the script's own entry has one there.
-        on_device = {key for key, value in item.items() if _has_tensor_on(value, device)}
         item.clear()
         for key, value in state.items():
-            item[key] = map_tensors(lambda tensor: tensor.to(device), value) if key in on_device else value
+            item[key] = value
     else:
         item.load_state_dict(state)
+        if isinstance(item, Optimizer):
+            _undo_casts(item, state)
 
 
-def _has_tensor_on(value: Any, device: torch.device) -> bool:
+def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """`load_state_dict` casts state to its parameter's type, which would round a float32 master copy of it."""
+    for group, saved_group in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
+            for key, saved in state.get("state", {}).get(number, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if isinstance(saved, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != saved.dtype:
+                    optimizer.state[parameter][key] = saved.to(loaded.device)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
-    map_tensors(tensors.append, value)
-    return any(tensor.device == device for tensor in tensors)
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return tensors

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from reknit.core.events import StepRow
+from reknit.core.events import Event, Kind, StepRow
 from reknit.core.messages import Place
 from reknit.core.order import Purpose, derive_seed
 from reknit.errors import UsageError
 from reknit.training.buffers import Buffers
 from reknit.training.context import Context
+from reknit.training.given_order import require_same_orders
 from reknit.training.gradients import Gradients
 from reknit.training.group import Group, GroupBroken
+from reknit.training.habits import Habits
 from reknit.training.indexed import IndexedFeed
 from reknit.training.keeper import Due
 from reknit.training.loading import Share, to_device
@@ -34,6 +36,14 @@ _TOO_EARLY = (
     "optimizer.step() was called before the step's gradient was complete. Call it once after the inner loop, "
     "and do not `break` out of that loop: to skip a micro-batch, use step.backward(loss, weight=0)"
 )
+_BACKWARD_ABOVE = (
+    "backward() was called above the inner loop, which clears the gradients. Add that term to the loss in "
+    "step.backward, or call its backward() after the inner loop"
+)
+_BACKWARD_BELOW = (
+    "backward() was called after an inner loop with no step.backward, so it would train on one micro-batch of each "
+    "member. Write step.backward(loss) inside the inner loop"
+)
 
 
 class _Contribution(Struct, array_like=True):
@@ -43,7 +53,9 @@ class _Contribution(Struct, array_like=True):
     touched: bytes
     is_spoiled: bool
     lanes: dict[int, LaneCursor]
+    orders: dict[int, int]
     dicts: dict[str, int]
+    weight_per_sample: float
     due: Due
 
 
@@ -67,14 +79,23 @@ class Trainer:
         for scaler in self._scalers:
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
+        self._habits = Habits(tracked, self.warn, has_scaler=bool(self._scalers))
         self._entry: Entry | None = None
         """The micro-batch that the script is working on."""
-        self._has_backward = self._is_last = False
+        self._has_backward = self._is_last = self._has_gradient = self._has_had_gradient = False
         self._expected_weight = 1.0
         self._last_commit = 0.0
 
     def open_step(self) -> None:
         self._optimizers.refuse(_TOO_EARLY)
+        self._gradients.refusal = _BACKWARD_ABOVE
+
+    def close_step(self) -> None:
+        self._habits.after_step(wasted=self._has_gradient and not self._optimizers.has_used_gradients)
+
+    def warn(self, message: str) -> None:
+        if self.rounds.is_lead:
+            self._context.link.note(Event(kind=Kind.WARNING, message=message, step=self._keeper.progress.step))
 
     def will_end_epoch(self) -> bool | None:
         return self._feed.ends_epoch(self._keeper.progress, self.rounds.world_size)
@@ -97,6 +118,7 @@ class Trainer:
                     self._gradients.abandon_buckets()
                 continue
             if total is None:
+                self.rounds.show(waiting=False)
                 continue
             buffers.rewind()  # Likewise.
             if self.rounds.commit(group):
@@ -151,19 +173,24 @@ class Trainer:
     def _reduce(
         self, group: Group, share: Share, entries: list[Entry], buffers: Buffers, before: dict[str, int]
     ) -> _Sum | None:
-        """Return the whole sum, or None if every member must do the step again without overlap."""
-        gradients, step = self._gradients, self._keeper.progress.step + 1
-        touched = gradients.flush()
+        """Return the whole sum, or None if every member must do the step again in another way."""
+        gradients, progress = self._gradients, self._keeper.progress
+        touched, step, guess = gradients.flush(), progress.step + 1, progress.weight_per_sample
         self._require_unchanged(before)
         fetch_numbers(entries)
-        own = _Contribution(entries, touched, gradients.is_spoiled, share.lanes, before, self._due_after(step))
+        due = self._due_after(step)
+        own = _Contribution(entries, touched, gradients.is_spoiled, share.lanes, share.orders, before, guess, due)
         self.rounds.show(waiting=True)
         parts = group.exchange("step", own, _Contribution)
         require_same_dicts(group.members, [part.dicts for part in parts], step)
-        if group.size > 1 and any(part.is_spoiled for part in parts):
+        for orders in (progress.orders, *(part.orders for part in parts)):
+            require_same_orders(share.orders, orders)
+        is_spoiled = group.size > 1 and any(part.is_spoiled for part in parts)
+        guesses = {part.weight_per_sample for part in parts}  # They differ if a fault cut short a correction.
+        if is_spoiled or len(guesses) > 1:
             group.wait()
-            gradients.overlaps = False
-            self.rounds.show(waiting=False)
+            gradients.overlaps &= not is_spoiled
+            progress.weight_per_sample = max(guesses)
             return None
         firsts = [(part.entries[0].position, rank) for rank, part in enumerate(parts) if part.entries]
         if not firsts:
@@ -177,6 +204,11 @@ class Trainer:
         gradients.reduce(group, total.touched)
         buffers.share(group, min(firsts)[1])
         group.wait()
+        # The first step can only guess its weight. If tokens made it overflow, the scaler must not be blamed.
+        is_underweighed = step == 1 and total.tally.weight > 2 * self._expected_weight
+        if self._scalers and is_underweighed and not gradients.is_sum_finite(total.touched):
+            progress.weight_per_sample = total.tally.weight / total.tally.samples
+            return None
         return total
 
     def _complete(self, total: _Sum, world_size: int) -> bool:
@@ -185,6 +217,9 @@ class Trainer:
         # Equal but for rounding means equal, which spares a pass over every gradient.
         as_expected = not tally.weight or math.isclose(self._expected_weight, tally.weight, rel_tol=1e-12)
         self._gradients.publish(total.touched, 1.0 if as_expected else self._expected_weight / tally.weight)
+        self._has_gradient = bool(total.touched)
+        self._has_had_gradient |= self._has_gradient
+        self._gradients.refusal = None if self._has_had_gradient else _BACKWARD_BELOW
         epoch = progress.cursor.epoch
         self._feed.advance(progress, world_size, total.lanes)
         progress.step += 1

@@ -25,6 +25,12 @@ def find_break() -> FrameType | None:
     return None
 
 
+def is_cut_short() -> bool:
+    """Call this from a generator that is being closed. Return whether an iterator around it has run out."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
 def raise_in(frame: FrameType, error: BaseException) -> None:
     """Raise `error` in `frame` as soon as it goes on. Python discards whatever a closing generator raises itself."""
 

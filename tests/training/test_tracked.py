@@ -1,0 +1,119 @@
+"""State that a plain `state_dict` and `load_state_dict` would not bring back as it was."""
+
+import numpy as np
+import torch
+from torch import nn
+
+import reknit
+from reknit.training.replicas import dict_checksums
+from reknit.training.staging import Stage
+from reknit.training.tracked import Tracked
+
+CPU = torch.device("cpu")
+DATA = torch.ones(8, 1)
+
+
+def tracking(**objects):
+    tracked = Tracked()
+    tracked.add(objects)
+    return tracked
+
+
+def hand_over(source, receiver, device=CPU):
+    source.require_loadable()
+    receiver.restore(Stage().copy(source.capture()), device)
+
+
+def test_numpy_scalars_arrive_as_python_numbers_with_the_same_checksum():
+    arrived = {}
+    source, receiver = tracking(state={"best": np.float32(0.1), "at": [np.int64(3), np.True_]}), tracking(state=arrived)
+    hand_over(source, receiver)
+    assert repr(arrived) == repr({"best": float(np.float32(0.1)), "at": [3, True]})
+    assert dict_checksums(source) == dict_checksums(receiver)
+
+
+def test_a_schedule_may_begin_to_return_numpy_scalars(tmp_path):
+    job, model = reknit.init(checkpoint_dir=tmp_path), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: np.cos(done) if done else 1)
+    job.track(model=model, optimizer=optimizer, scheduler=scheduler)
+    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=8, epochs=1):
+        for x in step:
+            step.backward(model(x).mean())
+        optimizer.step()
+        scheduler.step()
+    assert reknit.load_checkpoint(tmp_path)["optimizer"]["param_groups"][0]["lr"] == np.cos(1)
+
+
+def test_a_tensor_in_a_dict_returns_to_the_device_if_it_was_there():
+    arrived = {}
+    captured = tracking(state={"there": torch.ones(1, device="meta"), "here": [torch.ones(1)]}).capture()
+    captured["state"]["state"]["there"] = torch.ones(1)
+    tracking(state=arrived).restore(captured, torch.device("meta"))
+    assert arrived["there"].is_meta and arrived["here"][0].is_cpu
+
+
+def test_optimizer_state_keeps_a_type_wider_than_its_parameters():
+    def make():
+        model = nn.Linear(1, 1).bfloat16()
+        optimizer = torch.optim.SGD(model.parameters())
+        return (
+            tracking(model=model, optimizer=optimizer),
+            optimizer.state[model.bias],
+            lambda: optimizer.state[model.bias],
+        )
+
+    (source, state, _), (receiver, _, arrived) = make(), make()
+    state["master"] = torch.tensor([1.0001])
+    hand_over(source, receiver)
+    torch.testing.assert_close(arrived(), state, rtol=0, atol=0)
+
+
+class Merging(nn.Linear):
+    """Folds an offset into its bias while it evaluates, as LoRA layers do."""
+
+    def train(self, mode=True):
+        self.bias.data += self.training - mode
+        return super().train(mode)
+
+
+def test_modes_change_through_each_modules_own_train_method():
+    model = nn.Sequential(Merging(1, 1), nn.Dropout().eval())
+    model[0].bias.data.zero_()
+    job = reknit.init()
+    job.track(model=model)
+    assert job.evaluate(DATA, lambda _: {"bias": model[0].bias}, micro_batch_size=8) == {"bias": 1}
+    assert (model[0].bias.item(), [part.training for part in model.modules()]) == (0, [True, True, False])
+
+    joiner = nn.Sequential(Merging(1, 1), nn.Dropout())
+    hand_over(tracking(model=model.eval()), tracking(model=joiner))
+    assert (joiner[0].bias.item(), joiner.train()[0].bias.item()) == (1, 0)
+
+
+def test_a_sparse_buffer_is_saved(tmp_path):
+    job, model = reknit.init(checkpoint_dir=tmp_path), nn.Linear(1, 1)
+    model.register_buffer("graph", torch.eye(2).to_sparse())
+    job.track(model=model)
+    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4, epochs=1):
+        for x in step:
+            step.backward(model(x).mean())
+    torch.testing.assert_close(reknit.load_checkpoint(tmp_path)["model"]["graph"], model.graph)
+
+
+def test_a_break_that_comes_of_repeating_the_code_above_the_inner_loop_is_refused(run):
+    script = """
+        import reknit
+        job, state = reknit.init(), {"begun": 0}
+        job.track(state=state)
+        for step in job.steps(range(8), global_batch_size=2, micro_batch_size=1):
+            state["begun"] += 1
+            if state["begun"] > 3:
+                break
+            for _ in step:
+                if step.number == 3 and job.rank == 0 and not os.path.exists("mended"):
+                    raise OSError("a bad sample")
+    """
+    run(script, 2, "--max-restarts 0").end_with(1)
+    (run.folder / "mended").touch()
+    with_error = run(script, 1).end_with(1)
+    assert "Move it below the inner loop" in with_error.stderr
