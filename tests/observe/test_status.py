@@ -32,6 +32,7 @@ def test_a_job_is_running_until_its_supervisor_dies(tmp_path, status):
         assert status()["state"] == "crashed", "a zombie is not running"
     assert (live["state"], live["step"], live["world_size"], live["version"]) == ("running", 4, 2, 2)
     assert (live["seconds_left"], live["samples_per_second"], live["faults"]) == (3.0, 64.0, 1)
+    assert live["seconds_stalled"] > 86400, "the story is set in the past"
     assert live["workers"][0] == {"id": 1, "rank": 0, "node": "n0", "pid": 101, "state": "active", "is_lead": True}
     crashed = status()
     assert (crashed["state"], crashed["step"]) == ("crashed", 4)

@@ -229,3 +229,51 @@ def test_a_terminal_gets_the_live_view(launch, ask):
 )
 def test_a_mistake_gets_one_line(ask, command, reason):
     assert reason in ask(command, status=2)
+
+
+SHORT = """
+    import reknit
+    job = reknit.init()
+    for step in job.steps(range(4), global_batch_size=2, micro_batch_size=1, max_steps=3):
+        list(step)
+        if step.number == 2 and "hang" in sys.argv:
+            idle()
+    mark("exporting")
+    wait_for("go")
+"""
+
+
+def test_a_stop_does_not_cut_short_the_code_after_the_loop(launch, ask):
+    job = launch(QUICK, SHORT)
+    job.marks("exporting")
+    assert "training is complete" in ask("stop run", 2)
+    (launch.folder / "go").touch()
+    job.succeed()
+
+
+def test_a_stop_that_could_not_save_says_so(launch):
+    job = launch(f"{QUICK} --shutdown-timeout 0.2", SHORT, "hang")
+    job.ready(1)
+    wait_for(job, "steps")
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 143
+    assert job.stderr.endswith("no step was saved\nreknit: stopped by SIGTERM\n")
+
+
+def test_a_stop_in_a_folder_of_reknits_choosing_says_how_to_resume(launch, ask):
+    job = launch("--start-method forkserver --chaos kill", TRAINEE)
+    wait_for(job, "steps")
+    ask("stop")
+    assert f"to resume, add --run-dir {next(launch.folder.glob('reknit-runs/*'))}\n" in job.succeed().stderr
+    assert "chaos: 0 faults injected" in job.stderr
+
+
+def test_without_a_folder_a_command_means_the_live_job_and_does_not_guess_between_two(launch, ask):
+    first = launch("", "mark('first'); idle()")
+    first.marks("first")
+    launch.start(sys.executable, "-m", "reknit", "run", "--no-python", "true").succeed()
+    assert ask("status --json")["state"] == "running"
+    second = launch.start(sys.executable, "-m", "reknit", "run", "--no-python", "sleep", "600")
+    until(lambda: len(second.events("worker_started")) == 3)
+    assert ask("status --json")["command"] == ["sleep", "600"]
+    assert "several jobs are running" in ask("stop", 2)

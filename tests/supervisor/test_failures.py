@@ -83,6 +83,64 @@ def test_a_traceback_that_was_only_logged_is_shown_and_not_blamed(launch):
     assert job.stderr.endswith("exited with status 3\n")
 
 
+LOGGED = """
+    import traceback
+    def attempt():
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            traceback.print_exc()
+"""
+
+
+def test_a_traceback_just_before_an_exit_with_another_status_is_not_blamed(launch):
+    job = launch("", LOGGED + "    attempt(); sys.exit(3)")
+    assert job.wait() == 3
+    assert job.stderr.count("ZeroDivisionError") == 1
+    assert job.stderr.endswith("exited with status 3\n")
+
+
+def test_what_a_peer_prints_as_it_is_stopped_is_not_folded_away(launch):
+    source = """
+    def save(*_):
+        attempt()
+        sys.exit("saved in an emergency")
+    signal.signal(signal.SIGTERM, save)
+    if RANK == 0:
+        idle()
+    wait_for("ready0")
+    raise ValueError("the cause")
+    """
+    job = launch("--nproc-per-node 2", LOGGED + source)
+    assert job.wait() == 1
+    assert "saved in an emergency" in job.stderr
+    assert job.stderr.endswith("ValueError: the cause\n")
+
+
+def test_the_same_error_on_a_peer_that_is_being_stopped_is_folded_away(launch):
+    source = """
+        signal.signal(signal.SIGTERM, lambda *_: mark("stopped"))
+        mark(f"ready{RANK}")
+        wait_for("ready0", "stopped" if RANK == 0 else "ready1")
+        raise ValueError(f"on rank {RANK}")
+        """
+    job = launch("--nproc-per-node 2", source)
+    assert job.wait() == 1
+    assert job.stderr.count("Traceback") == 1
+
+
+def test_a_syntax_error_is_the_first_cause(launch):
+    job = launch("--nproc-per-node 2", "def f(:")
+    assert job.wait() == 1
+    assert "raised SyntaxError: invalid syntax at script.py:" in job.stderr
+    assert job.stderr.count("def f(:") == 1
+
+
+def test_an_error_that_a_restart_got_past_is_printed_once(launch):
+    job = launch("--quiet --max-restarts 2", "assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '2'").succeed()
+    assert job.stderr.count("Traceback") == 1
+
+
 def test_an_error_file_stands_in_for_a_silenced_stderr(launch):
     job = launch(
         "",

@@ -36,6 +36,12 @@ def start(launch, arguments, worker="pass", **options):
     return launch.start(sys.executable, script, "--lr", "1", **options)
 
 
+def test_the_program_may_change_folder_first(launch):
+    (launch.folder / "sub").mkdir()
+    start(launch, "devices=os.chdir('sub') or ['cpu']").succeed()
+    assert (launch.folder / "sub" / "at0").exists()
+
+
 def test_one_copy_runs_on_each_device(launch):
     job = start(launch, "devices=[2, 0], lead_rank=1", env={"CUDA_VISIBLE_DEVICES": "4,5,GPU-c"}).succeed()
     nonce, elapsed_s, exits = json.loads(job.stdout)

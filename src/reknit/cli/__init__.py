@@ -36,13 +36,17 @@ examples:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        command = _parser().parse_args(arguments[:1] or ["--help"]).command
+        command = _parse_command(arguments[0] if arguments else "help")
         status: int = importlib.import_module(f"reknit.cli.{command}").main(arguments[1:])
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. The interpreter would try to flush again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
+    except OSError as error:
+        print(f"reknit: {error}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It may be the file that cannot be written.
+        return 1
     except ReknitError as error:
         print(f"reknit: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
@@ -61,6 +65,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parse_command(word: str) -> str:
+    if word.endswith(".py") or word.startswith(("--nproc", "--nnodes", "--standalone")):
+        raise UsageError(f"to launch a script, write `reknit run {word} ...`")
+    command: str = _parser().parse_args(["--help" if word == "help" else word]).command
+    return command
 
 
 def _parser() -> Parser:

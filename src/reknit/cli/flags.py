@@ -3,6 +3,7 @@
 import re
 import signal
 from argparse import ArgumentTypeError
+from pathlib import Path
 
 from reknit.supervisor.launch import Std
 
@@ -46,6 +47,12 @@ def name(text: str) -> str:
     if not (0 < len(text) <= 64 and text.isprintable()):
         raise ArgumentTypeError("must be 1 to 64 printable characters")
     return text
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("is empty, as from a shell variable that is not set")
+    return Path(text)
 
 
 def node_range(text: str) -> tuple[int, int]:

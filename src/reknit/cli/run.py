@@ -180,7 +180,7 @@ class _CommandLine:
 
     def _declare_output(self) -> None:
         torchrun, own = self._group("output")
-        own("--run-dir", "DIR", "for the event log and checkpoints (default: a new one in reknit-runs/)")
+        own("--run-dir", "DIR", "for the event log and checkpoints (default: new, in reknit-runs/)", type=flags.path)
         own("--quiet", None, "print only the script's output, and why the job failed or stopped")
         torchrun("--local-ranks-filter", "LIST", "show only these local ranks", type=flags.ranks)
         torchrun("--log-dir", "DIR", "for the workers' log files (default: logs/ in the run folder)")
@@ -210,7 +210,7 @@ def _launch(options: argparse.Namespace) -> Launch:
         fleet=plan_fleet(options.nproc_per_node, None if options.devices is None else options.devices.split(",")),
         settings=settings,
         store=store,
-        run_dir=Path(options.run_dir) if options.run_dir else None,
+        run_dir=options.run_dir,
         node_name=options.node_name,
         backend=options.backend,
         preload=_preload(options, program),

@@ -20,5 +20,5 @@ def steering_parser(name: str, description: str, examples: str) -> Parser:
 
 
 def steer(arguments: Namespace, command: Command) -> int:
-    print(send(find_run(arguments.run), command, timeout_s=arguments.timeout, node=arguments.node))
+    print(send(find_run(arguments.run, to_steer=True), command, timeout_s=arguments.timeout, node=arguments.node))
     return 0

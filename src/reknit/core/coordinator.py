@@ -62,7 +62,9 @@ class Coordinator:
         nodes.admit(board)
         nodes.evict_silent(board)
         for node in board.views.values():
-            if node.stop and node.id in record.nodes:
+            # A stop that comes too late for the loop must not cut short the code after it.
+            is_moot = node.stop and node.stop.outcome is Outcome.STOPPED and record.order.action is Action.RELEASE
+            if node.stop and node.id in record.nodes and not is_moot:
                 board.plan_end(node.stop)
 
         if record.healing:

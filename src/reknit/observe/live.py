@@ -28,8 +28,6 @@ _LINE_OVERHEAD_BYTES = 48
 _CLOSE_TIMEOUT_S = 5.0
 _NAMED_WORKERS = 8
 """Beyond this many, each worker is one mark."""
-_QUIET_S = 10.0
-"""How late a step must be before the panel says so."""
 
 _COLOUR = re.compile(r"(\x1b\[[0-9;:]*m)")
 _OTHER_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -136,11 +134,10 @@ def panel(state: JobState, now: float) -> RenderableType:
 
 def _progress(state: JobState, now: float, style: str) -> RenderableType:
     outlook = Text()
-    if state.activity == "training" and state.last:
-        if (silence := now - state.last.time) > _QUIET_S + 3 * state.last.seconds:
-            outlook = Text(f"no step for {text.duration(silence)}", "yellow")
-        elif left := state.seconds_left:
-            outlook = Text(f"{text.duration(left)} left")
+    if silence := state.stalled_for(now):
+        outlook = Text(f"no step for {text.duration(silence)}", "yellow")
+    elif state.activity == "training" and (left := state.seconds_left):
+        outlook = Text(f"{text.duration(left)} left")
     row = Table.grid(padding=(0, 2), expand=True)
     row.add_column(no_wrap=True)
     row.add_column(ratio=1)

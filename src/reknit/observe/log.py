@@ -12,6 +12,7 @@ import msgspec
 
 from reknit.core.events import LOG_FORMAT, Event, Kind
 from reknit.errors import UsageError
+from reknit.observe.liveness import is_running
 
 RUNS = Path("reknit-runs")
 
@@ -33,13 +34,18 @@ _EVENT = msgspec.json.Decoder(Event)
 _HEADER = msgspec.json.Decoder(_Header)
 
 
-def find_run(folder: Path | None) -> Path:
-    """`folder` if it is a run folder, or else the newest run in it. The default is ./reknit-runs."""
-    where = folder or RUNS
+def find_run(folder: Path | None, *, to_steer: bool = False) -> Path:
+    """`folder` if it is a run folder, or else the newest run in it: a live one if there is any."""
+    where = folder or (Path() if _logs(Path()) else RUNS)
     try:
         if _logs(where):
             return where
         logs = [log for run in [*where.glob("*/"), *where.glob(f"{RUNS}/*/")] for log in _logs(run)]
+        live = {log.parent: began for log in logs if (began := _live_since(log))}
+        if to_steer and len(live) > 1:
+            raise UsageError(f"several jobs are running, so name one: {', '.join(map(str, sorted(live)))}")
+        if live:
+            return max(live, key=live.__getitem__)
         if logs:
             return max(logs, key=lambda log: log.stat().st_mtime_ns).parent
         if folder:
@@ -114,6 +120,20 @@ class RunLog:
                 if event.kind is Kind.JOB_ENDED:
                     writer.ended = event
             yield reader, event
+
+
+def _live_since(log: Path) -> float | None:
+    """When the supervisor that is writing `log` began, if it runs on this machine."""
+    with (
+        suppress(OSError, ValueError),
+        log.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+    ):
+        if b'{"kind":"job_ended"' not in data[data.rfind(b"\n", 0, len(data) - 1) + 1 :]:
+            data.seek(data.rfind(b'{"kind":"job_started"'))
+            started = _EVENT.decode(data.readline())
+            return started.time if is_running(started) else None
+    return None
 
 
 def _logs(run: Path) -> list[Path]:

@@ -6,6 +6,8 @@ from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow
 from reknit.observe import text
 
 _PACE_STEPS = 200
+_QUIET_S = 10.0
+"""How late a step must be before that is news."""
 
 # Few events are shown at a time, and these would crowd out the ones that matter.
 _ROUTINE = {
@@ -97,6 +99,13 @@ class JobState:
         if self.total_steps is None or not self._recent:
             return None
         return max(self.total_steps - self.step, 0) * sum(row.seconds for row in self._recent) / len(self._recent)
+
+    def stalled_for(self, now: float) -> float | None:
+        """The time since the last step, if the next is overdue."""
+        if self.activity != "training" or self.last is None:
+            return None
+        silence = now - self.last.time
+        return silence if silence > _QUIET_S + 3 * self.last.seconds else None
 
     def progress(self) -> str:
         if not self.total_steps:

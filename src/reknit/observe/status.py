@@ -35,6 +35,7 @@ class Status(Struct, kw_only=True):
     loss: float | None
     samples_per_second: float | None
     seconds_left: float | None
+    seconds_stalled: float | None
     version: int
     world_size: int
     faults: int
@@ -79,6 +80,7 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
         loss=job.last.loss if job.last else None,
         samples_per_second=job.samples_per_second,
         seconds_left=job.seconds_left if running else None,
+        seconds_stalled=job.stalled_for(time.time()) if running else None,
         version=job.version,
         world_size=job.world_size,
         faults=job.faults,
@@ -106,6 +108,8 @@ def _judge(latest: Writer, writers: Collection[Writer]) -> tuple[str, str | None
 
 def describe(status: Status, job: JobState) -> str:
     state = status.state if status.activity in (None, "running") else f"{status.state} ({status.activity})"
+    if status.seconds_stalled:
+        state += f", but no step for {text.duration(status.seconds_stalled)}"
     if status.exit_status:
         state += f", exit status {status.exit_status}"
     progress = [job.progress(), *job.figures()] if job.step else job.figures()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from reknit.traces import TimedEvent
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+_LONGEST_LIKELY_S = 30 * 86400
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Chaos:
         """The slot of each worker that was hit and is still seated."""
         self._struck_step = 0
         self._has_warned = False
+        self._blows = 0
+        self._changes = sum(map(len, self._timelines))
 
     def act(self, record: Record, now: float) -> None:
         """Call this just before the view is published, so that a slot goes with its worker and is not refilled."""
@@ -118,6 +121,15 @@ class Chaos:
             fault = self._random.choice(self._plan.faults)
             self._hit(record, self._random.choice(self._veterans(record)), fault)
 
+    def sum_up(self) -> None:
+        """A rehearsal that struck no blow must not pass for one that was survived."""
+        message = f"chaos: {text.count(self._blows, 'fault')} injected"
+        if isinstance(self._plan, Replay):
+            message += f", {self._changes - sum(map(len, self._timelines))} of {self._changes} changes replayed"
+        elif not self._blows:
+            message += ": it takes two workers that train for longer than --chaos-every"
+        self._log(Event(kind=Kind.CHAOS if self._blows else Kind.WARNING, message=message))
+
     def _replay(self, record: Record, trace_s: float) -> None:
         view = self._view
         calm = self._is_calm(record)  # Asked once: machines that the trace loses together fall together.
@@ -144,6 +156,7 @@ class Chaos:
 
     def _hit(self, record: Record, worker: int, fault: str) -> None:
         step = self._struck_step = self._view.workers[worker].position.step
+        self._blows += 1
         self._victims[worker] = record.seats[worker].slot
         message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
         self._log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
@@ -197,5 +210,6 @@ class Chaos:
         if isinstance(plan, RandomFaults):
             return f"{' or '.join(plan.faults)} every {text.duration(plan.every_s)}, with --chaos-seed {plan.seed}"
         length_s = plan.trace[-1].time_s - plan.trace[0].time_s
-        changes = text.count(sum(map(len, self._timelines)), "change")
-        return f"replaying {text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}: {changes}"
+        pace = f"{text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}"
+        doubt = ". If its times are not in seconds, give --chaos-time-unit" if length_s > _LONGEST_LIKELY_S else ""
+        return f"replaying {pace}: {text.count(self._changes, 'change')}{doubt}"

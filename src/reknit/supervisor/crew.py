@@ -10,6 +10,7 @@ from reknit.core.events import Event, Kind
 from reknit.core.messages import PROTOCOL, Entries, Hello, Note, Welcome
 from reknit.core.record import NodeView, Part, Record
 from reknit.errors import UsageError
+from reknit.supervisor import tracebacks
 from reknit.supervisor.channel import Channel
 from reknit.supervisor.environment import worker_environment
 from reknit.supervisor.journal import Journal
@@ -47,6 +48,8 @@ class Crew:
         self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
         self._journal, self._narrator = journal, narrator
         self._record: Record | None = None
+        self._raised: set[str] = set()
+        """The signatures of the errors that have brought a world down."""
         self._channels: dict[Channel, Worker | None] = {}
         self._address = folder / "workers"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -131,7 +134,8 @@ class Crew:
         self._listener.close()
 
     def _steer(self, worker: Worker, part: Part | None, record: Record) -> None:
-        if part is None and not record.healing:
+        worker.is_past_the_loop |= part is Part.RELEASED
+        if part is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
             worker.ask_to_end(signal.SIGTERM, self._launch.shutdown_timeout_s, group=True)
         elif worker.view.exit:
             return  # It has crashed and may run its exit handlers, or has been killed.
@@ -175,9 +179,17 @@ class Crew:
     def _note_exit(self, worker: Worker, returncode: int) -> None:
         if worker.channel:
             self._hear(worker.channel)
-        status = self.exits[worker.seat.rank] = worker.note_exit(returncode, is_stopping=self._view.leaving)
+        status = self.exits[worker.seat.rank] = worker.note_exit(
+            returncode, self._causes(), is_stopping=self._view.leaving
+        )
+        if worker.traceback and not worker.is_ending and not self.heals:
+            self._raised.add(tracebacks.signature(worker.traceback))
         self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
         self._let_go(worker)
+
+    def _causes(self) -> set[str]:
+        verdict = self._record and self._record.verdict
+        return self._raised | ({tracebacks.signature(verdict.detail)} if verdict and verdict.detail else set())
 
     def _let_go(self, worker: Worker) -> None:
         if worker.channel:

@@ -51,7 +51,9 @@ class Journal:
         self._file: BinaryIO | None = None
         self._unwritten = bytearray()
         self._failing = False
-        self._step = 0
+        self._step = self._saved_step = 0
+        self._checkpoint: str | None = None
+        self._last_warning: str | None = None
         self._roster: tuple[list[RosterRow], int] = ([], 0)
         self._unnoticed_s: float | None = None
 
@@ -77,7 +79,9 @@ class Journal:
     def log(self, event: Event) -> None:
         event = replace(event, time=time.time())
         if event.kind is Kind.RESUMED:
-            self._step = event.step or 0
+            self._step = self._saved_step = event.step or 0
+        elif event.kind is Kind.CHECKPOINT:
+            self._saved_step, self._checkpoint = event.step or 0, event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
             self._unnoticed_s = event.seconds or 0.0
         self._unwritten += msgspec.json.encode(event) + b"\n"
@@ -91,6 +95,10 @@ class Journal:
             if not (rows := [row for row in event.steps or () if row.number > self._step]):
                 return
             self._step, event = rows[-1].number, replace(event, steps=rows)
+        elif event.kind is Kind.WARNING:
+            is_repeat, self._last_warning = event.message == self._last_warning, event.message
+            if is_repeat:  # Every member looks for a checkpoint, and finds the same damage.
+                return
         elif event.kind is Kind.RECOVERED:
             detect_s, self._unnoticed_s = self._unnoticed_s or 0.0, None
             phases = {"detect": detect_s, **(event.phases or {})}
@@ -105,6 +113,17 @@ class Journal:
             self._roster = roster
             members = sum(row.rank is not None for row in rows)
             self.log(Event(kind=Kind.ROSTER, workers=rows, version=version, world_size=members))
+
+    @property
+    def unsaved(self) -> str | None:
+        """What ending now would lose, as far as this node knows."""
+        if self._step <= self._saved_step:
+            return None
+        return f"the steps after step {self._saved_step} were not saved" if self._saved_step else "no step was saved"
+
+    @property
+    def has_checkpoint_in_run_dir(self) -> bool:
+        return self._checkpoint is not None and Path(self._checkpoint).is_relative_to(self._run_dir)
 
     def flush(self) -> None:
         if not self._file:

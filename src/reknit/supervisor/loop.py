@@ -6,6 +6,7 @@ when the coordinator cannot be reached.
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -167,6 +168,10 @@ class _Supervisor:
         survivors = self._guard.close()
         self._guard_output.drain(self._clock.now)
         verdict = self._final_verdict(survivors)
+        if self._chaos:
+            self._chaos.sum_up()
+        if verdict.outcome is not Outcome.FINISHED:
+            self._log_what_is_kept()
         self._log_end(verdict)
         self._control.verdict = verdict
         timed_out = self._view.stop is not None and verdict.status == EXIT_TIMEOUT
@@ -321,6 +326,13 @@ class _Supervisor:
 
     def _log_signal(self, number: signal.Signals, response: str) -> None:
         self._journal.log(Event(kind=Kind.SIGNAL, message=f"{number.name}: {response}", node=self._view.name))
+
+    def _log_what_is_kept(self) -> None:
+        journal = self._journal
+        if self._launch.one_machine and journal.unsaved:  # Only the lead's node hears of checkpoints.
+            journal.log(Event(kind=Kind.WARNING, message=journal.unsaved))
+        if self._launch.run_dir is None and journal.has_checkpoint_in_run_dir:
+            journal.log(Event(kind=Kind.WARNING, message=f"to resume, add --run-dir {shlex.quote(str(self._run_dir))}"))
 
     def _log_end(self, verdict: Verdict) -> None:
         if not self._journal.is_open:

@@ -1,12 +1,14 @@
 """Decides what a person is told while the job runs, and how it ended."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from reknit.core.events import Event, Kind, Outcome
+from reknit.core.events import Cause, Event, Kind, Outcome
 from reknit.core.record import Verdict
 from reknit.observe.progress import ProgressLines
+from reknit.supervisor import tracebacks
 from reknit.supervisor.console import Console
 from reknit.supervisor.launch import Launch
 
@@ -40,6 +42,9 @@ class Narrator:
         self._progress = ProgressLines()
         self._healing = False
         self._last_stack: str | None = None
+        self._is_hurt = False
+        self._survived: dict[str, Event | None] = {}
+        """By signature, the first loss to each exception; None once its traceback is shown."""
         # On one machine, a plain script that goes well should look as if it had no launcher.
         is_discreet = launch.one_machine and not launch.settings.expects_init
         self._untold = _NEVER_TOLD | ({Kind.JOB_STARTED, Kind.LAUNCHED} if is_discreet else set())
@@ -56,12 +61,18 @@ class Narrator:
                 self._view.event(event)
 
     def event(self, event: Event) -> None:
+        if event.kind is Kind.WORKER_LOST and event.cause is Cause.RAISED and event.detail:
+            self._survived.setdefault(tracebacks.signature(event.detail), event)
+        elif event.steps:  # Only now is it clear that the verdict will not show them.
+            self._show_survived(before_step=event.steps[-1].number)
         if self._view:
             self._view.event(event)
         elif not self._quiet:
             self._before_view.append(event)
+            self._is_hurt |= event.kind is Kind.WORKER_LOST
             if line := self._progress.event(event) or (self._is_worth_telling(event) and event.message):
                 self._console.say(f"reknit: {line}")
+            self._is_hurt &= event.kind is not Kind.RECOVERED
 
     def show_stack(self, worker: int, stack: str) -> None:
         self._last_stack = stack
@@ -73,11 +84,22 @@ class Narrator:
         self._view = self._console.diverted = None
 
     def conclude(self, verdict: Verdict) -> None:
+        if verdict.outcome is not Outcome.FAILED:
+            self._show_survived(before_step=math.inf)
         if verdict.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
             self._console.say(f"reknit: {verdict.reason}")
         if verdict.detail and verdict.detail != self._last_stack:
             self._console.say(verdict.detail)
 
+    def _show_survived(self, before_step: float) -> None:
+        for signature, loss in self._survived.items():
+            if loss and (loss.step or 0) < before_step:
+                self._survived[signature] = None
+                if not tracebacks.is_echo(loss.detail or ""):
+                    self._console.say(f"reknit: the job went on after this error:\n{loss.detail}")
+
     def _is_worth_telling(self, event: Event) -> bool:
+        if event.kind is Kind.RECOVERED and not self._is_hurt:
+            return False  # Joins and drains end in this event too.
         is_in_verdict = self.verdict is not None and self.verdict.reason.startswith(event.message)
         return event.kind not in self._untold and not is_in_verdict

@@ -18,6 +18,8 @@ _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 1 << 20
 _UNFINISHED_S = 0.1
 """How long a prompt or a progress bar waits for the rest of its line."""
+_PROMPT_S = 1.0
+"""The same under the live view, where showing a line ends it."""
 _REDRAW = re.compile(rb"\r(?![\r\n])")
 _NAMES = {Std.OUT: "stdout", Std.ERR: "stderr"}
 
@@ -64,10 +66,14 @@ class Stream:
 
     def tick(self, now: float) -> None:
         """Show an unfinished line if someone may be waiting to see it."""
-        if not self._unfinished or self.trap.held or self._console.diverted:
+        if not self._unfinished or self.trap.held:
             return
-        is_watched = not self._tag or b"\r" in self._unfinished or self._console.is_terminal(self._target)
-        if is_watched and now - self._unfinished_since >= _UNFINISHED_S:
+        is_bar, waited_s = b"\r" in self._unfinished, now - self._unfinished_since
+        if self._console.diverted:
+            is_due = not is_bar and waited_s >= _PROMPT_S
+        else:
+            is_due = (not self._tag or is_bar or self._console.is_terminal(self._target)) and waited_s >= _UNFINISHED_S
+        if is_due:
             self._show_unfinished(now)
 
     def release(self) -> None:

@@ -15,8 +15,11 @@ from reknit.observe.text import count
 Task = Generator[None, None, Answer]
 
 _NO_INIT = (
-    "the script has not called reknit.init, so its workers cannot come, go or save while it runs. "
+    "the script has not called reknit.init, at least so far, so its workers cannot come, go or save while it runs. "
     "To end it, send SIGTERM to `reknit run`"
+)
+_PAST_THE_LOOP = (
+    "training is complete, and the code after the loop is running. To end that, send SIGTERM to `reknit run`"
 )
 
 
@@ -50,6 +53,8 @@ class Steering:
                 return (yield from self._drain(worker))
 
     def _stop(self) -> Task:
+        if self.record and self.record.order.action is Action.RELEASE:
+            return Answer(Result.REFUSED, _PAST_THE_LOOP)
         if self._view.stop is None:
             self._view.stop = Verdict(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
             self._note("stopping after this step, as `reknit stop` asks")

@@ -67,8 +67,11 @@ def supervise(
     script = getattr(sys.modules["__main__"], "__file__", None)
     if script in (None, "<stdin>") and sys.argv[0] != "-c":
         raise UsageError("reknit.supervise runs copies of the current program, and an interactive session has none")
+    arguments = sys.orig_argv[1:]
+    if script and sys.argv[0] in arguments and not Path(sys.argv[0]).exists() and Path(script).exists():
+        arguments[arguments.index(sys.argv[0])] = script  # The program has changed folder, and this is absolute.
     launch = Launch(
-        program=Program("executable", sys.executable, ("-u", *sys.orig_argv[1:])),
+        program=Program("executable", sys.executable, ("-u", *arguments)),
         fleet=_fleet(devices),
         settings=Settings(lead_rank=lead_rank, expects_init=bool(script and Program("script", script).calls_init())),
         store=StoreSpec(),

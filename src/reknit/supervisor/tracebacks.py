@@ -13,6 +13,8 @@ _EXIT_HOLD_S = 20.0
 
 _HEADER = b"Traceback (most recent call last):"
 _START = re.compile(rb"(?:\[rank\d+\]: )?(?:  \+ Exception Group )?" + re.escape(_HEADER))
+_UNPARSED = re.compile(rb'  File "[^\n]*", line \d+\n')
+"""How a syntax error in the script itself begins, with no header."""
 _FROM_THE_TOP = re.compile(re.escape(_HEADER) + rb"\n.*, in (?:<module>|_run_module_as_main)\n")
 _MOST_HELD_BYTES = 256 << 10
 _MOST_DETAIL = 6000
@@ -43,7 +45,7 @@ class Trap:
         passed = b""
         if not self.held:
             self.forget()
-            start = _START.search(lines) if self.armed and _HEADER in lines else None
+            start = (_START.search(lines) if _HEADER in lines else _UNPARSED.match(lines)) if self.armed else None
             if start is None:
                 return lines
             passed, lines, self.since = lines[: start.start()], lines[start.start() :], now
@@ -53,7 +55,7 @@ class Trap:
     def is_due(self, now: float) -> bool:
         if self.since is None or now - self.since <= _HOLD_S:
             return False
-        return now - self.since > _EXIT_HOLD_S or not _FROM_THE_TOP.search(self.held)
+        return now - self.since > _EXIT_HOLD_S or not self.is_from_the_top
 
     def release(self) -> bytes:
         held, self.held = self.held, b""
@@ -66,8 +68,14 @@ class Trap:
             self.since, self._shown = None, b""
 
     @property
+    def is_from_the_top(self) -> bool:
+        return bool(_FROM_THE_TOP.search(self.held or self._shown))
+
+    @property
     def traceback(self) -> str | None:
-        return _RANK_PREFIX.sub("", (self.held or self._shown).decode(errors="replace")).rstrip() or None
+        text = self.held or self._shown
+        text = _HEADER + b"\n" + text if _UNPARSED.match(text) else text
+        return _RANK_PREFIX.sub("", text.decode(errors="replace")).rstrip() or None
 
 
 def recorded(error_file: Path) -> str | None:
@@ -93,6 +101,17 @@ def is_knock_on(traceback: str) -> bool:
     """Whether this is what `torch.distributed` raises when a peer dies."""
     error = _last_error(traceback)[1][:1000]
     return bool(_TRANSPORT.search(error) and _PEER_GONE.search(error))
+
+
+def is_echo(traceback: str) -> bool:
+    """Whether it says only that a peer has gone, or that the worker was interrupted."""
+    return is_knock_on(traceback) or summarise(traceback).startswith("KeyboardInterrupt")
+
+
+def signature(traceback: str) -> str:
+    """The same for the same error on another rank: its type and its place, without its message."""
+    frames, error = _last_error(traceback)
+    return f"{re.split(r'[^A-Za-z0-9_.]', error, maxsplit=1)[0]} {_FRAME.findall(frames)[-1:]}"
 
 
 def without_launcher(stack: str) -> str:

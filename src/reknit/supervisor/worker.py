@@ -29,6 +29,7 @@ class Worker:
         """It was handed to the guard, and has not been reaped."""
         self.is_ending = False
         """It was told or made to end, so its exit is no news."""
+        self.is_past_the_loop = False
         self.channel: Channel | None = None
         self.streams: tuple[Stream, Stream] | tuple[()] = ()
         self.error_file = folder / f"{id_}.error"
@@ -178,25 +179,32 @@ class Worker:
         self.running = False
         self._declare(Cause.NOT_STARTED, 127, f"could not be started ({reason})")
 
-    def note_exit(self, returncode: int, *, is_stopping: bool) -> int:
-        """Returns the status as a shell would show it."""
+    def note_exit(self, returncode: int, causes: set[str], *, is_stopping: bool) -> int:
+        """Returns the status as a shell would show it. `causes` are the signatures of errors told elsewhere."""
         self.running = False
         status = 128 - returncode if returncode < 0 else returncode
         for stream in self.streams:
             stream.drain(self._clock.now)
         stderr = self.streams[-1] if self.streams else None
         printed = stderr.trap.traceback if stderr else None
-        # An abort often follows a traceback, when Gloo's threads outlive the interpreter.
-        could_have_raised = returncode > 0 or returncode in (-signal.SIGABRT, -signal.SIGINT)
-        if traceback := could_have_raised and (printed or tracebacks.recorded(self.error_file)):
-            self._declare_raised(status, traceback)
+        had_confessed = self.view.exit is not None
+        if traceback := self._fatal_traceback(returncode):
+            self._declare_raised(status, traceback, ", and was killed by SIGABRT" * (returncode == -signal.SIGABRT))
         elif returncode < 0:
             self._declare(Cause.KILLED, status, f"was killed by {_signal_name(-returncode)}")
         else:
-            self._declare(Cause.EXITED, status, f"exited with status {status}")
+            knock_on = bool(status and printed and tracebacks.is_knock_on(printed))
+            self._declare(Cause.EXITED, status, f"exited with status {status}", knock_on=knock_on)
         self.traceback = self.traceback or (printed if status else None)
-        if stderr and printed and not self._may_fold(printed, status, is_stopping=is_stopping):
-            stderr.release()
+        if stderr and printed:
+            # What was held back needs no printing if it is the verdict's, or follows from that.
+            if self.is_ending and not had_confessed:
+                was_cut_off = returncode < 0 and stderr.trap.is_from_the_top
+                is_told = not is_stopping and (was_cut_off or tracebacks.signature(printed) in causes)
+            else:
+                is_told = not is_stopping and self.view.exit is not None and self.view.exit.cause is Cause.RAISED
+            if not status or not (is_told or (self.is_ending and tracebacks.is_echo(printed))):
+                stderr.release()
         return status
 
     def clean_up(self) -> None:
@@ -208,18 +216,18 @@ class Worker:
         for path in (self.gauge_file, self.stack_file):
             path.unlink(missing_ok=True)
 
-    def _may_fold(self, traceback: str, status: int, *, is_stopping: bool) -> bool:
-        """Whether a traceback that was held back needs no printing: it is the verdict's, or follows from that."""
-        if status == 0:
-            return False
-        if is_stopping:  # No verdict will show an error in the script's own signal handling.
-            return tracebacks.is_knock_on(traceback) or tracebacks.summarise(traceback).startswith("KeyboardInterrupt")
-        return self.is_ending or (self.view.exit is not None and self.view.exit.cause is Cause.RAISED)
+    def _fatal_traceback(self, returncode: int) -> str | None:
+        """An uncaught exception exits with 1. An abort often follows, when Gloo's threads outlive the interpreter."""
+        if self.streams and returncode in (1, -signal.SIGABRT, -signal.SIGINT):
+            trap = self.streams[1].trap
+            if trap.held or trap.is_from_the_top:
+                return trap.traceback
+        return tracebacks.recorded(self.error_file) if returncode > 0 or returncode == -signal.SIGABRT else None
 
-    def _declare_raised(self, status: int, traceback: str) -> None:
+    def _declare_raised(self, status: int, traceback: str, sequel: str = "") -> None:
         self.traceback = self.traceback or traceback
         began_at = self.streams[1].trap.since if self.streams else None
-        summary = f"raised {tracebacks.summarise(traceback)}"
+        summary = f"raised {tracebacks.summarise(traceback)}{sequel}"
         self._declare(Cause.RAISED, status, summary, knock_on=tracebacks.is_knock_on(traceback), began_at=began_at)
 
     def _declare(
