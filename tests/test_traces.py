@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,6 +26,13 @@ SAME_TRACE = {
     "repeated header": "time,event,worker\n" + PLAIN.replace("60,", "time,event,worker\n60,"),
     "columns by name": "id,Node Name,Action,Time (ms)\n1,a,join,0\n2,0,add,1500\n3,a,leave,60000\n4,0,fail,1.2E+06\n",
     "units row": "time,event,worker\n(min),,\n0,join,a\n0.025,add,0\n1,leave,a\n20,fail,0\n",
+    "header as a comment": "# time_ms,event,worker\n0,join,a # new\n1500,add,0\n60000,leave,a\n1200000,fail,0\n",
+    "foreign header with a unit": "Zeit (min),Ereignis,Knoten\n0,join,a\n0.025,add,0\n1,leave,a\n20,fail,0\n",
+    "micro sign": "Time (\u00b5s),event,worker\n0,join,a\n1.5e6,add,0\n6e7,leave,a\n1.2e9,fail,0\n",
+    "title with a year": "2025,Spot trace,\ntime,event,worker\n" + PLAIN,
+    "machine type": "time,event,node type,id\n" + re.sub(r",(\w)\n", r",p3,\1\n", PLAIN),
+    "date and time apart": "Date,Time,Event,Worker\n2025-01-31,23:59:00,join,a\n2025-01-31,23:59:01.5,add,0\n"
+    "2025-02-01,0:00:00,leave,a\n2025-02-01,0:19:00,fail,0\n",
     "ruled lines": "time,event,worker\n----,-----,------\n" + PLAIN + "====\n",
     "formatted numbers": '0,join,a\n1.50,add,0.0\n60.00,leave,a\n"1,200.00",remove,0\n',
     "clock": "0:00:00,join,a\n0:00:01.5,add,0\n0:01:00,leave,a\n0:20:00,fail,0\n",
@@ -87,6 +96,12 @@ def test_the_file_settles_what_a_separator_means(read, content, times):
         ("01/02/2025,join,1\n", "line 1: cannot read the time"),
         ("2025-01-31T00:00Z,join,1\n2025-01-31T01:00,join,2\n", "line 2: only some dates have a time zone"),
         ("0,join,4.19E+11\n", "line 1: the worker '4.19E"),
+        ("0,join,#REF!\n", "line 1: the worker '#REF!'"),
+        ("0,join,0-7\n", "line 1: the worker '0-7'"),
+        ("0,join,1;\n", "line 1: the worker '1;'"),
+        ("0s,joined,a\n1,join,b\n", "line 1: the event 'joined'"),
+        ("Time (weeks),event,worker\n0,join,1\n", "line 2: the unit 'weeks'"),
+        ("time,event,node,rank\n0,join,a,0\n", "line 2: both a machine and a rank"),
         ("0,join,-1\n", "line 1: the worker '-1'"),
         ("0,join,\x1b[2Ja\n", "line 1: the worker"),
         ('0,join,"a\n1,join,b\n', "line 1: a quotation mark"),

@@ -16,6 +16,8 @@ from reknit.traces.times import read_times
 _PLACEHOLDERS = ("", "-", "n/a", "#n/a", "nan", "null", "none")
 # Not taken for a name: a spreadsheet that saved long ids as 4.19E+11 may have merged two workers.
 _OTHER_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d+)?")
+_NOT_A_NAME = re.compile(r"#.*[!?]|.*[,;]|\d+-\d+")
+"""A spreadsheet's error, a stray delimiter, or a range."""
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -81,7 +83,7 @@ def _worker(row: Row) -> int | str:
         raise LineError(row.line, "the worker is missing")
     if (whole := re.fullmatch(r"\+?(\d{1,20})(?:[.,]00?)?", name)) and int(whole[1]) < 2**64:
         return int(whole[1])
-    if _OTHER_NUMBER.fullmatch(name) or _UNPRINTABLE.search(name):
+    if _OTHER_NUMBER.fullmatch(name) or _NOT_A_NAME.fullmatch(name) or _UNPRINTABLE.search(name):
         raise LineError(row.line, f"the worker {row.worker!r} is neither a name nor a whole number from 0 to 2**64 - 1")
     return name
 

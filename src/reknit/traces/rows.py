@@ -12,20 +12,22 @@ from reknit.errors import UsageError
 
 EVENTS: dict[str, type[Change]] = {"join": Join, "add": Join, "leave": Leave, "fail": Fail, "remove": Fail}
 
+_UNIT_HEADINGS = ("seconds", "second", "milliseconds", "ms", "minutes", "minute", "hours", "hour", "days")
 # The headings that each field answers to, best first: beside a column `worker`, a column `id` is something else.
 _HEADINGS = {
-    "time": ("time", "timestamp", "t", "ts", "elapsed", "date", "seconds", "milliseconds", "ms", "minutes", "hours"),
+    "time": ("time", "timestamp", "t", "ts", "elapsed", "date", *_UNIT_HEADINGS),
     "event": ("event", "action", "operation", "op", "type", "kind"),
     "worker": ("worker", "node", "host", "hostname", "instance", "machine", "member", "rank", "name", "id"),
 }
-_QUALIFIERS = ("id", "name", "type", "in")
+_QUALIFIERS = ("id", "name", "in")
 _UNITS = {
     "ns": ("ns", "nanoseconds"),
-    "us": ("us", "usec", "microseconds"),
+    "us": ("us", "\u03bcs", "usec", "microseconds"),
     "ms": ("ms", "msec", "millis", "milliseconds"),
-    "s": ("s", "sec", "secs", "seconds"),
-    "min": ("min", "mins", "minutes"),
-    "h": ("h", "hr", "hours"),
+    "s": ("s", "sec", "secs", "second", "seconds"),
+    "min": ("min", "mins", "minute", "minutes"),
+    "h": ("h", "hr", "hrs", "hour", "hours"),
+    "d": ("d", "days"),
 }
 _UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
 _DELIMITERS = ",;\t|"
@@ -99,6 +101,7 @@ def _delimiter(lines: list[str]) -> str:
 def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
     """Pass over titles. After a full header, or from the first row that looks like data, every row must be data."""
     header: list[str] = []
+    stems: list[str] = []
     columns: dict[str, int] = {}
     for number, cells in _records(lines, delimiter):
         if not columns:
@@ -107,22 +110,26 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
                 header[named["time"]] += f" {under_time}"
                 continue
             if len(named) < len(_HEADINGS) and not _looks_like_data(cells):
-                if len(_named_columns(number, cells)) >= max(1, len(named)):
+                # A header in another language may still name its unit.
+                has_unit = not named and len(cells) >= len(_HEADINGS) and _unit(cells[0])
+                if has_unit or len(_named_columns(number, cells)) >= max(1, len(named)):
                     header = cells
                 continue
             columns = _columns(number, header, cells)
+            stems = [_stem(heading) for heading in header]
         if cells == header:
             continue
         if any(cells[max(len(header), max(columns.values()) + 1) :]):
             raise LineError(number, "more values than columns. Name every column in a header row, or remove the extra.")
         time, event, worker = (_cell(cells, columns[field]) for field in _HEADINGS)
+        if "date" in stems and stems.index("date") != columns["time"] and re.match(r"\d\d?:", time):
+            time = f"{_cell(cells, stems.index('date'))} {time}"
         yield Row(number, time, event, worker, _unit(_cell(header, columns["time"])))
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not blank, a ruled line or a comment, with the line that it starts on."""
-    uncommented = ("\n" if re.match(r"\s*#(\s|$)", line) else line for line in lines)
-    reader = csv.reader(uncommented, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader((_uncommented(line, delimiter) for line in lines), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for record in reader:
@@ -136,12 +143,23 @@ def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]
         raise LineError(number, f"this is not CSV ({error})") from None
 
 
+def _uncommented(line: str, delimiter: str) -> str:
+    """A header may be written as a comment, and a comment may follow the values."""
+    if comment := re.match(r"\s*#(\s|$)", line):
+        stems = [_stem(cell) for cell in line[comment.end() :].split(delimiter)]
+        is_header = len(stems) == len(_HEADINGS) and all(set(stems) & set(names) for names in _HEADINGS.values())
+        return line[comment.end() :] if is_header else "\n"
+    return re.sub(r'\s+#\s[^"\n]*$', "", line)
+
+
 def _looks_like_data(cells: list[str]) -> bool:
     """True of a row with one bad value too, which must be reported rather than taken for a title."""
     values = [cell for cell in cells if cell]
     if len(values) < 2:
         return bool(re.match(rf"[\d.]+\W+({'|'.join(EVENTS)})\b", values[0], re.I))
-    starts_with_time = bool(re.fullmatch(r"[-+]?\.?\d[-+\d.,:TZeE ]*", values[0]))
+    if len(values) == 2 and re.fullmatch(r"(19|20)\d\d", values[0]) and values[1].casefold() not in EVENTS:
+        return False  # A title that opens with a year.
+    starts_with_time = bool(re.fullmatch(r"[-+]?\.?\d[-+\d.,:TZeE ]*(m?s|min|h)?", values[0]))
     return starts_with_time or sum(value.casefold() in EVENTS for value in values) == 1
 
 
@@ -149,12 +167,18 @@ def _columns(line: int, header: list[str], first: list[str]) -> dict[str, int]:
     """Where each field is: under its heading, or else in the order time, event, worker."""
     named = _named_columns(line, header)
     if len(named) == len(_HEADINGS):
+        stems = [_stem(heading) for heading in header]
+        if "rank" in stems and stems[named["worker"]] not in ("rank", "worker"):
+            raise LineError(line, "both a machine and a rank are given. Name the one that comes and goes `worker`.")
         return named
     used = [index for index, cell in enumerate(first) if cell]
     if len(used) != len(_HEADINGS):
         raise LineError(
             line, f"expected 3 values, found {len(used)}. Give time, event and worker, or name them in a header row."
         )
+    unit = re.search(r"[(\[](.*)[)\]]", _cell(header, used[0]))
+    if unit and len(named) > 1 and not _unit(unit[1]) and unit[1].casefold() != "utc":
+        raise LineError(line, f"the unit {unit[1]!r} is not one of {', '.join(_UNITS)}")
     in_order = dict(zip(_HEADINGS, used, strict=True))
     # One known word may be part of a title. Two make a header, and a header must not be overruled.
     if len(named) > 1 and not named.items() <= in_order.items():
@@ -177,7 +201,8 @@ def _named_columns(line: int, headings: Sequence[str]) -> dict[str, int]:
 def _stem(heading: str) -> str:
     """A heading without its unit or qualifier: `Time (ms)` is `time`, and `workerId` is `worker`."""
     first, *rest = _words(heading) or [""]
-    return " ".join([first, *(word for word in rest if word not in _UNIT_OF and word not in _QUALIFIERS)])
+    qualifiers = (*_QUALIFIERS, "type") if first in _HEADINGS["event"] else _QUALIFIERS  # A `node type` is no node.
+    return " ".join([first, *(word for word in rest if word not in _UNIT_OF and word not in qualifiers)])
 
 
 def _unit(heading: str) -> str | None:

@@ -14,6 +14,7 @@ SECONDS_PER_UNIT = {
     "s": Fraction(1),
     "min": Fraction(60),
     "h": Fraction(3600),
+    "d": Fraction(86400),
 }
 
 _CLOCK = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
@@ -41,7 +42,7 @@ def _dates(rows: list[Row]) -> list[float]:
     moments: list[datetime] = []
     for row in rows:
         try:
-            moments.append(datetime.fromisoformat(row.time.upper()))
+            moments.append(datetime.fromisoformat(re.sub(r" (?=\d:)", " 0", row.time.upper())))
         except ValueError:
             raise LineError(row.line, f"time {row.time!r} is not a date like 2025-01-31 14:05:00") from None
         if (moments[-1].tzinfo is None) != (moments[0].tzinfo is None):
