@@ -97,3 +97,35 @@ def test_a_job_outlives_the_node_that_hosts_its_store_until_it_must_regroup(job,
         node.exits(138)
     assert max(checkpoints(first) + checkpoints(b)) == max(first.steps()).number
     job.check_against(reference)
+
+
+def test_a_drain_loses_no_work_when_each_node_has_its_own_folder(job, reference, tmp_path):
+    with Etcd(tmp_path) as etcd:
+        job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}")
+        a = job.start("a", HEAL, run_dir="a")
+        job.wait_until(lambda: a.events(Kind.NODE_JOINED), "the first node is in")
+        b = job.start("b", HEAL, "--step-timeout 99", run_dir="b")
+        b.says("step_timeout_s is 600.0, not 99.0")
+        job.trains([a, b], 2)
+        a.process.send_signal(signal.SIGTERM)
+        a.exits(143)
+        last = max(b.steps()).number
+        assert checkpoints(b)[-1] == last
+        b.process.send_signal(signal.SIGTERM)
+        b.exits(143)
+
+        # The next job begins without that node, which can only warn. Its founder then leaves before it has started.
+        job.use("--nnodes 1:2 --rdzv-id second --rdzv-conf last_call_timeout=0")
+        for old in (b.run_dir / "checkpoints").glob(f"step-{last:09d}-*"):
+            old.rename(old.with_name("step-100000000-v1.pt"))
+        c = job.start("c", HEAL, run_dir="c")
+        job.trains([c], 1)
+        d = job.start("d", HEAL, run_dir="b")
+        job.wait_until(lambda: c.events(Kind.WORKER_ADDED), "the heir has a seat")
+        c.process.send_signal(signal.SIGTERM)
+        c.exits(143)
+        d.says("but this node has .*step-100000000")
+        job.trains([d], 1)
+        assert d.steps()[0].number >= max(c.steps()).number
+        job.finish([d])
+    job.check_against(reference)

@@ -319,3 +319,28 @@ def test_rubbish_under_the_id_does_not_block_a_job(cluster):
     a, _ = cluster.start("ab")
     cluster.run(2 * TIMEOUT_S + 3)
     assert a.record.launched
+
+
+def test_a_node_that_leaves_after_its_workers_have_finished_restarts_nobody(cluster):
+    a, b = cluster.launch("ab")
+    b.finish()
+    cluster.run(1)
+    b.view.leaving = True
+    cluster.run(1)
+    assert (a.record.attempt, list(a.view.workers), b.view.id in a.record.nodes) == (0, [0], False)
+    a.finish()
+    cluster.run(1)
+    assert a.verdict.outcome is Outcome.FINISHED
+
+
+def test_a_node_whose_every_slot_is_retired_makes_way(cluster):
+    a, dud, _ = cluster.launch("abc")
+    (spare,) = cluster.start("d")
+    a.view.workers[0].greeted = True
+    for _ in range(4):
+        cluster.run(1)
+        for worker in dud.view.workers.values():
+            worker.exit = Exit(cause=Cause.RAISED, status=1, summary="raised FileNotFoundError")
+    cluster.run(2)
+    assert dud.verdict.status == 1 and "FileNotFoundError" in dud.verdict.reason
+    assert spare.view.workers and a.verdict is None

@@ -66,7 +66,9 @@ def test_a_job_finishes_through_any_one_fault(size):
 def test_an_outage_or_a_newcomer_costs_no_node(size):
     for cluster, story in schedules(15 * size, ["outage", "newcomer"], 2):
         assert has_finished(cluster), story
-        assert Kind.NODE_LOST not in {event.kind for event in cluster.events.values()}, story
+        # A node whose workers have finished exits without the store, and a stand-by then finds it gone.
+        exited = {machine.name for machine in cluster.machines if "have finished" in machine.verdict.reason}
+        assert {event.node for event in cluster.events.values() if event.kind is Kind.NODE_LOST} <= exited, story
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -7,7 +7,7 @@ from reknit.rendezvous.server import serve_until_signal
 _EXAMPLES = """\
 example:
   head$ reknit rendezvous head:29400
-  node$ reknit run --nnodes 2:8 --rdzv-endpoint head:29400 --rdzv-id JOB train.py
+  node$ reknit run --nnodes 2:8 --rdzv-backend c10d --rdzv-endpoint head:29400 --rdzv-id JOB train.py
 
 The store has no authentication, so listen on a trusted network only."""
 

@@ -1,6 +1,7 @@
 """Membership, placement and scaling together: what each join, leave or crash means for a job."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
@@ -105,7 +106,7 @@ class ElasticCoordinator:
         """Raise the version by one, or change nothing and raise `IllegalTransition` or `WorldSizeError`."""
         match event:
             case Join(worker):
-                self._membership.join(worker)
+                self._membership.join(operator.index(worker))
                 self._removed.discard(worker)
             case Leave(worker) | Fail(worker):
                 self._remove(worker, crashed=isinstance(event, Fail))

@@ -22,6 +22,8 @@ from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, Part, Verdict, dismiss
 
 _PAUSE_WAIT_S = 1.0
 """Members that pause do so at the same place, and need no call to get there unless the script has diverged."""
+_HEIR_WAIT_S = 20.0
+"""Within the default shutdown timeout."""
 _DIVERGED = {
     Place.STEP: "went on to a training step",
     Place.EVALUATION: "called job.evaluate",
@@ -143,6 +145,7 @@ def _regroup(board: Board, group: list[int], leavers: set[int]) -> None:
         place = board.report(holders[0]).at
         if record.lead not in holders:
             record.lead = min(holders, key=lambda worker: (worker in leavers, worker))
+            record.saved &= board.settings.max_nodes == 1  # The checkpoint may have gone with the old lead's disk.
         if place is Place.EVALUATION:
             _within_a_step(board, holders)
         elif record.ending or place is Place.END:
@@ -229,13 +232,21 @@ def _before_a_step(board: Board, holders: list[int], leavers: set[int]) -> None:
     elif not record.saved and (shortage or (record.suspect and len(staying) == 1)):
         reason = "too few members are left" if shortage else "the last member may fail as well"
         _save(board, holders, reason if staying else "every member is leaving")
-    else:
+    elif staying or not _awaits_heir(board, holders, leavers):
         for worker in leavers.intersection(holders):
             _dismiss(board, worker)
         if shortage:
             seating.wait_for_more(board, shortage)
         else:
             _train(board, staying, joiners)
+
+
+def _awaits_heir(board: Board, holders: list[int], leavers: set[int]) -> bool:
+    """The last holders have saved, but a worker that is starting on another node may not reach their folder."""
+    seats = board.record.seats
+    homes = {seats[worker].node for worker in holders}
+    heirs = [worker for worker in board.working() if worker not in leavers and seats[worker].node not in homes]
+    return not _shortage(board, heirs) and board.lasted("heir") < _HEIR_WAIT_S
 
 
 def _find_state(board: Board) -> None:
@@ -276,6 +287,8 @@ def _start_from_what_was_found(board: Board, workers: list[int]) -> None:
         board.end(Verdict(Outcome.FAILED, EXIT_FAILED, problem))
     elif record.trained:
         reason = "No worker holds the state, and there is no checkpoint to resume from."
+        if board.settings.max_nodes > 1:
+            reason += " If the run folders are not shared, look in those of the nodes that have left."
         board.end(failure(record.loss, reason) if record.loss else Verdict(Outcome.FAILED, EXIT_FAILED, reason))
     else:
         _train(board, [lead], [worker for worker in workers if worker != lead])
@@ -332,6 +345,9 @@ def _train(board: Board, holders: list[int], joiners: list[int] | None = None, *
 def _save(board: Board, holders: list[int], reason: str) -> None:
     record = board.record
     step = board.report(holders[0]).step
+    lasting = [worker for worker in holders if not board.is_leaving(record.seats[worker].node)]
+    if lasting and record.lead not in lasting:
+        record.lead = lasting[0]  # The checkpoint belongs on a disk that stays.
     if record.breaks[1] >= TRIES and record.order.action is Action.REPORT and record.lead is not None:
         # They cannot form a group, so the lead saves without comparing notes.
         for worker in set(holders) - {record.lead}:

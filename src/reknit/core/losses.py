@@ -65,7 +65,7 @@ def _note_failure(board: Board, worker: int, exit: Exit) -> None:
         holders = [peer for peer in record.seats if record.membership.is_member(peer) or peer == record.order.source]
         is_stranger = bool(holders) and worker not in holders and not view.report.holds_state
         if is_stranger and all(record.seats[holder].node != seat.node for holder in holders):
-            _refuse_node(board, seat.node, loss)
+            _expel(board, seat.node, "was refused", EXIT_USAGE, loss)
             return
         if seat.founder or not is_stranger:
             board.plan_end(failure(loss))
@@ -78,7 +78,7 @@ def _note_failure(board: Board, worker: int, exit: Exit) -> None:
         _count_restart(board, loss)
     _lose(board, worker, exit, loss)
     if not seat.founder and not view.report.committed and record.ending is None:
-        _count_against_slot(board, seat.node, seat.slot)
+        _count_against_slot(board, seat.node, seat.slot, loss)
 
 
 def _lose(board: Board, worker: int, exit: Exit, loss: Loss) -> None:
@@ -129,7 +129,7 @@ def _count_restart(board: Board, loss: Loss) -> None:
         board.plan_end(failure(loss, f"--max-restarts {allowed} allows no more."))
 
 
-def _count_against_slot(board: Board, node: str, slot: int) -> None:
+def _count_against_slot(board: Board, node: str, slot: int, loss: Loss) -> None:
     entry = board.record.nodes[node]
     entry.failures[slot] = entry.failures.get(slot, 0) + 1
     if entry.failures[slot] >= TRIES:
@@ -137,16 +137,19 @@ def _count_against_slot(board: Board, node: str, slot: int) -> None:
         entry.closed.append(slot)
         message = f"slot {slot} of node {entry.name} is retired: {TRIES} replacements failed before their first step"
         board.log(Kind.SLOT_RETIRED, message, node=entry.name)
+        is_empty = all(seat.node != node for seat in board.record.seats.values())
+        if len(board.record.nodes) > 1 and is_empty and set(board.views[node].slots) <= set(entry.closed):
+            _expel(board, node, "has no slot left, and makes way", loss.status or EXIT_FAILED, loss)
 
 
-def _refuse_node(board: Board, node: str, loss: Loss) -> None:
+def _expel(board: Board, node: str, predicate: str, status: int, loss: Loss) -> None:
     record = board.record
     name = record.nodes[node].name
-    reason = f"node {name} was refused: {loss.reason}"
+    reason = f"node {name} {predicate}: {loss.reason}"
     for worker in [worker for worker, seat in record.seats.items() if seat.node == node]:
         board.unseat(worker)
     del record.nodes[node]
-    record.refused[node] = Verdict(Outcome.FAILED, EXIT_USAGE, reason, loss.detail)
+    record.refused[node] = Verdict(Outcome.FAILED, status, reason, loss.detail)
     record.breaks = (0, 0)
     board.log(Kind.NODE_LEFT, reason, node=name)
 

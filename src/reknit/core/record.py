@@ -61,6 +61,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The traceback is one that the death of a peer would cause."""
     provoked: bool = False
     """The supervisor itself sent the signal."""
+    was_asked: bool = False
+    """It had been told to end, so a status of 0 does not mean that its work is done."""
     order: int = 0
     """Among the exits on one node, lower means that the trouble showed earlier."""
     unnoticed_s: float = 0.0

@@ -15,7 +15,10 @@ def supervise(board: Board) -> None:
     exits = {worker: exit for worker in record.seats if (exit := board.view(worker).exit)}
     if leavers := [worker for worker, seat in record.seats.items() if board.is_leaving(seat.node)]:
         # Their supervisor has passed its signal on. Whatever fails meanwhile follows from that.
-        if all(worker in exits for worker in leavers):
+        if all(worker in exits and not (exits[worker].status or exits[worker].was_asked) for worker in leavers):
+            for worker in leavers:
+                board.unseat(worker)
+        elif all(worker in exits for worker in leavers):
             _start_over(board)
     elif failures := {worker: exit for worker, exit in exits.items() if exit.status}:
         _judge(board, failures, all_exited=len(exits) == len(record.seats))

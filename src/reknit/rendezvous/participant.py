@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from reknit.core.events import Event, Kind, Outcome
 from reknit.core.messages import Entries, Position
@@ -250,12 +250,19 @@ class Participant:
         self._active_at = now
         logged = 0 if known is None else known.record.seq
         self._events += [copy.copy(event) for event in record.decisions if (event.seq or 0) > logged]
-        self._admitted |= view.id in record.nodes
+        if view.id in record.nodes and not self._admitted:
+            self._admitted = True
+            self._compare_settings(record.settings)
         self.launched |= self._admitted and record.launched
         if view.id in record.refused:
             self.verdict = record.refused[view.id]
         if record.verdict is not None:
             self._conclude(record.verdict)
+
+    def _compare_settings(self, settings: Settings) -> None:
+        own, theirs = asdict(self._own_settings), asdict(settings)
+        if differences := [f"{name} is {theirs[name]}, not {own[name]}" for name in own if own[name] != theirs[name]]:
+            self._warn(f"the flags of the job's first node hold, so {', and '.join(differences)}")
 
     def _conclude(self, verdict: Verdict) -> None:
         self._over = True

@@ -81,7 +81,8 @@ class TcpStore:
         except OSError as error:
             if self._must_host:
                 raise UsageError(
-                    f"this node is to host the store, and cannot listen at {self._endpoint}: {error.strerror}"
+                    f"this node is to host the store, and cannot listen at {self._endpoint}: {error.strerror}. "
+                    "Give each node its own --node-rank, or use --rdzv-backend c10d"
                 ) from error
             return None
 

@@ -84,6 +84,8 @@ class Journal:
             self._saved_step, self._checkpoint = event.step or 0, event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
             self._unnoticed_s = event.seconds or 0.0
+        elif event.kind is Kind.GROUPED and not self._is_here(event.worker):
+            self._unnoticed_s = None  # The lead's node logs this recovery.
         self._unwritten += msgspec.json.encode(event) + b"\n"
         for sink in self._sinks:
             sink(event)
@@ -160,6 +162,9 @@ class Journal:
                 pass  # This file system has no locks.
             break
         return file
+
+    def _is_here(self, worker: int | None) -> bool:
+        return self._node is None or any(row.id == worker and row.node == self._node for row in self._roster[0])
 
     def _was_member(self, worker: int | None) -> bool:
         return any(row.id == worker and row.rank is not None for row in self._roster[0])

@@ -254,6 +254,7 @@ class Worker:
             blame=blame,
             knock_on=knock_on,
             provoked=status - 128 in self._signals_sent,
+            was_asked=self._was_asked,
             order=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
             unnoticed_s=unnoticed_s,
         )

@@ -70,6 +70,12 @@ def find_newest(folder: Path, warn: Callable[[str], None]) -> Found | None:
     return None
 
 
+def find_later(folder: Path, step: int) -> Found | None:
+    """The newest whole checkpoint of a step after `step`."""
+    later = sorted((found for found in _list(folder) if found.stamp.step > step), reverse=True)
+    return next((found for found in later if not _find_damage(found.path)), None)
+
+
 def read(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)

@@ -93,7 +93,9 @@ class Keeper:
         """Write a checkpoint unless the newest holds this very state. Return why it failed, as far as is known."""
         self.saver.wait()
         identity = self._identify(round_, mid_step)
-        if self.saver.folder is not None and (identity != self._on_disk or self.saver.problem):
+        # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
+        is_initial = not round_ and not self.progress.broke_out
+        if self.saver.folder is not None and not is_initial and (identity != self._on_disk or self.saver.problem):
             self.tracked.require_loadable()
             stamp = Stamp(self.progress.step, self.progress.version_base + version)
             self.saver.save(stamp, self._capture(round_, mid_step), background=background)
@@ -127,6 +129,11 @@ class Keeper:
         # On a CPU the number of threads changes the bits of an update, and replicas must not drift.
         self._adopt(content, same_threads=self._device.type == "cpu")
         self.due = Due(content["due"])
+        if self.saver.folder and (ahead := checkpoints.find_later(self.saver.folder, self.progress.step)):
+            self._warn(
+                f"the job is at step {self.progress.step}, but this node has {ahead.path}. It came too late to offer "
+                "that: to resume from it, start the job again with a minimum of nodes that makes it wait for this one"
+            )
         return int(content["round"])
 
     def _move(self, group: Group, tensors: list[torch.Tensor], source: int, receivers: list[int]) -> None:
