@@ -64,7 +64,7 @@ def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed,
         fault("kill", "forward", 10, rank=2),
         fault(action, "connect", 10, rank=1),  # A survivor, in the group that follows that loss.
         fault("kill", "forward", 25, rank=2),
-        fault(action, "transfer", 26, lead=True),  # The source.
+        fault(action, "transfer", [25, 26], lead=True),  # The source, whenever the replacement is ready.
         fault("kill", "forward", 40, rank=2),
         fault(action, "transfer", worker=10),  # The joiner.
     ]

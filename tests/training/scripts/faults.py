@@ -1,7 +1,7 @@
 """Lets a test script hurt its own process, with a real signal, at an exact point.
 
-A fault is an `action` at a `point`, in a `step` (or any), on the worker with a given `rank` or `worker` id, or on
-the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file to prove that it did.
+A fault is an `action` at a `point`, in a `step` (or one of a list, or any), on the worker with a given `rank` or
+`worker` id, or on the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file as proof.
 """
 
 import ctypes
@@ -40,6 +40,10 @@ ACTIONS = {
 }
 
 
+def _fits(value, wanted):
+    return value in wanted if isinstance(wanted, list) else wanted in (None, value)
+
+
 class Faults:
     def __init__(self, job):
         self.job, self.step = job, None
@@ -52,7 +56,7 @@ class Faults:
     def at(self, point):
         here = {"point": point, "step": self.step, "rank": self.job.rank, "worker": WORKER, "lead": self.job.is_lead}
         for number, fault in enumerate(FAULTS):
-            if all(fault.get(key) in (None, value) for key, value in here.items()) and fault.get("from", 0) <= WORKER:
+            if all(_fits(value, fault.get(key)) for key, value in here.items()) and fault.get("from", 0) <= WORKER:
                 try:
                     Path(f"fired{number}").touch(exist_ok=fault.get("repeat", False))
                 except FileExistsError:
