@@ -16,6 +16,7 @@ from reknit.training.tracked import Tracked
 
 _TIME_SHARE = 1 / 500
 """How much of the training time the periodic comparison of weights may take."""
+_ROW_BYTES = 8 * 509
 _SMALL = 1024
 """Tensors of more elements than this are left to that comparison, and are not read in every step."""
 
@@ -102,5 +103,13 @@ def _spell(value: Any, thorough: bool) -> str:
 
 def _checksum(tensor: Tensor) -> int:
     dense = tensor.detach() if is_plain(tensor) else tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    elements = dense.cpu().contiguous().as_strided((dense.numel(),), (1,))
-    return zlib.crc32(elements.view(torch.uint8).numpy().data) if dense.numel() else 0
+    if not dense.numel():
+        return 0
+    octets = dense.contiguous().as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if (rows := len(octets) // _ROW_BYTES) > 1:
+        # A table's sums by row and by column tell it from any likely other, and are quick to take on any device.
+        aligned = octets.clone() if octets.storage_offset() % 8 else octets
+        table = aligned[: rows * _ROW_BYTES].view(torch.int64).view(rows, -1)
+        sums = torch.cat([table.sum(0), table.sum(1)])
+        octets = torch.cat([sums.view(torch.uint8), octets[rows * _ROW_BYTES :]])
+    return zlib.crc32(octets.cpu().numpy().data)
