@@ -10,7 +10,7 @@ from bench.settings import Settings
 from bench.turns import in_turn
 
 
-def launch(runs: int = 3) -> Iterator[Row]:
+def launch(runs: int = 6) -> Iterator[Row]:
     """From the launch to the first committed step, with both start methods. A run is a launch."""
     launchers = {"torchrun": systems.torchrun, "reknit": systems.reknit, "reknit forkserver": systems.reknit_forkserver}
     torchrun, spawn, forkserver = in_turn(

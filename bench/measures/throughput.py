@@ -20,7 +20,7 @@ _KILLS = 2
 _CALM_S = 2.0
 
 
-def throughput(runs: int = 3) -> Iterator[Row]:
+def throughput(runs: int = 6) -> Iterator[Row]:
     """Committed samples/s with a kill every 5 s, over the rate just before and after. A run is two kills."""
     trials = {
         "torchft": partial(_rates, systems.torchft, Settings(timeout_s=TIMEOUT_S), runs),

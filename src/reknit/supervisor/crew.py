@@ -22,6 +22,8 @@ from reknit.supervisor.processes import Guard
 from reknit.supervisor.pulse import Clock
 from reknit.supervisor.worker import Worker
 
+_HEAD_START_S = 0.15
+"""For the survivors of a fault, before a new interpreter takes their processors for seconds of imports."""
 _CONFESSION_WAIT_S = 1.5
 """How long after a knock-on error the worker that caused it has to exit with a status of its own."""
 
@@ -109,7 +111,7 @@ class Crew:
             elif worker.view.exit is None:
                 if is_over or self._view.leaving or part is Part.DISMISSED:
                     worker.fail_to_start("it is no longer wanted")
-                elif self._guard.can_start and all(other.seat.slot != worker.seat.slot for other in self.running):
+                elif self._may_start(worker):
                     self._start(worker, record)
         self._view.workers = {id_: self.workers[id_].view for id_ in seats}
 
@@ -145,6 +147,12 @@ class Crew:
             worker.kill_within(self._launch.shutdown_timeout_s)
         elif part is Part.STUCK and (stack := worker.kill_as_stuck()):
             self._narrator.show_stack(worker.id, stack)
+
+    def _may_start(self, worker: Worker) -> bool:
+        is_slow_joiner = self._launch.preload is None and not worker.seat.founder
+        if is_slow_joiner and self._clock.now - worker.seated_at < _HEAD_START_S:
+            return False
+        return self._guard.can_start and all(other.seat.slot != worker.seat.slot for other in self.running)
 
     def _start(self, worker: Worker, record: Record) -> None:
         try:

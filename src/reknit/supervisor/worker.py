@@ -23,7 +23,7 @@ _STACK_WAIT_S = 1.0
 
 class Worker:
     def __init__(self, id_: int, seat: Seat, folder: Path, guard: Guard, clock: Clock) -> None:
-        self.id, self.seat = id_, seat
+        self.id, self.seat, self.seated_at = id_, seat, clock.now
         self.view = WorkerView()
         self.running = False
         """It was handed to the guard, and has not been reaped."""

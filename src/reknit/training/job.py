@@ -69,6 +69,7 @@ def init(
         standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
         if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
+        tuning.stop_scanning_imports()
         if device.type == "cpu":
             tuning.yield_less_often()
             tuning.keep_freed_memory()

@@ -54,6 +54,10 @@ class Keeper:
         self._fixed = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
         self._settings = {key: str(value) for key, value in settings.items()}
         self.tracked.require_loadable()
+        if not self._link.welcome.founder:
+            # The first run of this code is several times slower than the next, for which the members will wait.
+            read_outline(outline(self._capture(0, False))[0])
+            self.auditor.checksum_weights()
 
     @property
     def is_catching_up(self) -> bool:

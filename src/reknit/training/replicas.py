@@ -34,7 +34,7 @@ class Auditor:
     def compare(self, group: Group, step: int) -> None:
         began = time.monotonic()
         if group.size > 1:
-            weights, entries = self._weights(), dict_checksums(self._tracked, thorough=True)
+            weights, entries = self.checksum_weights(), dict_checksums(self._tracked, thorough=True)
             whole = zlib.crc32(repr((weights, sorted(entries.items()))).encode())
             spent_s = time.monotonic() - began
             if len(set(group.exchange("audit", whole, int))) > 1:
@@ -42,7 +42,7 @@ class Auditor:
                 self._name_difference(group, weights, step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
 
-    def _weights(self) -> dict[str, int]:
+    def checksum_weights(self) -> dict[str, int]:
         return {
             f"{name}.{key}": _checksum(value)
             for name, module in self._tracked.of_type(nn.Module).items()

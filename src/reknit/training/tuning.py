@@ -1,11 +1,17 @@
-"""Two nudges to Linux and glibc that speed up a worker that trains on the CPU. Elsewhere they do nothing."""
+"""Nudges to Python, Linux and glibc that speed up a worker. Where they do not apply, they do nothing."""
 
 import contextlib
+import gc
 import os
 
 import torch
 
 _LARGEST_HEAP_BLOCK_BYTES = 31 << 20
+
+
+def stop_scanning_imports() -> None:
+    """Spare each full garbage collection the hundreds of thousands of objects that importing torch has made."""
+    gc.freeze()
 
 
 def yield_less_often() -> None:
