@@ -7,7 +7,9 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: .venv/installed
 	$(BIN)/reknit demo
 
+# The tests start hundreds of interpreters, which may be unable to cache what they compile.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed

@@ -3,6 +3,7 @@
 import re
 import signal
 
+import pytest
 from rendezvous.machines import HEAL, HEARTBEAT_TIMEOUT_S
 from rendezvous.servers import Etcd, free_port
 
@@ -99,6 +100,7 @@ def test_a_job_outlives_the_node_that_hosts_its_store_until_it_must_regroup(job,
     job.check_against(reference)
 
 
+@pytest.mark.soak
 def test_a_drain_loses_no_work_when_each_node_has_its_own_folder(job, reference, tmp_path):
     with Etcd(tmp_path) as etcd:
         job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}")
