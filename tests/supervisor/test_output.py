@@ -1,6 +1,7 @@
 import os
 import pty
 import signal
+import socket
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -126,6 +127,8 @@ def test_a_hidden_ranks_traceback_is_still_the_last_word(launch):
 def test_torchruns_prefix_template_sets_the_tag(launch):
     env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}\\${local_rank}:"}
     assert launch("", "print('a\\rb')", env=env).succeed().stdout == "default\\0:a\rdefault\\0:b\n"
+    job = launch("--log-line-prefix-template ${hostname}:", "print('a')", env=env)
+    assert job.succeed().stdout == f"{socket.gethostname()}:a\n"
 
 
 def test_a_terminal_that_hangs_up_does_not_end_the_job(launch):

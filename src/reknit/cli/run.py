@@ -183,6 +183,10 @@ class _CommandLine:
         own("--run-dir", "DIR", "for the event log and checkpoints (default: new, in reknit-runs/)", type=flags.path)
         own("--quiet", None, "print only the script's output, and why the job failed or stopped")
         torchrun("--local-ranks-filter", "LIST", "show only these local ranks", type=flags.ranks)
+        template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        torchrun(
+            "--log-line-prefix-template", "TEXT", "each line's tag, as in '${hostname}:${rank} '", default=template
+        )
         torchrun("--log-dir", "DIR", "for the workers' log files (default: logs/ in the run folder)")
         streams = {"type": flags.streams, "default": Std.NONE}
         torchrun("-r --redirects", "STREAMS", "to files: 1 stdout, 2 stderr, 3 both, or by rank as 0:3,1:2", **streams)
@@ -193,6 +197,7 @@ class _CommandLine:
         own("--metrics-host", "HOST", "where to serve them (default: 127.0.0.1)", default="127.0.0.1")
         torchrun("--event-log-handler", "NAME", argparse.SUPPRESS, default="null")
         torchrun("--logs-specs", "NAME", argparse.SUPPRESS, default="default")
+        torchrun("--print-completion", "SHELL", argparse.SUPPRESS)
 
 
 def _launch(options: argparse.Namespace) -> Launch:
@@ -227,7 +232,7 @@ def _launch(options: argparse.Namespace) -> Launch:
             tee=options.tee,
             shown_slots=options.local_ranks_filter,
             duplicates={std: texts for std, texts in duplicates.items() if texts},
-            tag_template=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
+            tag_template=options.log_line_prefix_template,
         ),
         quiet=options.quiet,
         chaos=rehearsal.plan(options),
@@ -241,6 +246,8 @@ def _refuse_unsupported(options: argparse.Namespace) -> None:
         raise UsageError("--event-log-handler is not supported: events go to events.jsonl in the run folder")
     if options.logs_specs != "default":
         raise UsageError("--logs-specs is not supported: use --log-dir, --redirects and --tee")
+    if options.print_completion:
+        raise UsageError("--print-completion is not supported")
     if options.start_method not in ("spawn", "forkserver"):
         raise UsageError(f"--start-method {options.start_method} is not supported: choose spawn or forkserver")
     if options.backend not in ("auto", "nccl", "gloo"):

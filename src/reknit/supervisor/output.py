@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -154,7 +155,9 @@ class Router:
 
     def _tag(self, worker: int, seat: Seat) -> str:
         if (template := self._logs.tag_template) is not None:
-            return Template(template).safe_substitute(role_name=self._launch.role, rank=seat.rank, local_rank=seat.slot)
+            return Template(template).safe_substitute(
+                role_name=self._launch.role, rank=seat.rank, local_rank=seat.slot, hostname=socket.gethostname()
+            )
         # A joiner's rank changes, so it is known by the id that reknit's own messages use.
         return "" if seat.world_size == 1 else f"[{seat.rank if seat.founder else worker}] "
 
