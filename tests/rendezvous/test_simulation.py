@@ -65,6 +65,11 @@ def test_a_job_finishes_through_any_one_fault(size):
 @pytest.mark.parametrize("size", SIZES)
 def test_an_outage_or_a_newcomer_costs_no_node(size):
     for cluster, story in schedules(15 * size, ["outage", "newcomer"], 2):
+        if cluster.stats["replaced"]:
+            # A newcomer that alone has the store takes the job for crashed. The job must then save all its work.
+            furthest = max(worker.step for worker in cluster.world.workers.values())
+            assert cluster.world.checkpoint[0] == furthest, story
+            continue
         assert has_finished(cluster), story
         # A node whose workers have finished exits without the store, and a stand-by then finds it gone.
         exited = {machine.name for machine in cluster.machines if "have finished" in machine.verdict.reason}
