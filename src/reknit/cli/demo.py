@@ -19,7 +19,7 @@ examples:
 def main(argv: list[str]) -> int:
     parser = Parser("reknit demo", _DESCRIPTION, _EXAMPLES)
     parser.add_argument("--data", type=Path, metavar="FILE", help="UTF-8 text (default: Python's own help topics)")
-    parser.add_argument("--steps", type=int, default=360, metavar="N", help="steps in each run (default: 360)")
+    parser.add_argument("--steps", type=int, default=250, metavar="N", help="steps in each run (default: 250)")
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="a new folder (default: under reknit-runs/)")
     arguments = parser.parse_args(argv)
     if arguments.steps < 1:
