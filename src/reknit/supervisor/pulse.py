@@ -21,17 +21,21 @@ class Clock:
 
 
 class Pulse:
-    """One worker's signs of life, by the supervisor's `Clock`."""
+    """One worker's signs of life, by the supervisor's `Clock`. Only silence that was watched counts."""
 
-    def __init__(self, now: float) -> None:
+    def __init__(self) -> None:
         self._beat: float | None = None
-        self._looked_at = self._heard_at = self._busy_at = now
+        self._looked_at: float | None = None
+        self._heard_at = self._busy_at = 0.0
         self._cpu_ticks: int | None = None
 
     def frozen_for(self, pid: int, beat: float | None, timeout_s: float, now: float) -> float | None:
         """The length of its silence, if it is frozen. `beat` is None for a worker that sends no heartbeats."""
+        if self._looked_at is None:
+            self._looked_at = self._heard_at = self._busy_at = now
         looked_at, self._looked_at = self._looked_at, now
         if beat != self._beat:
+            # The age includes any suspension, but the beat cannot be from before the look that did not see it.
             age_s = time.monotonic() - beat if beat else 0.0
             self._beat, self._heard_at, self._cpu_ticks = beat, max(looked_at, now - age_s), None
         silent_s = now - self._heard_at

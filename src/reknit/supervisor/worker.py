@@ -39,7 +39,7 @@ class Worker:
         """In full, for the log."""
         self.ended_at: float | None = None
         self._guard, self._clock = guard, clock
-        self._pulse = Pulse(clock.now)
+        self._pulse = Pulse()
         self._gauge: Gauge | None = None
         self._script_pid: int | None = None
         """The process that called `reknit.init`, which is not ours if a shell script stands between."""
