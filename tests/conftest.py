@@ -1,3 +1,4 @@
+import signal
 from contextlib import closing
 
 import pytest
@@ -6,6 +7,13 @@ from supervisor.launching import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A background shell or `nohup` leaves these ignored, which reknit respects and every child would inherit."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

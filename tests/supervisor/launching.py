@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -42,12 +41,6 @@ def until(condition, timeout_s=120):
     return result
 
 
-def _as_in_a_terminal():
-    """A shell that ran the tests in the background, or `nohup`, has left these ignored."""
-    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-
-
 class Job:
     def __init__(self, command, folder, env, **popen):
         self.folder, self._mark = folder, uuid.uuid4().hex
@@ -59,7 +52,6 @@ class Job:
             self.process = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=folder,
-                preexec_fn=_as_in_a_terminal,
                 env={name: value for name, value in env.items() if value is not None},
                 **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True} | popen,
             )
