@@ -70,12 +70,12 @@ def test_restarts_work_every_time_on_gloo_and_the_first_cause_is_told_once(launc
 def test_a_forked_worker_looks_like_a_fresh_interpreter(launch):
     (launch.folder / "shared.py").write_text("import os\nIMPORTER = os.getpid()\n")
     source = """
-        import atexit, random, numpy, torch, shared
+        import atexit, gc, random, numpy, torch, shared
         FILE = __file__
         def at_exit():
             main = sys.modules["__main__"]
             handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
-            facts = [__name__, FILE, main.at_exit is at_exit, sys.argv, sys.path, repr(handlers)]
+            facts = [__name__, FILE, main.at_exit is at_exit, sys.argv, sys.path, repr(handlers), gc.isenabled()]
             facts += [sorted(os.listdir("/proc/self/fd")), os.getsid(0) == os.getpid(), os.environ["OMP_NUM_THREADS"]]
             numbers = [random.random(), numpy.random.rand(), torch.rand(1).item()]
             mark(f"facts{RANK}", json.dumps([facts, numbers, shared.IMPORTER == os.getpid()]))

@@ -7,6 +7,7 @@ import os
 import pkgutil
 import runpy
 import sys
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +24,14 @@ def prepare(program: Program, preload: list[str]) -> str | None:
     sys.argv = [program.target, *program.arguments]
     if not os.environ.get("PYTHONSAFEPATH") or _is_archive(program):
         sys.path.insert(0, _first_on_path(program))
-    for name in (*_ALWAYS, *preload):
+    gc.disable()  # Collections find next to nothing in torch's imports, and take a fifth of their time.
+    problem = _import(_ALWAYS)
+    gc.enable()
+    return problem or _import(preload)
+
+
+def _import(names: Iterable[str]) -> str | None:
+    for name in names:
         try:
             importlib.import_module(name)
         except (Exception, SystemExit) as error:
