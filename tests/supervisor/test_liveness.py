@@ -51,6 +51,23 @@ def test_a_worker_frozen_before_it_says_hello_is_replaced_too(launch):
     assert [(event["worker"], event["cause"]) for event in job.events("worker_lost")] == [(1, "frozen")]
 
 
+def test_a_killed_worker_counts_as_lost_before_it_is_reaped_but_keeps_its_device_until_then(launch):
+    job = launch("--nproc-per-node 2 --heartbeat-timeout 1h", linked("idle()"))
+    victim = psutil.Process(job.ready(2)[1])
+    guard = victim.parent()
+    guard.suspend()
+    until(lambda: guard.status() == psutil.STATUS_STOPPED)
+    victim.kill()
+    (lost,) = until(lambda: job.events("worker_lost"))
+    assert (lost["worker"], lost["cause"], lost["status"], lost["step"]) == (1, "killed", 137, 5)
+    assert "perhaps out of memory" in lost["message"]
+    guard.resume()
+    job.marks("ready2")
+    until(lambda: len(job.events("worker_started")) == 3)
+    comings_and_goings = [event["kind"] for event in job.events() if event["kind"].endswith(("_started", "_exited"))]
+    assert comings_and_goings[-2:] == ["worker_exited", "worker_started"]
+
+
 def test_a_call_that_holds_the_gil_is_not_a_freeze(launch):
     source = """
         import re

@@ -26,6 +26,7 @@ _HEAD_START_S = 0.15
 """For the survivors of a fault, before a new interpreter takes their processors for seconds of imports."""
 _CONFESSION_WAIT_S = 1.5
 """How long after a knock-on error the worker that caused it has to exit with a status of its own."""
+_LOOK_FOR_DYING_S = 0.02
 
 
 class Crew:
@@ -50,6 +51,7 @@ class Crew:
         self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
         self._journal, self._narrator = journal, narrator
         self._record: Record | None = None
+        self._looked_for_dying_at = 0.0
         self._raised: set[str] = set()
         """The signatures of the errors that have brought a world down."""
         self._channels: dict[Channel, Worker | None] = {}
@@ -72,6 +74,9 @@ class Crew:
     def inspect(self) -> None:
         """Bring the view up to date, and act on deadlines."""
         record, now = self._record, self._clock.now
+        if record and record.healing and now - self._looked_for_dying_at >= _LOOK_FOR_DYING_S:
+            self._looked_for_dying_at = now
+            self._note_the_dying()
         failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
         is_blamed = any(
             worker.view.exit and worker.view.exit.knock_on and now - (worker.ended_at or now) > _CONFESSION_WAIT_S
@@ -183,6 +188,13 @@ class Crew:
                     self._let_go(self.workers[id_])
                 case ["exited", id_, returncode] if id_ in self.workers and self.workers[id_].running:
                     self._note_exit(self.workers[id_], returncode)
+
+    def _note_the_dying(self) -> None:
+        for worker in self.running:
+            if worker.is_dying:
+                if worker.channel:
+                    self._hear(worker.channel)
+                worker.note_dying()
 
     def _note_exit(self, worker: Worker, returncode: int) -> None:
         if worker.channel:

@@ -18,6 +18,8 @@ class Stat(NamedTuple):
     state: str
     parent: int
     cpu_ticks: int
+    is_killed: bool
+    """By SIGKILL. This shows at once, while its parent hears only when the kernel has freed all of its memory."""
 
 
 def signal_on_parent_death(number: int) -> None:
@@ -34,7 +36,8 @@ def stat(pid: int) -> Stat | None:
     try:
         # The name, in brackets, may hold anything.
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]))
+        cpu_ticks, exit_code = int(fields[11]) + int(fields[12]), int(fields[49])
+        return Stat(fields[0].decode(), int(fields[1]), cpu_ticks, exit_code == signal.SIGKILL)
     except (OSError, IndexError):
         return None
 

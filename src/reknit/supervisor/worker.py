@@ -8,7 +8,7 @@ from reknit.core.events import Cause
 from reknit.core.messages import Blame, Crash, Entries, FromWorker, Goodbye, Order, Place, Report, Welcome
 from reknit.core.record import Exit, Seat, WorkerView
 from reknit.gauge import STACK_SIGNAL, Gauge
-from reknit.supervisor import tracebacks
+from reknit.supervisor import linux, tracebacks
 from reknit.supervisor.channel import Channel
 from reknit.supervisor.guard import REAP_TIMEOUT_S
 from reknit.supervisor.output import Stream
@@ -131,6 +131,16 @@ class Worker:
             before, self.view.position = self.view.position, self._gauge.position
             if self.view.position.moves != before.moves:
                 self._moved_at = self._clock.now
+
+    @property
+    def is_dying(self) -> bool:
+        """Killed, but not yet reaped. A large process stays so for seconds, with its sockets open."""
+        stat = linux.stat(self.view.pid) if self.view.pid and self.view.exit is None else None
+        return stat is not None and stat.is_killed
+
+    def note_dying(self) -> None:
+        self._declare(Cause.KILLED, _KILLED, "was killed by SIGKILL")
+        self.kill_within(_LINGER_S)
 
     def kill_if_frozen(self, timeout_s: float) -> None:
         if self.view.exit or self.view.pid is None or self._killed_at is not None:
