@@ -40,3 +40,20 @@ def test_a_step_s_temporaries_are_not_faulted_in_again():
     """
     without, tuned = map(int, output_of(script))
     assert tuned < without / 10
+
+
+def test_memory_that_was_touched_ahead_costs_no_faults():
+    script = """
+        def faults_in_new_memory():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            held.extend(torch.ones(1 << 20, dtype=torch.uint8) for _ in range(24))
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+        held = []
+        tuning.keep_freed_memory()
+        print(faults_in_new_memory())
+        tuning.touch_memory(1 << 40)
+        print(faults_in_new_memory())
+    """
+    without, tuned = map(int, output_of(script))
+    assert tuned < without / 10

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from reknit.training.nested import strides_when_dense
+
 _FIRST_BUCKET_BYTES = 1 << 20
 """Small, so that the first collective starts early in the backward pass."""
 _BUCKET_BYTES = 25 << 20
@@ -30,8 +32,7 @@ class Bucket:
         """One for each parameter, with the strides that autograd would give its gradient."""
         views, offset = [], 0
         for parameter in self.parameters:
-            strides = torch.empty_like(parameter, device="meta").stride()
-            views.append(self.flat.as_strided(parameter.shape, strides, offset))
+            views.append(self.flat.as_strided(parameter.shape, strides_when_dense(parameter), offset))
             offset += _padded(parameter)
         return views
 

@@ -9,11 +9,12 @@ import torch
 
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, UsageError
-from reknit.training import checkpoints
+from reknit.training import checkpoints, tuning
 from reknit.training.checkpoints import Found, Stamp
 from reknit.training.group import Group
 from reknit.training.link import Link, MismatchNote
-from reknit.training.nested import memory_of, outline, read_outline
+from reknit.training.nested import memory_of
+from reknit.training.outline import outline, read_outline
 from reknit.training.progress import Progress
 from reknit.training.replicas import Auditor
 from reknit.training.saver import Saver
@@ -23,6 +24,8 @@ from reknit.training.tracked import Tracked
 
 _IN_FLIGHT_BYTES = 64 << 20
 """How much state is sent before waiting, which bounds the host copies that a GPU's tensors need."""
+_COPIES_AT_A_JOIN = 8
+"""Of the weights: what arrives, with an optimizer's moments, and then a step's gradients and temporaries."""
 
 
 class Due(IntEnum):
@@ -55,9 +58,7 @@ class Keeper:
         self._settings = {key: str(value) for key, value in settings.items()}
         self.tracked.require_loadable()
         if not self._link.welcome.founder:
-            # The first run of this code is several times slower than the next, for which the members will wait.
-            read_outline(outline(self._capture(0, False))[0])
-            self.auditor.checksum_weights()
+            self._rehearse_joining()
 
     @property
     def is_catching_up(self) -> bool:
@@ -139,6 +140,13 @@ class Keeper:
                 "that: to resume from it, start the job again with a minimum of nodes that makes it wait for this one"
             )
         return int(content["round"])
+
+    def _rehearse_joining(self) -> None:
+        """Code and memory are several times slower at their first use, for which the members would have to wait."""
+        _, tensors = read_outline(outline(self._capture(0, False))[0])
+        self.auditor.checksum_weights()
+        if self._device.type == "cpu":
+            tuning.touch_memory(_COPIES_AT_A_JOIN * sum(tensor.nbytes for tensor in tensors))
 
     def _move(self, group: Group, tensors: list[torch.Tensor], source: int, receivers: list[int]) -> None:
         in_flight = 0

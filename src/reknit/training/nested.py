@@ -2,12 +2,7 @@
 
 import copy
 import dataclasses
-import io
-import pickle
-import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
-from types import NoneType
 from typing import Any
 
 import torch
@@ -55,73 +50,26 @@ def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:
     changed: dict[object, tuple[Tensor, Any]] = {}
 
     def change_once(tensor: Tensor) -> Any:
-        has_memory = tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta
-        key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if has_memory else id(tensor)
-        if key not in changed:
+        if (key := identity(tensor)) not in changed:
             changed[key] = tensor, change(tensor)
         return changed[key][1]
 
     return map_tensors(change_once, value)
 
 
-def outline(value: Any) -> tuple[bytes, list[Tensor]]:
-    """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
-    tensors = []
-
-    def set_aside(tensor: Tensor) -> Tensor:
-        if not is_plain(tensor):
-            return tensor.cpu()
-        tensors.append(tensor.detach())
-        return torch.empty_like(tensor.detach(), device="meta")
-
-    buffer = io.BytesIO()
-    torch.save(map_distinct(set_aside, value), buffer)
-    return buffer.getvalue(), tensors
-
-
-def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
-    """Rebuild what `outline` was given, with the restricted unpickler. The listed tensors are yet to be filled."""
-    tensors = []
-
-    def allocate(tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
-            return tensor
-        tensors.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"))
-        return tensors[-1]
-
-    return map_distinct(allocate, torch.load(io.BytesIO(data), weights_only=True)), tensors
-
-
-def find_unloadable(value: Any, path: str) -> str | None:
-    """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, if there is one."""
-    if _is_ordinary(value):
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.load(io.BytesIO(outline(value)[0]), weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError):
-        parts = (
-            value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
-        )
-        found = (find_unloadable(part, f"{path}[{key!r}]") for key, part in parts)
-        return next(filter(None, found), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
-    return None
-
-
-def _is_ordinary(value: Any) -> bool:
-    """Whether it is made only of what is known to load, which spares a join or a checkpoint the trial."""
-    kind = type(value)
-    if kind in (dict, OrderedDict):
-        return all(map(_is_ordinary, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
-    if kind in (list, tuple):
-        return all(map(_is_ordinary, value))
-    if kind in (Tensor, torch.nn.Parameter):
-        return is_plain(value)
-    return kind in (str, float, bool, NoneType) or (kind is int and value.bit_length() <= 64)
+def identity(tensor: Tensor) -> object:
+    """Equal for views of the same elements, for as long as they live."""
+    has_memory = tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if has_memory else id(tensor)
 
 
 def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def strides_when_dense(tensor: Tensor) -> tuple[int, ...]:
+    """Those that `empty_like` would give it, which takes far longer to ask."""
+    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -129,7 +77,5 @@ def memory_of(tensor: Tensor) -> Tensor:
 
     It is a view if the tensor is dense. Keeping the layout matters: kernels round differently in different ones.
     """
-    dense = tensor
-    if not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride():
-        dense = torch.empty_like(tensor).copy_(tensor)
+    dense = tensor if strides_when_dense(tensor) == tensor.stride() else torch.empty_like(tensor).copy_(tensor)
     return dense.as_strided((dense.numel(),), (1,))

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from reknit.errors import UsageError
 from reknit.training.anatomy import Anatomy, plain
-from reknit.training.nested import find_unloadable, map_leaves, map_tensors
+from reknit.training.nested import map_leaves, map_tensors
+from reknit.training.outline import find_unloadable
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ import os
 import torch
 
 _LARGEST_HEAP_BLOCK_BYTES = 31 << 20
+_PIECE_BYTES = 1 << 20
 
 
 def stop_scanning_imports() -> None:
@@ -27,3 +28,10 @@ def keep_freed_memory() -> None:
     glibc keeps twice the largest block that it has seen freed, for blocks up to 32 MB. This one is never touched.
     """
     torch.empty(_LARGEST_HEAP_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+
+
+def touch_memory(size: int) -> None:
+    """Take now the page faults of the next `size` bytes to be allocated, as far as `keep_freed_memory` keeps them."""
+    count = min(size, 2 * _LARGEST_HEAP_BLOCK_BYTES - _PIECE_BYTES * 2) // _PIECE_BYTES
+    pieces = [torch.zeros(_PIECE_BYTES, dtype=torch.uint8, device="cpu") for _ in range(count)]
+    pieces.clear()

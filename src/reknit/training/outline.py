@@ -1,0 +1,154 @@
+"""State with its dense tensors taken out, so that those can be sent one by one from where they live.
+
+Plain containers, numbers and strings travel as MessagePack. Anything else goes through `torch.save`, and comes back
+through torch's restricted unpickler, which is too slow for the thousands of entries of an optimizer's state.
+"""
+
+import io
+import pickle
+import warnings
+from collections import OrderedDict
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from reknit.training.nested import identity, is_plain, strides_when_dense
+
+
+class _Tagged(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class _Tuple(_Tagged):
+    items: "tuple[_Node, ...]"
+
+
+class _List(_Tagged):
+    items: "list[_Node]"
+
+
+class _Dict(_Tagged):
+    items: "list[tuple[_Node, _Node]]"
+
+
+class _OrderedDict(_Dict):
+    attributes: "dict[str, _Node]"
+    """A module's state dict keeps its `_metadata` here."""
+
+
+class _Dense(_Tagged):
+    number: int
+    """Views of the same elements, as tied weights are, have the same."""
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Saved(_Tagged):
+    data: bytes
+
+
+_Node = bool | int | float | str | _Tuple | _List | _Dict | _OrderedDict | _Dense | _Saved | None
+_DECODER = msgspec.msgpack.Decoder(_Node)
+_DTYPES = {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}
+
+
+def outline(value: Any) -> tuple[bytes, list[Tensor]]:
+    """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
+    tensors: dict[object, tuple[int, Tensor]] = {}
+
+    def write(part: Any) -> _Node:
+        kind = type(part)
+        if _is_scalar(part):
+            return part  # type: ignore[no-any-return]
+        if _is_dense(part):
+            number, _ = tensors.setdefault(identity(part), (len(tensors), part))
+            return _Dense(number, str(part.dtype), tuple(part.shape), strides_when_dense(part))
+        if kind is tuple:
+            return _Tuple(tuple(map(write, part)))
+        if kind is list:
+            return _List(list(map(write, part)))
+        if kind not in (dict, OrderedDict):
+            return _Saved(_save(part))
+        items = [(write(key), write(item)) for key, item in part.items()]
+        return _Dict(items) if kind is dict else _OrderedDict(items, {k: write(v) for k, v in vars(part).items()})
+
+    return msgspec.msgpack.encode(write(value)), [tensor.detach() for _, tensor in tensors.values()]
+
+
+def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
+    """Rebuild what `outline` was given, in host memory. The listed tensors are yet to be filled."""
+    tensors: list[Tensor] = []
+
+    def read(node: _Node) -> Any:
+        if not isinstance(node, _Tagged):
+            return node
+        match node:
+            case _Dense(number, dtype, shape, strides):
+                if number == len(tensors):
+                    tensors.append(torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu"))
+                return tensors[number]
+            case _Tuple(items):
+                return tuple(map(read, items))
+            case _List(items):
+                return list(map(read, items))
+            case _OrderedDict(items, attributes):
+                mapping = OrderedDict((read(key), read(item)) for key, item in items)
+                vars(mapping).update({name: read(item) for name, item in attributes.items()})
+                return mapping
+            case _Dict(items):
+                return {read(key): read(item) for key, item in items}
+            case _Saved(saved):
+                return _load(saved)
+
+    return read(_DECODER.decode(data)), tensors
+
+
+def find_unloadable(value: Any, path: str) -> str | None:
+    """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, if there is one."""
+    if _loads(value):
+        return None
+    parts = value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
+    found = (find_unloadable(part, f"{path}[{key!r}]") for key, part in parts)
+    return next(filter(None, found), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
+
+
+def _loads(value: Any) -> bool:
+    if _is_scalar(value) or _is_dense(value):
+        return True
+    if type(value) in (list, tuple):
+        return all(map(_loads, value))
+    if type(value) in (dict, OrderedDict):
+        return all(map(_loads, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _load(_save(value))
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def _is_scalar(value: Any) -> bool:
+    """Whether MessagePack can hold it. A file's name may have lone surrogates, which it cannot."""
+    kind = type(value)
+    if kind is str:
+        return bool(value.isascii() or value.isprintable())
+    return kind in (float, bool, NoneType) or (kind is int and value.bit_length() < 64)
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and is_plain(value)
+
+
+def _save(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _load(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
