@@ -111,7 +111,3 @@ class Board:
                 seat.part = Part.DISMISSED
             elif seat.part is not Part.DISMISSED and self.view(worker).exit is None:
                 self.unseat(worker)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

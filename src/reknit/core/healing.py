@@ -13,12 +13,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from reknit.core import nodes, seating, watch
-from reknit.core.board import Board, count
+from reknit.core.board import Board
 from reknit.core.events import Kind, Outcome
 from reknit.core.losses import TRIES, failure
 from reknit.core.membership import WorkerState, WorldSizeError
 from reknit.core.messages import Action, Order, Place
 from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, Part, Verdict, dismissal
+from reknit.core.words import count
 
 _PAUSE_WAIT_S = 1.0
 """Members that pause do so at the same place, and need no call to get there unless the script has diverged."""

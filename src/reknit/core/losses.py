@@ -1,9 +1,10 @@
 """What the loss of a worker means for a job that heals: usually a replacement, sometimes the end."""
 
-from reknit.core.board import Board, count
+from reknit.core.board import Board
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Action, Blame, Place
 from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, Exit, Loss, Part, Verdict
+from reknit.core.words import count
 
 TRIES = 3
 """How often a round may fail, or the replacements in one slot, before the job stops trying."""

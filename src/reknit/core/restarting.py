@@ -1,8 +1,9 @@
 """The rules for a script that does not call `reknit.init`: the world fails together and restarts together."""
 
-from reknit.core.board import Board, count
+from reknit.core.board import Board
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.record import EXIT_REQUEUE, Exit, Verdict
+from reknit.core.words import count
 
 FIRST_CAUSE_WAIT_S = 3.0
 """How long an error that only echoes a peer's failure waits for that failure to show."""

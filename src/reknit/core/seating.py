@@ -2,10 +2,11 @@
 
 import itertools
 
-from reknit.core.board import Board, count
+from reknit.core.board import Board
 from reknit.core.events import Kind, Outcome
 from reknit.core.membership import Membership
 from reknit.core.record import EXIT_REQUEUE, EXIT_USAGE, Seat, Verdict
+from reknit.core.words import count
 
 
 def launch(board: Board) -> None:

@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reknit.core.events import Event, Kind, RosterRow
+from reknit.core.words import count
 from reknit.observe import text
 from reknit.observe.state import JobState
 
@@ -100,7 +101,7 @@ class LiveView:
             frame = panel(self._state, time.time())
         scrolled = [_scrolled(line, colour=not self._console.no_color) for line in lines]
         if dropped:
-            scrolled.insert(0, f"reknit: {text.count(dropped, 'line')} came too fast for the terminal\n")
+            scrolled.insert(0, f"reknit: {count(dropped, 'line')} came too fast for the terminal\n")
         live.update(frame, refresh=not scrolled)
         if scrolled:
             self._console.print(Segments([Segment("".join(scrolled))]), crop=False, end="")

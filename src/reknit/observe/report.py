@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from reknit import __version__
 from reknit.core.events import PHASES, Event
+from reknit.core.words import count
 from reknit.observe import chart, text
 from reknit.observe.history import History, Steps
 from reknit.observe.log import RunLog
@@ -33,7 +34,7 @@ def render_report(run: Path) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"duration": text.duration, "counted": text.count, "rate": text.rate, "date": text.date}
+    environment.filters |= {"duration": text.duration, "counted": count, "rate": text.rate, "date": text.date}
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     return template.render(
         name=run.resolve().name,

@@ -3,6 +3,7 @@
 from collections import deque
 
 from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow
+from reknit.core.words import count
 from reknit.observe import text
 
 _PACE_STEPS = 200
@@ -119,10 +120,10 @@ class JobState:
             figures.append("loss not finite" if self.last.loss is None else f"loss {self.last.loss:.4g}")
         if pace := self.samples_per_second:
             figures.append(f"{text.rate(pace)} samples/s")
-        figures.append(text.count(self.world_size, "worker"))
+        figures.append(count(self.world_size, "worker"))
         if self.faults:
             cost = f" ({text.duration(self.lost_s)} lost)" if self.lost_s else ""
-            figures.append(text.count(self.faults, "fault") + cost)
+            figures.append(count(self.faults, "fault") + cost)
         return figures
 
     def _advance(self, rows: list[StepRow]) -> list[StepRow]:

@@ -36,10 +36,6 @@ def command(words: list[str]) -> str:
     return shlex.join([word.rpartition("/")[2] for word in words[:1]] + words[1:])
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 

@@ -4,12 +4,12 @@ It shows that a job survives faults, so it stays within what any job can: it spa
 hits only members that have committed a round, and lets a step commit between one blow and the next.
 """
 
+import itertools
 import random
 import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import TYPE_CHECKING
 
 from reknit.core.elastic import Change, Fail, Join, Leave
@@ -17,6 +17,7 @@ from reknit.core.events import Event, Kind
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
 from reknit.core.record import NodeView, Part, Record
+from reknit.core.words import count
 from reknit.observe import text
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def scale_trace(trace: Sequence["TimedEvent"], slots: int) -> list[Timeline]:
             continue  # `reknit simulate` skips these too.
         if change is Join:
             taken = set(held.values())
-            place = held[worker] = next(place for place in count() if place not in taken)
+            place = held[worker] = next(place for place in itertools.count() if place not in taken)
         else:
             place = held.pop(worker)
         if place == len(places):
@@ -123,7 +124,7 @@ class Chaos:
 
     def sum_up(self) -> None:
         """A rehearsal that struck no blow must not pass for one that was survived."""
-        message = f"chaos: {text.count(self._blows, 'fault')} injected"
+        message = f"chaos: {count(self._blows, 'fault')} injected"
         if isinstance(self._plan, Replay):
             message += f", {self._changes - sum(map(len, self._timelines))} of {self._changes} changes replayed"
         elif not self._blows:
@@ -212,4 +213,4 @@ class Chaos:
         length_s = plan.trace[-1].time_s - plan.trace[0].time_s
         pace = f"{text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}"
         doubt = ". If its times are not in seconds, give --chaos-time-unit" if length_s > _LONGEST_LIKELY_S else ""
-        return f"replaying {pace}: {text.count(self._changes, 'change')}{doubt}"
+        return f"replaying {pace}: {count(self._changes, 'change')}{doubt}"

@@ -10,7 +10,7 @@ from reknit.core.events import Event, Kind, Outcome
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
 from reknit.core.record import NodeView, Part, Record, Verdict
-from reknit.observe.text import count
+from reknit.core.words import count
 
 Task = Generator[None, None, Answer]
 
