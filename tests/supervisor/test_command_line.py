@@ -73,6 +73,7 @@ def test_all_after_the_script_is_the_scripts(arguments):
         ("--nproc 0 train.py", "--nproc-per-node"),
         ("--nproc gpu train.py", "no GPU is visible"),
         ("--nproc xpu train.py", "xpu"),
+        ("--run-dir= train.py", "--run-dir"),
         ("--timeout 0 train.py", "--timeout: must be positive"),
         ("--timeout -1 train.py", "--timeout: must be positive"),
         ("--timeout nan train.py", "not a duration"),
@@ -196,3 +197,9 @@ def test_arguments_devices_and_coordinates_reach_the_worker(launch):
         assert argv == arguments
         assert (seen["CUDA_VISIBLE_DEVICES"], seen["LOCAL_RANK"], seen["REKNIT_DEVICE"]) == ("64"[rank], "0", "cuda:0")
         assert (seen["REKNIT_RANK"], seen["REKNIT_SECRET"]) == (str(rank), "kept")
+
+
+@pytest.mark.parametrize("first", ["train.py", "--nproc-per-node"])
+def test_a_launch_that_lacks_the_word_run_is_told_so(capsys, first):
+    assert main([first, "2"]) == 2
+    assert f"write `reknit run {first} ...`" in capsys.readouterr().err

@@ -46,6 +46,21 @@ def test_a_recovery_is_charged_the_time_for_which_its_first_loss_went_unnoticed(
     assert [(event.phases["detect"], event.seconds) for event in logged[-2:]] == [(2.0, 2.5), (0.0, 0.5)]
 
 
+def test_a_loss_that_another_nodes_lead_recovered_from_is_not_charged_to_a_later_recovery(tmp_path, logged):
+    journal = Journal(tmp_path, "b", [logged.append])
+    journal.note_roster(healing_record())
+    journal.log(Event(kind=Kind.WORKER_LOST, worker=3, seconds=2.0))
+    journal.log(Event(kind=Kind.GROUPED, worker=5))
+    journal.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 6)
+    assert logged[-1].phases["detect"] == 0
+
+
+def test_a_warning_that_every_member_sends_is_logged_once(journal, logged):
+    for worker, message in enumerate("aab"):
+        journal.note(Event(kind=Kind.WARNING, message=message), worker)
+    assert [event.message for event in logged] == ["a", "b"]
+
+
 def test_a_roster_is_logged_when_it_changes_but_not_when_it_empties(journal, logged):
     record = healing_record()
     for change in (lambda: None, lambda: None, lambda: setattr(record, "lead", 5), record.seats.clear):

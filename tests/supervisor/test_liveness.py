@@ -164,6 +164,20 @@ def test_on_a_terminal_the_live_view_carries_the_output_and_the_verdict_comes_la
     assert screen.endswith(b"ValueError: bad sample\r\n")
 
 
+def test_a_prompt_shows_under_the_live_view(launch):
+    ours, theirs = pty.openpty()
+    job = launch("", linked("input('name? ')"), stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
+    os.close(theirs)
+    screen = b""
+    with os.fdopen(ours, "r+b", buffering=0) as terminal:
+        while b"name? " not in screen:
+            screen += terminal.read(4096)
+        terminal.write(b"ada\n")
+        with suppress(OSError):
+            terminal.read()
+    job.succeed()
+
+
 def test_quiet_leaves_only_the_verdict_while_metrics_see_everything(launch):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

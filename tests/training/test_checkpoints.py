@@ -122,6 +122,13 @@ def test_a_signal_finishes_the_step_saves_and_raises_stopped(tmp_path, number):
     assert Script(tmp_path).train(12).equals(Script(None).train(12))
 
 
+def test_a_failure_before_the_first_step_does_not_bind_the_folder(run):
+    faults = [fault("kill", "forward", 1, worker=1)]
+    job = run("trainee", 2, "--max-restarts 0", faults).end_with(137)
+    assert job.events("saving")
+    assert steps_in(run.folder / "run/checkpoints") == []
+
+
 def flip_a_bit(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 1
