@@ -171,6 +171,24 @@ def test_a_worker_that_ignores_sigterm_is_killed_after_the_shutdown_timeout(laun
     assert job.stderr.endswith("exited with status 5\n")
 
 
+def test_a_failed_job_says_whom_it_is_waiting_for(launch):
+    source = """
+        if RANK == 0:
+            wait_for("ready1")
+            sys.exit(5)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        mark("ready1", os.getpid())
+        wait_for("go")
+        """
+    job = launch("--nproc-per-node 2 --shutdown-timeout 1h", source)
+    until(lambda: job.stderr)
+    (launch.folder / "go").touch()
+    assert job.wait() == 5
+    waiting, verdict = job.stderr.splitlines()
+    assert waiting.startswith(f"reknit: waiting for pid {job.marks('ready1')[0]} to exit")
+    assert verdict.endswith("exited with status 5")
+
+
 def test_timeout(launch):
     job = launch("--nproc-per-node 2 --timeout 0.5 --max-restarts 3", "idle()")
     assert job.wait() == 124

@@ -98,6 +98,14 @@ def test_a_closed_pipe_does_not_end_the_job(launch):
     assert job.succeed().stderr == ""
 
 
+def test_output_to_a_full_disk_gets_one_warning_and_the_job_goes_on(launch):
+    with Path("/dev/full").open("wb") as full:
+        job = launch("", "print('a'); wait_for('go'); print('b')", stdout=full)
+    until(lambda: job.stderr)
+    (launch.folder / "go").touch()
+    assert job.succeed().stderr == "reknit: output is being lost: No space left on device\n"
+
+
 def test_closed_standard_streams_are_survived(launch):
     script = launch.script(BOTH_STREAMS + "; sys.exit(6)")
     assert launch.start("sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *REKNIT_RUN, script).wait() == 6

@@ -1,11 +1,11 @@
 """The supervisor's stdout and stderr, which may be slow, stalled or closed without the loop ever noticing."""
 
+import errno
 import os
 import select
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
 STDOUT, STDERR = 1, 2
 _BACKLOG_BYTES = 1 << 20
@@ -20,8 +20,11 @@ class Console:
                 os.fstat(descriptor)
             except OSError:  # Left closed, its number would go to the next socket.
                 os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-        stdout = _Outlet(STDOUT)
-        self._outlets = {STDOUT: stdout, STDERR: stdout if os.path.sameopenfile(STDOUT, STDERR) else _Outlet(STDERR)}
+        self.loss: str | None = None
+        """Why output was first dropped, here or on its way to a log file."""
+        stdout = _Outlet(STDOUT, self.note_loss)
+        stderr = stdout if os.path.sameopenfile(STDOUT, STDERR) else _Outlet(STDERR, self.note_loss)
+        self._outlets = {STDOUT: stdout, STDERR: stderr}
         self.diverted: Callable[[bytes, bool], None] | None = None
         """The live view's `output`, while that has the terminal. It takes whole lines."""
 
@@ -51,6 +54,11 @@ class Console:
     def say(self, text: str) -> None:
         self.write(STDERR, text.rstrip("\n").encode(errors="replace") + b"\n", self)
 
+    def note_loss(self, error: OSError) -> None:
+        """A full disk costs the output, not the job. A reader that has gone away wanted no more."""
+        if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):
+            self.loss = self.loss or error.strerror
+
     def flush(self, timeout_s: float) -> bool:
         """Whether all has been written, or can never be."""
         return all(outlet.flush(timeout_s) for outlet in self._outlets.values())
@@ -63,7 +71,8 @@ class Console:
 class _Outlet:
     """One open file, and the thread that waits on it."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, on_error: Callable[[OSError], None]) -> None:
+        self._on_error = on_error
         self.is_terminal = os.isatty(descriptor)
         self.unfinished_by: object = None
         self.shows_bar = False
@@ -95,8 +104,10 @@ class _Outlet:
                 if self._closed:
                     return
                 descriptor, data = self._pieces.popleft()
-            with suppress(OSError):  # The reader has gone, and the job goes on.
+            try:
                 _write_all(descriptor, memoryview(data))
+            except OSError as error:
+                self._on_error(error)
             with self._changed:
                 self.backlog -= len(data) + _BYTES_PER_PIECE
                 self._changed.notify_all()

@@ -52,6 +52,7 @@ class Crew:
         self._journal, self._narrator = journal, narrator
         self._record: Record | None = None
         self._looked_for_dying_at = 0.0
+        self._is_end_explained = False
         self._raised: set[str] = set()
         """The signatures of the errors that have brought a world down."""
         self._channels: dict[Channel, Worker | None] = {}
@@ -77,6 +78,7 @@ class Crew:
         if record and record.healing and now - self._looked_for_dying_at >= _LOOK_FOR_DYING_S:
             self._looked_for_dying_at = now
             self._note_the_dying()
+        self._explain_slow_end()
         failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
         is_blamed = any(
             worker.view.exit and worker.view.exit.knock_on and now - (worker.ended_at or now) > _CONFESSION_WAIT_S
@@ -188,6 +190,15 @@ class Crew:
                     self._let_go(self.workers[id_])
                 case ["exited", id_, returncode] if id_ in self.workers and self.workers[id_].running:
                     self._note_exit(self.workers[id_], returncode)
+
+    def _explain_slow_end(self) -> None:
+        """The first cause is printed last, so until then the job would seem to hang. A stop signal has had its line."""
+        slow = [] if self._view.leaving else [worker for worker in self.running if worker.is_slow_to_end]
+        if slow and not self._is_end_explained:
+            pids = ", ".join(str(worker.view.pid) for worker in slow)
+            timeout_s = self._launch.shutdown_timeout_s
+            self._warn(f"waiting for pid {pids} to exit after SIGTERM, up to --shutdown-timeout ({timeout_s:g} s)")
+        self._is_end_explained = bool(slow)
 
     def _note_the_dying(self) -> None:
         for worker in self.running:

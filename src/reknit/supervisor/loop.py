@@ -96,13 +96,14 @@ class _Supervisor:
         sinks: Sequence[Callable[[Event], None]],
         resources: ExitStack,
     ) -> None:
-        self._launch, self._narrator, self._signals = launch, narrator, signals
+        self._launch, self._console, self._narrator, self._signals = launch, console, narrator, signals
         self._record: Record | None = None
         self._verdict: Verdict | None = None
         self._stopped_by: signal.Signals | None = None
         self._idle_since: float | None = None
         self._hosts_others = False
         self._is_hurried = False
+        self._has_told_of_lost_output = False
 
         last_of_all = resources.enter_context(ExitStack())
         self._port = resources.enter_context(closing(MasterPort(launch.master_port)))
@@ -159,6 +160,7 @@ class _Supervisor:
         try:
             while True:
                 changed = self._pass()
+                self._log_lost_output()
                 self._journal.flush()
                 if self._is_done():
                     break
@@ -326,6 +328,11 @@ class _Supervisor:
 
     def _log_signal(self, number: signal.Signals, response: str) -> None:
         self._journal.log(Event(kind=Kind.SIGNAL, message=f"{number.name}: {response}", node=self._view.name))
+
+    def _log_lost_output(self) -> None:
+        if self._console.loss and not self._has_told_of_lost_output:
+            self._has_told_of_lost_output = True
+            self._journal.log(Event(kind=Kind.WARNING, message=f"output is being lost: {self._console.loss}"))
 
     def _log_what_is_kept(self) -> None:
         journal = self._journal

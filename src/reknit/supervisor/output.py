@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from string import Template
 from typing import BinaryIO
@@ -53,7 +52,7 @@ class Stream:
             return False
         self.ended = not data
         if self.file:
-            _append(self.file, data)
+            self._append(self.file, data)
         lines, newline, rest = data.rpartition(b"\n")
         if newline or not self._unfinished:
             self._unfinished_since = now
@@ -97,6 +96,12 @@ class Stream:
         if self.duplicate:
             self.duplicate[0].close()
 
+    def _append(self, file: BinaryIO, data: bytes) -> None:
+        try:
+            file.write(data)
+        except OSError as error:
+            self._console.note_loss(error)
+
     def _show_unfinished(self, now: float) -> None:
         unfinished, self._unfinished = self._unfinished, b""
         self._show(self.trap.filter(unfinished, now))
@@ -107,7 +112,8 @@ class Stream:
         if self.duplicate:
             file, texts = self.duplicate
             lines = data.removesuffix(b"\n").split(b"\n")
-            _append(file, b"".join(self._tag + line + b"\n" for line in lines if any(text in line for text in texts)))
+            wanted = (line for line in lines if any(text in line for text in texts))
+            self._append(file, b"".join(self._tag + line + b"\n" for line in wanted))
         if tag := self._tag:
             data = data[:-1].replace(b"\n", b"\n" + tag) + data[-1:]
             if b"\r" in data:
@@ -164,8 +170,3 @@ class Router:
 
 def _for_slot(choice: Std | dict[int, Std], slot: int) -> Std:
     return choice.get(slot, Std.NONE) if isinstance(choice, dict) else choice
-
-
-def _append(file: BinaryIO, data: bytes) -> None:
-    with suppress(OSError):  # A full disk costs the log, not the job.
-        file.write(data)

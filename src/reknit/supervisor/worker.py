@@ -19,6 +19,7 @@ _KILLED = 128 + signal.SIGKILL
 _LINGER_S = 3.0
 """What a worker that has crashed gets for its exit handlers."""
 _STACK_WAIT_S = 1.0
+_SLOW_END_S = 3.0
 
 
 class Worker:
@@ -45,7 +46,7 @@ class Worker:
         """The process that called `reknit.init`, which is not ours if a shell script stands between."""
         self._beats = False
         self._moved_at = clock.now
-        self._was_asked = False
+        self._asked_at: float | None = None
         self._signals_sent: set[int] = set()
         self._kill_at: float | None = None
         self._killed_at: float | None = None
@@ -96,8 +97,8 @@ class Worker:
 
     def ask_to_end(self, number: int, timeout_s: float, *, group: bool) -> None:
         """Signal it once, however often this is called."""
-        if not self._was_asked:
-            self._was_asked = True
+        if self._asked_at is None:
+            self._asked_at = self._clock.now
             self.signal(number, group=group)
             if group:
                 self.signal(signal.SIGCONT, group=True)  # A stopped process would sit on the signal.
@@ -113,6 +114,10 @@ class Worker:
         if self._killed_at is None:
             self._killed_at = self._clock.now
             self.signal(signal.SIGKILL, group=True)
+
+    @property
+    def is_slow_to_end(self) -> bool:
+        return self._asked_at is not None and self._killed_at is None and self._clock.now - self._asked_at > _SLOW_END_S
 
     @property
     def is_overdue(self) -> bool:
@@ -264,7 +269,7 @@ class Worker:
             blame=blame,
             knock_on=knock_on,
             provoked=status - 128 in self._signals_sent,
-            was_asked=self._was_asked,
+            was_asked=self._asked_at is not None,
             order=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
             unnoticed_s=unnoticed_s,
         )
