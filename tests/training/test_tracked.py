@@ -1,6 +1,7 @@
 """State that a plain `state_dict` and `load_state_dict` would not bring back as it was."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -24,12 +25,43 @@ def hand_over(source, receiver, device=CPU):
     receiver.restore(Stage().copy(source.capture()), device)
 
 
-def test_numpy_scalars_arrive_as_python_numbers_with_the_same_checksum():
+def test_numpy_scalars_keep_their_types_but_as_keys_and_in_sets_and_the_checksum_is_the_same():
+    def state(number):
+        values = [np.float32(0.1), 0.1, {number(8), number(0)}, (np.int64(3), "a", np.True_), np.str_("b")]
+        return {"values": values, number(1): {(number(2), 3): np.float16(0.1)}}
+
     arrived = {}
-    source, receiver = tracking(state={"best": np.float32(0.1), "at": [np.int64(3), np.True_]}), tracking(state=arrived)
+    source, receiver = tracking(state=state(np.int64)), tracking(state=arrived)
     hand_over(source, receiver)
-    assert repr(arrived) == repr({"best": float(np.float32(0.1)), "at": [3, True]})
+    assert arrived["values"].pop(2) == {0, 8}
+    expected = state(int)
+    del expected["values"][2]
+    assert repr(arrived) == repr(expected)
+    hand_over(source, receiver)
     assert dict_checksums(source) == dict_checksums(receiver)
+
+
+def test_a_running_mean_in_float32_is_the_same_wherever_the_job_is_resumed(tmp_path):
+    def train(folder, steps):
+        job, state = reknit.init(checkpoint_dir=folder), {"mean": np.float32(1)}
+        job.track(state=state)
+        for step in job.steps(DATA, global_batch_size=8, micro_batch_size=8, max_steps=steps):
+            list(step)
+            state["mean"] = 0.9 * state["mean"] + 0.1 / step.number
+        return float(state["mean"])
+
+    assert [train(tmp_path, steps) for steps in range(1, 6)] == [train(None, steps) for steps in range(1, 6)]
+
+
+@pytest.mark.parametrize(("key", "named"), [(nn.Parameter(), "torch.nn.parameter.Parameter"), (range(1), "range")])
+def test_a_key_that_cannot_travel_is_refused_by_name_after_the_step_that_first_makes_it(key, named):
+    job, state = reknit.init(), {"means": {}}
+    job.track(state=state)
+    with pytest.raises(reknit.UsageError, match=rf"state\['means'\] has a key that is a .*{named}"):
+        for step in job.steps(DATA, global_batch_size=8, micro_batch_size=8, max_steps=5):
+            list(step)
+            state["means"][key] = 0
+    assert step.number == 1
 
 
 def test_a_schedule_may_begin_to_return_numpy_scalars(tmp_path):
@@ -90,6 +122,24 @@ def test_modes_change_through_each_modules_own_train_method():
     assert (joiner[0].bias.item(), joiner.train()[0].bias.item()) == (1, 0)
 
 
+def test_a_module_that_two_parents_share_keeps_its_own_mode():
+    def pair():
+        body = nn.Sequential(nn.Dropout(), Merging(1, 1))
+        return {"student": nn.Sequential(body), "teacher": nn.Sequential(body)}
+
+    def modes(modules):
+        return [part.training for module in modules.values() for part in module.modules()]
+
+    job, ours, theirs = reknit.init(), pair(), pair()
+    ours["teacher"].eval()
+    ours["student"].train()
+    before = modes(ours)
+    job.track(**ours)
+    job.evaluate(DATA, lambda _: {}, micro_batch_size=8)
+    hand_over(tracking(**ours), tracking(**theirs))
+    assert modes(ours) == modes(theirs) == before == [True] * 4 + [False] + [True] * 3
+
+
 def test_a_sparse_buffer_is_saved(tmp_path):
     job, model = reknit.init(checkpoint_dir=tmp_path), nn.Linear(1, 1)
     model.register_buffer("graph", torch.eye(2).to_sparse())
@@ -110,7 +160,10 @@ def test_a_break_that_comes_of_repeating_the_code_above_the_inner_loop_is_refuse
             if state["begun"] > 3:
                 break
             for _ in step:
-                if step.number == 3 and job.rank == 0 and not os.path.exists("mended"):
+                if step.number == 3 and job.rank == 1:
+                    mark("inside")
+                elif step.number == 3 and not os.path.exists("mended"):
+                    wait_for("inside")
                     raise OSError("a bad sample")
     """
     run(script, 2, "--max-restarts 0").end_with(1)

@@ -195,6 +195,14 @@ def test_a_wrapper_that_ends_the_loop_gets_a_warning(it, capsys):
     assert "no final checkpoint" in capsys.readouterr().err
 
 
+def test_an_error_in_another_for_statement_is_not_taken_for_such_a_wrapper(it, capsys):
+    with pytest.raises(ZeroDivisionError):
+        for step in it.steps(collate_fn=lambda samples: 1 / 0):
+            for _ in step:
+                pass
+    assert capsys.readouterr().err == ""
+
+
 def test_outside_the_loop_anything_goes(it):
     for step in it.steps():
         train(it, step)

@@ -12,7 +12,7 @@ from reknit.training.seeds import seed_all
 from reknit.training.step import Step
 from reknit.training.streams import Shards, StreamFeed
 from reknit.training.trainer import Trainer
-from reknit.training.unwinding import find_break, is_cut_short, raise_in
+from reknit.training.unwinding import find_break, find_loop, raise_in
 
 _CUT_SHORT = (
     "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
@@ -73,6 +73,7 @@ class Steps:
                 rounds.show(step=number)
                 seed_all(derive_seed(context.seed, Purpose.BEFORE_STEP, number), context.device)
                 trainer.open_step()
+                loop = find_loop()
                 try:
                     yield Step(trainer, number, keeper.progress.cursor.epoch)
                 except GeneratorExit:
@@ -81,7 +82,7 @@ class Steps:
                             self._break_out(trainer)
                         except BaseException as error:
                             raise_in(frame, error)
-                    elif is_cut_short():
+                    elif loop is not None and find_loop() == loop:
                         trainer.warn(_CUT_SHORT)
                     return
                 if keeper.progress.step != number:

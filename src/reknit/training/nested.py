@@ -13,36 +13,45 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(change, value, Tensor)
 
 
-def map_leaves(change: Callable[[Any], Any], value: Any, kind: type | tuple[type, ...]) -> Any:
+def map_leaves(
+    change: Callable[[Any], Any],
+    value: Any,
+    kind: type | tuple[type, ...],
+    change_key: Callable[[Any], Any] | None = None,
+) -> Any:
     """A copy of `value`'s containers, each of its own type, with `change` applied to everything of that `kind`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):
-        items = {key: map_leaves(change, item, kind) for key, item in value.items()}
-        if isinstance(value, dict) or (isinstance(value, MutableMapping) and hasattr(value, "__copy__")):
-            return _refilled(value, items)
-        try:
-            return type(value)(items)  # type: ignore[call-arg]
-        except TypeError:
-            return items
+        keys = map(change_key, value) if change_key else value
+        items = {
+            key: map_leaves(change, item, kind, change_key) for key, item in zip(keys, value.values(), strict=True)
+        }
+        return _refilled(value, items, has_new_keys=change_key is not None)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_leaves(change, item, kind) for item in value))
+        return type(value)(*(map_leaves(change, item, kind, change_key) for item in value))
     if type(value) in (list, tuple, set):
-        return type(value)(map_leaves(change, item, kind) for item in value)
+        return type(value)(map_leaves(change, item, kind, change_key) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         clone = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(clone, field.name, map_leaves(change, getattr(value, field.name), kind))
+            object.__setattr__(clone, field.name, map_leaves(change, getattr(value, field.name), kind, change_key))
         return clone
     return value
 
 
-def _refilled(mapping: MutableMapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A shallow copy keeps what else the mapping carries, such as a state dict's `_metadata`."""
-    clone = copy.copy(mapping)
-    for key, item in items.items():
-        clone[key] = item
-    return clone
+def _refilled(mapping: Mapping[Any, Any], items: dict[Any, Any], *, has_new_keys: bool) -> Any:
+    if isinstance(mapping, dict) or (isinstance(mapping, MutableMapping) and hasattr(mapping, "__copy__")):
+        clone = copy.copy(mapping)  # It keeps what else the mapping carries, such as a state dict's `_metadata`.
+        if has_new_keys:
+            clone.clear()
+        for key, item in items.items():
+            clone[key] = item
+        return clone
+    try:
+        return type(mapping)(items)  # type: ignore[call-arg]
+    except TypeError:
+        return items
 
 
 def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:

@@ -109,12 +109,24 @@ def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
 
 
 def find_unloadable(value: Any, path: str) -> str | None:
-    """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, if there is one."""
+    """Describe the part of `value` that `torch.load(weights_only=True)` would refuse, or that would be lost."""
     if _loads(value):
         return None
+    for key in value if isinstance(value, Mapping) else ():
+        if not _is_key(key):
+            return f"{path} has a key that is a {_type_name(key)}"
     parts = value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
     found = (find_unloadable(part, f"{path}[{key!r}]") for key, part in parts)
-    return next(filter(None, found), f"{path} is a {type(value).__module__}.{type(value).__qualname__}")
+    return next(filter(None, found), f"{path} is a {_type_name(value)}")
+
+
+def _type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def _is_key(value: Any) -> bool:
+    """A tensor is found by its identity, which does not travel."""
+    return not isinstance(value, Tensor) and _loads(value)
 
 
 def _loads(value: Any) -> bool:
@@ -123,7 +135,8 @@ def _loads(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_loads, value))
     if type(value) in (dict, OrderedDict):
-        return all(map(_loads, (*value, *value.values(), *getattr(value, "__dict__", {}).values())))
+        items = *value.values(), *getattr(value, "__dict__", {}).values()
+        return all(map(_is_key, value)) and all(map(_loads, items))
     try:
         with warnings.catch_warnings(action="ignore"):
             _load(_save(value))

@@ -5,13 +5,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reknit.errors import ReplicaError, UsageError
 from reknit.training.group import Group
 from reknit.training.nested import is_plain
+from reknit.training.numpy_scalars import as_python
 from reknit.training.tracked import Tracked
 
 _TIME_SHARE = 1 / 500
@@ -62,7 +62,7 @@ class Auditor:
 def dict_checksums(tracked: Tracked, *, thorough: bool = False) -> dict[str, int]:
     """A checksum for each entry of each tracked dict."""
     return {
-        f"{name}[{key!r}]": zlib.crc32(_spell(value, thorough).encode(errors="replace"))
+        f"{name}[{as_python(key)!r}]": zlib.crc32(_spell(value, thorough).encode(errors="replace"))
         for name, entries in tracked.of_type(dict).items()
         for key, value in entries.items()
     }
@@ -86,15 +86,14 @@ def _first_difference(members: tuple[int, ...], checksums: list[dict[str, int]])
 
 def _spell(value: Any, thorough: bool) -> str:
     """Text that is equal for equal values, in whichever process."""
-    if isinstance(value, np.generic):
-        value = value.item()  # As a joiner gets it.
+    value = as_python(value)
     if isinstance(value, Tensor):
         is_cheap = value.is_cpu and value.numel() <= _SMALL
         return f"{tuple(value.shape)}{value.dtype}{_checksum(value) if thorough else is_cheap and _checksum(value)}"
     if isinstance(value, Mapping):
-        return str(sorted((repr(key), _spell(item, thorough)) for key, item in value.items()))
+        return str(sorted((repr(as_python(key)), _spell(item, thorough)) for key, item in value.items()))
     if isinstance(value, set):
-        return str(sorted(map(repr, value)))
+        return str(sorted(repr(as_python(member)) for member in value))
     if isinstance(value, list | tuple):
         # A history that grows with every step is read only at its end, so that no step gets slower.
         return f"{len(value)}{[_spell(item, thorough) for item in (value if thorough else value[-16:])]}"

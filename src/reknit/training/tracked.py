@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -11,7 +10,8 @@ from torch.optim import Optimizer
 
 from reknit.errors import UsageError
 from reknit.training.anatomy import Anatomy, plain
-from reknit.training.nested import map_leaves, map_tensors
+from reknit.training.nested import map_tensors
+from reknit.training.numpy_scalars import to_numpy, to_python
 from reknit.training.outline import find_unloadable
 
 T = TypeVar("T")
@@ -68,11 +68,14 @@ class Tracked:
 
     def capture(self) -> dict[str, Any]:
         """The state, which still shares its tensors with the live objects."""
-        state = {name: _state_of(item) for name, item in self.objects.items()}
+        state, numpy_types = {}, {}
+        for name, item in self.objects.items():
+            state[name], numpy_types[name] = _state_of(item)
         loose = [name for name, item in self.objects.items() if not isinstance(item, nn.Module | Optimizer)]
         return {
             "state": state,
             "on_device": {name: [not tensor.is_cpu for tensor in _tensors_in(state[name])] for name in loose},
+            "numpy_types": numpy_types,
             "frozen": [name for parameter, name in self.anatomy().parameters.items() if not parameter.requires_grad],
             "evaluating": [name for name, module in self.anatomy().modules if not module.training],
             "parameter_groups": self.parameter_groups(),
@@ -80,9 +83,9 @@ class Tracked:
 
     def require_loadable(self) -> None:
         for name, item in self.objects.items():
-            if problem := find_unloadable(_state_of(item), name):
+            if problem := find_unloadable(_state_of(item)[0], name):
                 raise UsageError(
-                    f"{problem}, which could not be loaded with weights_only=True. Tracked state may hold tensors, "
+                    f"{problem}, which a joiner or a resume could not load. Tracked state may hold tensors, "
                     "numbers, strings and None, in lists, tuples and dicts"
                 )
 
@@ -96,16 +99,20 @@ class Tracked:
         frozen, evaluating = set(captured["frozen"]), set(captured["evaluating"])
         set_modes([(module, name not in evaluating) for name, module in self.anatomy().modules])
         for name, item in self.objects.items():
-            _load(item, _placed(captured["state"][name], captured["on_device"].get(name, []), device))
+            state = to_numpy(captured["state"][name], captured["numpy_types"][name])
+            _load(item, _placed(state, captured["on_device"].get(name, []), device))
         for name, parameter in parameters.items():
             parameter.requires_grad_(name not in frozen)
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    """Parents come first. Each goes through its own `train`, which may do more than set a flag."""
-    for module, training in modes:
+    """Each goes through its own `train`, which may do more than set a flag, and which also sets its children."""
+    # A shared child may be listed before one of its parents, which would have the last word in a single pass.
+    for module, training in modes + modes:
         if module.training != training:
             module.train(training)
+    for module, training in modes:
+        module.training = training
 
 
 def _check_trackable(name: str, item: object) -> None:
@@ -123,11 +130,11 @@ def _check_trackable(name: str, item: object) -> None:
             )
 
 
-def _state_of(item: Any) -> Any:
+def _state_of(item: Any) -> tuple[Any, dict[int, str]]:
+    """With the types that NumPy's scalars in it had."""
     if isinstance(item, nn.Module):
-        return _rekeyed(item.state_dict(), {})
-    # A NumPy scalar would not load, and one may turn up at any step, as from a schedule that calls `np.cos`.
-    return map_leaves(np.generic.item, dict(item) if isinstance(item, dict) else item.state_dict(), np.generic)
+        return _rekeyed(item.state_dict(), {}), {}
+    return to_python(dict(item) if isinstance(item, dict) else item.state_dict())
 
 
 def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:

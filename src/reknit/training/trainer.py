@@ -92,6 +92,8 @@ class Trainer:
 
     def close_step(self) -> None:
         self._habits.after_step(wasted=self._has_gradient and not self._optimizers.has_used_gradients)
+        if self._keeper.progress.step == 1:  # Most state first appears now, and a mistake has yet to cost anything.
+            self._keeper.tracked.require_loadable()
 
     def warn(self, message: str) -> None:
         if self.rounds.is_lead:

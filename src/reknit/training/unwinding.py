@@ -7,7 +7,7 @@ Both merely close the loop's generator. The difference shows in the instruction 
 import dis
 import inspect
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 _DROPS_ITERATOR = ("POP_TOP", "POP_ITER")
@@ -25,10 +25,15 @@ def find_break() -> FrameType | None:
     return None
 
 
-def is_cut_short() -> bool:
-    """Call this from a generator that is being closed. Return whether an iterator around it has run out."""
+def find_loop() -> tuple[CodeType, int] | None:
+    """Call this from a generator. Return the `for` statement that is resuming or closing it, if one is.
+
+    If the statement that takes its items is also what closes it, an iterator around it has run out.
+    """
     frame = sys._getframe(1).f_back
-    return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+    if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]] != "FOR_ITER":
+        return None
+    return frame.f_code, frame.f_lasti
 
 
 def raise_in(frame: FrameType, error: BaseException) -> None:
