@@ -23,8 +23,8 @@ from reknit.core.words import count
 
 _PAUSE_WAIT_S = 1.0
 """Members that pause do so at the same place, and need no call to get there unless the script has diverged."""
-_HEIR_WAIT_S = 20.0
-"""Within the default shutdown timeout."""
+_HEIR_WAIT_SHARE = 2 / 3
+"""Of the shutdown timeout, which must also hold the last step, the checkpoint and the exit."""
 _DIVERGED = {
     Place.STEP: "went on to a training step",
     Place.EVALUATION: "called job.evaluate",
@@ -247,7 +247,8 @@ def _awaits_heir(board: Board, holders: list[int], leavers: set[int]) -> bool:
     seats = board.record.seats
     homes = {seats[worker].node for worker in holders}
     heirs = [worker for worker in board.working() if worker not in leavers and seats[worker].node not in homes]
-    return not _shortage(board, heirs) and board.lasted("heir") < _HEIR_WAIT_S
+    timeout_s = min((board.views[node].shutdown_timeout_s for node in homes if node in board.views), default=0.0)
+    return not _shortage(board, heirs) and board.lasted("heir") < _HEIR_WAIT_SHARE * timeout_s
 
 
 def _find_state(board: Board) -> None:

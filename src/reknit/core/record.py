@@ -95,6 +95,8 @@ class NodeView(Struct, kw_only=True):
     """A free port for `MASTER_PORT`."""
     leaving: bool = False
     """The supervisor was told to stop. The others carry on."""
+    shutdown_timeout_s: float = 30.0
+    """How long its workers have from then."""
     gone: bool = False
     """The supervisor has exited, and this view is its last."""
     stop: Verdict | None = None

@@ -117,6 +117,7 @@ class _Supervisor:
             slots=list(range(launch.fleet.size)),
             attempt=0,
             port=port,
+            shutdown_timeout_s=launch.shutdown_timeout_s,
         )
         resources.callback(self._leave_session)
         self._run_dir = make_run_dir(launch)
