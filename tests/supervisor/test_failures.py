@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from rendezvous.servers import free_port
 from supervisor.launching import REKNIT_RUN, until
 
 KNOCK_ON = 'raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1")'
@@ -129,6 +130,26 @@ def test_the_same_error_on_a_peer_that_is_being_stopped_is_folded_away(launch):
     assert job.stderr.count("Traceback") == 1
 
 
+@pytest.mark.parametrize(
+    "whole",
+    [
+        ["Traceback (most recent call last):\n", '  File "a.py", line 1, in <module>\n', "KeyErr"],
+        ['  File "a.py", line 1\n', "    def f(:\n", "SyntaxErr"],
+    ],
+)
+@pytest.mark.parametrize("pieces", [1, 2, 3])
+def test_a_traceback_that_the_supervisor_cuts_off_is_folded_away(launch, whole, pieces):
+    source = f"""
+        if RANK == 1:
+            os.write(2, {"".join(whole[:pieces]).encode()!r})
+            idle()
+        wait_for("ready1")
+        sys.exit(4)
+        """
+    job = launch("--nproc-per-node 2", source)
+    assert (job.wait(), job.stderr.count("\n")) == (4, 1), job.stderr
+
+
 def test_a_syntax_error_is_the_first_cause(launch):
     job = launch("--nproc-per-node 2", "def f(:")
     assert job.wait() == 1
@@ -234,8 +255,7 @@ def test_twenty_jobs_at_once_never_share_a_port_a_nonce_or_a_folder(launch):
 
 
 def test_a_master_port_is_honoured_or_refused(launch):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
+    with socket.create_server(("127.0.0.1", port := free_port())):
         job = launch(f"--master-port {port}", "print(os.environ['MASTER_PORT'])")
         assert job.wait() == 2
         assert f"--master-port {port}" in job.stderr
@@ -262,8 +282,7 @@ def test_a_torn_log_is_continued_on_a_new_line(launch):
 
 
 def test_two_nodes_form_one_world_and_share_the_first_cause(launch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free.getsockname()[1]} --run-dir run"
+    flags = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --run-dir run"
     script = launch.script("""
         print(*(os.environ[name] for name in ("WORLD_SIZE", "GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
         if RANK == 2:

@@ -3,14 +3,15 @@
 import os
 import pty
 import signal
-import socket
+import sys
 import textwrap
 import time
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
-from supervisor.launching import until
+from rendezvous.servers import free_port
+from supervisor.launching import REKNIT_RUN, until
 
 LINKED = """
 from reknit.coordinates import coordinates
@@ -66,6 +67,15 @@ def test_a_killed_worker_counts_as_lost_before_it_is_reaped_but_keeps_its_device
     until(lambda: len(job.events("worker_started")) == 3)
     comings_and_goings = [event["kind"] for event in job.events() if event["kind"].endswith(("_started", "_exited"))]
     assert comings_and_goings[-2:] == ["worker_exited", "worker_started"]
+
+
+def test_a_wrapper_does_not_hide_that_its_script_has_vanished(launch):
+    script = launch.script(linked("os.kill(os.getpid(), signal.SIGTERM)"))
+    job = launch.start(
+        *REKNIT_RUN, "--max-restarts=0", "--no-python", "sh", "-c", '"$0" "$1" | cat', sys.executable, script
+    )
+    assert job.wait() == 1
+    assert "behind a wrapper that exited with status 0" in job.stderr
 
 
 def test_a_call_that_holds_the_gil_is_not_a_freeze(launch):
@@ -179,8 +189,7 @@ def test_a_prompt_shows_under_the_live_view(launch):
 
 
 def test_quiet_leaves_only_the_verdict_while_metrics_see_everything(launch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     job = launch(f"--nproc-per-node 2 --quiet --metrics-port {port}", linked("idle()"))
     os.kill(job.ready(2)[1], signal.SIGKILL)
     job.marks("ready2")

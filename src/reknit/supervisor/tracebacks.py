@@ -69,7 +69,8 @@ class Trap:
 
     @property
     def is_from_the_top(self) -> bool:
-        return bool(_FROM_THE_TOP.search(self.held or self._shown))
+        text = self.held or self._shown
+        return bool(_FROM_THE_TOP.search(text) or _UNPARSED.match(text))
 
     @property
     def traceback(self) -> str | None:
@@ -106,6 +107,11 @@ def is_knock_on(traceback: str) -> bool:
 def is_echo(traceback: str) -> bool:
     """Whether it says only that a peer has gone, or that the worker was interrupted."""
     return is_knock_on(traceback) or summarise(traceback).startswith("KeyboardInterrupt")
+
+
+def is_unfinished(traceback: str) -> bool:
+    """Whether it stops before it names an error. Python writes it in pieces, between which a signal can come."""
+    return not _last_error(traceback)[1].strip()
 
 
 def signature(traceback: str) -> str:

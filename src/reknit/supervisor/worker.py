@@ -18,7 +18,9 @@ from reknit.supervisor.pulse import Clock, Pulse
 _KILLED = 128 + signal.SIGKILL
 _LINGER_S = 3.0
 """What a worker that has crashed gets for its exit handlers."""
-_STACK_WAIT_S = 1.0
+_STACK_WAIT_S = 5.0
+_STACK_SETTLED_S = 0.1
+"""A dump is written in pieces, and has no mark at its end."""
 _SLOW_END_S = 3.0
 
 
@@ -51,7 +53,7 @@ class Worker:
         self._kill_at: float | None = None
         self._killed_at: float | None = None
         self._stack_asked_at: float | None = None
-        self._stack = ""
+        self._stack, self._stack_grew_at = "", 0.0
         self._order: Order | None = None
         self._entries: Entries | None = None
 
@@ -140,7 +142,8 @@ class Worker:
     @property
     def is_dying(self) -> bool:
         """Killed, but not yet reaped. A large process stays so for seconds, with its sockets open."""
-        stat = linux.stat(self.view.pid) if self.view.pid and self.view.exit is None else None
+        pid = self._script_pid or self.view.pid
+        stat = linux.stat(pid) if pid and self.view.exit is None else None
         return stat is not None and stat.is_killed
 
     def note_dying(self) -> None:
@@ -167,7 +170,9 @@ class Worker:
         before = self._stack
         with suppress(OSError):
             self._stack = self.stack_file.read_text(errors="replace").rstrip()
-        is_written = bool(before) and before == self._stack
+        if self._stack != before:
+            self._stack_grew_at = self._clock.now
+        is_written = bool(self._stack) and self._clock.now - self._stack_grew_at >= _STACK_SETTLED_S
         if self._beats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
             return None
         self.traceback = tracebacks.without_launcher(self._stack) or None
@@ -207,6 +212,8 @@ class Worker:
             self._declare_raised(status, traceback, ", and was killed by SIGABRT" * (returncode == -signal.SIGABRT))
         elif returncode < 0:
             self._declare(Cause.KILLED, status, f"was killed by {_signal_name(-returncode)}")
+        elif not status and self._has_vanished_behind_a_wrapper():
+            self._declare(Cause.EXITED, 1, "ended abruptly, behind a wrapper that exited with status 0")
         else:
             knock_on = bool(status and printed and tracebacks.is_knock_on(printed))
             self._declare(Cause.EXITED, status, f"exited with status {status}", knock_on=knock_on)
@@ -214,7 +221,7 @@ class Worker:
         if stderr and printed:
             # What was held back needs no printing if it is the verdict's, or follows from that.
             if self.is_ending and not had_confessed:
-                was_cut_off = returncode < 0 and stderr.trap.is_from_the_top
+                was_cut_off = returncode < 0 and (stderr.trap.is_from_the_top or tracebacks.is_unfinished(printed))
                 is_told = not is_stopping and (was_cut_off or tracebacks.signature(printed) in causes)
             else:
                 is_told = not is_stopping and self.view.exit is not None and self.view.exit.cause is Cause.RAISED
@@ -230,6 +237,10 @@ class Worker:
         self.streams, self._gauge = (), None
         for path in (self.gauge_file, self.stack_file):
             path.unlink(missing_ok=True)
+
+    def _has_vanished_behind_a_wrapper(self) -> bool:
+        """As in `python train.py | tee log`, which has the status of `tee`."""
+        return self._beats and self._script_pid != self.view.pid and not self.is_past_the_loop
 
     def _fatal_traceback(self, returncode: int) -> str | None:
         """An uncaught exception exits with 1. An abort often follows, when Gloo's threads outlive the interpreter."""
