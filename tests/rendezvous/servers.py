@@ -1,6 +1,7 @@
 """Real stores for the tests: a three-member etcd, and `reknit rendezvous`."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -15,6 +16,11 @@ import pytest
 
 DEADLINE_S = 90
 
+_SHARE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = range(10_000, 29_000)[_SHARE :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
+_PORTS = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
+"""A port is not held until its server starts, so neither this process nor its siblings may hand it out again."""
+
 
 def wait_until(condition, what, timeout_s=DEADLINE_S):
     deadline = time.monotonic() + timeout_s
@@ -27,7 +33,7 @@ def wait_until(condition, what, timeout_s=DEADLINE_S):
 def free_port(host="127.0.0.1"):
     """A port below the kernel's ephemeral range, so that no outgoing connection takes it before its server does."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for port in random.SystemRandom().sample(range(10_000, 29_000), 50):
+    for port in itertools.islice(_PORTS, 50):
         with contextlib.suppress(OSError), socket.create_server((host, port), family=family):
             return port
     raise OSError(f"cannot listen on {host}")

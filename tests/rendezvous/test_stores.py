@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -116,15 +118,17 @@ def test_a_scan_survives_deletions_under_it(clients, key):
     one, other = clients
     one.put(f"{key}/kept", b"v")
 
-    def churn():
-        for number in range(200):
-            other.put(f"{key}/{number}", b"v")
-            other.delete(f"{key}/{number}")
+    with ThreadPoolExecutor() as pool:
+        scans = pool.submit(lambda: {one.scan(key)[f"{key}/kept"] for _ in range(200)})
+        while not scans.done():
+            other.put(f"{key}/passing", b"v")
+            other.delete(f"{key}/passing")
+    assert scans.result() == {b"v"}
 
-    thread = threading.Thread(target=churn)
-    thread.start()
-    while thread.is_alive():
-        assert one.scan(key)[f"{key}/kept"] == b"v"
+
+def has_unread_bytes(port):
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()[1:]]
+    return any(row[1].endswith(f":{port:04X}") and int(row[4].partition(":")[2], 16) for row in rows)
 
 
 def test_a_client_of_a_frozen_server_times_out_and_is_replaced(monkeypatch, key):
@@ -138,6 +142,7 @@ def test_a_client_of_a_frozen_server_times_out_and_is_replaced(monkeypatch, key)
         wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED, "it is frozen")
         with pytest.raises(StoreError, match=r"no answer in 0\.2 s"):
             store.swap(key, b"before", b"late")
+        wait_until(lambda: has_unread_bytes(parse_endpoint(server.endpoint, 0).port), "the swap is sent")
         with monkeypatch.context() as patch, pytest.raises(StoreError):
             patch.setattr(tcp, "_HANG_TIMEOUT_S", 0)
             store.get(key)

@@ -13,7 +13,7 @@ from supervisor.launching import REKNIT_RUN, until
 # A child in the worker's group, one in a session of its own, and a daemon whose parent is gone. All ignore SIGTERM.
 HAS_DESCENDANTS = """
     def descend(name, *, detach, orphan):
-        if os.fork() == 0:
+        if (child := os.fork()) == 0:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if detach:
                 os.setsid()
@@ -21,6 +21,8 @@ HAS_DESCENDANTS = """
                 os._exit(0)
             mark(f"{name}{RANK}", os.getpid())
             time.sleep(1000)
+        if orphan:
+            os.waitpid(child, 0)
         wait_for(f"{name}{RANK}")
     descend("child", detach=False, orphan=False)
     descend("detached", detach=True, orphan=False)

@@ -73,7 +73,9 @@ def test_100_mb_to_a_slow_reader_all_arrive_and_do_not_bloat_the_supervisor(laun
     job.ready(1)
     received = 0
     while received < 100_000_000:
-        received += len(job.process.stdout.read1(8192))
+        data = job.process.stdout.read1(8192)
+        assert data, job.stderr
+        received += len(data)
     assert received == 100_000_000
     assert peak_memory(job.process.pid) < 40e6
     (launch.folder / "go").touch()

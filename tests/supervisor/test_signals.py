@@ -93,7 +93,14 @@ def test_under_nohup_a_hangup_is_ignored_by_all(launch):
 
 
 def test_a_scheduler_that_signals_every_process_does_not_cut_the_grace_short(launch):
-    job = launch("", COUNTS_SIGNALS)
+    source = """
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # It comes twice, the second at any moment.
+        mark("ready0", os.getpid())
+        signal.sigwait([signal.SIGTERM])
+        mark("SIGTERM0")
+        wait_for("go")
+        """
+    job = launch("", source)
     job.ready(1)
     for process in job.processes():
         process.send_signal(signal.SIGTERM)

@@ -257,10 +257,10 @@ def test_every_format_still_resumes_in_its_own_data_order(tmp_path, version, kin
 
 def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(run, undisturbed):
     every_5 = {"init": {"checkpoint_every": 5}}
-    job = run("trainee", 3, "", [fault("hang", "after loop", repeat=True)], **every_5)
+    job = run("trainee", 3, "", [fault("await a signal", "after step", 3, lead=True)], **every_5)
     job.await_step(3)
     job.signal(signal.SIGTERM)
-    assert job.wait() == 143
+    job.end_with(143)
     assert reknit.load_checkpoint(run.folder / "run")["counts"]["before"] == max(job.by_step("loss"))
 
     faults = [fault("kill", "save", lead=True), fault("kill", "backward", 42, rank=0)]

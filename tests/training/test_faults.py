@@ -76,9 +76,10 @@ def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed,
 
 def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
     actions = {0: "kill", 1: "segfault", 2: "exit", 4: "kill"}
-    job = run("trainee", 5, "", [fault(action, "backward", 9, worker=w) for w, action in actions.items()]).succeed()
+    faults = [fault(action, "backward", 9, worker=worker, together=True) for worker, action in actions.items()]
+    job = run("trainee", 5, "", faults).succeed()
     assert sorted(worker for _, worker in job.losses()) == sorted(actions)
-    assert len({row["pid"] for row in job.rows() if row["worker"] == 3}) == 1
+    assert [row["step"] for row in job.rows() if row["worker"] == 3] == list(range(1, STEPS + 1))
     assert_undisturbed(job, undisturbed)
 
 
@@ -171,13 +172,14 @@ def test_a_bug_that_fails_one_round_three_times_ends_the_job(run, workers):
 
 
 def test_with_no_holder_and_no_checkpoint_a_job_fails_and_does_not_start_over(run):
-    job = run("trainee", 2, "", [fault("kill", "forward", 5, worker=worker) for worker in (0, 1)]).end_with(137)
+    faults = [fault("kill", "forward", 5, worker=worker, together=True) for worker in (0, 1)]
+    job = run("trainee", 2, "", faults).end_with(137)
     assert "no checkpoint" in job.stderr
     assert {row["worker"] for row in job.rows()} == {0, 1}
 
 
 def test_with_no_holder_a_job_resumes_from_its_checkpoint_and_says_so(run, undisturbed):
-    faults = [fault("kill", "forward", 27, worker=worker) for worker in (0, 1)]
+    faults = [fault("kill", "forward", 27, worker=worker, together=True) for worker in (0, 1)]
     job = run("trainee", 2, "", faults, init={"checkpoint_every": 10}).succeed()
     assert "resuming from the checkpoint of step" in job.stderr
     assert job.events("resumed")[0]["step"] in (10, 20)  # The write for step 20 may still have been under way.

@@ -93,6 +93,7 @@ def test_an_abort_in_the_middle_of_a_message_frees_the_waiter(form, pool):
         for group, tensor in zip(groups, tensors, strict=True):
             for _ in range(10):
                 group.all_reduce(tensor)
+            group.broadcast(torch.ones(1), 1 - group.rank)  # It never ends, so no abort comes too late.
         waits = [pool.submit(group.wait) for group in groups]
         while tensors[0][-1] == 1:
             pass

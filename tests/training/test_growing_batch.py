@@ -10,6 +10,8 @@ SCRIPT = """
     from faults import OPTIONS, Faults
     job = reknit.init()
     faults = Faults(job)
+    if int(os.environ["REKNIT_WORKER"]) == 3:
+        wait_for("step 5")  # It is to be taken without the replacement.
     model = torch.nn.ParameterList(torch.zeros(size, dtype=torch.float64) for size in (1, 1, 50))
     optimizer = torch.optim.SGD([{"params": [model[0]], "lr": 0.1}, {"params": [model[1]], "lr": 0.5}])
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -25,6 +27,8 @@ SCRIPT = """
         updates = [before[0] - model[0].item(), before[1] - model[1].item()]
         uses = (model[2].grad * step.samples).round().tolist()
         faults.write_row(step, updates=updates, uses=uses, epoch=step.epoch, ends_epoch=step.ends_epoch)
+        if step.number == 5:
+            mark("step 5")
 """
 
 

@@ -36,9 +36,8 @@ def test_a_world_of_one(name, exact):
 
 def through_faults(run, name, exact):
     """From 3 workers down to 1, and up again. A joiner that arrives after step 5 is the lead at the end."""
-    faults = [fault("kill", "backward", 5, worker=worker) for worker in (0, 2)] + [
-        fault("kill", "backward", 10, worker=1)
-    ]
+    faults = [fault("kill", "backward", 5, worker=worker) for worker in (0, 2)]
+    faults.append(fault("kill", "backward", 10, worker=1))
     job = run("cases", 3, "", faults, case=name, exact=exact, heal_until=14).succeed()
     case = getattr(cases, name)
     outcome, losses = cases.reference(case())

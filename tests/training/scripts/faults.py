@@ -1,7 +1,8 @@
 """Lets a test script hurt its own process, with a real signal, at an exact point.
 
 A fault is an `action` at a `point`, in a `step` (or one of a list, or any), on the worker with a given `rank` or
-`worker` id, or on the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file as proof.
+`worker` id, or on the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file as proof. Faults
+that are to come `together` wait for each other first.
 """
 
 import ctypes
@@ -40,13 +41,22 @@ ACTIONS = {
 }
 
 
+def _wait_until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+def _all_have_fired():
+    return all(Path(f"fired{number}").exists() for number, fault in enumerate(FAULTS) if fault.get("together"))
+
+
 def _fits(value, wanted):
     return value in wanted if isinstance(wanted, list) else wanted in (None, value)
 
 
 class Faults:
     def __init__(self, job):
-        self.job, self.step = job, None
+        self.job, self.step, self._last_row = job, None, None
         self._hook(Group, "_connect", before="connect")
         self._hook(Group, "hand_over", after="transfer", when=lambda group, tensor, *_: tensor.is_floating_point())
         self._hook(Group, "exchange", before="reduce", when=lambda group, topic, *_: topic == "step")
@@ -61,7 +71,22 @@ class Faults:
                     Path(f"fired{number}").touch(exist_ok=fault.get("repeat", False))
                 except FileExistsError:
                     continue
-                ACTIONS[fault["action"]]()
+                if fault.get("together"):
+                    _wait_until(_all_have_fired)
+                if point in ("after step", "before step"):
+                    _wait_until(self._is_last_row_safe)
+                (ACTIONS | {"await a signal": self._await_signal})[fault["action"]]()
+
+    def _await_signal(self):
+        _wait_until(lambda: self.job._context.rounds.signals.received)
+
+    def _is_last_row_safe(self):
+        """A step that only the lost worker had completed is rightly redone, and its row would then be void."""
+        row = self._last_row
+        if row is None or row["world_size"] == 1:
+            return True
+        others = (file for file in Path().glob("rows-*") if file.name != f"rows-{os.getpid()}")
+        return any(f'{{"step": {row["step"]},' in file.read_text() for file in others)
 
     def steps(self, steps):
         """The loop, with a fault point at each end of its body."""
@@ -84,6 +109,7 @@ class Faults:
 
     def write_row(self, step, **values):
         row = {"step": step.number, "world_size": step.world_size, "worker": WORKER, "pid": os.getpid(), **values}
+        self._last_row = row
         with Path(f"rows-{os.getpid()}").open("a") as file:
             file.write(json.dumps(row | {"lead": self.job.is_lead}) + "\n")
 
