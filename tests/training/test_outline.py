@@ -1,5 +1,7 @@
+import gc
 import io
 import pickle
+import weakref
 from collections import Counter, OrderedDict
 from fractions import Fraction
 
@@ -95,3 +97,14 @@ def test_tied_weights_travel_once_and_stay_tied():
     assert (len(sent), len(data) < 1000) == (2, True)
     arrived = carried(state)
     assert arrived["embedding"] is arrived["head"]
+
+
+def test_no_cycle_keeps_a_copy_of_the_state_in_memory():
+    gc.disable()
+    try:
+        state = [torch.ones(2)]
+        references = [weakref.ref(state[0]), weakref.ref(carried(state)[0])]
+        state.clear()
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -36,8 +36,8 @@ def stat(pid: int) -> Stat | None:
     try:
         # The name, in brackets, may hold anything.
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        cpu_ticks, exit_code = int(fields[11]) + int(fields[12]), int(fields[49])
-        return Stat(fields[0].decode(), int(fields[1]), cpu_ticks, exit_code == signal.SIGKILL)
+        is_killed = fields[49:50] == [b"%d" % signal.SIGKILL]  # The exit code, which a sandbox may leave out.
+        return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]), is_killed)
     except (OSError, IndexError):
         return None
 

@@ -9,6 +9,7 @@ import pickle
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -60,52 +61,56 @@ _DTYPES = {str(each): each for each in vars(torch).values() if type(each) is tor
 def outline(value: Any) -> tuple[bytes, list[Tensor]]:
     """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
     tensors: dict[object, tuple[int, Tensor]] = {}
-
-    def write(part: Any) -> _Node:
-        kind = type(part)
-        if _is_scalar(part):
-            return part  # type: ignore[no-any-return]
-        if _is_dense(part):
-            number, _ = tensors.setdefault(identity(part), (len(tensors), part))
-            return _Dense(number, str(part.dtype), tuple(part.shape), strides_when_dense(part))
-        if kind is tuple:
-            return _Tuple(tuple(map(write, part)))
-        if kind is list:
-            return _List(list(map(write, part)))
-        if kind not in (dict, OrderedDict):
-            return _Saved(_save(part))
-        items = [(write(key), write(item)) for key, item in part.items()]
-        return _Dict(items) if kind is dict else _OrderedDict(items, {k: write(v) for k, v in vars(part).items()})
-
-    return msgspec.msgpack.encode(write(value)), [tensor.detach() for _, tensor in tensors.values()]
+    data = msgspec.msgpack.encode(_write(tensors, value))
+    return data, [tensor.detach() for _, tensor in tensors.values()]
 
 
 def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
     """Rebuild what `outline` was given, in host memory. The listed tensors are yet to be filled."""
     tensors: list[Tensor] = []
+    return _read(tensors, _DECODER.decode(data)), tensors
 
-    def read(node: _Node) -> Any:
-        if not isinstance(node, _Tagged):
-            return node
-        match node:
-            case _Dense(number, dtype, shape, strides):
-                if number == len(tensors):
-                    tensors.append(torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu"))
-                return tensors[number]
-            case _Tuple(items):
-                return tuple(map(read, items))
-            case _List(items):
-                return list(map(read, items))
-            case _OrderedDict(items, attributes):
-                mapping = OrderedDict((read(key), read(item)) for key, item in items)
-                vars(mapping).update({name: read(item) for name, item in attributes.items()})
-                return mapping
-            case _Dict(items):
-                return {read(key): read(item) for key, item in items}
-            case _Saved(saved):
-                return _load(saved)
 
-    return read(_DECODER.decode(data)), tensors
+def _write(tensors: dict[object, tuple[int, Tensor]], value: Any) -> _Node:
+    if _is_scalar(value):
+        return value  # type: ignore[no-any-return]
+    if _is_dense(value):
+        number, _ = tensors.setdefault(identity(value), (len(tensors), value))
+        return _Dense(number, str(value.dtype), tuple(value.shape), strides_when_dense(value))
+    kind, write = type(value), partial(_write, tensors)
+    if kind is tuple:
+        return _Tuple(tuple(map(write, value)))
+    if kind is list:
+        return _List(list(map(write, value)))
+    if kind not in (dict, OrderedDict):
+        return _Saved(_save(value))
+    items = [(write(key), write(item)) for key, item in value.items()]
+    if kind is dict:
+        return _Dict(items)
+    return _OrderedDict(items, {name: write(item) for name, item in vars(value).items()})
+
+
+def _read(tensors: list[Tensor], node: _Node) -> Any:
+    if not isinstance(node, _Tagged):
+        return node
+    read = partial(_read, tensors)
+    match node:
+        case _Dense(number, dtype, shape, strides):
+            if number == len(tensors):
+                tensors.append(torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu"))
+            return tensors[number]
+        case _Tuple(items):
+            return tuple(map(read, items))
+        case _List(items):
+            return list(map(read, items))
+        case _OrderedDict(items, attributes):
+            mapping = OrderedDict((read(key), read(item)) for key, item in items)
+            vars(mapping).update({name: read(item) for name, item in attributes.items()})
+            return mapping
+        case _Dict(items):
+            return {read(key): read(item) for key, item in items}
+        case _Saved(saved):
+            return _load(saved)
 
 
 def find_unloadable(value: Any, path: str) -> str | None:
