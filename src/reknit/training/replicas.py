@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -86,7 +87,8 @@ def _first_difference(members: tuple[int, ...], checksums: list[dict[str, int]])
 
 def _spell(value: Any, thorough: bool) -> str:
     """Text that is equal for equal values, in whichever process."""
-    value = as_python(value)
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, Tensor):
         is_cheap = value.is_cpu and value.numel() <= _SMALL
         return f"{tuple(value.shape)}{value.dtype}{_checksum(value) if thorough else is_cheap and _checksum(value)}"
