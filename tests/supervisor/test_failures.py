@@ -178,30 +178,25 @@ def test_an_error_file_stands_in_for_a_silenced_stderr(launch):
     assert job.stderr.endswith("ValueError: recorded\n")
 
 
+A_PEER_IGNORES_SIGTERM = """
+    if RANK == 0:
+        wait_for("ready1")
+        sys.exit(5)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    mark("ready1", os.getpid())
+    wait_for("go")
+    """
+
+
 def test_a_worker_that_ignores_sigterm_is_killed_after_the_shutdown_timeout(launch):
-    source = """
-        if RANK == 0:
-            wait_for("ready1")
-            sys.exit(5)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        idle()
-        """
-    job = launch("--nproc-per-node 2 --shutdown-timeout 200ms", source)
+    job = launch("--nproc-per-node 2 --shutdown-timeout 200ms", A_PEER_IGNORES_SIGTERM)
     assert job.wait() == 5
     assert "outlasted --shutdown-timeout" in job.stderr
     assert job.stderr.endswith("exited with status 5\n")
 
 
 def test_a_failed_job_says_whom_it_is_waiting_for(launch):
-    source = """
-        if RANK == 0:
-            wait_for("ready1")
-            sys.exit(5)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        mark("ready1", os.getpid())
-        wait_for("go")
-        """
-    job = launch("--nproc-per-node 2 --shutdown-timeout 1h", source)
+    job = launch("--nproc-per-node 2 --shutdown-timeout 1h", A_PEER_IGNORES_SIGTERM)
     until(lambda: job.stderr)
     (launch.folder / "go").touch()
     assert job.wait() == 5
