@@ -210,9 +210,10 @@ def _launch(options: argparse.Namespace) -> Launch:
     takes_master = one_machine and not options.standalone and options.rdzv_backend == "static"
     master_addr = (takes_master and options.master_addr) or (one_machine and options.local_addr) or ""
     duplicates = {Std.OUT: options.duplicate_stdout_filters, Std.ERR: options.duplicate_stderr_filters}
+    devices = None if options.devices is None else options.devices.split(",")
     return Launch(
         program=program,
-        fleet=plan_fleet(options.nproc_per_node, None if options.devices is None else options.devices.split(",")),
+        fleet=plan_fleet(options.nproc_per_node, devices, options.backend),
         settings=settings,
         store=store,
         run_dir=options.run_dir,

@@ -6,7 +6,7 @@ to the present state, whatever changed:
 - `nodes`: which machines take part
 - `seating`: which workers should run on them
 - `restarting`: what a failure means for a script that does not call `reknit.init`
-- `losses`, `healing` and `watch`: what it means for one that does
+- `losses`, `breaks`, `healing` and `watch`: what it means for one that does
 """
 
 from reknit.core import healing, losses, nodes, restarting, seating

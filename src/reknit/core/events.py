@@ -73,6 +73,8 @@ class Cause(StrEnum):
     STUCK = "stuck"
     NOT_STARTED = "not_started"
     NODE_LOST = "node_lost"
+    EVICTED = "evicted"
+    """It kept breaking its group."""
 
 
 class Outcome(StrEnum):

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from reknit.core import nodes, seating, watch
+from reknit.core import breaks, nodes, seating, watch
 from reknit.core.board import Board
 from reknit.core.events import Kind, Outcome
 from reknit.core.losses import TRIES, failure
@@ -50,8 +50,9 @@ def heal(board: Board) -> None:
     if len(answered) == len(group):
         if action is Action.SAVE:
             _note_save(board)
+        breaks.charge(board, group)
         if record.verdict is None:
-            _regroup(board, group, leavers)
+            _regroup(board, board.group(), leavers.intersection(record.seats))
     if record.order.action is Action.TRAIN and not record.order.pause and _has_business(board, leavers):
         record.order = replace(record.order, pause=True)
 
@@ -101,12 +102,12 @@ def _interrupt(board: Board, group: list[int], answered: list[int]) -> bool:
         reason = "a member was lost"
     elif broken is not None:
         reason = f"the group broke: {board.report(broken).broken}"
-        _count_break(board, board.report(broken).round, reason)
+        breaks.count(board, board.report(broken).round, reason)
     elif len(answered) == len(group):
         return False
     elif watch.is_deadlocked(board, group):
         reason = f"every member has waited for {board.settings.step_timeout_s:g} s"
-        _count_break(board, board.view(group[0]).position.round, reason)
+        breaks.count(board, board.view(group[0]).position.round, reason)
     elif watch.has_diverged(board, group):
         reason = "members disagree on what comes next"
     elif answered and record.order.action is Action.TRAIN and board.lasted("pause", record.order.turn) > _PAUSE_WAIT_S:
@@ -116,14 +117,6 @@ def _interrupt(board: Board, group: list[int], answered: list[int]) -> bool:
     _order(board, Action.REPORT, group)
     board.log(Kind.REGROUPING, f"calling for reports: {reason}")
     return True
-
-
-def _count_break(board: Board, round_: int, reason: str) -> None:
-    """Count a failure that no loss explains so far. A loss that shows later clears the count."""
-    record = board.record
-    record.breaks = (round_, record.breaks[1] + 1 if record.breaks[0] == round_ else 1)
-    record.last_break = reason
-    record.probe += len(record.nodes) > 1
 
 
 def _has_business(board: Board, leavers: set[int]) -> bool:
@@ -183,8 +176,8 @@ def _are_level(board: Board, holders: list[int]) -> bool:
 def _are_connected(board: Board, holders: list[int]) -> bool:
     """After a break with no loss, look for nodes that cannot reach each other, and give up in the end."""
     record = board.record
-    round_, breaks = record.breaks
-    if not breaks or board.report(holders[0]).round > round_ + 1:
+    round_, times = record.breaks
+    if not times or board.report(holders[0]).round > round_ + 1:
         return True
     active = [node for node, entry in record.nodes.items() if entry.rank is not None]
     if len(active) > 1:
@@ -192,8 +185,8 @@ def _are_connected(board: Board, holders: list[int]) -> bool:
             return False
         if nodes.bench_cut_off(board):
             return False
-    if breaks >= TRIES:
-        board.plan_end(Verdict(Outcome.FAILED, EXIT_REQUEUE, f"{record.last_break} ({breaks} times in a row)"))
+    if times >= TRIES:
+        board.plan_end(Verdict(Outcome.FAILED, EXIT_REQUEUE, f"{record.last_break} ({times} times in a row)"))
     return True
 
 
@@ -362,7 +355,10 @@ def _save(board: Board, holders: list[int], reason: str) -> None:
 def _form(board: Board, action: Action, group: list[int], **fields: Any) -> None:
     record = board.record
     record.incident = record.struck = False
-    _order(board, action, group, lead=record.lead, breaks=record.breaks[1], **fields)
+    # A group that was formed only to save has no NCCL, so it cannot be kept for training.
+    can_train = record.order.action is Action.TRAIN or record.order.keeps_group
+    keeps_group = can_train and record.order.group == tuple(group)
+    _order(board, action, group, lead=record.lead, breaks=record.breaks[1], keeps_group=keeps_group, **fields)
 
 
 def _order(board: Board, action: Action, group: list[int], **fields: Any) -> None:

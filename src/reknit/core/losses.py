@@ -3,12 +3,14 @@
 from reknit.core.board import Board
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Action, Blame, Place
-from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, Exit, Loss, Part, Verdict
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, Exit, Loss, Part, Seat, Verdict, WorkerView
 from reknit.core.words import count
 
 TRIES = 3
 """How often a round may fail, or the replacements in one slot, before the job stops trying."""
 
+_DEVICE_ERRORS = 2
+"""After this many, a GPU is not used again."""
 _AFTER_THE_LOOP = -1
 """Stands for the code after the loop among the rounds in `Record.strikes`."""
 _FROM_OUTSIDE = (128 + 9, 128 + 15)
@@ -56,13 +58,13 @@ def _note_exit(board: Board, worker: int, exit: Exit) -> None:
         record.nodes[seat.node].closed.append(seat.slot)
         board.unseat(worker)
     else:
-        _note_failure(board, worker, exit)
+        note_failure(board, worker, exit)
 
 
-def _note_failure(board: Board, worker: int, exit: Exit) -> None:
+def note_failure(board: Board, worker: int, exit: Exit) -> None:
     record, seat, view = board.record, board.record.seats[worker], board.view(worker)
     loss = _describe(board, worker, exit)
-    if exit.blame is not Blame.WORKER:
+    if exit.blame in (Blame.JOB, Blame.NODE):
         holders = [peer for peer in record.seats if record.membership.is_member(peer) or peer == record.order.source]
         is_stranger = bool(holders) and worker not in holders and not view.report.holds_state
         if is_stranger and all(record.seats[holder].node != seat.node for holder in holders):
@@ -78,8 +80,8 @@ def _note_failure(board: Board, worker: int, exit: Exit) -> None:
     if not board.is_leaving(seat.node):
         _count_restart(board, loss)
     _lose(board, worker, exit, loss)
-    if not seat.founder and not view.report.committed and record.ending is None:
-        _count_against_slot(board, seat.node, seat.slot, loss)
+    if record.ending is None and (reason := _count_against_slot(board, seat, view, exit)):
+        _retire(board, seat, reason, loss)
 
 
 def _lose(board: Board, worker: int, exit: Exit, loss: Loss) -> None:
@@ -87,7 +89,7 @@ def _lose(board: Board, worker: int, exit: Exit, loss: Loss) -> None:
     if worker in record.order.group or not membership.size:
         if not record.incident:
             record.incident, record.loss = True, loss
-        record.breaks = (0, 0)
+        record.breaks, record.uncharged = (0, 0), False
     left = membership.size - membership.is_member(worker)
     outlook = f" Continuing with {count(left, 'worker')}." if left and record.ending is None else ""
     _log_loss(board, worker, exit, outlook)
@@ -130,17 +132,30 @@ def _count_restart(board: Board, loss: Loss) -> None:
         board.plan_end(failure(loss, f"--max-restarts {allowed} allows no more."))
 
 
-def _count_against_slot(board: Board, node: str, slot: int, loss: Loss) -> None:
-    entry = board.record.nodes[node]
-    entry.failures[slot] = entry.failures.get(slot, 0) + 1
-    if entry.failures[slot] >= TRIES:
-        del entry.failures[slot]
-        entry.closed.append(slot)
-        message = f"slot {slot} of node {entry.name} is retired: {TRIES} replacements failed before their first step"
-        board.log(Kind.SLOT_RETIRED, message, node=entry.name)
-        is_empty = all(seat.node != node for seat in board.record.seats.values())
-        if len(board.record.nodes) > 1 and is_empty and set(board.views[node].slots) <= set(entry.closed):
-            _expel(board, node, "has no slot left, and makes way", loss.status or EXIT_FAILED, loss)
+def _count_against_slot(board: Board, seat: Seat, view: WorkerView, exit: Exit) -> str | None:
+    """Return why the slot should get no further worker, if that is so."""
+    node, slot = board.record.nodes[seat.node], seat.slot
+    if exit.blame is Blame.UNFIT_DEVICE:
+        return f"GPU {view.gpu} failed its check"
+    if exit.blame is Blame.DEVICE:
+        node.device_errors[slot] = node.device_errors.get(slot, 0) + 1
+        if node.device_errors[slot] >= _DEVICE_ERRORS:
+            return f"GPU {view.gpu} has had {node.device_errors[slot]} errors"
+    if not seat.founder and not view.report.committed:
+        node.failures[slot] = node.failures.get(slot, 0) + 1
+        if node.failures[slot] >= TRIES:
+            return f"{TRIES} replacements failed before their first step"
+    return None
+
+
+def _retire(board: Board, seat: Seat, reason: str, loss: Loss) -> None:
+    record, node = board.record, board.record.nodes[seat.node]
+    node.failures.pop(seat.slot, None)
+    node.closed.append(seat.slot)
+    board.log(Kind.SLOT_RETIRED, f"slot {seat.slot} of node {node.name} is retired: {reason}", node=node.name)
+    is_empty = all(other.node != seat.node for other in record.seats.values())
+    if len(record.nodes) > 1 and is_empty and set(board.views[seat.node].slots) <= set(node.closed):
+        _expel(board, seat.node, "has no slot left, and makes way", loss.status or EXIT_FAILED, loss)
 
 
 def _expel(board: Board, node: str, predicate: str, status: int, loss: Loss) -> None:

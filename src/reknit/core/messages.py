@@ -43,7 +43,7 @@ class Action(StrEnum):
 
 
 class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
-    """The coordinator's word. Each new `turn` cancels whatever an earlier one began."""
+    """The coordinator's word. Each new `turn` cancels whatever an earlier one began, unless it `keeps_group`."""
 
     turn: int
     action: Action
@@ -62,6 +62,8 @@ class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     """TRAIN: `source` first loads the checkpoint that it found."""
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
+    keeps_group: bool = False
+    """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it."""
     pause: bool = False
     """TRAIN: report before the next step. The one field that changes within a turn."""
     reason: str = ""
@@ -76,7 +78,7 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     turn: int = 0
     """The newest turn that the worker has acted on."""
     at: Place | None = None
-    """Where it waits for an order, with no group. None while it works."""
+    """Where it waits for an order. None while it works."""
     round: int = 0
     """Rounds completed. Steps and evaluations both count."""
     step: int = 0
@@ -111,6 +113,8 @@ class Position(Struct, frozen=True, array_like=True):
     """Rises with every sign of progress."""
     allowance_s: float = 0.0
     """What `slow_section` adds to the step timeout."""
+    collectives: int = 0
+    """On a GPU: begun, and not yet waited for. Any call that waits for the GPU may be waiting for these."""
 
 
 class Blame(StrEnum):
@@ -124,6 +128,10 @@ class Blame(StrEnum):
     """The state cannot be trusted. The job fails without saving."""
     NODE = "node"
     """This worker's script or settings differ from the group's."""
+    DEVICE = "device"
+    """Its GPU has had an error. That may not happen again."""
+    UNFIT_DEVICE = "unfit device"
+    """Its GPU has failed the check that comes before training."""
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -151,6 +159,8 @@ class Welcome(Struct, frozen=True, kw_only=True, tag=True):
     """auto, nccl or gloo."""
     heartbeat_timeout_s: float
     step_timeout_s: float = 600.0
+    min_workers: int = 1
+    """No step is taken with fewer."""
 
 
 class Entries(Struct, frozen=True, tag=True):

@@ -70,6 +70,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class WorkerView(Struct, kw_only=True, omit_defaults=True):
     pid: int | None = None
+    gpu: str | None = None
+    """As `CUDA_VISIBLE_DEVICES` would name it."""
     greeted: bool = False
     """It has called `reknit.init`."""
     report: Report = Report()
@@ -124,6 +126,8 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """Slots that were retired or drained. One opens again once the node has stopped asking for it."""
     failures: dict[int, int] = {}
     """For each slot, the replacements in a row that failed before they completed a round."""
+    device_errors: dict[int, int] = {}
+    """For each slot, the workers that were lost to an error of its GPU."""
 
 
 class Part(StrEnum):
@@ -150,6 +154,8 @@ class Seat(Struct, array_like=True):
     founder: bool
     pid: int | None = None
     part: Part = Part.WORK
+    breaks: int = 0
+    """The breaks of a group that were charged to it."""
 
 
 class Loss(Struct, frozen=True):
@@ -210,6 +216,8 @@ class Record(Struct, kw_only=True):
     breaks: tuple[int, int] = (0, 0)
     """A round, and how often a group has broken there with no worker lost."""
     last_break: str = ""
+    uncharged: bool = False
+    """That break has yet to be charged to whoever caused it."""
 
     ending: Verdict | None = None
     """Decided, and pronounced once the state is saved."""

@@ -37,3 +37,23 @@ def subtrees(block: range, leaves: int) -> list[range]:
     for leaf in block:
         tree.push(range(leaf, leaf + 1), None)
     return [span for span, _ in tree.subtrees]
+
+
+def most_held(share: int) -> int:
+    """The most subtrees that wait while a member computes a block of `share` leaves, wherever the block begins.
+
+    Their sizes rise and then fall, so a rising and b falling ones take at least (2^a - 1) + (2^b - 1) leaves.
+    """
+    done = max(share - 1, 0)
+    return max(rising + _log2(done - (1 << rising) + 2) for rising in range(_log2(done + 1) + 1))
+
+
+def most_held_in_any_world(leaves: int, min_members: int) -> int:
+    """The same for any member of a world of at least `min_members`."""
+    if min_members == 1:  # A lone member's block begins at leaf 0, where the sizes only fall.
+        return max(_log2(leaves), most_held_in_any_world(leaves, 2))
+    return most_held(-(-leaves // min_members))
+
+
+def _log2(number: int) -> int:
+    return number.bit_length() - 1

@@ -9,7 +9,7 @@ from reknit.core.record import Part
 def mark_stuck(board: Board, workers: list[int]) -> None:
     """Condemn each of `workers` that has not moved in its own code while another waited out the step timeout."""
     still_s = {worker: _still_for(board, worker) for worker in workers}
-    waiting = {worker for worker in workers if _is_waiting(board, worker)}
+    waiting = _waiting(board, workers)
     longest_wait_s = max((still_s[worker] for worker in waiting), default=0.0)
     for worker in workers:
         seat, position = board.record.seats[worker], board.view(worker).position
@@ -25,9 +25,13 @@ def mark_stuck(board: Board, workers: list[int]) -> None:
 
 def is_deadlocked(board: Board, group: list[int]) -> bool:
     """Whether every member has waited out the step timeout for the others."""
-    return all(
-        _is_waiting(board, worker) and _still_for(board, worker) > board.settings.step_timeout_s for worker in group
-    )
+    positions, timeout_s = [board.view(worker).position for worker in group], board.settings.step_timeout_s
+    if len(_waiting(board, group)) < len(group):
+        # They may all be waiting on their GPUs, for collectives that all have begun and that never end.
+        if len(group) == 1 or any(at.waiting or not at.collectives for at in positions):
+            return False
+        timeout_s += max(at.allowance_s for at in positions)
+    return all(_still_for(board, worker) > timeout_s for worker in group)
 
 
 def has_diverged(board: Board, group: list[int]) -> bool:
@@ -41,9 +45,16 @@ def _still_for(board: Board, worker: int) -> float:
     return board.lasted("position", worker, board.view(worker).position.moves)
 
 
-def _is_waiting(board: Board, worker: int) -> bool:
-    order, view = board.record.order, board.view(worker)
+def _waiting(board: Board, workers: list[int]) -> set[int]:
+    """Those of `workers` whom others may be holding up."""
+    fewest = min((board.view(worker).position.collectives for worker in workers), default=0)
+    return {worker for worker in workers if _is_waiting(board, worker, fewest)}
+
+
+def _is_waiting(board: Board, worker: int, fewest_collectives: int) -> bool:
+    order, position = board.record.order, board.view(worker).position
     if order.action is Action.REPORT and worker in order.group:
         # Nothing but its own trouble keeps a member from answering, whatever it was waiting for.
         return board.has_answered(worker)
-    return view.position.waiting
+    # In its own code too, as in `torch.cuda.synchronize()`, it can wait for a collective that a peer has not begun.
+    return position.waiting or position.collectives > fewest_collectives

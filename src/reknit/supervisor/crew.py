@@ -109,6 +109,7 @@ class Crew:
         for id_, seat in seats.items():
             if id_ not in self.workers:
                 self.workers[id_] = Worker(id_, seat, self._folder, self._guard, self._clock)
+                self.workers[id_].view.gpu = self._launch.fleet.gpu(seat.slot)
         for worker in list(self.workers.values()):
             part = seats[worker.id].part if worker.id in seats else None
             if worker.running:
@@ -264,6 +265,7 @@ class Crew:
             backend=self._launch.backend,
             heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
             step_timeout_s=record.settings.step_timeout_s,
+            min_workers=max(record.settings.min_workers, record.settings.min_nodes),
         )
         worker.greet(channel, hello.pid, welcome)
         return worker

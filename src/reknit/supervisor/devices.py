@@ -1,15 +1,20 @@
-"""Which device each of this machine's workers gets, found without torch."""
+"""Which device each of this machine's workers gets. The supervisor itself never imports torch."""
 
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 
 from reknit.errors import UsageError
 
 MOST_WORKERS = 1024
-_COUNT_TIMEOUT_S = 60.0
+_COUNT_TIMEOUT_S = 120.0
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
+"""Of NVIDIA's driver, AMD's, WSL's and a Jetson's."""
+_ASK_TORCH = "import torch; print('\\nGPU ' * (torch.cuda.device_count() if torch.cuda.is_available() else 0))"
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,14 @@ class Fleet:
     def gpu_index(self, slot: int) -> int | None:
         return slot % len(self.gpus) if self.gpus else None
 
+    def gpu(self, slot: int) -> str | None:
+        return self.gpus[slot % len(self.gpus)] if self.gpus else None
 
-def plan_fleet(workers: str | None, devices: Sequence[str] | None) -> Fleet:
+
+def plan_fleet(workers: str | None, devices: Sequence[str] | None, backend: str = "auto") -> Fleet:
     """From `--nproc-per-node` and `--devices`. The default is one worker for each device named, or else one."""
-    gpus = _visible_gpus() if devices is None else _choose(devices)
+    wants_gpus = workers in ("auto", "gpu") or backend == "nccl"
+    gpus = _visible_gpus(wanted=wants_gpus) if devices is None else _choose(devices)
     if workers is None:
         size = 1 if devices is None else len(devices)
     elif workers == "cpu":
@@ -38,7 +47,7 @@ def plan_fleet(workers: str | None, devices: Sequence[str] | None) -> Fleet:
         size = len(devices or gpus) or _cpu_count()
     elif workers == "gpu":
         if not gpus:
-            raise UsageError("--nproc-per-node gpu: no GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)")
+            raise UsageError("--nproc-per-node gpu: no GPU is visible to torch (see CUDA_VISIBLE_DEVICES)")
         size = len(gpus)
     elif (size := _index(workers) or 0) < 1:
         raise UsageError(f"--nproc-per-node must be a positive number, gpu, cpu or auto, not {workers!r}")
@@ -53,8 +62,8 @@ def _choose(devices: Sequence[str]) -> tuple[str, ...]:
         raise UsageError("the list of devices is empty")
     if set(names) == {"cpu"}:
         return ()
-    visible = _visible_gpus()
-    # With neither the variable nor NVIDIA's tool, there is nothing to check against, and nothing to widen.
+    visible = _visible_gpus(wanted=True)
+    # With neither the variable nor a count, there is nothing to check against, and nothing to widen.
     known = bool(visible) or "CUDA_VISIBLE_DEVICES" in os.environ
     gpus: list[str] = []
     for name in names:
@@ -72,20 +81,27 @@ def _choose(devices: Sequence[str]) -> tuple[str, ...]:
     return tuple(gpus)
 
 
-def _visible_gpus() -> tuple[str, ...]:
+def _visible_gpus(*, wanted: bool) -> tuple[str, ...]:
+    """torch takes seconds to answer, so it is asked last, and only if GPUs are `wanted` or there is a sign of one."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         # CUDA stops at the first entry that is no device, which is how "-1" comes to mean none.
         entries = (entry.strip() for entry in listed.split(","))
         return tuple(takewhile(lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")), entries))
+    count = _count_listed("nvidia-smi", ["nvidia-smi", "-L"])
+    if not count and (wanted or any(Path(file).exists() for file in _DRIVER_FILES)):
+        count = _count_listed("torch", [sys.executable, "-P", "-c", _ASK_TORCH])
+    return tuple(map(str, range(count)))
+
+
+def _count_listed(name: str, command: list[str]) -> int:
+    """The lines of its output that begin with "GPU"."""
     try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_COUNT_TIMEOUT_S
-        ).stdout
+        listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COUNT_TIMEOUT_S)
     except OSError:
-        return ()
+        return 0
     except subprocess.TimeoutExpired:
-        raise UsageError("nvidia-smi does not answer: set CUDA_VISIBLE_DEVICES to say which GPUs to use") from None
-    return tuple(str(index) for index in range(sum(line.startswith(b"GPU ") for line in listing.splitlines())))
+        raise UsageError(f"{name} does not answer: set CUDA_VISIBLE_DEVICES to say which GPUs to use") from None
+    return sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines())
 
 
 def _index(text: str) -> int | None:

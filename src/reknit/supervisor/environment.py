@@ -21,6 +21,8 @@ def shared_environment(launch: Launch) -> dict[str, str]:
     if launch.one_machine:
         # Gloo would otherwise look up the host's name, and listen on whatever that gives.
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if launch.backend == "nccl" and launch.capacity > len(launch.fleet.gpus):
+            environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return environment
 
 
@@ -32,6 +34,9 @@ def worker_environment(launch: Launch, record: Record, worker: int, control: Pat
         local_rank = 0
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"], gpu = launch.fleet.gpus[gpu], 0
+    if launch.backend == "nccl" and (layer := seat.slot // len(launch.fleet.gpus)):
+        # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
+        variables["NCCL_HOSTID"] = f"{record.job}-{seat.node}-{layer}"
     run_id = launch.store.run_id
     variables |= {
         "RANK": seat.rank,

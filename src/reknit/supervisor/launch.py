@@ -72,16 +72,16 @@ class Launch:
                 raise UsageError(f"--lead-rank {settings.lead_rank} lies outside a world of {size}")
         if self.backend == "nccl" and not gpus:
             raise UsageError("--backend nccl needs a GPU, and none is visible")
-        if 0 < gpus < size and self.backend != "gloo" and (settings.expects_init or self.fleet.chosen):
+        if 0 < gpus < size and self.backend == "auto" and (settings.expects_init or self.fleet.chosen):
             raise UsageError(
-                f"there are more workers ({size}) than GPUs ({gpus}): share them with --backend gloo, "
+                f"there are more workers ({size}) than GPUs ({gpus}): share them with --backend gloo or nccl, "
                 "or set CUDA_VISIBLE_DEVICES= to train on the CPU"
             )
 
     @property
     def capacity(self) -> int:
         """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
-        may_share = self.backend == "gloo" and self.settings.max_workers is not None
+        may_share = self.backend != "auto" and self.settings.max_workers is not None
         return MOST_WORKERS if may_share or not self.fleet.gpus else max(len(self.fleet.gpus), self.fleet.size)
 
     @property

@@ -76,7 +76,9 @@ class Worker:
             case Report():
                 self.view.report = message
             case Entries():
-                self.view.entries = message
+                # A thread that was left behind in an earlier turn may still write to that turn's store.
+                if self.view.entries is None or message.turn >= self.view.entries.turn:
+                    self.view.entries = message
             case Goodbye():
                 self._beats = False
             case Crash():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reknit.errors import UsageError
 from reknit.training.group import Group
+from reknit.training.nested import copy_all
 from reknit.training.tracked import Tracked
 
 
@@ -65,5 +66,5 @@ class Buffers:
 
     def _unpack(self, flats: list[Tensor]) -> None:
         for buffers, flat in zip(self._by_kind(), flats, strict=True):
-            for buffer, part in zip(buffers, torch.split(flat, [buffer.numel() for buffer in buffers]), strict=True):
-                buffer.copy_(part.view_as(buffer))
+            parts = torch.split(flat, [buffer.numel() for buffer in buffers])
+            copy_all(buffers, [part.view_as(buffer) for buffer, part in zip(buffers, parts, strict=True)])

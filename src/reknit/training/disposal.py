@@ -8,15 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 _EXIT_WAIT_S = 20.0
+_GRACE_S = 0.5
 
-_threads: list[threading.Thread] = []
+_threads: dict[threading.Thread, float] = {}
+"""Each with the time at which it comes back if it is stranded."""
 _stranded: list[tuple[list[Any], list[Any]]] = []
 
 
-def in_background(work: Callable[[], None]) -> None:
-    _threads[:] = [thread for thread in _threads if thread.is_alive()]
-    _threads.append(threading.Thread(target=work, name="reknit-group", daemon=True))
-    _threads[-1].start()
+def in_background(work: Callable[[], None], timeout_s: float = 0.0) -> None:
+    """`timeout_s` is how long `work` blocks if a peer has died."""
+    for ended in [thread for thread in _threads if not thread.is_alive()]:
+        del _threads[ended]
+    thread = threading.Thread(target=work, name="reknit-group", daemon=True)
+    _threads[thread] = time.monotonic() + timeout_s
+    thread.start()
 
 
 def discard(remains: list[Any], *, once: list[Any]) -> None:
@@ -35,7 +40,9 @@ def sweep() -> None:
 def _prepare_for_exit() -> None:
     # A reference that is never given back, or the interpreter would wait for a stranded collective's timeout.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stranded))
-    # A thread that came back from Gloo while the interpreter shuts down would abort the process.
-    deadline = time.monotonic() + _EXIT_WAIT_S
-    for thread in _threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    # A thread that came back from torch while the interpreter shuts down would abort the process. One that is
+    # stranded for long is better left asleep.
+    began = time.monotonic()
+    for thread, due in _threads.items():
+        patience_s = _EXIT_WAIT_S if due - began < _EXIT_WAIT_S else _GRACE_S
+        thread.join(max(0.0, began + patience_s - time.monotonic()))

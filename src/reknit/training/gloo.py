@@ -1,4 +1,4 @@
-"""Gloo's private constructor, and the one way to interrupt a collective that it is blocked in.
+"""The Gloo backend: torch's private constructor, and the one way to interrupt a collective that it is blocked in.
 
 `abort()` does nothing on Gloo. Shutting down the group's sockets fails its collectives within milliseconds.
 Every connection of a group ends at one member's listener, and each member puts its listener's address in the
@@ -15,39 +15,83 @@ import socket
 import stat
 import struct
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
+from reknit.core.messages import Welcome
+from reknit.training import disposal
+from reknit.training.backend import Collective
+from reknit.training.store import TurnStore
+
+_CONNECT_TIMEOUT_S = 2.0
+"""Counted from when every member has been heard from, so it is long only for a peer that has just died."""
 _LOOK_UP_EVERY = timedelta(milliseconds=10)
+_QUIET_WAIT_S = 0.005
 
 
-def connect(store: Store, rank: int, size: int, address: str, timeout_s: float, collective_timeout_s: float) -> Any:
-    """Form a group. With a dead peer this blocks for up to five times `timeout_s`, and nothing can end it sooner."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        options._devices = [gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)]
-    else:
-        options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
-    options._threads = 2
-    options._timeout = timedelta(seconds=timeout_s)
-    backend = gloo(store, rank, size, options)
-    backend._set_default_timeout(timedelta(seconds=collective_timeout_s))
-    return backend
+class Gloo:
+    def __init__(self, store: TurnStore, rank: int, size: int, welcome: Welcome, breaks: int) -> None:
+        """Each of the `breaks` before this group doubles the time that connecting may take."""
+        self._store, self._rank, self._size, self._welcome = store, rank, size, welcome
+        self._attempt_timeout_s = (_CONNECT_TIMEOUT_S + size / 10) * 2**breaks
+        self.connect_timeout_s: float = 5 * self._attempt_timeout_s
+        self._group: Any = None
+        self._is_aborted = False
+        self._lock = threading.Lock()
 
+    def connect(self) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options, welcome = gloo._Options(), self._welcome
+        if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+            options._devices = [gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)]
+        else:
+            options._devices = [gloo.create_device(hostname=welcome.address, lazy_init=False)]
+        options._threads = 2
+        options._timeout = timedelta(seconds=self._attempt_timeout_s)
+        group = gloo(self._store, self._rank, self._size, options)
+        # The coordinator's deadline comes first. This one frees what is stranded, and under a long `slow_section`
+        # it costs a regroup.
+        group._set_default_timeout(timedelta(seconds=2 * welcome.step_timeout_s + 1))
+        if welcome.address not in ("127.0.0.1", "::1"):
+            _keep_alive(self._store.own_values, self._store.peer_values, welcome.heartbeat_timeout_s)
+        with self._lock:
+            if not self._is_aborted:
+                self._group = group
 
-def wait(work: Any, is_aborted: Callable[[], bool]) -> None:
-    """Return once `work` has finished, or an abort is asked. The caller must then check which."""
-    while not work.is_completed():
-        with contextlib.suppress(RuntimeError):  # This timeout does the collective no harm.
-            work.wait(_LOOK_UP_EVERY)
-        if is_aborted() and not work.is_completed():
-            return
-    work.wait()
+    def start(self, collective: Collective) -> Any:
+        return collective(self._group)
+
+    def poll(self, work: Any) -> bool:
+        if not work.is_completed():
+            with contextlib.suppress(RuntimeError):  # This timeout does the collective no harm.
+                work.wait(_LOOK_UP_EVERY)
+        if not work.is_completed():
+            return False
+        work.wait()
+        return True
+
+    def abort(self) -> None:
+        with self._lock:
+            self._is_aborted = True
+            if self._group is not None:
+                _cut(self._store.own_values, self._store.peer_values)
+
+    def close(self, unfinished: list[Any]) -> bool:
+        deadline = time.monotonic() + _QUIET_WAIT_S
+        for work in unfinished:
+            with contextlib.suppress(RuntimeError):
+                while not self.poll(work) and time.monotonic() < deadline:
+                    pass
+        is_quiet = all(work.is_completed() for work in unfinished)
+        if self._group is not None:
+            # The thread that drops the last reference waits 10 ms for Gloo's event loop, so it must not be this one.
+            remains, self._group = [unfinished, self._group, self._store], None
+            disposal.discard(remains, once=unfinished)
+        return is_quiet
 
 
 class Transfers:
@@ -74,7 +118,7 @@ class Transfers:
             self._error = error.with_traceback(None)
 
 
-def cut(own: bytes, peers: bytes) -> None:
+def _cut(own: bytes, peers: bytes) -> None:
     """Fail every collective of a group, given what this member and its peers have put in the store."""
     for connection in _connections(own, peers):
         with contextlib.suppress(OSError):
@@ -82,7 +126,7 @@ def cut(own: bytes, peers: bytes) -> None:
             connection.shutdown(socket.SHUT_RD)
 
 
-def keep_alive(own: bytes, peers: bytes, timeout_s: float) -> None:
+def _keep_alive(own: bytes, peers: bytes, timeout_s: float) -> None:
     """Make the kernel fail a connection whose other end has been unreachable for about `timeout_s`."""
     if not hasattr(socket, "TCP_USER_TIMEOUT"):
         return

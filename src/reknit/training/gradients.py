@@ -9,9 +9,12 @@ from torch.utils.hooks import RemovableHandle
 
 from reknit.errors import UsageError
 from reknit.training.buckets import Bucket, make_buckets
-from reknit.training.exact import ExactSum
+from reknit.training.exact import ExactSums
 from reknit.training.group import Group
+from reknit.training.nested import copy_all
 from reknit.training.tracked import Tracked
+
+_MOST_UNCOPIED_BYTES = 25 << 20
 
 
 class Gradients:
@@ -23,18 +26,19 @@ class Gradients:
     no bucket is eager.
     """
 
-    def __init__(self, tracked: Tracked, *, exact: bool) -> None:
+    def __init__(self, tracked: Tracked, *, exact: bool, most_held: int) -> None:
+        """`most_held` is as for `ExactSums`."""
         self.overlaps = not exact
         self.is_spoiled = False
         """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
         self.refusal: str | None = None
         """Why a backward pass outside the inner loop would now be a mistake."""
-        self._tracked, self._exact = tracked, exact
+        self._tracked, self._exact, self._most_held = tracked, exact, most_held
         self._layout: object = None
         self._buckets: list[Bucket] = []
         self._eager = self._launched = 0
         """How many of the buckets, from the first, are eager; and how many of those are being summed."""
-        self._sums: dict[Bucket, ExactSum] = {}
+        self._sums: ExactSums | None = None
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
         """Set from `begin` to `flush`."""
@@ -43,21 +47,24 @@ class Gradients:
         self._delivered: set[int] = set()
         self._held: list[tuple[nn.Parameter, Tensor]] = []
         self._versions: list[tuple[Tensor, int]] = []
+        self._uncopied: dict[nn.Parameter, Tensor] = {}
+        """Gradients that autograd has left outside their buckets, each with its view."""
+        self._uncopied_bytes = 0
 
     def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
         names = self._tracked.anatomy().parameters
         for parameter in names:
             parameter.grad = None
+        self._held, self._versions = [], []
         layout = [(id(each), each.dtype, each.device, each.shape) for each in names if each.requires_grad]
         if layout != self._layout:
             self._layout = layout
             self._lay_out(names)
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.parameters)
-        for exact_sum in self._sums.values():
-            exact_sum.begin(group, positions)
+        if self._sums:
+            self._sums.begin(group, positions)
         self._group, self._launched, self._touched, self.is_spoiled = group, 0, set(), False
-        self._held, self._versions = [], []
         if may_accumulate and self._buckets:
             # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
             # a second one. With one gradient in place from the start, it shows on the first day instead.
@@ -84,10 +91,9 @@ class Gradients:
             raise
         finally:
             self._in_backward = False
-        for bucket, exact_sum in self._sums.items():
-            if any(bucket.filled):
-                bucket.zero_leftovers()
-                exact_sum.absorb(position)
+        self._copy_into_buckets()
+        if self._sums:
+            self._sums.absorb(position)
         if is_last:
             self._launch(self._eager)
         self._versions = [(bucket.flat, bucket.flat._version) for bucket in self._buckets if any(bucket.filled)]
@@ -101,13 +107,13 @@ class Gradients:
 
     def reduce(self, group: Group, touched: int) -> None:
         """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
-        for number, (bucket, bits) in enumerate(self._with_bits(touched)):
-            if number >= self._eager and bits:
-                if self._exact:
-                    self._sums[bucket].reduce(group)
-                else:
-                    bucket.zero_leftovers()
-                    group.all_reduce(bucket.flat)
+        buckets = [bucket for bucket, bits in list(self._with_bits(touched))[self._eager :] if bits]
+        if self._sums:
+            self._sums.reduce(group, buckets)
+            return
+        for bucket in buckets:
+            bucket.zero_leftovers()
+            group.all_reduce(bucket.flat)
 
     def is_sum_finite(self, touched: int) -> bool:
         return all(bucket.flat.isfinite().all() for bucket, bits in self._with_bits(touched) if bits)
@@ -136,14 +142,18 @@ class Gradients:
 
     def _lay_out(self, names: dict[nn.Parameter, str]) -> None:
         self.close()
+        self._sums = None  # Its memory is needed for the next.
         optimizers = self._tracked.of_type(Optimizer).values()
         updated = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
         # The backward pass tends to visit parameters in the reverse of the order in which they were defined.
         trainable = [parameter for parameter in reversed(names) if parameter.requires_grad]
         self._buckets = make_buckets(parameter for parameter in trainable if parameter in updated)
-        self._eager = 0 if self._exact else len(self._buckets)
+        optimized = len(self._buckets)
+        self._eager = 0 if self._exact else optimized
         self._buckets += make_buckets(parameter for parameter in trainable if parameter not in updated)
-        self._sums = {bucket: ExactSum(bucket) for bucket in self._buckets} if self._exact else {}
+        if self._exact:
+            self._sums = ExactSums(self._buckets, self._most_held)
+            self._sums.reserve(self._buckets[:optimized] or self._buckets)
         for place, bucket in enumerate(self._buckets):
             for index, parameter in enumerate(bucket.parameters):
                 hook = partial(self._take_gradient, len(self._hooks), place, index, names[parameter])
@@ -158,12 +168,10 @@ class Gradients:
             raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
         bucket = self._buckets[place]
         view = bucket.views[index]
-        if gradient is not view:
+        if gradient is not view and parameter not in self._uncopied:
             if gradient.is_sparse:
                 raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
-            # From here on autograd adds into the bucket itself.
-            parameter.grad = view.copy_(gradient)
-            self._held.append((parameter, view))
+            self._move_into_bucket(parameter, gradient, view)
         bucket.filled[index] = True
         self._touched.add(number)
         self.is_spoiled |= place < self._launched
@@ -173,8 +181,30 @@ class Gradients:
             while self._launched < self._eager and not self._buckets[self._launched].awaited:
                 self._launch(self._launched + 1)
 
+    def _move_into_bucket(self, parameter: nn.Parameter, gradient: Tensor, view: Tensor) -> None:
+        """After that, autograd adds into the bucket itself. On a GPU many move together, which saves launches."""
+        self._held.append((parameter, view))
+        if view.is_cpu:
+            parameter.grad = view.copy_(gradient)
+            return
+        self._uncopied[parameter] = view
+        self._uncopied_bytes += view.nbytes
+        if self._uncopied_bytes >= _MOST_UNCOPIED_BYTES:
+            self._copy_into_buckets()
+
+    def _copy_into_buckets(self) -> None:
+        kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
+        for parameter, view in self._uncopied.items():
+            if parameter.grad is not None:
+                kinds.setdefault((view.dtype, view.device), []).append((view, parameter.grad.detach()))
+                parameter.grad = view
+        for pairs in kinds.values():
+            copy_all(*zip(*pairs, strict=True))
+        self._uncopied, self._uncopied_bytes = {}, 0
+
     def _launch(self, count: int) -> None:
         while self._group is not None and self._launched < count:
+            self._copy_into_buckets()
             bucket = self._buckets[self._launched]
             bucket.zero_leftovers()
             self._group.all_reduce(bucket.flat.data)  # `.data`, or it would count as a disturbance.

@@ -1,10 +1,9 @@
-"""One turn's members, and the collectives among them. Any thread can abort it, and then every wait in it ends."""
+"""A set of members, and the collectives among them. Any thread can abort it, and then every wait in it ends."""
 
 import contextlib
 import re
 import struct
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,8 +12,11 @@ import torch
 from torch import Tensor
 
 from reknit.core.messages import Order
-from reknit.training import disposal, gloo, nccl
+from reknit.training import disposal
+from reknit.training.backend import Backend, Collective
+from reknit.training.gloo import Gloo, Transfers
 from reknit.training.link import Link
+from reknit.training.nccl import Nccl
 from reknit.training.solo import SoloLink
 from reknit.training.store import TurnStore
 
@@ -22,9 +24,7 @@ T = TypeVar("T")
 
 _HEADER = struct.Struct("<I16s")
 """Of each member's part in an exchange: its length, and what the member takes the exchange to be for."""
-_CONNECT_TIMEOUT_S = 2.0
-"""Counted from when every member has been heard from, so it is long only for a peer that has just died."""
-_QUIET_WAIT_S = 0.005
+_HOST = torch.device("cpu")
 
 
 class GroupBroken(Exception):
@@ -32,129 +32,97 @@ class GroupBroken(Exception):
 
 
 class Group:
+    """Gloo carries every tensor, except that NCCL carries those on the worker's GPU after `connect_device`."""
+
     def __init__(self, link: Link | SoloLink, order: Order, device: torch.device) -> None:
         self.turn, self.members = order.turn, order.group
         self.rank, self.size = order.group.index(link.worker), len(order.group)
+        self.device = device
         self.aborted = False
+        self.failure: str | None = None
+        """The first error, if it came before the abort."""
         self.is_quiet = True
-        self._link, self._device = link, device
-        self._connect_timeout_s = (_CONNECT_TIMEOUT_S + self.size / 10) * 2**order.breaks
-        backend = link.welcome.backend
-        has_nccl = device.type == "cuda" and torch.distributed.is_nccl_available()
-        self._uses_nccl = has_nccl and (backend == "nccl" or (backend == "auto" and self.size > 1))
+        self.on_device_collectives: Callable[[int], None] = lambda count: None
+        """Hears how many collectives on a GPU have been begun and not yet waited for."""
+        self._welcome, self._breaks = link.welcome, order.breaks
         self._store = TurnStore(link, order.turn)
-        self._gloo: Any = None
-        self._nccl: Any = None
-        self._nccl_abort: threading.Thread | None = None
-        self._works: list[tuple[Any, bool]] = []
-        """Collectives under way, and whether each is NCCL's."""
+        self._backends: dict[torch.device, Backend] = {}
+        self._works: list[tuple[Backend, Any]] = []
+        """Collectives under way."""
         self._transfers: list[Any] = []
         """Sends and receives that nothing waits for yet."""
-        self._failure: str | None = None
+        self._device_collectives = 0
         self._part_size = 256
-        self._lock = threading.Lock()
-        self._settled = threading.Event()
-        """Connected, failed to, or aborted."""
+        self._changed = threading.Condition()
+        """Guards `aborted`, and is notified on an abort and when a backend has connected or failed to."""
 
     def connect(self) -> None:
-        if self.size > 1 or self._uses_nccl:
-            # In a thread, to be left behind if a peer dies at the wrong moment.
-            disposal.in_background(self._connect)
-            self._settled.wait()
+        if self.size > 1:
+            self._add(_HOST, Gloo(self._store, self.rank, self.size, self._welcome, self._breaks))
         self.check()
 
-    def _connect(self) -> None:
-        welcome, store = self._link.welcome, self._store
-        try:
-            # The coordinator's deadline comes first. Gloo's frees what is stranded, and under a long `slow_section`
-            # it costs a regroup.
-            timeouts_s = self._connect_timeout_s, 2 * welcome.step_timeout_s + 1
-            backend = gloo.connect(store, self.rank, self.size, welcome.address, *timeouts_s)
-            if welcome.address not in ("127.0.0.1", "::1"):
-                gloo.keep_alive(store.own_values, store.peer_values, welcome.heartbeat_timeout_s)
-            with self._lock:
-                if self.aborted:
-                    return
-                self._gloo = backend
-            if self._uses_nccl:
-                self._connect_nccl()
-        except Exception as error:
-            self._failure = _in_brief(error)
-        finally:
-            self._settled.set()
-
-    def _connect_nccl(self) -> None:
-        backend = nccl.create(self._store, self.rank, self.size)
-        try:
-            nccl.connect(backend, self._device, lambda: self.aborted)
-            with self._lock:
-                self.check()
-                self._nccl = backend
-        except Exception:
-            backend.abort()
-            raise
+    def connect_device(self, *, uses_all_to_all: bool) -> None:
+        """Add NCCL if every member can use it and wants to. Members that differ find that out later, over Gloo."""
+        choice = self._welcome.backend
+        has_nccl = self.device.type == "cuda" and torch.distributed.is_nccl_available()
+        wants_nccl = has_nccl and (choice == "nccl" or (choice == "auto" and self.size > 1))
+        wishes, uses = zip(*self.exchange("backend", (wants_nccl, uses_all_to_all), tuple[bool, bool]), strict=True)
+        if all(wishes):
+            self._add(self.device, Nccl(self._store, self.rank, self.size, self.device, uses_all_to_all=any(uses)))
 
     def abort(self) -> None:
-        with self._lock:
-            if self.aborted:
-                return
-            self.aborted = True
-            if self._gloo is not None:
-                gloo.cut(self._store.own_values, self._store.peer_values)
-            if self._nccl is not None:
-                self._nccl_abort = nccl.abort(self._nccl, self._device)
-        self._settled.set()
+        with self._changed:
+            if not self.aborted:
+                self.aborted = True
+                for backend in self._backends.values():
+                    backend.abort()
+                self._changed.notify_all()
 
     def close(self) -> None:
-        """Abort, and give up the back ends. Unless `is_quiet`, a collective may still touch its tensors."""
+        """Abort, and give up the backends. Unless `is_quiet`, a collective may still touch its tensors."""
         self.abort()
-        if self._nccl_abort:
-            self._nccl_abort.join()
-        works = [work for work, on_nccl in self._works if not on_nccl]
-        deadline = time.monotonic() + _QUIET_WAIT_S
-        for work in works:
-            with contextlib.suppress(RuntimeError):
-                gloo.wait(work, lambda: time.monotonic() > deadline)
-        self.is_quiet = all(work.is_completed() for work in works)
-        # The thread that drops the last reference waits 10 ms for Gloo's event loop, so it must not be this one.
-        remains = [self._transfers, self._works, self._gloo, self._nccl, self._store]
-        was_connected = self._gloo is not None
-        self._transfers, self._works, self._gloo, self._nccl = [], [], None, None
-        if was_connected:
-            disposal.discard(remains, once=works)
+        self._bundle_transfers()
+        for backend in self._backends.values():
+            self.is_quiet &= backend.close([work for owner, work in self._works if owner is backend])
+        self._backends, self._works = {}, []
+        self._count_device_collectives(0)
 
     def check(self) -> None:
-        if self._failure or self.aborted:
-            raise GroupBroken(self._failure or "aborted")
+        if self.failure or self.aborted:
+            raise GroupBroken(self.failure or "aborted")
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Begin to sum `tensor` in place. Like the three methods that follow, this never raises: `wait` does."""
-        self._start(tensor, lambda backend: backend.allreduce([_real(tensor)]))
+        self._start(tensor, lambda group: group.allreduce([_real(tensor)]))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._start(tensor, lambda backend: backend.broadcast(_bytes(tensor), root))
+        self._start(tensor, lambda group: group.broadcast(_bytes(tensor), root))
 
     def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> None:
-        self._start(tensor, lambda backend: backend.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
+        self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
 
     def hand_over(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
-        """Begin to copy a CPU tensor from rank `source` to `receivers`. Only those members call this."""
-        if len(receivers) == self.size - 1:
+        """Begin to copy a tensor from rank `source` to `receivers`.
+
+        For a tensor on the CPU, only those members call this. For one on a GPU all do, since NCCL would have to
+        connect each pair first.
+        """
+        if tensor.is_cuda or len(receivers) == self.size - 1:
             self.broadcast(tensor, source)
             return
+        gloo, data = self._backends[_HOST], [_bytes(tensor)]
         with self._noting_failure():
             if self.rank == source:
-                self._transfers += [self._gloo.send([_bytes(tensor)], receiver, 0) for receiver in receivers]
+                self._transfers += gloo.start(lambda group: [group.send(data, rank, 0) for rank in receivers])
             else:
-                self._transfers.append(self._gloo.recv([_bytes(tensor)], source, 0))
+                self._transfers.append(gloo.start(lambda group: group.recv(data, source, 0)))
 
     def wait(self) -> None:
         """Return once all that was begun has finished, on the device too, with no abort asked meanwhile."""
-        if self._transfers:
-            self._works.append((gloo.Transfers(self._transfers), False))
-            self._transfers = []
+        self._bundle_transfers()
         self._finish(0)
         self.check()
+        self._count_device_collectives(0)
 
     def exchange(self, topic: str, value: T, kind: type[T]) -> list[T]:
         """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile."""
@@ -190,33 +158,64 @@ class Group:
         self._finish(earlier)
         return [memoryview(received)[start : start + len(part)] for start in range(0, len(received), len(part))]
 
-    def _start(self, tensor: Tensor, operation: Callable[[Any], Any]) -> None:
-        on_nccl = tensor.device == self._device and self._nccl is not None and tensor.is_cuda
-        backend = self._nccl if on_nccl else self._gloo
-        if self.aborted:
-            self._failure = self._failure or "aborted"
-        elif backend is not None and not self._failure:
+    def _add(self, device: torch.device, backend: Backend) -> None:
+        """Connect a backend in a thread, which is left behind if a peer dies at the wrong moment."""
+        ended: list[Backend] = []
+
+        def connect() -> None:
+            self._connect(backend)
+            with self._changed:
+                ended.append(backend)
+                self._changed.notify_all()
+
+        with self._changed:
+            self.check()
+            self._backends[device] = backend
+            disposal.in_background(connect, backend.connect_timeout_s)
+            self._changed.wait_for(lambda: ended or self.aborted)
+        self.check()
+
+    def _connect(self, backend: Backend) -> None:
+        with self._noting_failure(Exception):
+            backend.connect()
+
+    def _start(self, tensor: Tensor, collective: Collective) -> None:
+        backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
+        if backend is not None and not (self.failure or self.aborted):
             with self._noting_failure():
-                self._works.append((operation(backend), on_nccl))
+                self._works.append((backend, backend.start(collective)))
+            if tensor.is_cuda:
+                self._count_device_collectives(self._device_collectives + 1)
 
     def _finish(self, first: int) -> None:
-        """Wait for the collectives from the `first` on."""
-        while len(self._works) > first and not self._failure:
-            work, on_nccl = self._works[first]
+        """Wait for the collectives from the `first` on. One that has ended counts, even if an abort has come since."""
+        if len(self._works) == first:
+            self.check()  # They could not even be started.
+        while len(self._works) > first:
+            backend, work = self._works[first]
             with self._noting_failure():
-                (nccl if on_nccl else gloo).wait(work, lambda: self.aborted)
-                if not work.is_completed():
-                    raise GroupBroken("aborted")
-                del self._works[first]
-        if self._failure:
-            raise GroupBroken(self._failure)
+                if not self.failure and backend.poll(work):
+                    del self._works[first]
+                    continue
+            self.check()
+
+    def _bundle_transfers(self) -> None:
+        if self._transfers:
+            self._works.append((self._backends[_HOST], Transfers(self._transfers)))
+            self._transfers = []
+
+    def _count_device_collectives(self, count: int) -> None:
+        if count != self._device_collectives:
+            self._device_collectives = count
+            self.on_device_collectives(count)
 
     @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
+    def _noting_failure(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
-            self._failure = self._failure or _in_brief(error)
+        except kind as error:
+            if not (self.failure or self.aborted):
+                self.failure = _in_brief(error)
 
 
 def _real(tensor: Tensor) -> Tensor:

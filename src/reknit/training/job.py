@@ -17,7 +17,7 @@ from reknit.coordinates import coordinates
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.locks import FolderLock, lock_folder
-from reknit.training import tuning
+from reknit.training import determinism, health, tuning
 from reknit.training.context import Context
 from reknit.training.evaluation import Evaluation
 from reknit.training.keeper import Keeper
@@ -63,9 +63,9 @@ def init(
     elif _links:
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
     else:
-        _links.append(link := Link(given))
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
+        _links.append(link := Link(given, device))
         standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
         if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
@@ -78,7 +78,13 @@ def init(
     if folder is None and given is not None:
         folder = Path(link.welcome.run_dir) / "checkpoints"
     lock = lock_folder(folder, nonce) if folder else None
-    _set_up_torch(int(seed), exact, device)
+    _seed(int(seed))
+    if exact:
+        determinism.turn_on(device)
+    if device.type == "cuda":
+        if given is not None:
+            health.check(device)
+        torch.cuda.set_device(device)
     keeper = Keeper(link, Tracked(), Saver(folder, checkpoint_every, keep_checkpoints, link.note), device, exact)
     return Job(Context(int(seed), bool(exact), device, link, keeper, Rounds(link, keeper, device, *standing)), lock)
 
@@ -199,16 +205,7 @@ def _refuse_other_launchers() -> None:
         )
 
 
-def _set_up_torch(seed: int, exact: bool, device: torch.device) -> None:
+def _seed(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if exact and "OMP_NUM_THREADS" not in os.environ:
-        # The number of threads changes the bits, and one is what each of several workers gets.
-        torch.set_num_threads(1)
-    if exact and device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(True)

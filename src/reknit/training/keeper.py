@@ -1,6 +1,5 @@
 """The job's state as a whole: sending it to joiners, saving it, and taking it back."""
 
-import struct
 from enum import IntEnum
 from typing import Any
 
@@ -9,21 +8,17 @@ import torch
 
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, UsageError
-from reknit.training import checkpoints, tuning
+from reknit.training import checkpoints, transfer, tuning
 from reknit.training.checkpoints import Found, Stamp
 from reknit.training.group import Group
 from reknit.training.link import Link, MismatchNote
-from reknit.training.nested import memory_of
 from reknit.training.outline import outline, read_outline
 from reknit.training.progress import Progress
 from reknit.training.replicas import Auditor
 from reknit.training.saver import Saver
 from reknit.training.solo import SoloLink
-from reknit.training.staging import Stage
 from reknit.training.tracked import Tracked
 
-_IN_FLIGHT_BYTES = 64 << 20
-"""How much state is sent before waiting, which bounds the host copies that a GPU's tensors need."""
 _COPIES_AT_A_JOIN = 8
 """Of the weights: what arrives, with an optimizer's moments, and then a step's gradients and temporaries."""
 
@@ -44,13 +39,14 @@ class Keeper:
         self.tracked, self.saver, self.auditor = tracked, saver, Auditor(tracked)
         self.progress = Progress()
         self.due = Due.NOTHING
-        self._link, self._device, self._exact = link, device, exact
+        self.exact = exact
+        self._link, self._device = link, device
         self._fixed: dict[str, str] = {}
         self._settings: dict[str, str] = {}
         self._found: Found | None = None
         self._on_disk: object = None
         """Identifies the state that the newest checkpoint holds."""
-        self._mid_step: dict[str, Any] | None = None
+        self._mid_step: transfer.Backup | None = None
 
     def seal(self, fixed: dict[str, object], settings: dict[str, object]) -> None:
         """Note how the script began. `fixed` must hold in every resume; `settings` only among one run's members."""
@@ -68,7 +64,7 @@ class Keeper:
     def catch_up(self) -> None:
         """At the inner loop, undo whatever the code above it has now done to the state for a second time."""
         if self._mid_step is not None:
-            self.tracked.restore(self._mid_step, self._device)
+            self.tracked.restore(self._mid_step.take(self.tracked, self._device), self._device)
             self._mid_step = None
 
     def seek(self) -> tuple[int | None, str | None]:
@@ -89,7 +85,7 @@ class Keeper:
                 f"cannot resume from {self._found.path}: {difference}. "
                 "Use the same as before, or another folder to start a new job"
             )
-        self._adopt(content, same_threads=self._exact)
+        self._adopt(content, same_threads=self.exact)
         self.progress.version_base = self._found.stamp.version
         self._on_disk = self._identify(content["round"], content["mid_step"])
         return int(content["round"])
@@ -108,29 +104,19 @@ class Keeper:
         return self.saver.problem
 
     def send(self, group: Group, receivers: list[int], round_: int, *, mid_step: bool) -> None:
-        """Send the state tensor by tensor, straight from where it lives."""
         content = self._capture(round_, mid_step) | {"settings": self._settings, "due": int(self.due)}
-        data, tensors = outline(content)
-        for header in (struct.pack("<q", len(data)), data):
-            group.hand_over(torch.frombuffer(bytearray(header), dtype=torch.uint8), group.rank, receivers)
-        self._move(group, tensors, group.rank, receivers)
+        transfer.send(group, content, receivers)
 
     def receive(self, group: Group, source: int, receivers: list[int]) -> int:
-        """Take what `send` sends, and return its count of rounds. Nothing is loaded until all has arrived."""
-
-        def receive_bytes(size: int) -> bytes:
-            data = bytearray(size)
-            group.hand_over(torch.frombuffer(data, dtype=torch.uint8), source, receivers)
-            group.wait()
-            return bytes(data)
-
-        content, tensors = read_outline(receive_bytes(*struct.unpack("<q", receive_bytes(8))))
-        own, theirs = self._fixed | self._settings, content["fixed"] | content["settings"]
+        """Take what `send` sends, and return its count of rounds."""
+        incoming = transfer.Incoming(group, source, receivers)
+        own, theirs = self._fixed | self._settings, incoming.content["fixed"] | incoming.content["settings"]
         if difference := _first_difference(own, theirs, f"on worker {group.members[source]}"):
             error = UsageError(difference)
             error.add_note(MismatchNote("Every worker must run the same script with the same settings."))
             raise error
-        self._move(group, tensors, source, receivers)
+        # If the source dies, a job that has yet to train may start from this worker's own state.
+        content = incoming.receive(self.tracked, replaces_all=incoming.content["round"] > 0)
         # On a CPU the number of threads changes the bits of an update, and replicas must not drift.
         self._adopt(content, same_threads=self._device.type == "cpu")
         self.due = Due(content["due"])
@@ -144,19 +130,9 @@ class Keeper:
     def _rehearse_joining(self) -> None:
         """Code and memory are several times slower at their first use, for which the members would have to wait."""
         _, tensors = read_outline(outline(self._capture(0, False))[0])
-        self.auditor.checksum_weights()
+        self.auditor.checksums()
         if self._device.type == "cpu":
             tuning.touch_memory(_COPIES_AT_A_JOIN * sum(tensor.nbytes for tensor in tensors))
-
-    def _move(self, group: Group, tensors: list[torch.Tensor], source: int, receivers: list[int]) -> None:
-        in_flight = 0
-        for tensor in filter(torch.Tensor.numel, tensors):
-            group.hand_over(memory_of(tensor).cpu(), source, receivers)
-            in_flight += tensor.nbytes
-            if in_flight >= _IN_FLIGHT_BYTES:
-                group.wait()
-                in_flight = 0
-        group.wait()
 
     def _capture(self, round_: int, mid_step: bool) -> dict[str, Any]:
         return self.tracked.capture() | {
@@ -168,8 +144,8 @@ class Keeper:
         }
 
     def _adopt(self, content: dict[str, Any], *, same_threads: bool) -> None:
-        self._mid_step = content if content["mid_step"] else None
-        self.tracked.restore(Stage().copy(content) if content["mid_step"] else content, self._device)
+        self._mid_step = transfer.Backup(content, self.saver.folder) if content["mid_step"] else None
+        self.tracked.restore(content, self._device)
         self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import TracebackType
 
 import msgspec
+import torch
 
 from reknit.coordinates import Coordinates
 from reknit.core.events import Event, Kind, StepRow
@@ -35,6 +36,7 @@ from reknit.core.messages import (
 )
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
 from reknit.gauge import STACK_SIGNAL, Gauge
+from reknit.training import health
 
 _GREETING_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
@@ -45,14 +47,16 @@ _PACKAGE = str(Path(__file__).parents[1])
 class Link:
     """Hears orders and beats the heart in a thread of its own, whatever the script is doing."""
 
-    def __init__(self, coordinates: Coordinates) -> None:
-        self.worker = coordinates.worker
+    def __init__(self, coordinates: Coordinates, device: torch.device) -> None:
+        self.worker, self._device = coordinates.worker, device
         self.order = Order(turn=0, action=Action.REPORT)
         self.entries = Entries(0, {})
         self.changed = threading.Condition()
         """Notified when `order` or `entries` is replaced."""
         self.on_new_turn: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
+        self.out_of_memory_hint: str | None = None
+        """What to add if the script ends in torch's `OutOfMemoryError`."""
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
@@ -148,8 +152,10 @@ class Link:
         if os.getpid() != self._pid or isinstance(error, KeyboardInterrupt):
             self._print_exception(kind, error, trace)
             return
+        if isinstance(error, torch.OutOfMemoryError) and self.out_of_memory_hint:
+            error.add_note(self.out_of_memory_hint)
         text = "".join(traceback.format_exception(kind, error, trace))
-        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), _blame(error)))
+        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), _blame(error, self._device)))
 
     def _say_goodbye(self) -> None:
         if os.getpid() == self._pid:
@@ -160,7 +166,11 @@ class MismatchNote(str):
     """Added to an error's notes to say that the fault lies in how this worker differs from the group."""
 
 
-def _blame(error: BaseException) -> Blame:
+def _blame(error: BaseException, device: torch.device) -> Blame:
+    if isinstance(error, health.UnfitDeviceError):
+        return Blame.UNFIT_DEVICE
+    if health.has_failed(device):  # Libraries report that in many ways, so the error's type would not tell.
+        return Blame.DEVICE
     if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
         return Blame.NODE
     if isinstance(error, ReplicaError):

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,11 @@ def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:
         return changed[key][1]
 
     return map_tensors(change_once, value)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """On a GPU this takes one launch for dozens of tensors, if all have one dtype and each pair the same strides."""
+    torch._foreach_copy_(list(targets), list(sources))
 
 
 def identity(tensor: Tensor) -> object:

@@ -47,6 +47,7 @@ class _Dense(_Tagged):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_cuda: bool
 
 
 class _Saved(_Tagged):
@@ -65,9 +66,12 @@ def outline(value: Any) -> tuple[bytes, list[Tensor]]:
     return data, [tensor.detach() for _, tensor in tensors.values()]
 
 
-def read_outline(data: bytes) -> tuple[Any, list[Tensor]]:
-    """Rebuild what `outline` was given, in host memory. The listed tensors are yet to be filled."""
-    tensors: list[Tensor] = []
+def read_outline(data: bytes, tensors: list[Tensor] | None = None) -> tuple[Any, list[Tensor]]:
+    """Rebuild what `outline` was given, around `tensors` or around blank ones, which it lists.
+
+    A blank for a GPU's tensor is on the meta device, so that the caller can choose its memory.
+    """
+    tensors = tensors or []
     return _read(tensors, _DECODER.decode(data)), tensors
 
 
@@ -76,7 +80,7 @@ def _write(tensors: dict[object, tuple[int, Tensor]], value: Any) -> _Node:
         return value  # type: ignore[no-any-return]
     if _is_dense(value):
         number, _ = tensors.setdefault(identity(value), (len(tensors), value))
-        return _Dense(number, str(value.dtype), tuple(value.shape), strides_when_dense(value))
+        return _Dense(number, str(value.dtype), tuple(value.shape), strides_when_dense(value), value.is_cuda)
     kind, write = type(value), partial(_write, tensors)
     if kind is tuple:
         return _Tuple(tuple(map(write, value)))
@@ -95,9 +99,10 @@ def _read(tensors: list[Tensor], node: _Node) -> Any:
         return node
     read = partial(_read, tensors)
     match node:
-        case _Dense(number, dtype, shape, strides):
+        case _Dense(number, dtype, shape, strides, is_cuda):
             if number == len(tensors):
-                tensors.append(torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu"))
+                device = "meta" if is_cuda else "cpu"
+                tensors.append(torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=device))
             return tensors[number]
         case _Tuple(items):
             return tuple(map(read, items))

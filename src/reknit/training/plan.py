@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reknit.core.scaling import Scaling, require_count
+from reknit.core.tree import most_held, most_held_in_any_world
 from reknit.errors import UsageError
 
 
@@ -55,6 +56,12 @@ class Plan:
 
     def batch_size(self, world_size: int) -> int:
         return self.global_batch_size or world_size * (self.micro_batches_per_worker or 1) * self.micro_batch_size
+
+    def most_held(self, min_workers: int) -> int:
+        """The most partial sums that a member holds in exact mode, in any world that may train."""
+        if self.global_batch_size is None:
+            return most_held(self.micro_batches_per_worker or 1)
+        return most_held_in_any_world(-(-self.global_batch_size // self.micro_batch_size), min_workers)
 
     def is_complete(self, steps: int, epochs: int) -> bool:
         return any(

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from reknit.core.events import Event, Kind
 from reknit.core.member import Member, Move
-from reknit.core.messages import Order, Place, Position
+from reknit.core.messages import Action, Order, Place, Position
+from reknit.training import health, transfer
 from reknit.training.group import Group, GroupBroken
 from reknit.training.keeper import Due, Keeper
 from reknit.training.link import Link
@@ -94,10 +95,14 @@ class Rounds:
         return True
 
     def drop(self, error: GroupBroken) -> None:
-        is_ours = self._group is not None and self._link.order.turn == self._group.turn
-        self._member.lose_group(str(error) if is_ours else None)
+        """Give up a group that has broken. If this worker's GPU was the cause, raise its error."""
+        reason = None
+        if (group := self._group) is not None:
+            reason = str(error) if self._link.order.turn == group.turn else group.failure
+        self._member.lose_group(reason)
         self._recovery.start()
         self.close_group()
+        health.raise_pending_error(self._device)
 
     def finish(self) -> None:
         """Return once the final checkpoint is published and the coordinator lets the script go on."""
@@ -120,7 +125,8 @@ class Rounds:
         answer: dict[str, Any] = {}
         while True:
             move, order = self._report_and_wait(self._whereabouts(place), answer)
-            self.close_group()
+            if not order.keeps_group:
+                self.close_group()
             answer = {}
             if move is Move.DISMISS:
                 raise self._link.dismissal(order, self.signals.received)
@@ -165,11 +171,9 @@ class Rounds:
         if order.source == member.worker and not member.holds_state:
             member.loaded(keeper.resume() if order.restore else 0)
             self._report(None)
-        self._group = group = Group(self._link, order, self._device)
-        self._abort_outdated()
         try:
             self.show(waiting=True)
-            group.connect()
+            group = self._connect(order)
             self._recovery.lap("form")
             if order.joiners and order.source is not None:
                 self._transfer(group, order.source, order.joiners, place)
@@ -189,6 +193,18 @@ class Rounds:
             self._report(None)
         return True
 
+    def _connect(self, order: Order) -> Group:
+        if order.keeps_group and self._group is not None:
+            self._group.turn = order.turn
+            return self._group
+        self._group = group = Group(self._link, order, self._device)
+        group.on_device_collectives = lambda count: self.show(collectives=count)
+        self._abort_outdated()
+        group.connect()
+        if order.action is Action.TRAIN:
+            group.connect_device(uses_all_to_all=self._keeper.exact)
+        return group
+
     def _transfer(self, group: Group, source: int, joiners: tuple[int, ...], place: Place) -> None:
         member, receivers = self._member, [group.members.index(joiner) for joiner in joiners]
         if member.worker == source:
@@ -196,6 +212,8 @@ class Rounds:
             self._keeper.send(group, receivers, member.round, mid_step=self._whereabouts(place) is Place.STEP)
         elif member.worker in joiners:
             member.loaded(self._keeper.receive(group, group.members.index(source), receivers))
+        else:
+            transfer.stand_by(group, group.members.index(source), receivers)
 
     def _audit(self, group: Group) -> None:
         self.show(waiting=True)
@@ -210,8 +228,8 @@ class Rounds:
 
     def _abort_outdated(self) -> None:
         """Called from the link's thread as well, which is what frees a member that waits for a dead peer."""
-        group = self._group
-        if group is not None and group.turn != self._link.order.turn:
+        group, order = self._group, self._link.order
+        if group is not None and group.turn != order.turn and not order.keeps_group:
             self._recovery.start()
             group.abort()
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from reknit.errors import UsageError
 from reknit.training.anatomy import Anatomy, plain
-from reknit.training.nested import map_tensors
+from reknit.training.nested import identity, is_plain, map_tensors
 from reknit.training.numpy_scalars import to_numpy, to_python
 from reknit.training.outline import find_unloadable
 
@@ -89,20 +89,44 @@ class Tracked:
                     "numbers, strings and None, in lists, tuples and dicts"
                 )
 
+    def make_room(self, captured: dict[str, Any], *, replaces_all: bool) -> dict[Tensor, Tensor]:
+        """For state that is yet to arrive: the tensor of a module's own that each blank in it can be written into.
+
+        With `replaces_all`, nothing can need the present state again, and optimizers and dicts free theirs at once.
+        """
+        self._arrange(captured)  # First, since a module's `train` may change its weights.
+        places: dict[Tensor, Tensor] = {}
+        taken: set[object] = set()
+        for name, module in self.of_type(nn.Module).items():
+            for key, own in _state_of(module)[0].items():
+                blank = captured["state"][name].get(key)
+                if _can_take(own, blank) and blank not in places and identity(own) not in taken:
+                    places[blank] = own
+                    taken.add(identity(own))
+        if replaces_all:
+            for entries in (*(each.state for each in self.of_type(Optimizer).values()), *self.of_type(dict).values()):
+                entries.clear()
+        return places
+
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
+        self._arrange(captured)
+        for name, item in self.objects.items():
+            state = to_numpy(captured["state"][name], captured["numpy_types"][name])
+            _load(item, _placed(state, captured["on_device"].get(name, []), device))
+        frozen = set(captured["frozen"])
+        for parameter, name in self.anatomy().parameters.items():
+            parameter.requires_grad_(name not in frozen)
+
+    def _arrange(self, captured: dict[str, Any]) -> None:
+        """Take over the parameter groups, and which modules are in training mode."""
         parameters = {name: parameter for parameter, name in self.anatomy().parameters.items()}
         for name, optimizer in self.of_type(Optimizer).items():
             groups = captured["parameter_groups"][name]
             del optimizer.param_groups[len(groups) :]
             for added in groups[len(optimizer.param_groups) :]:  # By `add_param_group`, during training.
                 optimizer.add_param_group({"params": [parameters[key] for key in added]})
-        frozen, evaluating = set(captured["frozen"]), set(captured["evaluating"])
+        evaluating = set(captured["evaluating"])
         set_modes([(module, name not in evaluating) for name, module in self.anatomy().modules])
-        for name, item in self.objects.items():
-            state = to_numpy(captured["state"][name], captured["numpy_types"][name])
-            _load(item, _placed(state, captured["on_device"].get(name, []), device))
-        for name, parameter in parameters.items():
-            parameter.requires_grad_(name not in frozen)
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
@@ -144,8 +168,14 @@ def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
     return result  # type: ignore[no-any-return]
 
 
+def _can_take(own: Any, blank: Any) -> bool:
+    if not (type(own) is Tensor and type(blank) is Tensor and own.is_cuda and blank.is_meta and is_plain(own)):
+        return False
+    return (own.dtype, own.shape, own.stride()) == (blank.dtype, blank.shape, blank.stride())
+
+
 def _placed(state: Any, on_device: list[bool], device: torch.device) -> Any:
-    """State arrives in host memory. Modules and optimizers put it where it belongs; other objects only take it."""
+    """A checkpoint is read into host memory. Modules and optimizers move it; other objects only take it."""
     flags = iter(on_device)
     return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state) if any(on_device) else state
 
@@ -158,10 +188,21 @@ def _load(item: Any, state: Any) -> None:
         item.clear()
         for key, value in state.items():
             item[key] = value
+    elif isinstance(item, Optimizer):
+        groups = list(item.param_groups)
+        item.load_state_dict(state)
+        _undo_casts(item, state)
+        _keep_devices(item, groups)
     else:
         item.load_state_dict(state)
-        if isinstance(item, Optimizer):
-            _undo_casts(item, state)
+
+
+def _keep_devices(optimizer: Optimizer, earlier_groups: list[dict[str, Any]]) -> None:
+    """`load_state_dict` leaves a learning rate that is a tensor where it finds it, which may be the host."""
+    for group, earlier in zip(optimizer.param_groups, earlier_groups, strict=False):
+        for key, value in group.items():
+            if isinstance(value, Tensor) and isinstance(earlier.get(key), Tensor):
+                group[key] = value.to(earlier[key].device)
 
 
 def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:

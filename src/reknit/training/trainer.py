@@ -15,6 +15,7 @@ from reknit.core.events import Event, Kind, StepRow
 from reknit.core.messages import Place
 from reknit.core.order import Purpose, derive_seed
 from reknit.errors import UsageError
+from reknit.training import determinism
 from reknit.training.buffers import Buffers
 from reknit.training.context import Context
 from reknit.training.given_order import require_same_orders
@@ -23,6 +24,7 @@ from reknit.training.group import Group, GroupBroken
 from reknit.training.habits import Habits
 from reknit.training.indexed import IndexedFeed
 from reknit.training.keeper import Due
+from reknit.training.link import Link
 from reknit.training.loading import Share, to_device
 from reknit.training.optimizers import OptimizerWatch
 from reknit.training.plan import Plan
@@ -73,7 +75,7 @@ class Trainer:
         """From the start of an inner loop until it has run to its end."""
         self._context, self._keeper, self._plan, self._feed = context, context.keeper, plan, feed
         tracked = context.keeper.tracked
-        self._gradients = Gradients(tracked, exact=context.exact)
+        self._gradients = Gradients(tracked, exact=context.exact, most_held=_plan_reserve(context, plan))
         self._optimizers = OptimizerWatch(tracked)
         self._scalers = [scaler for scaler in tracked.of_type(GradScaler).values() if scaler.is_enabled()]
         for scaler in self._scalers:
@@ -85,6 +87,7 @@ class Trainer:
         self._has_backward = self._is_last = self._has_gradient = self._has_had_gradient = False
         self._expected_weight = 1.0
         self._last_commit = 0.0
+        self._settings = determinism.Watch(context.device, self.warn) if context.exact else None
 
     def open_step(self) -> None:
         self._optimizers.refuse(_TOO_EARLY)
@@ -106,6 +109,8 @@ class Trainer:
         """Yield shares until one is committed. Return the totals, the world size and whether it ends an epoch."""
         self.is_inside = True
         self._keeper.catch_up()
+        if self._settings:
+            self._settings.review()
         buffers, before = Buffers(self._keeper.tracked), self._untouchable_state()
         while True:
             buffers.rewind()  # Before `begin`, which may send the state to a joiner or save it.
@@ -279,6 +284,19 @@ class Trainer:
                 f"the tracked {changed} changed inside the inner loop, which members run different numbers of times. "
                 "Change it after the inner loop; step.record(...) collects numbers from micro-batches"
             )
+
+
+def _plan_reserve(context: Context, plan: Plan) -> int:
+    """How many copies of the gradient exact mode sets aside on a GPU. Running out of memory will mention them."""
+    link = context.link
+    if not (context.exact and context.device.type == "cuda" and isinstance(link, Link)):
+        return 0
+    if copies := plan.most_held(link.welcome.min_workers):
+        link.out_of_memory_hint = (
+            f"exact=True sets aside {copies} x the gradient's memory from the start, so that the job still fits "
+            f"with --min-workers {link.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"
+        )
+    return copies
 
 
 def _union(bit_sets: Iterable[bytes]) -> int:

@@ -1,0 +1,29 @@
+"""What a group asks of the library that carries its collectives. `gloo` and `nccl` each have an implementation."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+Collective = Callable[[Any], Any]
+"""Takes torch's process group, begins one operation on it, and returns torch's `Work`."""
+
+
+class Backend(Protocol):
+    """Serves one group. Every failure is a `RuntimeError`, as in torch."""
+
+    connect_timeout_s: float
+    """How long `connect` can go on after a peer has died."""
+
+    def connect(self) -> None:
+        """Meet the peers. An abort does not end this call, so make it in a thread that can be left behind."""
+
+    def start(self, collective: Collective) -> Any:
+        """Begin a collective without waiting for the peers, and return a handle for `poll`."""
+
+    def poll(self, work: Any) -> bool:
+        """Wait for a moment at most, and return whether the result is in place."""
+
+    def abort(self) -> None:
+        """Begin to end every collective. Any thread may call this, at any time, and it does not block."""
+
+    def close(self, unfinished: list[Any]) -> bool:
+        """After `abort`, give up all resources. Return False if a collective may still write to its tensors."""
