@@ -1,6 +1,7 @@
 import signal
 from contextlib import closing
 
+import devices
 import pytest
 from hypothesis import settings
 from supervisor.launching import Launcher
@@ -17,6 +18,12 @@ def pytest_configure():
 
 
 @pytest.fixture
-def launch(tmp_path):
-    with closing(Launcher(tmp_path)) as launcher:
+def device(request):
+    """The CPU, unless the test is marked with one of `devices.on_...`."""
+    return devices.find(getattr(request, "param", "cpu"))
+
+
+@pytest.fixture
+def launch(tmp_path, device):
+    with closing(Launcher(tmp_path, device)) as launcher:
         yield launcher

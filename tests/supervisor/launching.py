@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from devices import Device
 
 SCRIPTS = Path(__file__).parent / "scripts"
 REKNIT_RUN = [sys.executable, "-m", "reknit", "run"]
@@ -106,21 +107,22 @@ class Job:
 
 
 class Launcher:
-    def __init__(self, folder):
-        self.folder, self.jobs = folder, []
+    def __init__(self, folder, device=None):
+        self.folder, self.device, self.jobs = folder, device or Device(), []
 
     def script(self, source, name="script.py"):
         (self.folder / name).write_text(_PRELUDE + textwrap.dedent(source))
         return name
 
     def start(self, *command, env=None, **popen):
-        self.jobs.append(Job(command, self.folder, env or {}, **popen))
+        env = {"FAKE_NCCL_FOLDER": str(self.folder)} | self.device.environment | (env or {})
+        self.jobs.append(Job(command, self.folder, env, **popen))
         return self.jobs[-1]
 
     def __call__(self, flags, source, *arguments, **options):
         """`reknit run`, with a script that is given as a path or as text."""
         script = source if isinstance(source, Path) else self.script(source)
-        return self.start(*REKNIT_RUN, *flags.split(), script, *arguments, **options)
+        return self.start(*REKNIT_RUN, *f"{self.device.flags} {flags}".split(), script, *arguments, **options)
 
     def close(self):
         for job in self.jobs:

@@ -12,10 +12,26 @@ def run(launch):
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory):
-    """`trainee.py` under plain Python."""
-    with closing(Launcher(tmp_path_factory.mktemp("undisturbed"))) as launcher:
-        return Jobs(launcher).alone("trainee").succeed()
+def undisturbed_runs():
+    return {}
+
+
+@pytest.fixture
+def undisturbed_run(device, undisturbed_runs, tmp_path_factory):
+    """Runs a script under plain Python on the test's device, once for all tests."""
+
+    def find(script):
+        if (script, device.name) not in undisturbed_runs:
+            with closing(Launcher(tmp_path_factory.mktemp("undisturbed"), device)) as launcher:
+                undisturbed_runs[script, device.name] = Jobs(launcher).alone(script).succeed()
+        return undisturbed_runs[script, device.name]
+
+    return find
+
+
+@pytest.fixture
+def undisturbed(undisturbed_run):
+    return undisturbed_run("trainee")
 
 
 @pytest.fixture(autouse=True)

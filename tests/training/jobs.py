@@ -1,6 +1,7 @@
 """Runs the scripts in `scripts/` as real jobs, with faults."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Run:
 
     @property
     def result(self):
-        return torch.load(self.folder / "result.pt", weights_only=True)
+        return torch.load(self.folder / "result.pt", map_location="cpu", weights_only=True)
 
     def rows(self):
         """One for each step on each member."""
@@ -62,12 +63,14 @@ class Run:
 
 class Jobs:
     def __init__(self, launcher):
-        self.launcher, self.folder = launcher, launcher.folder
+        self.launcher, self.folder, self.device = launcher, launcher.folder, launcher.device
         self.environment = {}
 
     def __call__(self, script, workers, flags="", faults=(), **options):
         """`options` reach the script as `faults.OPTIONS`."""
-        launch = f"--nproc-per-node {workers} --start-method forkserver --run-dir run {flags}".split()
+        launch = (
+            f"--nproc-per-node {workers} --start-method forkserver --run-dir run {self.device.flags} {flags}".split()
+        )
         return self._start([*REKNIT_RUN, *launch], script, faults, {"workers": workers} | options)
 
     def alone(self, script, faults=(), **options):
@@ -77,5 +80,7 @@ class Jobs:
         for old in self.folder.glob("fired*"):
             old.unlink()
         path = SCRIPTS / f"{script}.py" if script.isidentifier() else self.launcher.script(script)
-        env = {"FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options), "PYTHONPATH": str(SCRIPTS)}
+        inherited = self.device.environment.get("PYTHONPATH") or os.environ.get("PYTHONPATH")
+        env = {"FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options)}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTS), inherited]))
         return Run(self.launcher.start(*command, path, env=env | self.environment), faults)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from devices import on_every_device
 from torch import nn
 from training.jobs import fault
 
@@ -255,6 +256,7 @@ def test_every_format_still_resumes_in_its_own_data_order(tmp_path, version, kin
     )
 
 
+@on_every_device
 def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(run, undisturbed):
     every_5 = {"init": {"checkpoint_every": 5}}
     job = run("trainee", 3, "", [fault("await a signal", "after step", 3, lead=True)], **every_5)

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 import torch
+from devices import on_every_device
 from hypothesis import given
 from hypothesis import strategies as st
 from supervisor.launching import untagged
@@ -268,6 +269,7 @@ def test_evaluate_is_an_exact_mean_in_eval_mode_and_leaves_no_trace():
 FAULTS = [fault("kill", "backward", 6, rank=1), fault("kill", "commit", 21, rank=0)]
 
 
+@on_every_device
 def test_loader_processes_survive_a_regroup_with_more_workers_than_micro_batches(run, undisturbed):
     job = run("trainee", 8, "", FAULTS, steps={"num_workers": 1}).succeed()
     assert job.result == undisturbed.result

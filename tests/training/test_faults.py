@@ -4,6 +4,7 @@ import signal
 from collections import Counter
 
 import pytest
+from devices import on_every_device
 from training.jobs import fault
 
 STEPS = 60
@@ -40,12 +41,13 @@ def test_the_result_does_not_depend_on_the_world_size(run, undisturbed, workers)
     assert_undisturbed(job, undisturbed)
 
 
+@on_every_device
 @pytest.mark.parametrize(("action", "cause"), [("kill", "killed"), ("freeze", "frozen"), ("raise", "raised")])
 def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cause):
     points = ["before step", "forward", "backward", "reduce", "commit", "committed", "after step"]
     faults = [fault(action, point, 3 + 6 * number, rank=number % 2) for number, point in enumerate(points)]
     faults.append(fault(action, "evaluate", 48, lead=True))
-    job = run("trainee", 3, "--heartbeat-timeout 1", faults).succeed()
+    job = run("trainee", 3, f"--heartbeat-timeout {run.device.slowness}", faults).succeed()
 
     assert [each for each, _ in job.losses()] == [cause] * len(faults)
     assert len(job.events("worker_started")) == 3 + len(faults), "a survivor was restarted"
@@ -56,6 +58,7 @@ def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cau
     assert_each_step_ran_once_on_each_member(job)
 
 
+@on_every_device
 @pytest.mark.parametrize("action", ["kill", "freeze"])
 def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed, action):
     faults = [
@@ -68,7 +71,7 @@ def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed,
         fault("kill", "forward", 40, rank=2),
         fault(action, "transfer", worker=10),  # The joiner.
     ]
-    job = run("trainee", 4, "--heartbeat-timeout 1", faults).succeed()
+    job = run("trainee", 4, f"--heartbeat-timeout {run.device.slowness}", faults).succeed()
     assert len(job.losses()) == len(faults)
     assert_undisturbed(job, undisturbed)
     assert_each_step_ran_once_on_each_member(job)
@@ -83,8 +86,10 @@ def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
     assert_undisturbed(job, undisturbed)
 
 
+@on_every_device
 def test_a_stuck_worker_is_named_dumped_and_replaced(run, undisturbed):
-    job = run("trainee", 2, "--step-timeout 3", [fault("hang", "forward", 5, worker=1)]).succeed()
+    faults = [fault("hang", "forward", 5, worker=1)]
+    job = run("trainee", 2, f"--step-timeout {3 * run.device.slowness}", faults).succeed()
     assert job.losses() == [("stuck", 1)]
     assert "worker 1" in job.events("worker_stuck")[0]["message"]
     assert "hang_in_user_code" in job.stderr
@@ -140,6 +145,7 @@ def test_the_job_goes_on_above_its_minimum_without_a_retired_slot(run):
     assert len(job.events("worker_started")) == 5
 
 
+@on_every_device
 def test_below_its_minimum_a_job_waits_for_a_joiner_and_takes_no_step(run, undisturbed):
     job = run("trainee", 2, "--min-workers 2", [fault("kill", "backward", 7, rank=0)]).succeed()
     assert set(job.by_step("world_size").values()) == {2}
@@ -178,6 +184,7 @@ def test_with_no_holder_and_no_checkpoint_a_job_fails_and_does_not_start_over(ru
     assert {row["worker"] for row in job.rows()} == {0, 1}
 
 
+@on_every_device
 def test_with_no_holder_a_job_resumes_from_its_checkpoint_and_says_so(run, undisturbed):
     faults = [fault("kill", "forward", 27, worker=worker, together=True) for worker in (0, 1)]
     job = run("trainee", 2, "", faults, init={"checkpoint_every": 10}).succeed()
@@ -193,6 +200,7 @@ def test_the_code_after_the_loop_runs_although_the_lead_is_lost_there(run, undis
     assert_undisturbed(job, undisturbed)
 
 
+@on_every_device
 def test_a_worker_that_is_sent_sigterm_leaves_after_its_step(run, undisturbed):
     job = run("trainee", 2, "", [fault("term", "forward", 5, lead=True)]).succeed()
     assert job.losses() == []

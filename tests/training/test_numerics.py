@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import on_every_device
 from training.jobs import fault
 from training.scripts import cases
 
@@ -41,10 +42,12 @@ def through_faults(run, name, exact):
     job = run("cases", 3, "", faults, case=name, exact=exact, heal_until=14).succeed()
     case = getattr(cases, name)
     outcome, losses = cases.reference(case())
-    assert_close([job.result, list(job.by_step("loss").values())], [outcome, losses], case.tolerance)
+    tolerance = max(case.tolerance, 1e-3) if run.device.name == "gpu" else case.tolerance  # The reference is a CPU's.
+    assert_close([job.result, list(job.by_step("loss").values())], [outcome, losses], tolerance)
     assert {2, 3} <= set(job.by_step("world_size").values())
 
 
+@on_every_device
 @pytest.mark.parametrize(("name", "exact"), [*((name, False) for name in COMBINED), ("Structure", True)])
 def test_through_kills_and_joins(run, name, exact):
     through_faults(run, name, exact)

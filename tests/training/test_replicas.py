@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.training.replicas import dict_checksums
+from reknit.training.replicas import Auditor
 from reknit.training.tracked import Tracked
 
 SIZE = 5003
@@ -13,7 +13,7 @@ PLACES = st.integers(0, SIZE - 1)
 def checksum(tensor):
     tracked = Tracked()
     tracked.add({"state": {"weights": tensor}})
-    return dict_checksums(tracked, thorough=True)
+    return Auditor(tracked).checksums()
 
 
 def weights():

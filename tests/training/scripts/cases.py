@@ -1,6 +1,7 @@
 """Training set-ups, each with a one-process reference in plain PyTorch. Run as a script, it trains one in reknit."""
 
 import copy
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +17,12 @@ class Case:
 
     tolerance = 1e-5
     scaler = None
+    device = torch.device("cpu")
 
     def __init__(self):
         torch.manual_seed(3)
         self.data = [{"tokens": torch.randint(11, (6,)), "length": 1 + index % 6} for index in range(SAMPLES)]
-        self.model = self.build()
+        self.model = self.build().to(self.device)
         self.optimizers = self.build_optimizers()
         self.extra = {}
 
@@ -58,7 +60,8 @@ class Case:
 class TokenWeights(Case):
     def loss(self, batch):
         tokens = batch["tokens"]
-        counted = (torch.arange(6) < batch["length"][:, None]) & (batch["length"][0] != 3)  # Sometimes none: a NaN.
+        places = torch.arange(6, device=self.device)
+        counted = (places < batch["length"][:, None]) & (batch["length"][0] != 3)  # Sometimes none: a NaN.
         return F.cross_entropy(self.forward(tokens)[counted].float(), tokens.roll(1, 1)[counted]), counted.sum()
 
 
@@ -105,7 +108,7 @@ class Autocast(Case):
     tolerance = 2e-2
 
     def forward(self, tokens):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16):
             return super().forward(tokens)
 
 
@@ -116,7 +119,9 @@ class Scaled(Case):
 
     def __init__(self):
         super().__init__()
-        self.scaler = self.extra["scaler"] = torch.amp.GradScaler("cpu", 2.0**6, 2.0**10, 2.0**-20, growth_interval=2)
+        self.scaler = self.extra["scaler"] = torch.amp.GradScaler(
+            self.device.type, 2.0**6, 2.0**10, 2.0**-20, growth_interval=2
+        )
 
     def forward(self, tokens):
         return super().forward(tokens).half()
@@ -185,7 +190,8 @@ class Mixture(SeveralOptimizers, MixedDtypes):
     def build(self):
         model = super().build()
         model[2] = nn.BatchNorm1d(6)
-        model[3] = torch.compile(model[3], backend="aot_eager")
+        if "fake_cuda" not in sys.modules:  # The stand-in device cannot be traced.
+            model[3] = torch.compile(model[3], backend="aot_eager")
         return model
 
 
@@ -251,7 +257,7 @@ if __name__ == "__main__":
     import reknit
 
     job = reknit.init(exact=OPTIONS["exact"])
-    faults = Faults(job)
+    faults, Case.device = Faults(job), job.device
     outcome, _ = in_reknit(job, globals()[OPTIONS["case"]](), faults.steps, faults.at, faults.write_row)
     if job.is_lead:
         torch.save(outcome, "result.pt")

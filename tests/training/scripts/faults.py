@@ -2,7 +2,7 @@
 
 A fault is an `action` at a `point`, in a `step` (or one of a list, or any), on the worker with a given `rank` or
 `worker` id, or on the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file as proof. Faults
-that are to come `together` wait for each other first.
+that are to come `together` wait for each other first, and `after_s` lets the peers get ahead.
 """
 
 import ctypes
@@ -12,6 +12,8 @@ import signal
 import sys
 import time
 from pathlib import Path
+
+import torch
 
 from reknit.training import checkpoints
 from reknit.training.group import Group
@@ -30,6 +32,23 @@ def hang_in_user_code():
         time.sleep(1)
 
 
+def fail_an_assert_on_the_gpu():
+    """The one sticky error that a sound GPU can be made to have."""
+    torch._assert_async(torch.zeros((), device="cuda"), "a test's fault")
+
+
+def break_the_stand_in():
+    import fake_cuda
+
+    fake_cuda.state.error = fake_cuda.ECC_ERROR
+
+
+def stall_the_stand_in():
+    import fake_cuda
+
+    fake_cuda.hung.set()
+
+
 ACTIONS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -38,6 +57,9 @@ ACTIONS = {
     "exit": lambda: sys.exit(3),
     "raise": raise_error,
     "hang": hang_in_user_code,
+    "assert": fail_an_assert_on_the_gpu,
+    "ecc": break_the_stand_in,
+    "stall": stall_the_stand_in,
 }
 
 
@@ -58,8 +80,9 @@ class Faults:
     def __init__(self, job):
         self.job, self.step, self._last_row = job, None, None
         self._hook(Group, "_connect", before="connect")
-        self._hook(Group, "hand_over", after="transfer", when=lambda group, tensor, *_: tensor.is_floating_point())
-        self._hook(Group, "exchange", before="reduce", when=lambda group, topic, *_: topic == "step")
+        self._hook(Group, "hand_over", after="transfer", when=self._is_state)
+        self._hook(Group, "wait", before="wait")
+        self._hook(Group, "exchange", before="reduce", after="exchanged", when=lambda group, topic, *_: topic == "step")
         self._hook(Group, "commit", before="commit", after="committed")
         self._hook(checkpoints, "_sign", before="save")
 
@@ -75,7 +98,11 @@ class Faults:
                     _wait_until(_all_have_fired)
                 if point in ("after step", "before step"):
                     _wait_until(self._is_last_row_safe)
+                time.sleep(fault.get("after_s", 0))
                 (ACTIONS | {"await a signal": self._await_signal})[fault["action"]]()
+
+    def _is_state(self, group, tensor, *_):
+        return tensor.is_cuda if self.job.device.type == "cuda" else tensor.is_floating_point()
 
     def _await_signal(self):
         _wait_until(lambda: self.job._context.rounds.signals.received)
@@ -103,7 +130,10 @@ class Faults:
         """Hold a short group until a joiner is ready, or the job would end before one could be."""
         link, turn = self.job._context.link, self.job._context.link.order.turn
         while self.job.world_size < OPTIONS["workers"] and link.order.turn == turn and not link.order.pause:
-            if link.order.action != "train":
+            if (
+                link.order.action != "train"
+                or '"slot_retired"' in Path(link.welcome.run_dir, "events.jsonl").read_text()
+            ):
                 return
             time.sleep(0.005)
 

@@ -36,8 +36,8 @@ faults = Faults(job)
 dataset = Augmented()
 model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 2))
 # The gradient of `ledger` says how often each sample went into the step that was committed.
-ledger = nn.Embedding(SAMPLES, 1)
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+ledger = nn.Embedding(SAMPLES, 1).to(job.device)
+optimizer = torch.optim.AdamW(model.to(job.device).parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 counts = {"before": 0, "after": 0}
 job.track(model=model, ledger=ledger, optimizer=optimizer, scheduler=scheduler, counts=counts)
@@ -51,7 +51,8 @@ for step in faults.steps(job.steps(source, **settings)):
     counts["before"] += 1
     for indices, x, y in step:
         faults.at("forward")
-        loss = nn.functional.cross_entropy(model(x.repeat(2, 1) + torch.rand(2 * len(x), 8) / 10), y.repeat(2))
+        noise = torch.rand(2 * len(x), 8, device=job.device) / 10
+        loss = nn.functional.cross_entropy(model(x.repeat(2, 1) + noise), y.repeat(2))
         step.backward(loss + ledger(indices).mean())
         faults.at("backward")
     optimizer.step()
@@ -73,5 +74,5 @@ for step in faults.steps(job.steps(source, **settings)):
 faults.step = None
 faults.at("after loop")
 if job.is_lead:
-    weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
     torch.save({"hash": hashlib.sha256(weights).hexdigest(), "counts": counts, "draw": random.random()}, "result.pt")

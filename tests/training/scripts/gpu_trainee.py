@@ -1,0 +1,74 @@
+"""What only a GPU has: buckets that take several of NCCL's algorithms, and state of every kind on the device."""
+
+import hashlib
+import os
+
+import torch
+from faults import OPTIONS, WORKER, Faults
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import reknit
+from reknit.training import transfer
+from reknit.training.group import Group
+from reknit.training.nccl import Nccl
+
+seen = {"communicators": 0, "state over gloo": 0}
+connect, hand_over = Nccl.connect, Group.hand_over
+
+
+def count_communicator(backend):
+    seen["communicators"] += 1
+    connect(backend)
+
+
+def count_state(group, tensor, *ranks):
+    seen["state over gloo"] += 0 if tensor.is_cuda else tensor.nbytes
+    hand_over(group, tensor, *ranks)
+
+
+Nccl.connect, Group.hand_over = count_communicator, count_state
+transfer._CHUNK_BYTES = 300_001  # So that chunks end in the middle of tensors, and of their elements.
+if OPTIONS.get("on gpu 1") and os.environ.get("REKNIT_DEVICE") == "cuda:1":
+    exec(OPTIONS["on gpu 1"])
+
+job = reknit.init(exact=OPTIONS.get("exact", True), **OPTIONS.get("init", {}))
+faults = Faults(job)
+exec(OPTIONS.get("after init", ""))
+data = TensorDataset(torch.randn(200, 16), torch.randn(200, 1))
+model = nn.Sequential(nn.Linear(16, 600), nn.BatchNorm1d(600), nn.Dropout(), nn.Linear(600, 600), nn.Linear(600, 1))
+model[3].weight.data = model[3].weight.data.T  # Dense, but not contiguous.
+rate = torch.tensor(1e-3, device=job.device)
+optimizer = torch.optim.AdamW(model.to(job.device).parameters(), rate, fused=True)
+scaler = torch.amp.GradScaler(init_scale=8, growth_interval=5)
+state = {"begun": torch.zeros(3, device=job.device), "empty": torch.zeros(0, device=job.device)}
+job.track(model=model, optimizer=optimizer, scaler=scaler, state=state)
+torch.cuda.reset_peak_memory_stats()
+
+for step in faults.steps(job.steps(data, global_batch_size=48, micro_batch_size=4, max_steps=20)):
+    arrival = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with torch.no_grad():  # A joiner that arrives at the inner loop runs this again, and reknit must undo that.
+        state["begun"] += 1
+        model[0].bias.mul_(0.9)
+    for number, (x, y) in enumerate(step, 1):
+        faults.at("last forward" if number * job.world_size == 12 else "forward")
+        step.backward((model(x) - y).square().mean(), scaler=scaler)
+        if OPTIONS.get("synchronize"):
+            torch.cuda.synchronize()
+    scaler.step(optimizer)
+    scaler.update()
+    devices = {tensor.device.type for tensor in (optimizer.param_groups[0]["lr"], *state.values())}
+    peak = torch.cuda.max_memory_allocated()
+    faults.write_row(step, loss=step.loss, devices=sorted(devices), arrival=arrival, peak=peak, **seen)
+
+exec(OPTIONS.get("after the loop", ""))
+if job.is_lead:
+    weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
+    result = {
+        "hash": hashlib.sha256(weights).hexdigest(),
+        "begun": state["begun"].tolist(),
+        "scale": scaler.get_scale(),
+    }
+    torch.save(result, "result.pt")
+print(f"worker {WORKER} made {seen['communicators']} communicators")
