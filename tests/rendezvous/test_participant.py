@@ -310,7 +310,7 @@ def test_a_job_of_another_protocol_version_refuses_a_node(cluster):
     for pulse in range(2):
         cluster.store.put("id/head", b'- j {"protocol": 99, "timeout_s": 10, "unheard_of": %d}' % pulse)
         cluster.run(1)
-    assert "speaks protocol version 99, and this node's reknit speaks 1" in a.verdict.reason
+    assert "speaks protocol version 99, and this node's reknit speaks 2" in a.verdict.reason
     assert list(cluster.store.scan("")) == ["id/head"]
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from reknit.core.events import Event
 
 PROTOCOL = 1
+"""Between a worker and its supervisor."""
 
 
 class Place(StrEnum):

@@ -10,7 +10,10 @@ from msgspec import Struct, field
 
 from reknit.core.events import Cause, Event, Outcome
 from reknit.core.membership import Membership
-from reknit.core.messages import PROTOCOL, Action, Blame, Entries, Order, Position, Report
+from reknit.core.messages import Action, Blame, Entries, Order, Position, Report
+
+NODE_PROTOCOL = 2
+"""Between machines. It rises whenever their supervisors, or their workers, would no longer understand each other."""
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -85,7 +88,7 @@ class NodeView(Struct, kw_only=True):
     """Short, and unique to one run of one supervisor."""
     name: str
     address: str
-    protocol: int = PROTOCOL
+    protocol: int = NODE_PROTOCOL
     rank: int | None = None
     """`--node-rank`, where it was given."""
     beat: int = 0
@@ -170,7 +173,7 @@ class Record(Struct, kw_only=True):
     job: str
     """The nonce."""
     settings: Settings
-    protocol: int = PROTOCOL
+    protocol: int = NODE_PROTOCOL
     coordinator: str | None = None
     """The node that runs the coordinator."""
     writer: str = ""

@@ -13,8 +13,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from reknit.core.messages import PROTOCOL
-from reknit.core.record import NodeView, Verdict
+from reknit.core.record import NODE_PROTOCOL, NodeView, Verdict
 from reknit.rendezvous.seal import Seal, Unreadable, peek
 from reknit.rendezvous.store import Store
 
@@ -24,7 +23,7 @@ T = TypeVar("T")
 class Notice(Struct, frozen=True, kw_only=True):
     """The part of the head that is the same in every protocol version."""
 
-    protocol: int = PROTOCOL
+    protocol: int = NODE_PROTOCOL
     timeout_s: float = 0.0
     """A head that stays the same for this long has lost its coordinator."""
     ended: bool = False
@@ -62,8 +61,8 @@ class Ledger:
         return self._store.get(self._head_key)
 
     def open_head(self, stored: bytes) -> Head:
-        if (protocol := notice_in(stored).protocol) != PROTOCOL:
-            raise Unreadable(f"speaks protocol version {protocol}, and this node's reknit speaks {PROTOCOL}")
+        if (protocol := notice_in(stored).protocol) != NODE_PROTOCOL:
+            raise Unreadable(f"speaks protocol version {protocol}, and this node's reknit speaks {NODE_PROTOCOL}")
         return self._seal.unwrap(self._head_key, stored, Head)
 
     def swap_head(self, expected: bytes | None, head: Head) -> bytes | None:

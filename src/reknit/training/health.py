@@ -8,6 +8,8 @@ from concurrent.futures import Future
 
 import torch
 
+from reknit.core.messages import Blame
+
 _CHECK_TIMEOUT_S = 300.0
 """The first CUDA call of a process can take minutes, if the driver must compile torch's kernels for the GPU."""
 _SIDE = 512
@@ -44,14 +46,16 @@ def raise_pending_error(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def has_failed(device: torch.device) -> bool:
-    """Whether the GPU has a sticky error that the script is not known to have caused. It does not wait."""
-    if device.type == "cuda":
-        try:
-            torch.cuda.current_stream(device).record_event().query()
-        except RuntimeError as error:
-            return "device-side assert" not in str(error)  # As from an index that is out of range.
-    return False
+def blame(device: torch.device, error: BaseException) -> Blame | None:
+    """Whether the GPU is at fault. Libraries report that in many ways, so this asks the GPU, without waiting."""
+    if isinstance(error, UnfitDeviceError):
+        return Blame.UNFIT_DEVICE
+    try:
+        torch.cuda.current_stream(device).record_event().query()
+    except RuntimeError as sticky:
+        # An assert is the script's doing, as with an index that is out of range.
+        return None if "device-side assert" in str(sticky) else Blame.DEVICE
+    return None
 
 
 def _multiplies_correctly(device: torch.device) -> bool:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def init(
     else:
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
-        _links.append(link := Link(given, device))
+        _links.append(link := Link(given))
         standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
         if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
@@ -82,7 +83,8 @@ def init(
     if exact:
         determinism.turn_on(device)
     if device.type == "cuda":
-        if given is not None:
+        if isinstance(link, Link):
+            link.blame_device = partial(health.blame, device)
             health.check(device)
         torch.cuda.set_device(device)
     keeper = Keeper(link, Tracked(), Saver(folder, checkpoint_every, keep_checkpoints, link.note), device, exact)

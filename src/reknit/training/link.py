@@ -15,7 +15,6 @@ from pathlib import Path
 from types import TracebackType
 
 import msgspec
-import torch
 
 from reknit.coordinates import Coordinates
 from reknit.core.events import Event, Kind, StepRow
@@ -36,7 +35,6 @@ from reknit.core.messages import (
 )
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
 from reknit.gauge import STACK_SIGNAL, Gauge
-from reknit.training import health
 
 _GREETING_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
@@ -47,16 +45,18 @@ _PACKAGE = str(Path(__file__).parents[1])
 class Link:
     """Hears orders and beats the heart in a thread of its own, whatever the script is doing."""
 
-    def __init__(self, coordinates: Coordinates, device: torch.device) -> None:
-        self.worker, self._device = coordinates.worker, device
+    def __init__(self, coordinates: Coordinates) -> None:
+        self.worker = coordinates.worker
         self.order = Order(turn=0, action=Action.REPORT)
         self.entries = Entries(0, {})
         self.changed = threading.Condition()
         """Notified when `order` or `entries` is replaced."""
         self.on_new_turn: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
-        self.out_of_memory_hint: str | None = None
-        """What to add if the script ends in torch's `OutOfMemoryError`."""
+        self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
+        """Says whether the error that ends the script is the GPU's fault."""
+        self.hints: dict[type[BaseException], str] = {}
+        """What to add to such an error, by its type."""
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
@@ -152,10 +152,11 @@ class Link:
         if os.getpid() != self._pid or isinstance(error, KeyboardInterrupt):
             self._print_exception(kind, error, trace)
             return
-        if isinstance(error, torch.OutOfMemoryError) and self.out_of_memory_hint:
-            error.add_note(self.out_of_memory_hint)
+        if hint := self.hints.get(kind):
+            error.add_note(hint)
+        blame = self.blame_device(error) or _blame(error)
         text = "".join(traceback.format_exception(kind, error, trace))
-        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), _blame(error, self._device)))
+        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), blame))
 
     def _say_goodbye(self) -> None:
         if os.getpid() == self._pid:
@@ -166,11 +167,7 @@ class MismatchNote(str):
     """Added to an error's notes to say that the fault lies in how this worker differs from the group."""
 
 
-def _blame(error: BaseException, device: torch.device) -> Blame:
-    if isinstance(error, health.UnfitDeviceError):
-        return Blame.UNFIT_DEVICE
-    if health.has_failed(device):  # Libraries report that in many ways, so the error's type would not tell.
-        return Blame.DEVICE
+def _blame(error: BaseException) -> Blame:
     if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
         return Blame.NODE
     if isinstance(error, ReplicaError):

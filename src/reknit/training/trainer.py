@@ -292,7 +292,7 @@ def _plan_reserve(context: Context, plan: Plan) -> int:
     if not (context.exact and context.device.type == "cuda" and isinstance(link, Link)):
         return 0
     if copies := plan.most_held(link.welcome.min_workers):
-        link.out_of_memory_hint = (
+        link.hints[torch.OutOfMemoryError] = (
             f"exact=True sets aside {copies} x the gradient's memory from the start, so that the job still fits "
             f"with --min-workers {link.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"
         )

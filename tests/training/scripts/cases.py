@@ -190,8 +190,8 @@ class Mixture(SeveralOptimizers, MixedDtypes):
     def build(self):
         model = super().build()
         model[2] = nn.BatchNorm1d(6)
-        if "fake_cuda" not in sys.modules:  # The stand-in device cannot be traced.
-            model[3] = torch.compile(model[3], backend="aot_eager")
+        can_trace = "fake_cuda" not in sys.modules  # The stand-in device gets the same wrapper, with no tracing.
+        model[3] = torch.compile(model[3], backend="aot_eager") if can_trace else torch.compiler.disable(model[3])
         return model
 
 
