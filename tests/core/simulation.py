@@ -40,6 +40,7 @@ class World:
         self.rng, self.has_commit = rng, commit
         self.workers = {}
         self.entered = defaultdict(dict)
+        self.connections = {}
         self.broken_turns = set()
         self.checkpoint = None
         self.leads = {}
@@ -64,9 +65,11 @@ class Worker:
         self.order = Order(turn=0, action=Action.REPORT)
         self.report, self.position = None, Position()
         self.status = None
-        self.signalled = False
+        self.signalled = self.is_sick = False
         self.history, self.step, self.catching_up = (), 0, False
         self.group, self.collectives, self.is_lead = None, 0, False
+        self.connection = None
+        """The turn in which its group connected, for as long as it has one."""
         self.ran_steps, self.ran_after_loop = [], False
         self.attempts = self.completions = 0
         self._life = self._script()
@@ -115,15 +118,15 @@ class Worker:
             yield
             try:
                 yield from self._collective(name)
-            except Broken:
-                self._drop()
+            except Broken as error:
+                self._drop(*error.args)
                 continue
             if self.world.has_commit:
                 self.member.enter_commit()
                 try:
                     pause = any((yield from self._collective("commit", self.order.pause or self.signalled)))
-                except Broken:
-                    self._drop()
+                except Broken as error:
+                    self._drop(*error.args)
                     if (yield from self._await_order(place)) is not Move.FINISH:
                         continue
                     self.world.stats["finished alone"] += 1
@@ -139,7 +142,9 @@ class Worker:
             return
 
     def _collective(self, name, value=None):
-        world, turn = self.world, self.group.turn
+        if self.is_sick and len(self.group.group) > 1:
+            raise Broken("unhandled cuda error")
+        world, turn = self.world, self.connection
         self.collectives += 1
         entered = world.entered[turn, self.collectives]
         entered[self.number] = name, value
@@ -147,7 +152,7 @@ class Worker:
         while True:
             yield
             everyone = len(entered) == len(self.group.group)
-            in_trouble = turn in world.broken_turns or self.order.turn != turn
+            in_trouble = turn in world.broken_turns or self.order.turn != self.group.turn
             # A peer's death may not show here at all; only the coordinator's order is sure to.
             if in_trouble and (not everyone or len(entered) > 1) and world.rng.random() < 0.3:
                 raise Broken
@@ -170,7 +175,8 @@ class Worker:
             while (move := self.member.obey(order := self.order, here)) is Move.WAIT:
                 yield
                 self._send(here, **answer)
-            self._close()
+            if not order.keeps_group:
+                self._close()
             self.world.stats[move] += 1
             self._show(waiting=False, forming=move not in (Move.FINISH, Move.ADVANCE, Move.RELEASE))
             answer = {}
@@ -196,9 +202,15 @@ class Worker:
             assert order.restore or not self.world.any_round_completed, "started over"
             self._load(self.world.checkpoint if order.restore else (0, (), False))
             self._send(None)
-        self.group, self.collectives = order, 0
+        self.group = order
         try:
-            yield from self._collective("connect")
+            if order.keeps_group:
+                assert self.connection is not None, "a member was told to keep a group that it has dropped"
+                self.world.stats["kept a group"] += 1
+            else:
+                self.connection, self.collectives = order.turn, 0
+                self.world.connections[order.turn] = order.group
+                yield from self._collective("connect")
             if order.joiners:
                 sent = self._state(self._whereabouts(place)) if order.source == self.number else None
                 (state,) = filter(None, (yield from self._collective("transfer", sent)))
@@ -206,8 +218,8 @@ class Worker:
                     assert not self.member.holds_state, "a holder was sent the state"
                     self._load(state)
             states = yield from self._collective("audit", self.history)
-        except Broken:
-            self._drop()
+        except Broken as error:
+            self._drop(*error.args)
             return False
         assert len(set(states)) == 1, "a group formed among different states"
         self.is_lead = order.lead == self.number
@@ -232,13 +244,13 @@ class Worker:
     def _save(self, place):
         self.world.checkpoint = self._state(place)
 
-    def _drop(self):
-        self.member.lose_group("connection closed" if self.order.turn == self.group.turn else None)
+    def _drop(self, own_error=None):
+        self.member.lose_group(own_error or ("connection closed" if self.order.turn == self.group.turn else None))
         self._close()
 
     def _close(self):
-        if self.group:
-            self.world.broken_turns.add(self.group.turn)
+        self.world.broken_turns.add(self.connection)
+        self.connection = None
 
     def _send(self, place, **answer):
         self.report = replace(self.member.report(place, self.step), leaving=self.signalled, **answer)
@@ -318,14 +330,23 @@ class Simulation:
     def inject_kill_all(self):
         return self.record.healing and [self._kill(worker) for worker in self.world.live()]
 
-    def inject_kill_but_spare_a_holder(self):
+    def _any_but_a_holder(self):
         live = self.world.live()
         holders = [w for w in live if w.member.holds_state and self.coordinator._board.is_working(w.number)]
-        spared = self._any(holders)
-        return spared and self._kill(self._any([worker for worker in live if worker is not spared]))
+        spared = self._any([worker for worker in holders if not worker.is_sick])
+        return spared and self._any([worker for worker in live if worker is not spared])
+
+    def inject_kill_but_spare_a_holder(self):
+        return self._kill(self._any_but_a_holder())
+
+    def inject_sicken(self):
+        """Every collective fails on one worker from now on, and its process lives."""
+        if worker := self._any_but_a_holder():
+            worker.is_sick = True
+        return worker
 
     def inject_break(self):
-        self.world.broken_turns.add(self.record.order.turn)
+        self.world.broken_turns.add(max(self.world.connections, default=None))
         return self.record.order.action is Action.TRAIN
 
     def inject_grow(self):

@@ -1,11 +1,12 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core import block_partition
 from reknit.core.order import Cursor, Purpose, cut, derive_seed, lane_route, shuffled, take
-from reknit.core.tree import TreeSum, subtrees
+from reknit.core.tree import TreeSum, most_held, most_held_in_any_world, subtrees
 
 seeds = st.integers(0, 2**64 - 1)
 
@@ -82,3 +83,19 @@ def test_the_order_of_addition_does_not_depend_on_the_members(leaves, members):
         assert len(own) <= 2 * leaves.bit_length()
         parts += own
     assert bracketed(parts, leaves) == bracketed(leaves_of(range(leaves)), leaves)
+
+
+def held_at_most(block, leaves):
+    """The subtrees that wait while the block's last leaf, or an earlier one, is computed."""
+    return max((len(subtrees(block[:done], leaves)) for done in range(len(block))), default=0)
+
+
+@pytest.mark.parametrize("share", range(1, 40))
+def test_the_most_that_a_member_holds_is_reached_and_never_passed(share):
+    assert most_held(share) == max(held_at_most(range(start, start + share), 256) for start in range(64))
+
+
+@given(st.integers(1, 70), st.integers(1, 9))
+def test_no_world_above_the_minimum_holds_more_than_was_reserved(leaves, minimum):
+    blocks = [block for size in range(minimum, 12) for block in block_partition(range(size), leaves).values()]
+    assert max(held_at_most(block, leaves) for block in blocks) <= most_held_in_any_world(leaves, minimum)

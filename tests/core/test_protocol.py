@@ -1,16 +1,17 @@
 """The promises of the round protocol, over thousands of seeded schedules. `simulation` checks agreement as it runs."""
 
+import itertools
 import random
 from collections import Counter
 
 import pytest
 from core.simulation import ROUNDS, STEPS, Simulation
 
-from reknit.core.events import Outcome
+from reknit.core.events import Cause, Outcome
 from reknit.core.member import Move, ProtocolError
 
 PLANNED = ["grow", "drain", "signal"]
-EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "stop"]
+EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop"]
 
 
 def schedules(count, kinds, most, **options):
@@ -47,7 +48,7 @@ def test_every_schedule_ends_and_keeps_the_promises():
             assert "no checkpoint" in verdict.reason or "3 times" in verdict.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
-    assert {*Move, "finished alone", "caught up"} - {Move.WAIT} == set(moves)
+    assert {*Move, "finished alone", "caught up", "kept a group"} - {Move.WAIT} == set(moves)
 
 
 def test_a_job_that_keeps_one_holder_finishes():
@@ -66,6 +67,24 @@ def test_joins_and_drains_cost_no_work():
         check_promises(simulation, verdict)
         assert verdict.outcome is Outcome.FINISHED, verdict
         assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
+
+
+def test_without_a_fault_a_group_connects_only_when_its_members_change():
+    for simulation, _ in schedules(300, [*PLANNED, "stop"], 3):
+        assert all(before != after for before, after in itertools.pairwise(simulation.world.connections.values()))
+
+
+def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
+    evictions = 0
+    for simulation, verdict in schedules(1000, ["sicken", "break"], 2):
+        check_promises(simulation, verdict)
+        assert verdict.outcome is Outcome.FINISHED, verdict
+        evicted = [
+            simulation.world.workers[event.worker] for event in simulation.events if event.cause is Cause.EVICTED
+        ]
+        assert all(worker.is_sick for worker in evicted)
+        evictions += len(evicted)
+    assert evictions > 100
 
 
 def test_a_stop_saves_every_completed_round():

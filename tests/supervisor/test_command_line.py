@@ -159,12 +159,14 @@ def test_gpus_are_counted_by_nvidia_smi_and_mig_slices_are_not(folder, monkeypat
     assert plan_fleet("gpu", None) == Fleet(2, ("0", "1"))
 
 
-def test_workers_share_a_gpu_only_on_gloo(folder, monkeypatch):
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_workers_share_a_gpu_only_on_request(folder, monkeypatch, backend):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     (folder / "train.py").write_text("import reknit\nreknit.init()")
-    with pytest.raises(UsageError, match="--backend gloo"):
+    with pytest.raises(UsageError, match="--backend gloo or nccl"):
         parse("--nproc 2")
-    assert parse("--nproc 2 --backend gloo").fleet.gpu_index(1) == 0
+    assert parse(f"--nproc 2 --backend {backend}").fleet.gpu_index(1) == 0
+    assert [parse(f"--backend {backend} {flag}").capacity > 1 for flag in ("", "--max-workers 2")] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,16 @@ import sys
 import textwrap
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 from rendezvous.servers import free_port
 from supervisor.launching import REKNIT_RUN, until
+
+from reknit.core.messages import Entries
+from reknit.core.record import Seat
+from reknit.supervisor.worker import Worker
 
 LINKED = """
 from reknit.coordinates import coordinates
@@ -40,6 +45,13 @@ def test_a_frozen_worker_is_killed_and_replaced(launch):
     assert (lost["worker"], lost["pid"], lost["cause"], lost["step"]) == (1, frozen, "frozen", 5)
     assert lost["seconds"] >= 1
     assert (psutil.pid_exists(survivor), psutil.pid_exists(frozen)) == (True, False)
+
+
+def test_a_late_write_to_an_earlier_groups_store_does_not_replace_the_present_one(tmp_path):
+    worker = Worker(0, Seat("a", 0, 0, 1, founder=True), tmp_path, None, SimpleNamespace(now=0))
+    for turn in (4, 5, 4):
+        worker.hear(Entries(turn, {"key": b"%d" % turn}))
+    assert worker.view.entries == Entries(5, {"key": b"5"})
 
 
 def test_a_worker_frozen_before_it_says_hello_is_replaced_too(launch):

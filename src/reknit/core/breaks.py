@@ -35,8 +35,10 @@ def charge(board: Board, group: list[int]) -> None:
         return
     record.uncharged = False
     culprits = _culprits(board, group)
-    if not _can_spare(board, group, culprits):
+    if not (culprits and _can_spare(board, group, culprits)):
         return
+    # An eviction is the remedy for such breaks, so the job must not give up on the last of them.
+    record.breaks = record.breaks[0], min(record.breaks[1], losses.TRIES - 1)
     for worker in culprits:
         if seat := record.seats.get(worker):  # An eviction can take a whole node with it.
             seat.breaks += 1

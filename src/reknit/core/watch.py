@@ -28,7 +28,8 @@ def is_deadlocked(board: Board, group: list[int]) -> bool:
     positions, timeout_s = [board.view(worker).position for worker in group], board.settings.step_timeout_s
     if len(_waiting(board, group)) < len(group):
         # They may all be waiting on their GPUs, for collectives that all have begun and that never end.
-        if len(group) == 1 or any(at.waiting or not at.collectives for at in positions):
+        begun = {0 if at.waiting else at.collectives for at in positions}
+        if len(group) == 1 or len(begun) > 1 or 0 in begun:
             return False
         timeout_s += max(at.allowance_s for at in positions)
     return all(_still_for(board, worker) > timeout_s for worker in group)
