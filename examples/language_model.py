@@ -18,6 +18,7 @@ parser.add_argument("text", type=Path)
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--context", type=int, default=128)
 parser.add_argument("--width", type=int, default=128)
+parser.add_argument("--exact", action="store_true", help="the same bits, whatever happens to the workers")
 parser.add_argument("--output", type=Path, default=Path("language_model.pt"))
 args = parser.parse_args()
 
@@ -44,7 +45,7 @@ def loss_of(windows: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-job = reknit.init(seed=0)
+job = reknit.init(seed=0, exact=args.exact)
 
 windows = reknit.TokenWindows(args.text, args.context + 1, dtype="uint8")
 split = len(windows) * 9 // 10

@@ -1,6 +1,7 @@
 """Real processes and real signals. Each run is compared with the same script, undisturbed, under plain Python."""
 
 import signal
+import sys
 from collections import Counter
 
 import pytest
@@ -209,6 +210,19 @@ def test_a_worker_that_is_sent_sigterm_leaves_after_its_step(run, undisturbed):
     assert ["active", "pending"] in states
     assert [event["worker"] for event in job.events("worker_leaving")] == [0]
     assert_undisturbed(job, undisturbed)
+
+
+@on_every_device
+def test_a_scale_and_a_drain_cost_no_step(run, undisturbed):
+    faults = [fault("await a pause", "after step", step, lead=True) for step in (5, 20)]
+    job = run("trainee", 2, "--max-workers 3", faults, heal_until=0)
+    for step, command in ((5, ["scale", "run", 3]), (20, ["drain", "run", 0])):
+        job.await_step(step)
+        run.launcher.start(sys.executable, "-m", "reknit", *command).succeed()
+    sizes = job.succeed().by_step("world_size")
+    assert (sizes[5], sizes[20], sizes[STEPS]) == (2, 3, 2) and job.losses() == []
+    assert_undisturbed(job, undisturbed)
+    assert_each_step_ran_once_on_each_member(job)
 
 
 def test_every_decision_is_in_the_log_under_a_format_version(run):

@@ -246,3 +246,33 @@ def test_nccl_ranks_share_a_gpu_on_request(run, expected):
     job = run("gpu_trainee", 3, "--backend nccl", [fault("kill", "forward", 4, worker=1)]).succeed()
     assert min(row["communicators"] for row in job.rows()) == 1
     assert job.result == expected
+
+
+LONE_NCCL = """
+import torch, fake_cuda, fake_nccl
+from reknit.training import nccl
+backend = nccl.Nccl(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), uses_all_to_all=False)
+backend.connect()
+def finish_a_sum():
+    work = backend.start(lambda group: group.allreduce([torch.ones(3, device="cuda")]))
+    while not backend.poll(work):
+        pass
+finish_a_sum()
+"""
+
+
+@on_the_stand_in
+@pytest.mark.parametrize(
+    ("trouble", "error"),
+    [
+        # The abort comes while torch is being asked, and ends the kernel with garbage.
+        ("fake_nccl._Work.is_completed = lambda _: backend.abort() or True", "RuntimeError: aborted"),
+        # torch calls a failed collective complete, although its kernel never ends.
+        ("fake_nccl._Work.is_completed = lambda _: True; fake_cuda.hung.set()", "a NCCL collective has failed"),
+        ("fake_nccl.hooks.abort = idle; backend.abort(); backend.close([])", "NCCL did not abort"),
+    ],
+    ids=["garbage", "failure", "endless abort"],
+)
+def test_nccl_gives_no_sum_that_it_cannot_vouch_for(run, trouble, error):
+    script = f"{LONE_NCCL}nccl._CATCH_UP_S = nccl.ABORT_DEADLINE_S = 1\n{trouble}\nfinish_a_sum()"
+    assert error in run.alone(script).end_with(1).stderr

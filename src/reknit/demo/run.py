@@ -2,31 +2,52 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reknit.errors import ReknitError
+from reknit.supervisor.devices import plan_fleet
 
-HEARTBEAT_TIMEOUT_S = 1.0
+MOST_WORKERS = 4
 
 _REKNIT = [sys.executable, "-m", "reknit"]
 
 
+class Hardware(NamedTuple):
+    gpus: int
+    heartbeat_timeout_s: float
+    steps: int
+    """Enough for every fault to come in its turn."""
+
+
+def find_hardware() -> Hardware:
+    """A GPU is slower to start than the CPU, and quicker to train."""
+    if plan_fleet(None, None).gpus:  # Importing torch takes seconds, so only if there is a sign of one.
+        import torch
+
+        if torch.cuda.is_available() and torch.distributed.is_nccl_available():
+            return Hardware(min(torch.cuda.device_count(), MOST_WORKERS), 5.0, 1000)
+    return Hardware(0, 1.0, 250)
+
+
 class Run:
-    def __init__(self, folder: Path, workers: int, text_file: Path, steps: int) -> None:
+    def __init__(self, folder: Path, hardware: Hardware, workers: int, text_file: Path, steps: int) -> None:
         self.folder = folder
         self.step, self.loss = 0, float("nan")
         self.members: list[dict[str, Any]] = []
+        self.is_recovering = False
+        """From a fault or a join until the next committed step."""
         self._unread = ""
         folder.mkdir()
         (folder / "events.jsonl").touch()
         self._log = (folder / "events.jsonl").open(encoding="utf-8")
-        flags = f"--nproc-per-node {workers} --start-method forkserver --heartbeat-timeout {HEARTBEAT_TIMEOUT_S}"
-        script = ["-m", "reknit.demo.train", str(text_file), str(steps), str(folder / "result.json")]
-        # The demo runs on the CPU, so that any machine has room for all of its workers.
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        flags = f"--nproc-per-node {workers} --max-workers {MOST_WORKERS} --start-method forkserver"
+        flags += f" --heartbeat-timeout {hardware.heartbeat_timeout_s} --backend {'nccl' if hardware.gpus else 'gloo'}"
+        script = ["-m", "reknit.demo.train", str(text_file), str(steps), str(folder)]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if hardware.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         with (folder / "output.txt").open("w") as output:
             command = [*_REKNIT, "run", *flags.split(), "--run-dir", str(folder), *script]
             self._process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
@@ -44,7 +65,24 @@ class Run:
                 self.step, _, _, self.loss, *_ = event["steps"][-1]
             elif event["kind"] == "roster":
                 self.members = [worker for worker in event["workers"] if worker["state"] == "active"]
+            elif event["kind"] in ("worker_joined", "recovered"):
+                self.is_recovering = event["kind"] == "worker_joined"
         return events
+
+    def strike(self, number: signal.Signals, *, lead: bool) -> str:
+        """Signal a member that will not survive it, and return its name."""
+        worker = next(worker for worker in self.members if worker["is_lead"] == lead)
+        os.kill(worker["pid"], number)
+        self.members.remove(worker)
+        self.is_recovering = True
+        return f"{'the lead, ' if lead else ''}worker {worker['id']} (pid {worker['pid']})"
+
+    def slow_down(self, is_slow: bool) -> None:
+        """The script looks for this file. It keeps the steps from running out while a new worker starts."""
+        if is_slow:
+            (self.folder / "slow").touch()
+        else:
+            (self.folder / "slow").unlink(missing_ok=True)
 
     def command(self, name: str, *arguments: str) -> subprocess.Popen[bytes]:
         command = [*_REKNIT, name, str(self.folder), *arguments]

@@ -1,6 +1,5 @@
 """The demo's programme: what happens to the second run, and what the audience is told."""
 
-import os
 import re
 import signal
 import textwrap
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from reknit.demo.run import HEARTBEAT_TIMEOUT_S, Run
+from reknit.core.words import count
+from reknit.demo.run import MOST_WORKERS, Run, find_hardware
 from reknit.errors import UsageError
 
 _SHORTEST_TEXT = 100
@@ -27,29 +27,24 @@ class _Fault(NamedTuple):
     members: int
     """How many must be present, so that the job has recovered from the fault before."""
     inject: Callable[[Run], str]
-
-
-def _signal(run: Run, number: signal.Signals, *, lead: bool) -> str:
-    worker = next(worker for worker in run.members if worker["is_lead"] == lead)
-    os.kill(worker["pid"], number)
-    run.members.remove(worker)
-    return f"{number.name} to {'the lead, ' if lead else ''}worker {worker['id']} (pid {worker['pid']})"
+    needs_gpu: bool = False
 
 
 def _grow(run: Run) -> str:
-    run.command("scale", "4")
-    return "reknit scale 4"
+    run.command("scale", str(MOST_WORKERS))
+    return f"reknit scale {MOST_WORKERS}"
 
 
 _FAULTS = [
-    _Fault(0.10, 3, lambda run: _signal(run, signal.SIGKILL, lead=False)),
-    _Fault(0.25, 3, lambda run: _signal(run, signal.SIGSTOP, lead=False)),
-    _Fault(0.40, 3, _grow),
-    _Fault(0.60, 4, lambda run: _signal(run, signal.SIGKILL, lead=True)),
+    _Fault(0.10, 3, lambda run: f"SIGKILL to {run.strike(signal.SIGKILL, lead=False)}"),
+    _Fault(0.25, 3, lambda run: f"SIGSTOP to {run.strike(signal.SIGSTOP, lead=False)}"),
+    _Fault(0.35, 3, lambda run: f"a CUDA error on {run.strike(signal.SIGUSR2, lead=True)}", needs_gpu=True),
+    _Fault(0.45, 3, _grow),
+    _Fault(0.60, 4, lambda run: f"SIGKILL to {run.strike(signal.SIGKILL, lead=True)}"),
 ]
 
 
-def show(data: Path | None, steps: int, folder: Path) -> int:
+def show(data: Path | None, steps: int | None, folder: Path) -> int:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     text, text_file = _read_text(data), folder / "text.txt"
     try:
@@ -57,16 +52,20 @@ def show(data: Path | None, steps: int, folder: Path) -> int:
         text_file.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot make the new folder {folder}: {error.strerror}") from None
+    hardware = find_hardware()
+    steps = steps or hardware.steps
     console.print(f"Training a character-level transformer on {len(text):,} characters for {steps} steps, twice.")
+    console.print(f"The workers use {count(hardware.gpus, 'GPU') + ' and NCCL' if hardware.gpus else 'the CPU'}.")
 
     console.print("\n1. Undisturbed, on 2 workers", style="bold")
-    with closing(Run(folder / "undisturbed", 2, text_file, steps)) as run:
+    with closing(Run(folder / "undisturbed", hardware, 2, text_file, steps)) as run:
         _watch(console, run, steps, [])
         calm = run.result()
 
-    console.print(f"\n2. Through faults, from 3 workers (heartbeat timeout: {HEARTBEAT_TIMEOUT_S:g} s)", style="bold")
-    with closing(Run(folder / "disturbed", 3, text_file, steps)) as run:
-        _watch(console, run, steps, list(_FAULTS))
+    timeout = f"heartbeat timeout: {hardware.heartbeat_timeout_s:g} s"
+    console.print(f"\n2. Through faults, from 3 workers ({timeout})", style="bold")
+    with closing(Run(folder / "disturbed", hardware, 3, text_file, steps)) as run:
+        _watch(console, run, steps, [fault for fault in _FAULTS if hardware.gpus or not fault.needs_gpu])
         stormy = run.result()
         report = folder / "report.html"
         has_report = run.command("report", "-o", str(report)).wait() == 0
@@ -103,7 +102,7 @@ def _read_text(data: Path | None) -> str:
 
 def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None:
     columns = TextColumn("  step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
-    quarters_told, is_settled = 0, True
+    quarters_told = 0
     with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as progress:
         bar = progress.add_task("starting", total=steps)
         is_running = True
@@ -111,8 +110,6 @@ def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None
             time.sleep(0.05)
             is_running = run.is_running
             for event in run.new_events():
-                if event["kind"] in ("worker_joined", "recovered"):
-                    is_settled = event["kind"] == "recovered"
                 if line := _describe(event):
                     console.print(f"      {line}")
             state = f"loss {run.loss:.3f}, {len(run.members)} workers" if run.step else "starting"
@@ -120,7 +117,9 @@ def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None
             if not console.is_terminal and 4 * run.step // steps > quarters_told:
                 quarters_told = 4 * run.step // steps
                 console.print(f"  step {run.step}/{steps}: {state}")
-            is_ready = faults and is_settled and len(run.members) == faults[0].members
+            is_short = bool(faults) and len(run.members) != faults[0].members
+            run.slow_down(is_short and not run.is_recovering)  # A recovery is timed.
+            is_ready = faults and not (is_short or run.is_recovering)
             if is_ready and is_running and faults[0].due * steps <= run.step < 0.9 * steps:
                 console.print(f"  step {run.step}: {faults.pop(0).inject(run)}", style="yellow")
     if faults:

@@ -1,8 +1,10 @@
-"""Trains a small character-level transformer. Usage: train.py TEXT STEPS RESULT"""
+"""Trains a small character-level transformer. Usage: train.py TEXT STEPS FOLDER"""
 
 import hashlib
 import json
+import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -44,8 +46,10 @@ class Transformer(nn.Module):
         return self.layers(self.characters(tokens) + self.positions[: tokens.shape[1]])  # type: ignore[no-any-return]
 
 
-def main(text_file: Path, steps: int, result_file: Path) -> None:
+def main(text_file: Path, steps: int, folder: Path) -> None:
     job = reknit.init(seed=0, exact=True)
+    # An assert that fails on a GPU leaves the process with a sticky CUDA error, as failing hardware does.
+    signal.signal(signal.SIGUSR2, lambda *_: torch._assert_async(torch.zeros((), device=job.device), "a demo"))
     text = text_file.read_text(encoding="utf-8")
     alphabet = sorted(set(text))
     codes = {character: code for code, character in enumerate(alphabet)}
@@ -63,11 +67,14 @@ def main(text_file: Path, steps: int, result_file: Path) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
+        if (folder / "slow").exists():
+            time.sleep(0.2)
 
     if job.is_lead:
         sample = "".join(alphabet[code] for code in generate(model, tokens[:1].to(job.device), 300))
         weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
-        result_file.write_text(json.dumps({"hash": hashlib.sha256(weights).hexdigest(), "sample": sample}))
+        result = {"hash": hashlib.sha256(weights).hexdigest(), "sample": sample}
+        (folder / "result.json").write_text(json.dumps(result))
 
 
 @torch.no_grad()

@@ -99,13 +99,17 @@ class Faults:
                 if point in ("after step", "before step"):
                     _wait_until(self._is_last_row_safe)
                 time.sleep(fault.get("after_s", 0))
-                (ACTIONS | {"await a signal": self._await_signal})[fault["action"]]()
+                waits = {"await a signal": self._await_signal, "await a pause": self._await_pause}
+                (ACTIONS | waits)[fault["action"]]()
 
     def _is_state(self, group, tensor, *_):
         return tensor.is_cuda if self.job.device.type == "cuda" else tensor.is_floating_point()
 
     def _await_signal(self):
         _wait_until(lambda: self.job._context.rounds.signals.received)
+
+    def _await_pause(self):
+        _wait_until(lambda: self.job._context.link.order.pause)
 
     def _is_last_row_safe(self):
         """A step that only the lost worker had completed is rightly redone, and its row would then be void."""
@@ -124,9 +128,9 @@ class Faults:
             yield step
             self.at("after step")
             if step.number + 2 < OPTIONS.get("heal_until", 10**9):
-                self._await_replacement()
+                self.await_replacement()
 
-    def _await_replacement(self):
+    def await_replacement(self):
         """Hold a short group until a joiner is ready, or the job would end before one could be."""
         link, turn = self.job._context.link, self.job._context.link.order.turn
         while self.job.world_size < OPTIONS["workers"] and link.order.turn == turn and not link.order.pause:
