@@ -14,9 +14,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import reknit
 from bench.linux import isolate
 from bench.measures import MEASURES
 from bench.rows import Row
+from bench.settings import GPUS
 
 
 def main() -> int:
@@ -26,12 +28,15 @@ def main() -> int:
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwinding ends every job.
     machine = {
         "cores": len(os.sched_getaffinity(0)),
+        "gpus": GPUS,
         "load": round(os.getloadavg()[0], 2),
         "python": platform.python_version(),
         "torch": version("torch"),
-        "reknit": version("reknit"),
+        "reknit": reknit.__version__,
     }
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    if 0 < GPUS < 3:
+        print("Workers share a GPU, and NCCL connects them through sockets. With a GPU each, the times would differ.")
     report: dict[str, Any] = {"machine": machine, "measures": {}}
     rows: list[Row] = []
     for name in arguments.measures or MEASURES:

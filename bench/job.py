@@ -66,7 +66,8 @@ class Job:
 
     def start(self, *command: object, **variables: str) -> int:
         environment = os.environ | self.settings.environment() | variables
-        environment |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(self.folder)}
+        environment |= {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if not self.settings.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         with (self.folder / "output").open("ab") as output:

@@ -6,7 +6,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+import torch
+
 _VARIABLE = "BENCH_SETTINGS"
+
+GPUS = torch.cuda.device_count()
 
 PATIENT_S = 600.0
 """A timeout that no measure reaches."""
@@ -18,7 +22,8 @@ class Settings:
     """A key of `bench.workers.work.WORK`."""
     workers: int = 3
     """At full size, which fixes the global batch."""
-    gpus: int = 0
+    gpus: int = GPUS
+    """Workers take them in turn, and share them if there are too few. With none they train on the CPU."""
     timeout_s: float = PATIENT_S
     """After this much silence a worker is taken for lost."""
     checkpoint_every: int | None = None
@@ -31,7 +36,7 @@ class Settings:
 
     @property
     def backend(self) -> Literal["nccl", "gloo"]:
-        return "nccl" if self.gpus >= self.workers else "gloo"
+        return "nccl" if self.gpus else "gloo"
 
     @property
     def trace_file(self) -> Path:

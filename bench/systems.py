@@ -3,12 +3,13 @@
 import socket
 import sys
 from functools import partial
+from pathlib import Path
 
 from bench.job import ROOT, Job, NoResult
 from bench.linux import is_isolated
 from bench.settings import PATIENT_S, Settings
 
-_PEERS = ROOT / ".venv-bench" / "bin"
+_PEERS = ROOT / f"{Path(sys.prefix).name}-bench" / "bin"
 _DDP = ("-m", "bench.workers.with_ddp")
 _RESTARTS = ("--max-restarts", 1000)
 
@@ -45,7 +46,7 @@ def torchrun_growing(settings: Settings) -> Job:
 
 def torchft(settings: Settings) -> Job:
     if not (_PEERS / "torchft_lighthouse").exists():
-        raise NoResult("torchft is not installed: `make bench` puts it in .venv-bench")
+        raise NoResult(f"torchft is not installed: `make bench` puts it in {_PEERS.parent.name}")
     if not is_isolated():
         raise NoResult("torchft listens on every interface, and `unshare -n` could not give it a private network")
     return Job(settings, _torchft)

@@ -15,11 +15,11 @@ from bench.turns import in_turn
 
 _EVERY = 15
 """Steps enough for one checkpoint to be written before the next is due."""
-_SETTINGS = Settings("10M", workers=2, checkpoint_every=_EVERY)
+_SETTINGS = Settings("10M", workers=2, gpus=0, checkpoint_every=_EVERY)
 
 
 def checkpoint(runs: int = 6) -> Iterator[Row]:
-    """The pause between two steps for a checkpoint, against one in-memory copy of the state. A run is a checkpoint."""
+    """The pause for a checkpoint on the CPU, against one in-memory copy of the state. A run is a checkpoint."""
     trials = {
         "one copy": partial(_stalls_ms, systems.copying, replace(_SETTINGS, workers=1), runs),
         "reknit": partial(_stalls_ms, systems.reknit, _SETTINGS, runs),

@@ -15,9 +15,9 @@ from reknit.core.events import PHASES
 
 
 def workers(runs: int = 4) -> Iterator[Row]:
-    """Step time and recovery on 2, 4, 8 and 16 workers. A run is a turn of steps, and a kill."""
+    """Step time and recovery on 2, 4, 8 and 16 CPU workers. A run is a turn of steps, and a kill."""
     for count in (2, 4, 8, 16):
-        yield from _case(f"{count} workers", Settings("A", workers=count), runs)
+        yield from _case(f"{count} workers", Settings("A", workers=count, gpus=0), runs)
 
 
 def large(runs: int = 2) -> Iterator[Row]:

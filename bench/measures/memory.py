@@ -14,7 +14,7 @@ from bench.rows import Row, Target
 from bench.settings import Settings
 from bench.turns import in_turn
 
-_SETTINGS = Settings("100M", workers=2)
+_SETTINGS = Settings("100M", workers=2, gpus=0)
 _STEPS = 3
 _ROWS = (
     ("reknit", "training", Target(1.1)),
@@ -29,7 +29,7 @@ Peaks = Iterator[tuple[str, float]]
 
 
 def memory(runs: int = 1) -> Iterator[Row]:
-    """A worker's peak memory against DDP's, at 100M parameters. A run is a launch of each kind."""
+    """A worker's peak memory against DDP's, at 100M parameters on the CPU. A run is a launch of each kind."""
     results = in_turn({"DDP": _ddp, "reknit": _reknit, "reknit exact": _exact, "reknit saving": _saving}, runs)
     ddp = results["DDP"].map(lambda peak: peak[1])
     yield Row("peak memory, training", ddp, "MB")

@@ -10,12 +10,12 @@ from bench import systems
 from bench.faults import Cost, inject, join_stall_s
 from bench.job import Job
 from bench.rows import Row, Target
-from bench.settings import Settings
+from bench.settings import GPUS, Settings
 from bench.trace import timeline
 from bench.turns import Series, in_turn
 
-TIMEOUT_S = 0.5
-"""torchft notices even a death only by its timeout, so it gets this one for every fault."""
+TIMEOUT_S = 5.0 if GPUS else 0.5
+"""torchft notices even a death only by its timeout, so it gets this one for every fault. GPUs are slow to start."""
 
 _PATIENT = Settings()
 _IMPATIENT = Settings(timeout_s=TIMEOUT_S)
@@ -43,7 +43,7 @@ def kill(runs: int = 20) -> Iterator[Row]:
 
 
 def freeze(runs: int = 10) -> Iterator[Row]:
-    """From SIGSTOP to the next committed step, at a timeout of 0.5 s. A run is a freeze; torchrun takes a fifth."""
+    """From SIGSTOP to the next committed step, at a timeout of 0.5 s (5 s on GPUs). A run is a freeze."""
     trials = {
         "torchrun": _trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 5)),
         "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGSTOP, runs),

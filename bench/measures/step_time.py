@@ -2,12 +2,8 @@
 
 import contextlib
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from shutil import which
 
 from bench import systems
 from bench.job import Job, NoResult
@@ -20,14 +16,14 @@ _DDP, _DDP_BATCH = "DDP", "DDP under SCHED_BATCH"
 
 def step_a(runs: int = 4) -> Iterator[Row]:
     """Step time of the 1M-parameter MLP, against DDP and torchft. A run is a launch, with 8 turns for each system."""
-    settings = Settings("A", workers=2, gpus=_count_gpus())
+    settings = Settings("A", workers=2)
     launches = {"torchft": lambda: systems.torchft(settings), "reknit": lambda: systems.reknit(settings)}
     return _compare(settings, launches, {"reknit": Target(1.03)}, runs, turns=8)
 
 
 def step_b(runs: int = 2) -> Iterator[Row]:
     """Step time of the 10M-parameter transformer, against DDP. A run is a launch, with 6 turns for each system."""
-    settings = Settings("B", workers=2, gpus=_count_gpus())
+    settings = Settings("B", workers=2)
     launches = {
         "reknit": lambda: systems.reknit(settings),
         "reknit exact": lambda: systems.reknit(replace(settings, exact=True)),
@@ -44,7 +40,7 @@ def _compare(
         **others,
     }
     timed = _time_launches(launches, runs, turns)
-    what = f"step {settings.work}" + (f" on GPU, {settings.backend}" if settings.gpus else "")
+    what = f"step {settings.work}" + (" on GPU" if settings.gpus else "")
     yield Row(what, timed[_DDP].map(median_ms), "ms")
     for name in (_DDP_BATCH, *others):
         for peer in (_DDP, _DDP_BATCH) if name in targets else (_DDP,):
@@ -82,10 +78,3 @@ def _precision(own: Series[Sequence[float]], peer: Series[Sequence[float]], turn
     of_means = paired_ratio(own.map(statistics.fmean).values, peer.map(statistics.fmean).values)
     steps = sum(map(len, own.values))
     return f"{steps} steps; by launch {' '.join(f'{ratio:.3f}' for ratio in ratios)}; by means {of_means:.3f}"
-
-
-@cache
-def _count_gpus() -> int:
-    if not which("nvidia-smi"):
-        return 0
-    return int(subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]))

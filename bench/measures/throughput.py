@@ -11,17 +11,17 @@ from bench import systems
 from bench.job import Job
 from bench.measures.recovery import TIMEOUT_S
 from bench.rows import Row, Target
-from bench.settings import Settings
+from bench.settings import GPUS, Settings
 from bench.trace import timeline
 from bench.turns import Series, in_turn
 
-_PERIOD_S = 5.0
+_PERIOD_S = 20.0 if GPUS else 5.0
 _KILLS = 2
 _CALM_S = 2.0
 
 
 def throughput(runs: int = 6) -> Iterator[Row]:
-    """Committed samples/s with a kill every 5 s, over the rate just before and after. A run is two kills."""
+    """Samples/s with a kill every 5 s (20 s on GPUs), over the rate just before and after. A run is two kills."""
     trials = {
         "torchft": partial(_rates, systems.torchft, Settings(timeout_s=TIMEOUT_S), runs),
         "reknit forkserver": partial(_rates, systems.reknit_forkserver, Settings(), runs),
@@ -31,7 +31,7 @@ def throughput(runs: int = 6) -> Iterator[Row]:
         target = None if name == "torchft" else Target(0.95, at_least=True)
         yield Row("samples undisturbed", calm, "/s")
         peer = Series("undisturbed", calm.values)
-        yield Row("samples with a kill every 5 s", series.map(itemgetter(1)), "/s", peer, target, paired=True)
+        yield Row(f"samples with a kill every {_PERIOD_S:g} s", series.map(itemgetter(1)), "/s", peer, target, True)
 
 
 def _rates(system: Callable[[Settings], Job], settings: Settings, runs: int, _: int) -> Iterator[tuple[float, float]]:

@@ -20,7 +20,7 @@ def main() -> None:
     settings = Settings.inherited()
     if settings.sched_batch:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    device = claim_device(settings, int(os.environ["LOCAL_RANK"]))
+    device = claim_device(settings, int(os.environ["RANK"]))
     dist.init_process_group(settings.backend)
     rank, world_size = dist.get_rank(), dist.get_world_size()
     training = Training(settings, device)

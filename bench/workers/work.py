@@ -1,6 +1,7 @@
 """The models, data and optimizer, which are the same for every system."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -118,9 +119,11 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=1e-6)
 
 
-def claim_device(settings: Settings, local_rank: int) -> torch.device:
+def claim_device(settings: Settings, rank: int) -> torch.device:
     if not settings.gpus:
         return torch.device("cpu")
-    device = torch.device("cuda", local_rank % settings.gpus)
-    torch.cuda.set_device(device)
-    return device
+    layer, index = divmod(rank, settings.gpus)
+    if layer:  # As under reknit: NCCL lets ranks share a GPU only if it takes them for different machines.
+        os.environ["NCCL_HOSTID"] = f"bench-{layer}"
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
