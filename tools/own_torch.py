@@ -17,13 +17,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = Path("wheels")
-_FOR_TESTS = ["hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
+_LEFT_OUT = ("torch", "reknit", "mypy", "ruff")
 _PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux2014"]
 
 
 def requirements() -> list[str]:
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [each for each in dependencies if not each.startswith("torch")] + _FOR_TESTS
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    listed = project["dependencies"] + extras["metrics"] + extras["dev"]
+    return [each for each in listed if not each.startswith(_LEFT_OUT)]
 
 
 def make_venv(folder: str, *wanted: str) -> int:
