@@ -189,20 +189,21 @@ def _load(item: Any, state: Any) -> None:
         for key, value in state.items():
             item[key] = value
     elif isinstance(item, Optimizer):
-        groups = list(item.param_groups)
-        item.load_state_dict(state)
-        _undo_casts(item, state)
-        _keep_devices(item, groups)
+        _load_optimizer(item, state)
     else:
         item.load_state_dict(state)
 
 
-def _keep_devices(optimizer: Optimizer, earlier_groups: list[dict[str, Any]]) -> None:
-    """`load_state_dict` leaves a learning rate that is a tensor where it finds it, which may be the host."""
-    for group, earlier in zip(optimizer.param_groups, earlier_groups, strict=False):
-        for key, value in group.items():
-            if isinstance(value, Tensor) and isinstance(earlier.get(key), Tensor):
-                group[key] = value.to(earlier[key].device)
+def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """A learning rate that is a tensor ends where the script had its own, or else where the sender had it."""
+    own_groups, saved_groups = list(optimizer.param_groups), state.get("param_groups", ())
+    on_host = {"param_groups": map_tensors(Tensor.cpu, saved_groups)} if saved_groups else {}
+    optimizer.load_state_dict(state | on_host if on_host else state)
+    for group, own, saved in zip(optimizer.param_groups, own_groups, saved_groups, strict=False):
+        for key, value in saved.items():
+            if isinstance(value, Tensor):
+                group[key] = group[key].to(own[key].device if isinstance(own.get(key), Tensor) else value.device)
+    _undo_casts(optimizer, state)
 
 
 def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
