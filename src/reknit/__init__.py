@@ -44,18 +44,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Job": "training.job",
-    "JobFailed": "supervisor.supervise",
-    "JobReport": "supervisor.supervise",
-    "JobTimedOut": "supervisor.supervise",
-    "LinearScaling": "core.scaling",
-    "Shards": "training.streams",
-    "SqrtScaling": "core.scaling",
-    "Step": "training.step",
-    "TokenWindows": "training.token_windows",
-    "init": "training.job",
-    "load_checkpoint": "training.checkpoints",
-    "supervise": "supervisor.supervise",
+    "Job": "reknit.training.job",
+    "JobFailed": "reknit.supervisor.supervise",
+    "JobReport": "reknit.supervisor.supervise",
+    "JobTimedOut": "reknit.supervisor.supervise",
+    "LinearScaling": "reknit.core.scaling",
+    "Shards": "reknit.training.streams",
+    "SqrtScaling": "reknit.core.scaling",
+    "Step": "reknit.training.step",
+    "TokenWindows": "reknit.training.token_windows",
+    "init": "reknit.training.job",
+    "load_checkpoint": "reknit.training.checkpoints",
+    "supervise": "reknit.supervisor.supervise",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a real one.
@@ -63,7 +63,7 @@ if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for a re
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'reknit' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"reknit.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

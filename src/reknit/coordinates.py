@@ -6,6 +6,9 @@ from dataclasses import dataclass, fields
 
 from reknit.errors import UsageError
 
+PROTOCOL = 1
+"""The version of these variables."""
+
 _NONCE = re.compile(r"[0-9a-fA-F-]{1,96}")
 _DECIMAL = re.compile(r"[0-9]{1,18}")
 _DEVICE = re.compile(r"cpu|cuda:[0-9]{1,9}")
@@ -40,7 +43,6 @@ def coordinates() -> Coordinates | None:
     given = {name: os.environ[variable] for name, variable in VARIABLES.items() if variable in os.environ}
     if not given:
         return None
-    from reknit.core.messages import PROTOCOL  # Here, so that `import reknit` does not pay for all of `core`.
 
     def checked(name: str, pattern: re.Pattern[str], expected: str) -> str:
         if not pattern.fullmatch(given[name]):

@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import shutil
 import signal
@@ -15,6 +16,7 @@ from training.jobs import fault
 import reknit
 from reknit.training import checkpoints
 from reknit.training.checkpoints import Stamp
+from reknit.training.compatibility import first_difference, from_format_1
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -218,10 +220,44 @@ def test_a_resume_with_other_settings_is_refused(tmp_path, change, named):
 def test_a_checkpoint_opens_with_torch_alone_and_has_plain_keys_when_compiled(tmp_path):
     Script(tmp_path, compiled=True).train(2)
     content = torch.load(newest(tmp_path), weights_only=True)
-    assert content["format"] == 1
+    assert content["format"] == 2
     assert list(content["state"]["model"]) == ["0.weight", "0.bias", "2.weight", "2.bias"]
     assert Script(tmp_path).train(3).equals(Script(None).train(3))
     assert Script(tmp_path, compiled=True).train(4).equals(Script(None).train(4))
+
+
+def test_the_keys_that_a_resume_compares_stay_as_they_are_stored(tmp_path):
+    Script(tmp_path, stream=True).train(1)
+    stored = torch.load(newest(tmp_path), weights_only=True)["fixed"]
+    assert {key: value for key, value in stored.items() if not re.search(r"/model\.(2|0\.bias)", key)} == {
+        "seed": "0",
+        "shard_count": "2",
+        "lane_count": "3",
+        "data_order": "shuffled",
+        "tracked": "model, optimizer, state",
+        "shape/model.0.weight": "(4, 1)",
+        "dtype/model.0.weight": "torch.float32",
+        "param_groups/optimizer": "1",
+        "param_group/0/optimizer": "model.0.weight, model.0.bias, model.2.weight, model.2.bias",
+    }
+
+
+def test_the_settings_that_no_fixture_of_format_1_has_are_migrated_too():
+    old = {
+        "the data order": "given by order=",
+        "the checksum of the shards' names, in their order,": "7",
+        "the shape of a/b of c.weight": "() of torch.bfloat16",
+    }
+    new = {"data_order": "custom", "shard_names": "7", "shape/a/b of c.weight": "()"}
+    assert from_format_1(old) == new | {"dtype/a/b of c.weight": "torch.bfloat16"}
+    message = first_difference(new, new | {"shape/a/b of c.weight": "(1,)"}, "there")
+    assert message == "the shape of a/b of c.weight is () here, and (1,) there"
+
+
+def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
+    shutil.copytree(FORMATS / "1" / "indexed", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(reknit.UsageError, match="the seed is 1 here, and 0 in"):
+        Script(tmp_path, seed=1).train(9)
 
 
 def test_a_newer_format_is_refused(tmp_path):

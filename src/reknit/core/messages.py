@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from reknit.core.events import Event
 
-PROTOCOL = 1
-"""Between a worker and its supervisor."""
+WORKER_PROTOCOL = 2
+"""It rises when a tag or a field name here changes, since a replacement worker may run a newer release."""
 
 
 class Place(StrEnum):
@@ -43,7 +43,7 @@ class Action(StrEnum):
     """Raise from the loop."""
 
 
-class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directive"):
     """The coordinator's word. Each new `turn` cancels whatever an earlier one began, unless it `keeps_group`."""
 
     turn: int
@@ -73,7 +73,7 @@ class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
     """DISMISS: the reason is a broken rule of use."""
 
 
-class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
     """A worker's state, sent whenever it changes in a way that the coordinator acts on."""
 
     turn: int = 0
@@ -135,7 +135,7 @@ class Blame(StrEnum):
     """Its GPU has failed the check that comes before training."""
 
 
-class Hello(Struct, frozen=True, tag=True):
+class Hello(Struct, frozen=True, tag="hello"):
     """Worker to supervisor, first: the script has called `reknit.init`."""
 
     protocol: int
@@ -144,7 +144,7 @@ class Hello(Struct, frozen=True, tag=True):
     pid: int
 
 
-class Welcome(Struct, frozen=True, kw_only=True, tag=True):
+class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     """Supervisor to worker, first."""
 
     founder: bool
@@ -164,7 +164,7 @@ class Welcome(Struct, frozen=True, kw_only=True, tag=True):
     """No step is taken with fewer."""
 
 
-class Entries(Struct, frozen=True, tag=True):
+class Entries(Struct, frozen=True, tag="store_entries"):
     """The store through which one turn's group forms: Gloo's addresses and NCCL's id.
 
     A worker sends all that it has set. It is sent all that its group has set, once each member has set some.
@@ -174,13 +174,13 @@ class Entries(Struct, frozen=True, tag=True):
     values: dict[str, bytes]
 
 
-class Note(Struct, frozen=True, tag=True):
+class Note(Struct, frozen=True, tag="log_event"):
     """Worker to supervisor: an event for the log."""
 
     event: Event
 
 
-class Crash(Struct, frozen=True, tag=True):
+class Crash(Struct, frozen=True, tag="crash"):
     """Worker to supervisor: an exception reached the top of the script. The worker does not print it."""
 
     summary: str
@@ -189,7 +189,7 @@ class Crash(Struct, frozen=True, tag=True):
     blame: Blame
 
 
-class Goodbye(Struct, frozen=True, tag=True):
+class Goodbye(Struct, frozen=True, tag="goodbye"):
     """Worker to supervisor: the interpreter is shutting down, so heartbeats end here."""
 
 

@@ -46,7 +46,7 @@ class Run:
         self._log = (folder / "events.jsonl").open(encoding="utf-8")
         flags = f"--nproc-per-node {workers} --max-workers {MOST_WORKERS} --start-method forkserver"
         flags += f" --heartbeat-timeout {hardware.heartbeat_timeout_s} --backend {'nccl' if hardware.gpus else 'gloo'}"
-        script = ["-m", "reknit.demo.train", str(text_file), str(steps), str(folder)]
+        script = ["-m", f"{__package__}.train", str(text_file), str(steps), str(folder)]
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if hardware.gpus else {"CUDA_VISIBLE_DEVICES": ""})
         with (folder / "output.txt").open("w") as output:
             command = [*_REKNIT, "run", *flags.split(), "--run-dir", str(folder), *script]

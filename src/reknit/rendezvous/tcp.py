@@ -8,7 +8,7 @@ import time
 from typing import Any, cast
 
 from reknit.errors import UsageError
-from reknit.rendezvous import addresses
+from reknit.rendezvous import addresses, tcp_child
 from reknit.rendezvous.endpoints import Endpoint
 from reknit.rendezvous.frames import Frames
 from reknit.rendezvous.store import StoreError
@@ -101,7 +101,7 @@ class _Child:
         arguments = map(str, (link, *endpoint, *listening))
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "reknit.rendezvous.tcp_child", *arguments],
+                [sys.executable, "-P", "-m", tcp_child.__name__, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,

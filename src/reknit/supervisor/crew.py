@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from reknit.core.events import Event, Kind
-from reknit.core.messages import PROTOCOL, Entries, Hello, Note, Welcome
+from reknit.core.messages import WORKER_PROTOCOL, Entries, Hello, Note, Welcome
 from reknit.core.record import NodeView, Part, Record
 from reknit.errors import UsageError
 from reknit.supervisor import tracebacks
@@ -254,7 +254,7 @@ class Crew:
         record, worker = self._record, self.workers.get(hello.worker)
         if not (record and worker and worker.running) or worker.view.greeted:
             return None
-        if (hello.protocol, hello.job) != (PROTOCOL, record.job):
+        if (hello.protocol, hello.job) != (WORKER_PROTOCOL, record.job):
             return None
         welcome = Welcome(
             founder=worker.seat.founder,

@@ -4,8 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from reknit.coordinates import VARIABLES, Coordinates
-from reknit.core.messages import PROTOCOL
+from reknit.coordinates import PROTOCOL, VARIABLES, Coordinates
 from reknit.core.record import Record
 from reknit.supervisor.launch import Launch
 

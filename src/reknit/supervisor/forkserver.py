@@ -12,10 +12,11 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import reknit
 from reknit.supervisor.program import Program
 
 # The first optimizer that a script builds imports `torch._dynamo`, which takes as long as torch itself.
-_ALWAYS = ("torch", "torch._dynamo", "reknit.training.job")
+_ALWAYS = ("torch", "torch._dynamo", reknit._HOMES["init"])
 _LAUNCHER_FILES = (__file__, "<frozen runpy>")
 
 

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reknit.supervisor import linux
+from reknit.supervisor import guard, linux
 from reknit.supervisor.environment import shared_environment
 from reknit.supervisor.guard import REAP_TIMEOUT_S
 from reknit.supervisor.launch import Launch
 
-_MAIN = "from reknit.supervisor.guard import main; main()"
+_MAIN = f"from {guard.__name__} import {guard.main.__name__} as main; main()"
 _STARTS_IN_FLIGHT = 16
 """Few enough that neither side can fill the socket and wait for the other."""
 

@@ -18,8 +18,9 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from reknit.errors import CheckpointError
+from reknit.training.compatibility import from_format_1
 
-FORMAT = 1
+FORMAT = 2
 
 _NAME = re.compile(r"step-(\d+)-v(\d+)\.pt(\.\w+\.partial)?")
 _MARK = b"reknit sha256 "
@@ -85,6 +86,8 @@ def read(path: Path) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} has format {content['format']}, and this reknit reads up to format {FORMAT}: upgrade reknit"
         )
+    if content["format"] == 1:
+        content["fixed"] = from_format_1(content["fixed"])
     return content
 
 

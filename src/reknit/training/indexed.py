@@ -80,8 +80,8 @@ class IndexedFeed:
         """The step, and the place in the world, with whose share `_results` goes on."""
 
     def describe(self) -> dict[str, object]:
-        order = "given by order=" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
-        return {"the dataset's length": self._length, "the data order": order}
+        order = "custom" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
+        return {"dataset_length": self._length, "data_order": order}
 
     def steps_in(self, epochs: int) -> int | None:
         if (batch := self._plan.global_batch_size) is None:

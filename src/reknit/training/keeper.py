@@ -10,6 +10,7 @@ from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, UsageError
 from reknit.training import checkpoints, transfer, tuning
 from reknit.training.checkpoints import Found, Stamp
+from reknit.training.compatibility import first_difference
 from reknit.training.group import Group
 from reknit.training.link import Link, MismatchNote
 from reknit.training.outline import outline, read_outline
@@ -80,7 +81,7 @@ class Keeper:
         if self._found is None:
             raise CheckpointError("told to resume, but no checkpoint was found")
         content = checkpoints.read(self._found.path)
-        if difference := _first_difference(self._fixed, content["fixed"], "in the checkpoint"):
+        if difference := first_difference(self._fixed, content["fixed"], "in the checkpoint"):
             raise UsageError(
                 f"cannot resume from {self._found.path}: {difference}. "
                 "Use the same as before, or another folder to start a new job"
@@ -111,7 +112,7 @@ class Keeper:
         """Take what `send` sends, and return its count of rounds."""
         incoming = transfer.Incoming(group, source, receivers)
         own, theirs = self._fixed | self._settings, incoming.content["fixed"] | incoming.content["settings"]
-        if difference := _first_difference(own, theirs, f"on worker {group.members[source]}"):
+        if difference := first_difference(own, theirs, f"on worker {group.members[source]}"):
             error = UsageError(difference)
             error.add_note(MismatchNote("Every worker must run the same script with the same settings."))
             raise error
@@ -155,10 +156,3 @@ class Keeper:
 
     def _warn(self, message: str) -> None:
         self._link.note(Event(kind=Kind.WARNING, message=message))
-
-
-def _first_difference(own: dict[str, str], other: dict[str, str], there: str) -> str | None:
-    for key in own | other:
-        if own.get(key) != other.get(key):
-            return f"{key} is {own.get(key, 'absent')[:300]} here, and {other.get(key, 'absent')[:300]} {there}"
-    return None

@@ -19,7 +19,7 @@ import msgspec
 from reknit.coordinates import Coordinates
 from reknit.core.events import Event, Kind, StepRow
 from reknit.core.messages import (
-    PROTOCOL,
+    WORKER_PROTOCOL,
     Action,
     Blame,
     Crash,
@@ -92,13 +92,13 @@ class Link:
         self._socket.settimeout(_GREETING_TIMEOUT_S)
         try:
             self._socket.connect(coordinates.control)
-            self.send(Hello(PROTOCOL, coordinates.job, self.worker, self._pid))
+            self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid))
             while b"\n" not in self._unread:
                 self._receive()
         except OSError as error:
             raise UsageError(
                 f"the supervisor at {coordinates.control} did not take this process as its worker {self.worker} "
-                f"({error}). To run on its own, unset the REKNIT_* variables"
+                f"({error}). It may run another release of reknit. To run on its own, unset the REKNIT_* variables"
             ) from None
         self._socket.settimeout(None)
         line, self._unread = self._unread.split(b"\n", 1)

@@ -61,8 +61,8 @@ class Steps:
     def _run(self) -> Iterator[Step]:
         context, keeper, rounds = self._context, self._context.keeper, self._context.rounds
         keeper.seal(
-            {"the seed": context.seed} | self._feed.describe(),
-            {"exact": context.exact, "the kind of device": context.device.type} | self._plan.describe(),
+            {"seed": context.seed} | self._feed.describe(),
+            {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
         )
         context.link.total_steps = None if self._plan.order else self._length()
         self._trainer = trainer = Trainer(context, self._plan, self._feed)

@@ -20,28 +20,28 @@ from torch import Tensor
 from reknit.training.nested import identity, is_plain, strides_when_dense
 
 
-class _Tagged(msgspec.Struct, tag=True, array_like=True):
+class _Tagged(msgspec.Struct, array_like=True):
     pass
 
 
-class _Tuple(_Tagged):
+class _Tuple(_Tagged, tag="tuple"):
     items: "tuple[_Node, ...]"
 
 
-class _List(_Tagged):
+class _List(_Tagged, tag="list"):
     items: "list[_Node]"
 
 
-class _Dict(_Tagged):
+class _Dict(_Tagged, tag="dict"):
     items: "list[tuple[_Node, _Node]]"
 
 
-class _OrderedDict(_Dict):
+class _OrderedDict(_Dict, tag="ordered_dict"):
     attributes: "dict[str, _Node]"
     """A module's state dict keeps its `_metadata` here."""
 
 
-class _Dense(_Tagged):
+class _Dense(_Tagged, tag="tensor"):
     number: int
     """Views of the same elements, as tied weights are, have the same."""
     dtype: str
@@ -50,7 +50,7 @@ class _Dense(_Tagged):
     is_cuda: bool
 
 
-class _Saved(_Tagged):
+class _Saved(_Tagged, tag="torch_save"):
     data: bytes
 
 

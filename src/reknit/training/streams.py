@@ -166,14 +166,14 @@ class StreamFeed:
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {
-            "the number of shards": len(self._items),
-            "the number of lanes (micro-batches in a step)": self._lane_count,
-            "the data order": "shuffled" if self._plan.shuffle else "sequential",
+            "shard_count": len(self._items),
+            "lane_count": self._lane_count,
+            "data_order": "shuffled" if self._plan.shuffle else "sequential",
         }
         if all(isinstance(item, str | os.PathLike | int) for item in self._items):
             # Without folders and queries, so that the data may move and a signed URL may be renewed.
             names = [str(item).partition("?")[0].rstrip("/").rpartition("/")[2] for item in self._items]
-            facts["the checksum of the shards' names, in their order,"] = zlib.crc32(ascii(names).encode())
+            facts["shard_names"] = zlib.crc32(ascii(names).encode())
         return facts
 
     def steps_in(self, epochs: int) -> int | None:

@@ -55,15 +55,15 @@ class Tracked:
         }
 
     def describe(self) -> dict[str, str]:
-        """What must be alike in two scripts for one to load the other's state, by a name that a person knows."""
-        facts = {"the set of tracked names": ", ".join(sorted(self.objects))}
+        """What must be alike in two scripts for one to load the other's state. The keys are `compatibility`'s."""
+        facts = {"tracked": ", ".join(sorted(self.objects))}
         for parameter, name in self.anatomy().parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no shape yet: run one forward pass before the loop")
-            facts[f"the shape of {name}"] = f"{tuple(parameter.shape)} of {parameter.dtype}"
+            facts[f"shape/{name}"], facts[f"dtype/{name}"] = str(tuple(parameter.shape)), str(parameter.dtype)
         for name, groups in self.parameter_groups().items():
-            facts[f"the number of parameter groups of {name}"] = str(len(groups))
-            facts |= {f"parameter group {index} of {name}": ", ".join(group) for index, group in enumerate(groups)}
+            facts[f"param_groups/{name}"] = str(len(groups))
+            facts |= {f"param_group/{index}/{name}": ", ".join(group) for index, group in enumerate(groups)}
         return facts
 
     def capture(self) -> dict[str, Any]:
