@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from reknit.core import Fail, Join, Leave
 from reknit.errors import UsageError
-from reknit.traces import TimedEvent, read_trace
+from reknit.simulate.trace import TimedEvent, read_trace
 
 PLAIN = "0,join,a\n1.5,add,0\n60,leave,a\n1200,remove,0\n"
 EXPECTED = [(0, Join(1), "a"), (1.5, Join(0), "0"), (60, Leave(1), "a"), (1200, Fail(0), "0")]

@@ -13,11 +13,11 @@ from reknit.errors import CheckpointError, ReknitError, ReplicaError, Stopped, U
 if TYPE_CHECKING:
     from reknit.core.scaling import LinearScaling, SqrtScaling
     from reknit.supervisor.supervise import JobFailed, JobReport, JobTimedOut, supervise
-    from reknit.training.checkpoints import load_checkpoint
+    from reknit.training.data.streaming import Shards
+    from reknit.training.data.token_windows import TokenWindows
     from reknit.training.job import Job, init
-    from reknit.training.step import Step
-    from reknit.training.streams import Shards
-    from reknit.training.token_windows import TokenWindows
+    from reknit.training.loop import Step
+    from reknit.training.state.checkpoint import load_checkpoint
 
 __version__ = "0.1.0"
 
@@ -49,12 +49,12 @@ _HOMES = {
     "JobReport": "reknit.supervisor.supervise",
     "JobTimedOut": "reknit.supervisor.supervise",
     "LinearScaling": "reknit.core.scaling",
-    "Shards": "reknit.training.streams",
+    "Shards": "reknit.training.data.streaming",
     "SqrtScaling": "reknit.core.scaling",
-    "Step": "reknit.training.step",
-    "TokenWindows": "reknit.training.token_windows",
+    "Step": "reknit.training.loop",
+    "TokenWindows": "reknit.training.data.token_windows",
     "init": "reknit.training.job",
-    "load_checkpoint": "reknit.training.checkpoints",
+    "load_checkpoint": "reknit.training.state.checkpoint",
     "supervise": "reknit.supervisor.supervise",
 }
 

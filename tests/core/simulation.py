@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from reknit.core.coordinator import Coordinator
+from reknit.core.coordinator.rules import Coordinator
 from reknit.core.events import Cause, Outcome
 from reknit.core.member import Member, Move
 from reknit.core.messages import Action, Order, Place, Position

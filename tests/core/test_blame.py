@@ -2,8 +2,8 @@
 
 import pytest
 
-from reknit.core import breaks, watch
-from reknit.core.board import Board
+from reknit.core.coordinator import broken_groups, hangs
+from reknit.core.coordinator.context import Board
 from reknit.core.messages import Action, Order, Place, Position
 from reknit.core.record import Node, NodeView, Part, Record, Seat, Settings, WorkerView
 
@@ -24,7 +24,7 @@ from reknit.core.record import Node, NodeView, Part, Record, Seat, Settings, Wor
     ],
 )
 def test_an_error_that_a_peer_can_cause_is_not_a_workers_own(failure, is_own):
-    assert breaks.is_first_hand(failure) == is_own
+    assert broken_groups.is_first_hand(failure) == is_own
 
 
 def after_standing_still(positions, seconds):
@@ -40,8 +40,8 @@ def after_standing_still(positions, seconds):
     board.views = {"a": NodeView(id="a", name="a", address="", slots=workers, workers=views)}
     for now in (0, seconds):
         board.begin_pass(now)
-        watch.mark_stuck(board, workers)
-        is_deadlocked = watch.is_deadlocked(board, workers)
+        hangs.mark_stuck(board, workers)
+        is_deadlocked = hangs.is_deadlocked(board, workers)
     return [worker for worker in workers if record.seats[worker].part is Part.STUCK], is_deadlocked
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from reknit.core.board import Board
+from reknit.core.coordinator.context import Board
+from reknit.core.coordinator.regroup import heal
 from reknit.core.events import Kind
-from reknit.core.healing import heal
 from reknit.core.messages import Action, Order, Place, Report
 from reknit.core.record import Node, NodeView, Record, Seat, Settings, WorkerView
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core import block_partition
-from reknit.core.order import Cursor, Purpose, cut, derive_seed, lane_route, shuffled, take
-from reknit.core.tree import TreeSum, most_held, most_held_in_any_world, subtrees
+from reknit.core.partition import TreeSum, most_held, most_held_in_any_world, subtrees
+from reknit.core.sampling import Cursor, Purpose, cut, derive_seed, lane_route, shuffled, take
 
 seeds = st.integers(0, 2**64 - 1)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core import block_partition, hashed_assignment, window_for_step
-from reknit.core.placement import mix64
+from reknit.core.partition import mix64
 
 VECTORS = [json.loads(line) for line in (Path(__file__).parent / "vectors/placement.jsonl").read_text().splitlines()]
 

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core.elastic import Fail, Join, Leave
+from reknit.simulate.trace import TimedEvent
 from reknit.supervisor.chaos import scale_trace
-from reknit.traces import TimedEvent
 
 
 def trace(*events):

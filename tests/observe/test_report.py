@@ -10,10 +10,10 @@ from observe.logs import Story, large
 
 from reknit.cli import main
 from reknit.core.events import Kind, Outcome
-from reknit.observe.chart import pack, summarise
-from reknit.observe.history import History
 from reknit.observe.log import RunLog
-from reknit.observe.report import render_report, time_budget
+from reknit.observe.report.chart import pack, summarise
+from reknit.observe.report.history import History
+from reknit.observe.report.page import render_report, time_budget
 from reknit.observe.status import read_status
 
 

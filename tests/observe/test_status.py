@@ -9,7 +9,7 @@ from observe.logs import Story
 
 from reknit.cli import main
 from reknit.core.events import Outcome
-from reknit.observe.liveness import identity
+from reknit.observe.log import identity
 
 
 @pytest.fixture

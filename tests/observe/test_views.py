@@ -18,8 +18,7 @@ from reknit.errors import UsageError
 from reknit.observe import text
 from reknit.observe.live import LiveView, panel
 from reknit.observe.metrics import serve_metrics
-from reknit.observe.progress import ProgressLines
-from reknit.observe.state import JobState
+from reknit.observe.state import JobState, ProgressLines
 
 
 class Terminal(io.StringIO):
@@ -147,7 +146,7 @@ def test_progress_lines_come_once_an_interval():
 
 
 def test_what_a_supervisor_always_imports_is_light():
-    code = "import sys, reknit.observe.progress, reknit.observe.liveness, reknit.cli.status; print(*sys.modules)"
+    code = "import sys, reknit.observe.state, reknit.observe.log, reknit.cli.observe; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"rich", "numpy", "matplotlib", "torch"} & set(loaded)
 

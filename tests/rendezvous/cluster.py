@@ -11,13 +11,12 @@ from collections import Counter, defaultdict
 
 from core.simulation import Broken, Worker, World
 
+from reknit.core.coordinator.offline import Outage
 from reknit.core.messages import Action
 from reknit.core.record import NodeView, Part, Record, Settings
-from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.outage import Outage
-from reknit.rendezvous.participant import Participant, snapshot
-from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import MemoryStore, StoreError
+from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.stores.base import MemoryStore, StoreError
 
 HEARTBEAT = 40
 """In ticks, which stand for tenths of a second."""

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.errors import UsageError
-from reknit.rendezvous import addresses
-from reknit.rendezvous.endpoints import Endpoint, StoreSpec, parse_endpoint
+from reknit.rendezvous import network
+from reknit.rendezvous.config import Endpoint, StoreSpec, parse_endpoint
 
 
 @pytest.mark.parametrize(
@@ -71,11 +71,11 @@ def test_who_hosts():
 
 
 def test_the_address_is_that_of_the_route_to_the_store():
-    assert addresses.own_address([Endpoint("localhost", 1)]) == "127.0.0.1"
+    assert network.own_address([Endpoint("localhost", 1)]) == "127.0.0.1"
 
 
 def test_the_first_to_bind_is_the_host():
-    with addresses.listen(Endpoint("localhost", 0)) as first:
+    with network.listen(Endpoint("localhost", 0)) as first:
         assert (first.family, first.getsockname()[0]) == (socket.AF_INET, "127.0.0.1")
         with pytest.raises(OSError, match="in use"):
-            addresses.listen(Endpoint(*first.getsockname()))
+            network.listen(Endpoint(*first.getsockname()))

@@ -3,11 +3,10 @@
 import msgspec
 import pytest
 
+from reknit.core.coordinator.offline import Outage
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Action, Entries, Order, Place, Position, Report
-from reknit.core.record import Exit, Node, NodeView, Part, Record, Seat, Settings, Verdict, WorkerView
-from reknit.rendezvous.news import News, Trouble
-from reknit.rendezvous.outage import Outage
+from reknit.core.record import Exit, News, Node, NodeView, Part, Record, Seat, Settings, Trouble, Verdict, WorkerView
 
 SETTINGS = Settings(max_nodes=2, heartbeat_timeout_s=2, step_timeout_s=30, join_timeout_s=100)
 TRAINING = Order(turn=7, action=Action.TRAIN, version=3, group=(0, 1, 2), lead=0)

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Position
 from reknit.core.record import Exit, NodeView, Settings, WorkerView
-from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.participant import Participant, snapshot
-from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import MemoryStore, StoreError
+from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.stores.base import MemoryStore, StoreError
 
 TIMEOUT_S = 10
 SETTINGS = Settings(min_nodes=2, max_nodes=3, max_restarts=9, heartbeat_timeout_s=TIMEOUT_S, last_call_s=1)

@@ -4,7 +4,7 @@ import time
 from rendezvous.servers import free_port, wait_until
 
 from reknit.core.record import Node, Record, Settings
-from reknit.rendezvous.probe import Prober
+from reknit.rendezvous.network import Prober
 
 
 def test_a_probe_names_who_is_out_of_reach_and_a_node_that_is_cut_off_keeps_trying():

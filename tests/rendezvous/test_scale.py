@@ -6,10 +6,9 @@ import msgspec
 
 from reknit.core.messages import Action, Entries, Place, Report
 from reknit.core.record import NodeView, Settings, WorkerView
-from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.participant import Participant, snapshot
-from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import MemoryStore
+from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.stores.base import MemoryStore
 
 WORKERS_PER_NODE = 8
 TICK_S = 1.0

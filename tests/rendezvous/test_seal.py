@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.rendezvous import seal
-from reknit.rendezvous.seal import Seal, TooLarge, Unreadable
+from reknit.rendezvous import job_store
+from reknit.rendezvous.job_store import Seal, TooLarge, Unreadable
 
 
 @given(st.text(), st.sampled_from([1, 20_000]), st.sampled_from([None, b"secret"]))
@@ -41,6 +41,6 @@ def test_limits(monkeypatch):
         Seal().wrap("key", msgspec.json.encode(os.urandom(1_100_000)))
     with pytest.raises(Unreadable, match="limit is 1,000,000"):
         Seal().unwrap("key", b"- j " + b" " * 1_000_000 + b"1", int)
-    monkeypatch.setattr(seal, "MAX_JSON_BYTES", 1000)
+    monkeypatch.setattr(job_store, "MAX_JSON_BYTES", 1000)
     with pytest.raises(Unreadable):
         Seal().unwrap("key", b"- z " + zlib.compress(b" " * 1000 + b"1"), int)

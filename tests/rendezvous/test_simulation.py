@@ -9,7 +9,7 @@ from rendezvous.cluster import Cluster
 
 from reknit.core.events import Kind, Outcome
 from reknit.core.member import ProtocolError
-from reknit.rendezvous.store import MemoryStore
+from reknit.rendezvous.stores.base import MemoryStore
 
 FAULTS = [name.removeprefix("inject_") for name in vars(Cluster) if name.startswith("inject_")]
 SIZES = [1, pytest.param(20, marks=[pytest.mark.soak, pytest.mark.timeout(1200)])]

@@ -15,12 +15,12 @@ import pytest
 from rendezvous.servers import DEADLINE_S, Etcd, Rendezvous, free_port, make_certificates, wait_until
 
 from reknit.errors import UsageError
-from reknit.rendezvous import tcp
-from reknit.rendezvous.endpoints import Endpoint, StoreSpec, parse_endpoint
-from reknit.rendezvous.etcd import EtcdStore
-from reknit.rendezvous.seal import MAX_STORED_BYTES
-from reknit.rendezvous.store import MemoryStore, StoreError
-from reknit.rendezvous.tcp import TcpStore
+from reknit.rendezvous.config import Endpoint, StoreSpec, parse_endpoint
+from reknit.rendezvous.job_store import MAX_STORED_BYTES
+from reknit.rendezvous.stores import tcp
+from reknit.rendezvous.stores.base import MemoryStore, StoreError
+from reknit.rendezvous.stores.etcd import EtcdStore
+from reknit.rendezvous.stores.tcp import TcpStore
 
 
 def etcd_store(endpoint, timeout_s=DEADLINE_S, **conf):

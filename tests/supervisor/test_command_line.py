@@ -12,7 +12,7 @@ from reknit.cli import flags, main
 from reknit.cli.run import _CommandLine, _launch
 from reknit.errors import UsageError
 from reknit.supervisor.devices import Fleet, plan_fleet
-from reknit.supervisor.program import Program
+from reknit.supervisor.process.program import Program
 
 
 @pytest.fixture

@@ -111,7 +111,8 @@ def test_a_failure_to_reap_is_told_beside_the_first_cause(launch):
     launch.script(
         """
         from reknit.cli import main
-        from reknit.supervisor import linux, worker
+        from reknit.system import linux
+        from reknit.supervisor import worker
         worker.REAP_TIMEOUT_S = 0.1
         end_descendants = linux.end_descendants
         linux.end_descendants = lambda *arguments: end_descendants(*arguments) | {4711}

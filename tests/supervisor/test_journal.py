@@ -2,7 +2,7 @@ import pytest
 
 from reknit.core.events import Event, Kind, StepRow
 from reknit.core.record import Node, Record, Seat, Settings
-from reknit.supervisor.journal import Journal
+from reknit.supervisor.event_log import Journal
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from reknit.supervisor.worker import Worker
 LINKED = """
 from reknit.coordinates import coordinates
 from reknit.core.messages import Place, Position
-from reknit.training.link import Link
+from reknit.training.client import Link
 link = Link(coordinates())
 WORKER = link.worker
 link.show(Position(round=4, step=5, place=Place.STEP))

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reknit.errors import UsageError
-from reknit.locks import lock_folder
+from reknit.system.locks import lock_folder
 
 
 def test_one_job_shares_a_folder_until_its_last_holder_lets_go(tmp_path):
@@ -34,7 +34,7 @@ def test_in_a_race_one_job_wins_with_all_its_holders(tmp_path):
 
 def test_the_lock_dies_with_its_process_though_a_forked_child_lives(launch):
     script = launch.script("""
-        from reknit.locks import lock_folder
+        from reknit.system.locks import lock_folder
         lock = lock_folder(Path("folder"), "a")
         RANK = int(os.fork() == 0)
         idle()

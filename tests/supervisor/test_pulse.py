@@ -8,7 +8,7 @@ import psutil
 import pytest
 from supervisor.launching import until
 
-from reknit.supervisor.pulse import Pulse
+from reknit.supervisor.freeze_detection import Pulse
 
 
 @pytest.fixture

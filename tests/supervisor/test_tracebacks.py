@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.supervisor import forkserver
-from reknit.supervisor.tracebacks import Trap, is_knock_on, shorten, summarise, without_launcher
+from reknit.supervisor.output.tracebacks import Trap, is_knock_on, shorten, summarise, without_launcher
+from reknit.supervisor.process import forkserver
 
 HEADER = "Traceback (most recent call last):\n"
 FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-packages/torch/x.py", line 9, in f\n'

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from reknit.training.anatomy import Anatomy
+from reknit.training.state.module_index import Anatomy
 
 CHANGES = {
     "a parameter is replaced": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight.detach())),

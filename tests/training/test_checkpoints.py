@@ -14,9 +14,9 @@ from torch import nn
 from training.jobs import fault
 
 import reknit
-from reknit.training import checkpoints
-from reknit.training.checkpoints import Stamp
-from reknit.training.compatibility import first_difference, from_format_1
+from reknit.training.state import checkpoint
+from reknit.training.state.checkpoint import Stamp
+from reknit.training.state.compatibility import first_difference, from_format_1
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -72,8 +72,8 @@ def test_a_schedule_in_time(tmp_path):
 
 
 def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tmp_path, monkeypatch):
-    write, may_write = checkpoints.write, threading.Event()
-    monkeypatch.setattr(checkpoints, "write", lambda *arguments: may_write.wait(60) and write(*arguments))
+    write, may_write = checkpoint.write, threading.Event()
+    monkeypatch.setattr(checkpoint, "write", lambda *arguments: may_write.wait(60) and write(*arguments))
     Script(tmp_path, checkpoint_every=3).train(5, lambda number: number == 5 and may_write.set())
     saved, expected = reknit.load_checkpoint(min(tmp_path.glob("*.pt"))), Script(None).train(3)
     torch.testing.assert_close(saved["model"], expected.model.state_dict(), rtol=0, atol=0)
@@ -261,19 +261,19 @@ def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    checkpoints.write(tmp_path, Stamp(1, 1), {"format": checkpoints.FORMAT + 1}, keep=1)
+    checkpoint.write(tmp_path, Stamp(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
     with pytest.raises(reknit.CheckpointError, match="upgrade reknit"):
         reknit.load_checkpoint(tmp_path)
 
 
 def test_an_evicted_lead_cannot_replace_or_delete_a_newer_checkpoint(tmp_path):
     for stamp in (Stamp(10, 4), Stamp(20, 4)):
-        checkpoints.write(tmp_path, stamp, {"state": "new"}, keep=2)
-    checkpoints.write(tmp_path, Stamp(10, 3), {"state": "old"}, keep=1)
+        checkpoint.write(tmp_path, stamp, {"state": "new"}, keep=2)
+    checkpoint.write(tmp_path, Stamp(10, 3), {"state": "old"}, keep=1)
     assert [reknit.load_checkpoint(path) for path in sorted(tmp_path.glob("*.pt"))] == ["old", "new", "new"]
 
 
-@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
 @pytest.mark.parametrize(
     ("kind", "next_samples"),
     [

@@ -17,10 +17,10 @@ from training.jobs import fault
 
 import reknit
 from reknit.core import hashed_assignment, window_for_step
-from reknit.core.order import shuffled
-from reknit.training import checkpoints
-from reknit.training.loading import to_device
-from reknit.training.nested import map_tensors
+from reknit.core.sampling import shuffled
+from reknit.training.data.loader import to_device
+from reknit.training.state import checkpoint
+from reknit.training.tensors import map_tensors
 
 
 def take(dataset, init=None, **options):
@@ -197,9 +197,9 @@ def test_resuming_at_the_billionth_sample_reads_nothing_before_it(tmp_path):
     options = {"global_batch_size": 4, "micro_batch_size": 4}
     take(Huge(), {"checkpoint_dir": tmp_path}, max_steps=1, **options)
     (path,) = tmp_path.glob("*.pt")
-    content = checkpoints.read(path)
+    content = checkpoint.read(path)
     content["progress"]["cursor"] = [0, 10**9]
-    checkpoints.write(tmp_path, checkpoints.Stamp(1, 99), content, keep=1)
+    checkpoint.write(tmp_path, checkpoint.Stamp(1, 99), content, keep=1)
     steps = take(Huge(), {"checkpoint_dir": tmp_path}, max_steps=2, **options)
     assert flat(steps) == shuffled(0, 0, 5 * 10**9, range(10**9, 10**9 + 4))
     assert Huge.reads == 8

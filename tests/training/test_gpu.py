@@ -108,7 +108,7 @@ def test_exact_mode_notices_settings_that_would_change_the_bits(run):
 def test_a_checkpoints_copy_is_pinned_in_blocks_that_waste_little(run):
     script = """
         import torch
-        from reknit.training.staging import Stage
+        from reknit.training.state.async_save import Stage
         blocks, empty = [], torch.empty
         def note_block(*size, **options):
             blocks.extend(size if options.get("pin_memory") else ())
@@ -164,8 +164,8 @@ def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, 
 def test_a_gpu_whose_driver_hangs_fails_its_check(run):
     code = """
 import time
-from reknit.training import health
-health._CHECK_TIMEOUT_S, torch.cuda.set_device = 0.1, lambda _: time.sleep(1000)
+from reknit.training import device_check
+device_check._CHECK_TIMEOUT_S, torch.cuda.set_device = 0.1, lambda _: time.sleep(1000)
 """
     job = run("gpu_trainee", 2, heal_until=0, **{"on gpu 1": code}).succeed()
     assert "did not answer" in messages(job, "worker_lost")[0] and job.events("slot_retired")
@@ -189,7 +189,7 @@ fake_nccl.hooks.connect = fail
 
 @on_the_stand_in
 def test_a_gpu_that_hangs_is_found_while_every_member_waits_for_its_own(run):
-    options = {"exact": False, "synchronize": True, "after init": "reknit.training.nccl.ABORT_DEADLINE_S = 1"}
+    options = {"exact": False, "synchronize": True, "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
     job = run("gpu_trainee", 3, "--step-timeout 3", [fault("stall", "last forward", 4, worker=1)], **options).succeed()
     assert [worker for _, worker in job.losses()] == [1]
 
@@ -216,7 +216,9 @@ def test_the_heart_beats_through_a_slow_abort(run):
 @on_the_stand_in
 def test_a_thread_that_a_death_has_stranded_in_nccl_does_not_hold_up_the_exit(run):
     dies = "import fake_nccl, time; fake_nccl.hooks.connect = lambda: WORKER == 1 and (time.sleep(1), os.abort())"
-    waits_for_ever = "reknit.training.disposal._EXIT_WAIT_S = 500"  # Less than NCCL's timeout, and more than a test's.
+    waits_for_ever = (
+        "reknit.training.comm.teardown._EXIT_WAIT_S = 500"  # Less than NCCL's timeout, and more than a test's.
+    )
     run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "600"
     job = run("gpu_trainee", 2, **{"on gpu 1": dies, "after init": waits_for_ever}).succeed()
     assert job.losses() == [("killed", 1)]
@@ -250,7 +252,7 @@ def test_nccl_ranks_share_a_gpu_on_request(run, expected):
 
 LONE_NCCL = """
 import torch, fake_cuda, fake_nccl
-from reknit.training import nccl
+from reknit.training.comm import nccl
 backend = nccl.Nccl(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), uses_all_to_all=False)
 backend.connect()
 def finish_a_sum():

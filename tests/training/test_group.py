@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from reknit.core.messages import Action, Entries, Order
-from reknit.training import gloo, nccl
-from reknit.training.group import Group, GroupBroken
+from reknit.training.comm import gloo, nccl
+from reknit.training.comm.group import Group, GroupBroken
 
 CPU = torch.device("cpu")
 

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.training.nested import memory_of
-from reknit.training.outline import find_unloadable, outline, read_outline
+from reknit.training.state.serialize import find_unloadable, outline, read_outline
+from reknit.training.tensors import memory_of
 
 KEYS = st.text(max_size=3) | st.integers(-9, 9)
 LEAVES = st.one_of(

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.training.replicas import Auditor
-from reknit.training.tracked import Tracked
+from reknit.training.state.audit import Auditor
+from reknit.training.state.tracked import Tracked
 
 SIZE = 5003
 PLACES = st.integers(0, SIZE - 1)

@@ -1,6 +1,6 @@
 import torch
 
-from reknit.training.staging import Stage
+from reknit.training.state.async_save import Stage
 
 
 def state(fill, rows=2):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from reknit.errors import UsageError
-from reknit.training.token_windows import TokenWindows
+from reknit.training.data.token_windows import TokenWindows
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import reknit
-from reknit.training.replicas import dict_checksums
-from reknit.training.staging import Stage
-from reknit.training.tracked import Tracked
+from reknit.training.state.async_save import Stage
+from reknit.training.state.audit import dict_checksums
+from reknit.training.state.tracked import Tracked
 
 CPU = torch.device("cpu")
 DATA = torch.ones(8, 1)

@@ -1,8 +1,8 @@
 """The `reknit` command: argument parsing only."""
 
 import argparse
-import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,18 +10,17 @@ from typing import NoReturn
 from reknit import __version__
 from reknit.errors import ReknitError, UsageError
 
-# Each command is the module of that name in this package, with `main(argv) -> int`. Only the one that is
-# asked for is imported, which keeps `--help` quick and the supervisor small.
+# Only the command that is asked for is imported, which keeps `--help` quick and the supervisor small.
 _COMMANDS = {
-    "run": "launch a training script, as torchrun does",
-    "demo": "train a small model through real faults, and compare it with an undisturbed run",
-    "status": "show the state of a live, finished or crashed job",
-    "scale": "set the number of workers on this node",
-    "drain": "remove one worker at the next step",
-    "stop": "checkpoint and end a job",
-    "report": "write an HTML page about a run",
-    "simulate": "replay a trace of joins and leaves, with no processes",
-    "rendezvous": "host the store for jobs of several machines",
+    "run": ("run:main", "launch a training script, as torchrun does"),
+    "demo": ("demo:main", "train a small model through real faults, and compare it with an undisturbed run"),
+    "status": ("observe:status", "show the state of a live, finished or crashed job"),
+    "scale": ("control:scale", "set the number of workers on this node"),
+    "drain": ("control:drain", "remove one worker at the next step"),
+    "stop": ("control:stop", "checkpoint and end a job"),
+    "report": ("observe:report", "write an HTML page about a run"),
+    "simulate": ("simulate:main", "replay a trace of joins and leaves, with no processes"),
+    "rendezvous": ("rendezvous:main", "host the store for jobs of several machines"),
 }
 
 _EXAMPLES = """\
@@ -37,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
         command = _parse_command(arguments[0] if arguments else "help")
-        status: int = importlib.import_module(f"reknit.cli.{command}").main(arguments[1:])
+        status: int = pkgutil.resolve_name(f"{__name__}.{_COMMANDS[command][0]}")(arguments[1:])
         if sys.stdout:
             sys.stdout.flush()
     except BrokenPipeError:  # As under `| head`. The interpreter would try to flush again as it exits.
@@ -75,7 +74,7 @@ def _parse_command(word: str) -> str:
 
 
 def _parser() -> Parser:
-    listing = "\n".join(f"  {name:<12}{purpose}" for name, purpose in _COMMANDS.items())
+    listing = "\n".join(f"  {name:<12}{purpose}" for name, (_, purpose) in _COMMANDS.items())
     parser = Parser(
         "reknit",
         f"Elastic, fault-tolerant data-parallel training for PyTorch.\n\ncommands:\n{listing}",

@@ -5,7 +5,7 @@ import signal
 from argparse import ArgumentTypeError
 from pathlib import Path
 
-from reknit.supervisor.launch import Std
+from reknit.supervisor.config import Std
 
 _DURATION = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?)(ms|s|m|h|d)?")
 _SECONDS = {"ms": 0.001, "s": 1, None: 1, "m": 60, "h": 3600, "d": 86400}

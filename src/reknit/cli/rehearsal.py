@@ -26,7 +26,8 @@ def plan(options: Namespace) -> RandomFaults | Replay | None:
         if getattr(options, given) is not None and getattr(options, needed) is None:
             raise UsageError(f"--{given} needs --{needed}".replace("_", "-"))
     if options.chaos_trace is not None:
-        from reknit.traces import SECONDS_PER_UNIT, read_trace
+        from reknit.simulate.times import SECONDS_PER_UNIT
+        from reknit.simulate.trace import read_trace
 
         if options.chaos:
             raise UsageError("--chaos cannot go with --chaos-trace")

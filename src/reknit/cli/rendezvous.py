@@ -1,8 +1,8 @@
 """`reknit rendezvous`."""
 
 from reknit.cli import Parser
-from reknit.rendezvous.endpoints import C10D_PORT, parse_endpoint
-from reknit.rendezvous.server import serve_until_signal
+from reknit.rendezvous.config import C10D_PORT, parse_endpoint
+from reknit.rendezvous.stores.tcp_server import serve_until_signal
 
 _EXAMPLES = """\
 example:

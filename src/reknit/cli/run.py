@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from reknit.cli import Parser, flags, rehearsal
 from reknit.core.record import Settings
 from reknit.errors import UsageError
-from reknit.rendezvous.endpoints import StoreSpec
+from reknit.rendezvous.config import StoreSpec
+from reknit.supervisor.config import STOP_SIGNALS, Launch, Logs, Std
 from reknit.supervisor.devices import plan_fleet
-from reknit.supervisor.launch import STOP_SIGNALS, Launch, Logs, Std
-from reknit.supervisor.program import Program
+from reknit.supervisor.process.program import Program
 
 if TYPE_CHECKING:
-    from reknit.supervisor.narrator import View
+    from reknit.supervisor.output.reporter import View
 
 _DESCRIPTION = """\
 Launch a training script. A script that calls reknit.init heals in place; any other runs as under torchrun.

@@ -6,8 +6,9 @@ from dataclasses import fields
 
 from reknit.cli import Parser
 from reknit.core import ElasticConfig
-from reknit.replay import print_json, print_table, replay
-from reknit.traces import SECONDS_PER_UNIT, read_trace
+from reknit.simulate.replay import print_json, print_table, replay
+from reknit.simulate.times import SECONDS_PER_UNIT
+from reknit.simulate.trace import read_trace
 
 _DESCRIPTION = """\
 Replay a trace of joins, leaves and crashes, with no processes. Shows the version, the

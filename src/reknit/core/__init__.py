@@ -2,7 +2,7 @@
 
 from reknit.core.elastic import ElasticConfig, ElasticCoordinator, Fail, Join, Leave, Snapshot
 from reknit.core.membership import IllegalTransition, WorkerState, WorldSizeError
-from reknit.core.placement import block_partition, hashed_assignment, window_for_step
+from reknit.core.partition import block_partition, hashed_assignment, window_for_step
 from reknit.errors import ConfigError
 
 __all__ = [

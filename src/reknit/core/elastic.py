@@ -8,7 +8,7 @@ from numbers import Real
 from typing import assert_never
 
 from reknit.core.membership import IllegalTransition, Membership, WorkerState, WorldSizeError
-from reknit.core.placement import block_partition
+from reknit.core.partition import block_partition
 from reknit.core.scaling import LinearScaling, require_count
 from reknit.errors import ConfigError
 

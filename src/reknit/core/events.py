@@ -124,7 +124,7 @@ class Start(Struct, frozen=True, kw_only=True):
     host: str = ""
     """The machine's host name."""
     process: str = ""
-    """Tells the supervisor from a later process with its pid: `reknit.observe.liveness.identity`."""
+    """Tells the supervisor from a later process with its pid: `reknit.observe.log.identity`."""
 
 
 class Event(Struct, kw_only=True, omit_defaults=True):
@@ -158,3 +158,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     steps: list[StepRow] | None = None
     workers: list[RosterRow] | None = None
     start: Start | None = None
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -1,7 +1,7 @@
-"""What a worker and its supervisor say to each other.
+"""The messages on a supervisor's sockets: first those of its workers, then the commands of a person.
 
-Orders and reports describe a state, not a change: only the newest of each matters, and hearing one twice
-or missing an older one does no harm.
+Directives and reports describe a whole state, not a change. So only the newest of each matters, and it does no harm
+to receive one twice or to miss an older one.
 """
 
 from enum import StrEnum
@@ -195,3 +195,31 @@ class Goodbye(Struct, frozen=True, tag="goodbye"):
 
 FromWorker = Hello | Report | Entries | Note | Crash | Goodbye
 ToWorker = Welcome | Order | Entries
+
+
+class Scale(Struct, frozen=True, tag="scale"):
+    workers: int
+    """On the node that is asked."""
+
+
+class Drain(Struct, frozen=True, tag="drain"):
+    worker: int
+
+
+class Stop(Struct, frozen=True, tag="stop"):
+    pass
+
+
+Command = Scale | Drain | Stop
+
+
+class Result(StrEnum):
+    DONE = "done"
+    REFUSED = "refused"
+    """Nothing was changed."""
+    FAILED = "failed"
+
+
+class Answer(Struct, frozen=True):
+    result: Result
+    message: str

@@ -247,3 +247,27 @@ _LAST_TURN = 2**53
 
 def dismissal(reason: str, *, misuse: bool = False) -> Order:
     return Order(turn=_LAST_TURN, action=Action.DISMISS, reason=reason, misuse=misuse)
+
+
+class Trouble(Struct, frozen=True):
+    """The job's record is out of reach."""
+
+    reason: str
+    contested: bool = False
+    """The job has a node outside the group, which could be resuming from a checkpoint without this one."""
+    hopeless: bool = False
+    """Another job holds the id now, so the record will never come back."""
+
+
+class News(Struct, frozen=True):
+    """What a supervisor learns from the rest of the job, each time it offers its view."""
+
+    record: Record | None = None
+    """Not to be changed. It is the same object for as long as the record is the same."""
+    entries: Entries | None = None
+    verdict: Verdict | None = None
+    """This node must end."""
+    events: list[Event] = []
+    """Each is given once."""
+    stay: bool = False
+    """This node's part is over or ending, but it hosts the store that the others still use."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from reknit.core.words import count
+from reknit.core.events import count
 from reknit.demo.run import MOST_WORKERS, Run, find_hardware
 from reknit.errors import UsageError
 

@@ -17,8 +17,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from reknit.core.events import Event, Kind, RosterRow
-from reknit.core.words import count
+from reknit.core.events import Event, Kind, RosterRow, count
 from reknit.observe import text
 from reknit.observe.state import JobState
 

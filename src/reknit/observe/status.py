@@ -11,8 +11,7 @@ from reknit.core.events import RosterRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe import text
-from reknit.observe.liveness import is_running
-from reknit.observe.log import RunLog, Writer
+from reknit.observe.log import RunLog, Writer, is_running
 from reknit.observe.state import JobState
 
 _HEARD_LATELY_S = 120.0

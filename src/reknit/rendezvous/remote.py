@@ -7,19 +7,17 @@ import time
 import urllib.parse
 from dataclasses import dataclass, replace
 
+from reknit.core.coordinator.offline import Outage
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.record import EXIT_USAGE, NodeView, Settings, Verdict
+from reknit.core.record import EXIT_USAGE, News, NodeView, Settings, Trouble, Verdict
 from reknit.errors import ReknitError, UsageError
-from reknit.rendezvous import addresses
-from reknit.rendezvous.endpoints import StoreSpec
-from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.news import News, Trouble
-from reknit.rendezvous.outage import Outage
-from reknit.rendezvous.participant import Participant, gist, snapshot
-from reknit.rendezvous.probe import Prober
-from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import Store, describe
-from reknit.rendezvous.tcp import TcpStore
+from reknit.rendezvous import network
+from reknit.rendezvous.config import StoreSpec
+from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.network import Prober
+from reknit.rendezvous.node import Participant, gist, snapshot
+from reknit.rendezvous.stores.base import Store, describe
+from reknit.rendezvous.stores.tcp import TcpStore
 
 _RETRY_S = 0.05
 _HOST_NOTICE_S = 1.0
@@ -129,9 +127,9 @@ class RemoteSession:
                     "this node is out of the job but hosts its store, so it stays until the job ends or another "
                     "signal comes. Without the store, the others train on but cannot regroup"
                 )
-        if news.record is not None and addresses.is_loopback(self.address):
+        if news.record is not None and network.is_loopback(self.address):
             peers = (node.address for node in news.record.nodes.values() if node.address != self.address)
-            if not all(map(addresses.is_loopback, peers)):
+            if not all(map(network.is_loopback, peers)):
                 warnings += self._once(f"other machines cannot reach this one at {self.address}: set --local-addr")
         return replace(news, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
 
@@ -142,11 +140,11 @@ class RemoteSession:
 
     def _find_address(self) -> None:
         if (chosen := self._spec.local_host) is None:
-            address = addresses.own_address(self._spec.endpoints)
+            address = network.own_address(self._spec.endpoints)
             prober = Prober(address)
         else:
             try:
-                address = addresses.resolve(chosen)[0]
+                address = network.resolve(chosen)[0]
                 prober = Prober(address)
             except OSError as error:
                 raise UsageError(f"--local-addr {chosen} is not an address of this machine ({error})") from error
@@ -218,6 +216,6 @@ class RemoteSession:
 def _open_store(spec: StoreSpec, timeout_s: float) -> Store:
     if spec.backend != "etcd":
         return TcpStore(spec.endpoints[0], timeout_s, is_host=spec.is_host)
-    from reknit.rendezvous.etcd import EtcdStore  # http.client and ssl cost the other back ends memory.
+    from reknit.rendezvous.stores.etcd import EtcdStore  # http.client and ssl cost the other back ends memory.
 
     return EtcdStore(spec, timeout_s)

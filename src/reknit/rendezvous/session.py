@@ -2,13 +2,11 @@
 
 from typing import Protocol
 
-from reknit.core.record import NodeView, Settings
-from reknit.rendezvous.endpoints import StoreSpec
-from reknit.rendezvous.ledger import Ledger
-from reknit.rendezvous.news import News
-from reknit.rendezvous.participant import Participant, snapshot
-from reknit.rendezvous.seal import Seal
-from reknit.rendezvous.store import MemoryStore
+from reknit.core.record import News, NodeView, Settings
+from reknit.rendezvous.config import StoreSpec
+from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.stores.base import MemoryStore
 
 __all__ = ["News", "Session", "open_session"]
 

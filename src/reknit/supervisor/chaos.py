@@ -13,15 +13,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from reknit.core.elastic import Change, Fail, Join, Leave
-from reknit.core.events import Event, Kind
+from reknit.core.events import Event, Kind, count
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
 from reknit.core.record import NodeView, Part, Record
-from reknit.core.words import count
 from reknit.observe import text
 
 if TYPE_CHECKING:
-    from reknit.traces import TimedEvent
+    from reknit.simulate.trace import TimedEvent
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
 _LONGEST_LIKELY_S = 30 * 86400

@@ -1,19 +1,195 @@
-"""The socket on which a supervisor takes commands. It never blocks."""
+"""Takes `reknit scale`, `drain` and `stop` on a socket, and carries them out without blocking.
+
+A command is a generator. It changes this node's view, is resumed with each new record, and returns its answer.
+"""
 
 import socket
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from reknit.core.commands import Answer, Command, Result
-from reknit.core.record import Record, Verdict
-from reknit.supervisor.steering import Steering, Task, last_answer
+from reknit.core.events import Event, Kind, Outcome, count
+from reknit.core.membership import WorkerState
+from reknit.core.messages import Action, Answer, Command, Drain, Result, Scale, Stop
+from reknit.core.record import NodeView, Part, Record, Verdict
 
+Task = Generator[None, None, Answer]
+
+_NO_INIT = (
+    "the script has not called reknit.init, at least so far, so its workers cannot come, go or save while it runs. "
+    "To end it, send SIGTERM to `reknit run`"
+)
+_PAST_THE_LOOP = (
+    "training is complete, and the code after the loop is running. To end that, send SIGTERM to `reknit run`"
+)
 _LONGEST_COMMAND = 4096
 _READ_TIMEOUT_S = 10.0
 _MOST_CALLERS = 64
+
+
+class Steering:
+    def __init__(self, view: NodeView, capacity: int, log: Callable[[Event], None]) -> None:
+        """`capacity` is the most workers that this node's devices can take."""
+        self.record: Record | None = None
+        """Keep this up to date before resuming a task."""
+        self._view = view
+        self._capacity = capacity
+        self._log = log
+        self._scalings = 0
+        self._shunned: set[int] = set()
+        """Slots that were drained or retired. Their devices may be bad, so they are the last to be used again."""
+
+    def carry_out(self, command: Command) -> Task:
+        while self.record is None and not isinstance(command, Stop):
+            yield
+        if self.record and not (self.record.healing or self.record.settings.expects_init):
+            return Answer(Result.REFUSED, _NO_INIT)
+        if isinstance(command, Stop):
+            return (yield from self._stop())
+        while not self._job.healing:
+            yield
+        if reason := self._why_too_late():
+            return Answer(Result.REFUSED, reason)
+        match command:
+            case Scale(workers):
+                return (yield from self._scale(workers))
+            case Drain(worker):
+                return (yield from self._drain(worker))
+
+    def _stop(self) -> Task:
+        if self.record and self.record.order.action is Action.RELEASE:
+            return Answer(Result.REFUSED, _PAST_THE_LOOP)
+        if self._view.stop is None:
+            self._view.stop = Verdict(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
+            self._note("stopping after this step, as `reknit stop` asks")
+        while True:  # The answer is the supervisor's last word: see `last_answer`.
+            yield
+
+    def _drain(self, worker: int) -> Task:
+        staying = self._staying()
+        if worker not in self._working():
+            return Answer(Result.REFUSED, f"there is no worker {worker}: `reknit status` lists the workers")
+        if worker in staying:
+            if objection := self._objection([node for other, node in staying.items() if other != worker]):
+                return Answer(Result.REFUSED, f"draining worker {worker} {objection}")
+            self._note(f"draining worker {worker}, as `reknit drain` asks", worker)
+        self._view.drains = [*self._view.drains, worker]
+        while worker in self._working() and not self._why_too_late():
+            yield
+        self._view.drains = [other for other in self._view.drains if other != worker]
+        if reason := worker in self._working() and self._why_too_late():
+            return Answer(Result.FAILED, f"worker {worker} was not drained: {reason}")
+        return Answer(Result.DONE, f"worker {worker} has left; {self._size()}")
+
+    def _scale(self, size: int) -> Task:
+        view = self._view
+        if view.id not in self._job.nodes or self._job.nodes[view.id].rank is None:
+            return Answer(Result.REFUSED, f"node {view.name} is standing by, and runs no workers")
+        elsewhere = [node for node in self._staying().values() if node != view.id]
+        objection = self._objection(elsewhere + [view.id] * min(size, self._capacity + 1))
+        if size > self._capacity:
+            objection = f"is beyond node {view.name}, which can run {self._capacity}"
+        if objection:
+            return Answer(Result.REFUSED, f"scaling to {count(size, 'worker')} {objection}")
+        self._note(f"scaling node {view.name} to {count(size, 'worker')}, as `reknit scale` asks")
+        self._scalings = mine = self._scalings + 1
+
+        wanted = self._choose_slots(size)
+        # A closed slot opens again only once the coordinator has seen this node stop asking for it.
+        reopening = wanted & self._closed()
+        while not (
+            reason := "a later `reknit scale` took its place" if mine != self._scalings else self._why_too_late()
+        ):
+            reopening &= self._closed()
+            if lost := (wanted - reopening) & self._closed():
+                reason = f"slot {min(lost)} was retired or drained meanwhile (see `reknit status`)"
+                break
+            view.slots = sorted(wanted - reopening)
+            own = {seat.slot: worker for worker, seat in self._job.seats.items() if self._is_own_and_working(worker)}
+            if own.keys() == wanted and all(map(self._job.membership.is_member, own.values())):
+                return Answer(Result.DONE, self._size())
+            yield
+        return Answer(Result.FAILED, f"node {view.name} did not reach {count(size, 'worker')}: {reason}")
+
+    def _choose_slots(self, size: int) -> set[int]:
+        """The lead's first, then those of other members, then those of workers on their way in."""
+        job = self._job
+        self._shunned |= self._closed()
+        held = {job.seats[worker].slot: worker for worker, node in self._staying().items() if node == self._view.id}
+
+        def preference(slot: int) -> tuple[bool, ...]:
+            if (worker := held.get(slot)) is None:
+                return True, slot in self._shunned
+            return False, worker != job.lead, not job.membership.is_member(worker)
+
+        return set(sorted(range(self._capacity), key=preference)[:size])
+
+    def _objection(self, nodes: list[str]) -> str | None:
+        """To a world with one worker on each of `nodes`."""
+        settings = self._job.settings
+        if len(nodes) < settings.min_workers:
+            return f"would leave {count(len(nodes), 'worker')} in the job, and --min-workers is {settings.min_workers}"
+        if settings.max_workers is not None and len(nodes) > settings.max_workers:
+            return f"would take the job above --max-workers, which is {settings.max_workers}"
+        if len(set(nodes)) < settings.min_nodes:
+            return f"would leave workers on {count(len(set(nodes)), 'node')}, and --nnodes needs {settings.min_nodes}"
+        return None
+
+    def _why_too_late(self) -> str | None:
+        job = self._job
+        if job.order.action is Action.RELEASE or job.rerun:
+            return "training is complete"
+        if job.ending or job.verdict or self._view.stop:
+            return "the job is ending"
+        return f"node {self._view.name} is leaving the job" if self._view.leaving else None
+
+    @property
+    def _job(self) -> Record:
+        assert self.record is not None
+        return self.record
+
+    def _working(self) -> list[int]:
+        return [worker for worker, seat in self._job.seats.items() if seat.part in (Part.WORK, Part.STUCK)]
+
+    def _is_own_and_working(self, worker: int) -> bool:
+        seat = self._job.seats[worker]
+        return seat.node == self._view.id and seat.part in (Part.WORK, Part.STUCK)
+
+    def _staying(self) -> dict[int, str]:
+        """The node of each worker that nobody has asked to go."""
+        job, view = self._job, self._view
+        return {
+            worker: job.seats[worker].node
+            for worker in self._working()
+            if worker not in view.drains
+            and job.membership.states.get(worker) is not WorkerState.LEAVING
+            and (job.seats[worker].node != view.id or job.seats[worker].slot in view.slots)
+        }
+
+    def _closed(self) -> set[int]:
+        """This node's slots that the coordinator will not fill, or is about to close."""
+        job, view = self._job, self._view
+        draining = [worker for worker in view.drains if worker in job.seats and self._is_own_and_working(worker)]
+        closed = job.nodes[view.id].closed if view.id in job.nodes else []
+        return {*closed, *(job.seats[worker].slot for worker in draining)}
+
+    def _size(self) -> str:
+        return f"the job has {count(self._job.membership.size, 'worker')}"
+
+    def _note(self, message: str, worker: int | None = None) -> None:
+        self._log(Event(kind=Kind.COMMAND, message=message, worker=worker))
+
+
+def last_answer(command: Command, verdict: Verdict | None) -> Answer:
+    """To a command that is still open when the supervisor ends."""
+    if verdict is None:
+        return Answer(Result.FAILED, "the supervisor has failed")
+    if isinstance(command, Stop) and verdict.outcome is not Outcome.FAILED:
+        return Answer(Result.DONE, f"the job has {verdict.outcome}")
+    return Answer(Result.FAILED, f"the job has {verdict.outcome}: {verdict.reason}")
 
 
 @dataclass

@@ -1,12 +1,14 @@
 """The variables that a worker inherits: torchrun's, and reknit's coordinates."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 
 from reknit.coordinates import PROTOCOL, VARIABLES, Coordinates
 from reknit.core.record import Record
-from reknit.supervisor.launch import Launch
+from reknit.errors import UsageError
+from reknit.supervisor.config import Launch
 
 
 def shared_environment(launch: Launch) -> dict[str, str]:
@@ -68,3 +70,38 @@ def worker_environment(launch: Launch, record: Record, worker: int, control: Pat
         worker=worker,
     )
     return {name: str(value) for name, value in variables.items()} | coordinates.environment()
+
+
+class MasterPort:
+    """Reserves `MASTER_PORT`, so that no other program takes it before rank 0 listens on it."""
+
+    def __init__(self, fixed: int) -> None:
+        """`fixed` is the user's choice, or 0 for a fresh port each time."""
+        self._fixed = fixed
+        self._holder: socket.socket | None = None
+
+    def renew(self) -> int:
+        """Linux gives a bound port to nobody else, but lets a listener that names it in, if both allow reuse."""
+        try:
+            holder = socket.socket(socket.AF_INET6)  # As torch's store does, so that the port is free for both.
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        except OSError:
+            holder = socket.socket(socket.AF_INET)
+        try:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(self._fixed))
+            holder.bind(("", self._fixed))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        except OSError as error:
+            holder.close()
+            advice = f"--master-port {self._fixed} (without it, a free one is chosen)" if self._fixed else "any port"
+            raise UsageError(f"cannot use {advice}: {error.strerror}") from None
+        port: int = holder.getsockname()[1]
+        self.close()
+        self._holder = holder
+        if sys.platform != "linux":
+            self.close()
+        return port
+
+    def close(self) -> None:
+        if self._holder:
+            self._holder.close()

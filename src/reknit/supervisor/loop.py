@@ -22,22 +22,20 @@ from reknit import __version__
 from reknit.core.events import LOG_FORMAT, Event, Kind, Outcome, Start
 from reknit.core.record import EXIT_REQUEUE, EXIT_TIMEOUT, EXIT_USAGE, NodeView, Record, Verdict
 from reknit.errors import UsageError
-from reknit.observe.liveness import identity
+from reknit.observe.log import identity
 from reknit.rendezvous.session import open_session
 from reknit.supervisor.chaos import Chaos
-from reknit.supervisor.console import Console
-from reknit.supervisor.control import ControlSocket
-from reknit.supervisor.crew import Crew
-from reknit.supervisor.journal import Journal, make_run_dir
-from reknit.supervisor.launch import Launch, Std
-from reknit.supervisor.narrator import Narrator, View
-from reknit.supervisor.output import Router, Stream
-from reknit.supervisor.poller import Poller
-from reknit.supervisor.ports import MasterPort
-from reknit.supervisor.processes import Guard
-from reknit.supervisor.pulse import Clock
-from reknit.supervisor.signals import Signals
-from reknit.supervisor.steering import Steering
+from reknit.supervisor.config import Launch, Std
+from reknit.supervisor.control import ControlSocket, Steering
+from reknit.supervisor.environment import MasterPort
+from reknit.supervisor.event_log import Journal, make_run_dir
+from reknit.supervisor.freeze_detection import Clock
+from reknit.supervisor.output.console import Console
+from reknit.supervisor.output.reporter import Narrator, View
+from reknit.supervisor.output.streams import Router, Stream
+from reknit.supervisor.pool import Crew
+from reknit.supervisor.process.guard_client import Guard
+from reknit.system.poll import Poller, Signals
 
 _TICK_S = 0.04
 _LAST_WORD_S = 5.0

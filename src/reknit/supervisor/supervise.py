@@ -14,11 +14,11 @@ from reknit.coordinates import coordinates
 from reknit.core.events import Outcome
 from reknit.core.record import Settings
 from reknit.errors import ReknitError, UsageError
-from reknit.rendezvous.endpoints import StoreSpec
+from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor import loop
+from reknit.supervisor.config import Launch
 from reknit.supervisor.devices import Fleet, plan_fleet
-from reknit.supervisor.launch import Launch
-from reknit.supervisor.program import Program
+from reknit.supervisor.process.program import Program
 
 
 @dataclass(frozen=True)

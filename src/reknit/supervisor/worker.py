@@ -7,13 +7,14 @@ from pathlib import Path
 from reknit.core.events import Cause
 from reknit.core.messages import Blame, Crash, Entries, FromWorker, Goodbye, Order, Place, Report, Welcome
 from reknit.core.record import Exit, Seat, WorkerView
-from reknit.gauge import STACK_SIGNAL, Gauge
-from reknit.supervisor import linux, tracebacks
-from reknit.supervisor.channel import Channel
-from reknit.supervisor.guard import REAP_TIMEOUT_S
-from reknit.supervisor.output import Stream
-from reknit.supervisor.processes import Guard
-from reknit.supervisor.pulse import Clock, Pulse
+from reknit.supervisor.freeze_detection import Clock, Pulse
+from reknit.supervisor.output import tracebacks
+from reknit.supervisor.output.streams import Stream
+from reknit.supervisor.process.guard import REAP_TIMEOUT_S
+from reknit.supervisor.process.guard_client import Guard
+from reknit.system import linux
+from reknit.system.ipc import Channel
+from reknit.system.shared_status import STACK_SIGNAL, Gauge
 
 _KILLED = 128 + signal.SIGKILL
 _LINGER_S = 3.0

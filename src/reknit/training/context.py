@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from reknit.training.keeper import Keeper
-from reknit.training.link import Link
+from reknit.training.client import Link, SoloLink
 from reknit.training.rounds import Rounds
-from reknit.training.solo import SoloLink
+from reknit.training.state.manager import Keeper
 
 
 @dataclass(frozen=True)

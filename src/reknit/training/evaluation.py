@@ -7,17 +7,16 @@ from typing import Any
 import torch
 
 from reknit.core.messages import Place
-from reknit.core.order import Purpose, Span, derive_seed
-from reknit.core.placement import block_partition
+from reknit.core.partition import block_partition
+from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
+from reknit.training.comm.group import GroupBroken
 from reknit.training.context import Context
-from reknit.training.group import GroupBroken
-from reknit.training.indexed import Fetcher, Task, length_of_dataset
-from reknit.training.loading import Loader, to_device
-from reknit.training.seeds import randomness_kept, seed_all
-from reknit.training.tally import Entry, Tally, as_numbers, as_weight, fetch_numbers
-from reknit.training.tracked import set_modes
+from reknit.training.data.loader import Loader, randomness_kept, seed_all, to_device
+from reknit.training.data.map_style import Fetcher, Task, length_of_dataset
+from reknit.training.metrics import Entry, Tally, as_numbers, as_weight, fetch_numbers
+from reknit.training.state.tracked import set_modes
 
 
 class Evaluation:

@@ -17,18 +17,17 @@ import torch
 from reknit.coordinates import coordinates
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
-from reknit.locks import FolderLock, lock_folder
-from reknit.training import determinism, health, tuning
+from reknit.system.locks import FolderLock, lock_folder
+from reknit.training import determinism, device_check, tuning
+from reknit.training.client import Link, SoloLink
 from reknit.training.context import Context
+from reknit.training.data.plan import Plan
 from reknit.training.evaluation import Evaluation
-from reknit.training.keeper import Keeper
-from reknit.training.link import Link
 from reknit.training.loop import Steps
-from reknit.training.plan import Plan
 from reknit.training.rounds import Rounds
-from reknit.training.saver import Saver
-from reknit.training.solo import SoloLink
-from reknit.training.tracked import Tracked
+from reknit.training.state.async_save import Saver
+from reknit.training.state.manager import Keeper
+from reknit.training.state.tracked import Tracked
 
 _SOLO_NONCE = uuid.uuid4().hex
 """One for the process, so that a notebook can start over in a folder that it has used."""
@@ -84,8 +83,8 @@ def init(
         determinism.turn_on(device)
     if device.type == "cuda":
         if isinstance(link, Link):
-            link.blame_device = partial(health.blame, device)
-            health.check(device)
+            link.blame_device = partial(device_check.blame, device)
+            device_check.check(device)
         torch.cuda.set_device(device)
     keeper = Keeper(link, Tracked(), Saver(folder, checkpoint_every, keep_checkpoints, link.note), device, exact)
     return Job(Context(int(seed), bool(exact), device, link, keeper, Rounds(link, keeper, device, *standing)), lock)

@@ -1,23 +1,102 @@
-"""The outer loop: what `job.steps` returns."""
+"""The two loops that a script writes: `Steps` is the outer one, and `Step` is the inner one."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from reknit.core.order import Purpose, derive_seed
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
+from reknit.training.break_detection import find_break, find_loop, raise_in
 from reknit.training.context import Context
-from reknit.training.indexed import IndexedFeed
-from reknit.training.plan import Plan
-from reknit.training.seeds import seed_all
-from reknit.training.step import Step
-from reknit.training.streams import Shards, StreamFeed
-from reknit.training.trainer import Trainer
-from reknit.training.unwinding import find_break, find_loop, raise_in
+from reknit.training.data.loader import seed_all
+from reknit.training.data.map_style import IndexedFeed
+from reknit.training.data.plan import Plan
+from reknit.training.data.streaming import Shards, StreamFeed
+from reknit.training.metrics import Tally
+from reknit.training.runner import Trainer
 
 _CUT_SHORT = (
     "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
     "steps differently. Give job.steps max_steps instead"
 )
+
+
+class Step:
+    """Iterate it once, for this worker's micro-batches. Afterwards `.grad` holds the mean over the whole step."""
+
+    def __init__(self, trainer: Trainer, number: int, epoch: int) -> None:
+        self._trainer, self._number, self._epoch = trainer, number, epoch
+        self._is_begun = False
+        self._result: tuple[Tally, int, bool] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """When a peer is lost, this drops the partial work and yields a new share."""
+        if self._is_begun:
+            raise UsageError(
+                f"step {self._number} was iterated a second time: do all the work for a micro-batch in one inner loop"
+            )
+        self._is_begun = True
+        self._result = yield from self._trainer.run_step()
+
+    def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
+        """Add this micro-batch to the step, whose gradient is Σ weight·grad / Σ weight.
+
+        `loss` is the micro-batch's mean, and `weight` is what it is a mean over: by default, its samples. A weight
+        of 0 skips the micro-batch, even if its loss is NaN.
+        """
+        self._trainer.backward(loss, weight, scaler)
+
+    def record(self, **values: float | Tensor) -> None:
+        """Note this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""
+        self._trainer.record(values)
+
+    @property
+    def number(self) -> int:
+        """From 1, counting over all resumes."""
+        return self._number
+
+    @property
+    def epoch(self) -> int:
+        """From 0: the epoch of the step's first sample."""
+        return self._epoch
+
+    @property
+    def world_size(self) -> int:
+        return self._result[1] if self._result else self._trainer.rounds.world_size
+
+    @property
+    def ends_epoch(self) -> bool:
+        """For a stream this is known only after the inner loop."""
+        if self._result is None and (foreseen := self._trainer.will_end_epoch()) is not None:
+            return foreseen
+        return self._after_inner_loop("ends_epoch")[2]
+
+    @property
+    def loss(self) -> float:
+        """The weighted mean over the whole step, unscaled. NaN if every weight was 0."""
+        return self._after_inner_loop("loss")[0].loss
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self._after_inner_loop("metrics")[0].means
+
+    @property
+    def samples(self) -> int:
+        return self._after_inner_loop("samples")[0].samples
+
+    @property
+    def weight(self) -> float:
+        return self._after_inner_loop("weight")[0].weight
+
+    def _after_inner_loop(self, name: str) -> tuple[Tally, int, bool]:
+        if self._result is None:
+            raise UsageError(f"step.{name} covers the whole step: read it after the inner loop")
+        return self._result
+
+    def __repr__(self) -> str:
+        return f"Step(number={self._number}, epoch={self._epoch})"
 
 
 class Steps:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from reknit.core.events import Event, Kind
 from reknit.core.member import Member, Move
 from reknit.core.messages import Action, Order, Place, Position
-from reknit.training import health, transfer
-from reknit.training.group import Group, GroupBroken
-from reknit.training.keeper import Due, Keeper
-from reknit.training.link import Link
+from reknit.training import device_check
+from reknit.training.client import Link, SoloLink
+from reknit.training.comm.group import Group, GroupBroken
 from reknit.training.signals import StopSignals
-from reknit.training.solo import SoloLink
+from reknit.training.state import transfer
+from reknit.training.state.manager import Due, Keeper
 
 _SIGNAL_POLL_S = 0.1
 
@@ -102,7 +102,7 @@ class Rounds:
         self._member.lose_group(reason)
         self._recovery.start()
         self.close_group()
-        health.raise_pending_error(self._device)
+        device_check.raise_pending_error(self._device)
 
     def finish(self) -> None:
         """Return once the final checkpoint is published and the coordinator lets the script go on."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training.replicas import Auditor
+from reknit.training.state.audit import Auditor
 
 
 def counters():

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from reknit.training import checkpoints
-from reknit.training.group import Group
+from reknit.training.comm.group import Group
+from reknit.training.state import checkpoint
 
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
 OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))
@@ -84,7 +84,7 @@ class Faults:
         self._hook(Group, "wait", before="wait")
         self._hook(Group, "exchange", before="reduce", after="exchanged", when=lambda group, topic, *_: topic == "step")
         self._hook(Group, "commit", before="commit", after="committed")
-        self._hook(checkpoints, "_sign", before="save")
+        self._hook(checkpoint, "_sign", before="save")
 
     def at(self, point):
         here = {"point": point, "step": self.step, "rank": self.job.rank, "worker": WORKER, "lead": self.job.is_lead}

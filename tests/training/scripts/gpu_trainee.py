@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training import transfer
-from reknit.training.group import Group
-from reknit.training.nccl import Nccl
+from reknit.training.comm.group import Group
+from reknit.training.comm.nccl import Nccl
+from reknit.training.state import transfer
 
 seen = {"communicators": 0, "state over gloo": 0}
 connect, hand_over = Nccl.connect, Group.hand_over

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training.group import Group
+from reknit.training.comm.group import Group
 
 torch.manual_seed(0)
 inputs, targets = torch.randn(240, 16), torch.randn(240, 4)

@@ -1,0 +1,145 @@
+"""How work is split among the members, and the fixed order in which exact mode adds the results up."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+# Weights are computed this many at a time, which bounds memory and keeps the work in the processor's cache.
+_WEIGHTS_PER_PASS = 8192
+T = TypeVar("T")
+
+
+def mix64(x: int) -> int:
+    """One step of SplitMix64 from the state `x`, taken modulo 2**64."""
+    x = (x + _GOLDEN_RATIO) & _MASK
+    x = ((x ^ (x >> 30)) * _MULTIPLIERS[0]) & _MASK
+    x = ((x ^ (x >> 27)) * _MULTIPLIERS[1]) & _MASK
+    return x ^ (x >> 31)
+
+
+def block_partition(members: Iterable[int], shards: int) -> dict[int, range]:
+    """Give the sorted members one contiguous range each. The first `shards % len(members)` get one shard more."""
+    ordered = sorted(members)
+    if len(set(ordered)) < len(ordered):
+        raise ValueError(f"members must be distinct, got {ordered}")
+    if shards < 0:
+        raise ValueError(f"shards must not be negative, got {shards}")
+    if not ordered:
+        return {}
+    share, extra = divmod(shards, len(ordered))
+    edges = [rank * share + min(rank, extra) for rank in range(len(ordered) + 1)]
+    return {member: range(edges[rank], edges[rank + 1]) for rank, member in enumerate(ordered)}
+
+
+def hashed_assignment(members: Iterable[int], shards: int) -> dict[int, list[int]]:
+    """Give each member as many shards as `block_partition` does, chosen so that a resize moves few of them.
+
+    This is rendezvous hashing with bounded loads. In ascending order, each shard goes to the member of highest
+    weight that still has room; a tie goes to the smaller id.
+    """
+    import numpy as np  # Here, because supervisors import this module and never place a shard.
+
+    blocks = block_partition(members, shards)
+    if not blocks:
+        return {}
+    room = [len(block) for block in blocks.values()]
+    held: list[list[int]] = [[] for _ in blocks]
+    has_room = np.array(room, dtype=bool)
+    member_keys = np.array([mix64(int(member)) for member in blocks], dtype=np.uint64)
+    hashes = mix64_each(np.arange(shards, dtype=np.uint64))
+    shard_keys = (hashes << np.uint64(32)) | (hashes >> np.uint64(32))
+
+    stride = max(1, _WEIGHTS_PER_PASS // len(blocks))
+    for first in range(0, shards, stride):
+        weights = mix64_each(shard_keys[first : first + stride, None] ^ member_keys)
+        for shard, rank in enumerate(weights.argmax(axis=1).tolist(), first):
+            if not room[rank]:
+                (candidates,) = has_room.nonzero()
+                rank = candidates[weights[shard - first][candidates].argmax()]
+            held[rank].append(shard)
+            room[rank] -= 1
+            if not room[rank]:
+                has_room[rank] = False
+    return dict(zip(blocks, held, strict=True))
+
+
+def window_for_step(windows: int, world_size: int, rank: int, step: int) -> int:
+    """The window that `rank` reads in `step` (from 1) when ranks take windows in turn and wrap around."""
+    if step < 1:
+        raise ValueError(f"steps count from 1, got {step}")
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank {rank} is outside a world of {world_size}")
+    if windows < world_size:
+        raise ValueError(f"{windows} windows are too few for {world_size} ranks")
+    return ((step - 1) * world_size + rank) % windows
+
+
+def mix64_each(states: "NDArray[np.uint64]") -> "NDArray[np.uint64]":
+    """`mix64` of every element. Unsigned arrays wrap by themselves, so nothing needs masking."""
+    x = states + _GOLDEN_RATIO
+    x ^= x >> 30
+    x *= _MULTIPLIERS[0]
+    x ^= x >> 27
+    x *= _MULTIPLIERS[1]
+    x ^= x >> 31
+    return x
+
+
+class TreeSum(Generic[T]):
+    """Adds values in one fixed binary tree, so that the sum does not depend on who computed which.
+
+    The tree pairs leaves 0 and 1, 2 and 3, then those pairs, and so on. A node with no partner moves up a level.
+    Push adjacent subtrees from left to right. Each pair of siblings is added as soon as both are there.
+    """
+
+    def __init__(self, leaves: int, add: Callable[[T, T], T]) -> None:
+        self._leaves, self._add = leaves, add
+        self.subtrees: list[tuple[range, T]] = []
+
+    def push(self, span: range, value: T) -> None:
+        while self.completes_pair(span):
+            left, left_value = self.subtrees.pop()
+            span, value = range(left.start, span.stop), self._add(left_value, value)
+        self.subtrees.append((span, value))
+
+    def completes_pair(self, span: range) -> bool:
+        if not self.subtrees:
+            return False
+        left = self.subtrees[-1][0]
+        width = 2 * len(left)
+        return left.start % width == 0 and span.stop == min(left.start + width, self._leaves)
+
+
+def subtrees(block: range, leaves: int) -> list[range]:
+    """The whole subtrees that a member is left with when it has added up a contiguous block of leaves."""
+    tree = TreeSum[None](leaves, lambda left, right: None)
+    for leaf in block:
+        tree.push(range(leaf, leaf + 1), None)
+    return [span for span, _ in tree.subtrees]
+
+
+def most_held(share: int) -> int:
+    """The most subtrees that wait while a member computes a block of `share` leaves, wherever the block begins.
+
+    Their sizes rise and then fall, so a rising and b falling ones take at least (2^a - 1) + (2^b - 1) leaves.
+    """
+    done = max(share - 1, 0)
+    return max(rising + _log2(done - (1 << rising) + 2) for rising in range(_log2(done + 1) + 1))
+
+
+def most_held_in_any_world(leaves: int, min_members: int) -> int:
+    """The same for any member of a world of at least `min_members`."""
+    if min_members == 1:  # A lone member's block begins at leaf 0, where the sizes only fall.
+        return max(_log2(leaves), most_held_in_any_world(leaves, 2))
+    return most_held(-(-leaves // min_members))
+
+
+def _log2(number: int) -> int:
+    return number.bit_length() - 1

@@ -1,0 +1,247 @@
+"""The report's picture: a lane for each worker, above the loss, the world size and the learning rate."""
+
+import io
+import re
+import warnings
+from itertools import groupby
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
+
+from reknit.observe import text
+from reknit.observe.report.history import Floats, History, Life, Steps
+
+COLOURS = {
+    "active": "#8fb8e8",
+    "lead": "#2563b8",
+    "pending": "#dde3ea",
+    "leaving": "#f2c879",
+    "fault": "#d6333f",
+    "join": "#15935a",
+    "muted": "#697586",
+}
+
+_POINTS = 900
+"""About one for each pixel. Longer series are drawn as a mean within a band from minimum to maximum."""
+_OWN_LANES = 32
+"""With more workers than this, a newcomer takes over a lane that has fallen free on its node."""
+_NUMBERED_INCIDENTS = 30
+_TICKS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "reknit",
+    "text.parse_math": False,
+    "font.size": 9,
+    "text.color": COLOURS["muted"],
+    "axes.edgecolor": "#cdd5df",
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "axes.titlecolor": "#202939",
+    "axes.axisbelow": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": "#eef1f5",
+    "xtick.color": "#cdd5df",
+    "xtick.labelcolor": COLOURS["muted"],
+    "ytick.labelcolor": COLOURS["muted"],
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+}
+
+
+def draw(history: History, steps: Steps, void: Steps) -> str:
+    """An <svg> element, in which matplotlib has escaped all text."""
+    with mpl.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text, not matplotlib's.
+        mpl.rcdefaults()
+        mpl.rcParams.update(_STYLE)  # type: ignore[arg-type]
+        svg = io.StringIO()
+        _figure(history, steps, void).savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    return re.sub(r"^.*?(?=<svg)", "", svg.getvalue(), count=1, flags=re.DOTALL)
+
+
+def _figure(history: History, steps: Steps, void: Steps) -> Figure:
+    lanes = pack(history.lives)
+    heights = {"Workers": min(0.3 + 0.2 * len(lanes), max(5.0, 0.03 * len(lanes)), 12.0)}
+    if np.isfinite(steps.loss).any():
+        heights["Loss"] = 1.6
+    heights["World size"] = 0.7
+    if np.isfinite(steps.learning_rate).any():
+        heights["Learning rate"] = 0.7
+    figure = Figure(figsize=(11.5, sum(heights.values()) + 0.4 * len(heights) + 0.3), layout="constrained")
+    grid = figure.subplots(len(heights), sharex=True, height_ratios=list(heights.values()))
+    axes = dict(zip(heights, grid, strict=True))
+
+    _draw_lanes(axes["Workers"], lanes, history)
+    _draw_sizes(axes["World size"], history, steps)
+    if "Loss" in axes:
+        _draw_series(axes["Loss"], void.time, void.loss, "#b8c0cc", history)
+        _draw_series(axes["Loss"], steps.time, steps.loss, COLOURS["lead"], history)
+        saves = [moment for moment, _ in history.checkpoints]
+        saves = saves[:: len(saves) // _POINTS + 1]
+        along_bottom = axes["Loss"].get_xaxis_transform()
+        axes["Loss"].plot(saves, [0.03] * len(saves), "^", ms=4, color=COLOURS["muted"], transform=along_bottom)
+        if np.nanmin(steps.loss) > 0 and np.nanmax(steps.loss) > 100 * np.nanmin(steps.loss):
+            axes["Loss"].set_yscale("log")
+            axes["Loss"].minorticks_off()
+    if "Learning rate" in axes:
+        _draw_series(axes["Learning rate"], steps.time, steps.learning_rate, "#7c4dcc", history)
+        axes["Learning rate"].set_ylim(0, 1.15 * np.nanmax(steps.learning_rate) or 1)
+        axes["Learning rate"].yaxis.set_major_locator(MaxNLocator(3))
+
+    for title, ax in axes.items():
+        ax.set_title(title, pad=14 if title == "Workers" else 5)
+        _draw_moments(ax, history)
+        if title != "Workers":
+            ax.grid(axis="y")
+            ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    _draw_time_axis(grid[-1], max(history.now, 0.1))
+    return figure
+
+
+def pack(lives: list[Life]) -> list[list[Life]]:
+    """The workers of each lane, with the lanes of a node side by side."""
+    lanes: list[list[Life]] = []
+    for _, of_node in groupby(sorted(lives, key=lambda life: _natural(life.node)), key=lambda life: life.node):
+        first = len(lanes)
+        for life in of_node:
+            free = (lane for lane in lanes[first:] if lane[-1].spans[-1].end <= life.spans[0].start)
+            if len(lives) > _OWN_LANES and (lane := next(free, None)):
+                lane.append(life)
+            else:
+                lanes.append([life])
+    return lanes
+
+
+def _natural(name: str) -> tuple[str, str]:
+    """Sorts node2 before node10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name), name
+
+
+def _draw_lanes(ax: Axes, lanes: list[list[Life]], history: History) -> None:
+    placed = [(y, life) for y, lane in enumerate(lanes) for life in lane]
+    crowded = len(lanes) > _OWN_LANES
+    half = 0.5 if len(lanes) > 2 * _OWN_LANES else 0.33  # Thin gaps would shimmer.
+    for state in ("pending", "active", "leaving", "lead"):
+        bars = [
+            [(span.start, y - half), (span.end, y - half), (span.end, y + half), (span.start, y + half)]
+            for y, life in placed
+            for span in life.spans
+            if span.state == state
+        ]
+        ax.add_collection(PolyCollection(bars, facecolors=COLOURS[state], linewidths=0))
+    if crowded:
+        borders = [y - 0.5 for y in range(1, len(lanes)) if lanes[y][0].node != lanes[y - 1][0].node]
+        ax.hlines(borders, 0, history.now, colors="white", linewidth=1.2)
+    for moment, marker, colour in (("joined", "o", "join"), ("left", "s", "muted"), ("lost", "X", "fault")):
+        marks = [(at, y) for y, life in placed if (at := getattr(life, moment)) is not None]
+        size = (5 if crowded or len(marks) > _NUMBERED_INCIDENTS else 7) * (1.3 if moment == "lost" else 0.9)
+        style = {"ms": size, "mfc": COLOURS[colour], "mec": "white", "mew": 0.6, "clip_on": False}
+        if marks:
+            ax.plot(*zip(*marks, strict=True), marker, **style)  # type: ignore[arg-type]
+    free_from = 0.0
+    for number, incident in enumerate(history.incidents, 1):
+        if len(history.incidents) <= _NUMBERED_INCIDENTS and incident.time >= free_from:
+            free_from = incident.time + history.now / 50  # The width of a number.
+            ax.annotate(
+                str(number),
+                (incident.time, 1),
+                (0, 2),
+                xycoords=ax.get_xaxis_transform(),
+                textcoords="offset points",
+                ha="center",
+                color=COLOURS["fault"],
+                weight="bold",
+                url=f"#incident-{number}",
+            )
+    labels = _lane_labels(lanes)
+    ax.set_yticks(list(labels), list(labels.values()))
+    ax.set_ylim(max(len(lanes), 1) - 0.4, -0.6)
+
+
+def _lane_labels(lanes: list[list[Life]]) -> dict[int, str]:
+    nodes: dict[str, int] = {}
+    for y, lane in enumerate(lanes):
+        nodes.setdefault(lane[0].node, y)
+
+    def short(node: str) -> str:
+        return text.one_line(node if len(node) <= 20 else f"…{node[-19:]}")
+
+    if len(nodes) == 1 or sum(map(len, lanes)) <= _OWN_LANES:
+        labels = {
+            y: (f"{short(lane[0].node)} · " if len(nodes) > 1 else "") + f"worker {lane[0].id}" + "…" * (len(lane) > 1)
+            for y, lane in enumerate(lanes)
+        }
+    else:
+        labels = {y: short(node) for node, y in nodes.items()}
+    spaced: dict[int, str] = {}
+    for y, label in labels.items():
+        if not spaced or y - next(reversed(spaced)) >= len(lanes) / _OWN_LANES:
+            spaced[y] = label
+    return spaced
+
+
+def _draw_sizes(ax: Axes, history: History, steps: Steps) -> None:
+    times, sizes = zip((0.0, 0), *history.sizes, strict=True)
+    times, sizes = (*times, history.now), (*sizes, sizes[-1])
+    ax.fill_between(times, sizes, step="post", color=COLOURS["join"], alpha=0.1, linewidth=0)
+    ax.step(times, sizes, where="post", color=COLOURS["join"], linewidth=1.2)
+    # In a large world, one worker would not show on an axis that began at zero.
+    most = max(*sizes, 1)
+    least = max(int(steps.world_size.min()) - 2, 0) if most > _OWN_LANES and len(steps.time) else 0
+    ax.set_ylim(least, most + 0.15 * (most - least))
+    ax.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+
+
+def _draw_series(ax: Axes, times: Floats, values: Floats, colour: str, history: History) -> None:
+    if len(times) <= _POINTS:
+        breaks = np.searchsorted(times, history.relaunches)
+        marker = "." if len(times) < 30 else ""
+        ax.plot(np.insert(times, breaks, np.nan), np.insert(values, breaks, np.nan), c=colour, lw=1.1, marker=marker)
+        return
+    middles, low, mean, high = summarise(times, values, history.now)
+    ax.fill_between(middles, low, high, color=colour, alpha=0.18, linewidth=0)
+    ax.plot(middles, mean, color=colour, linewidth=1.1)
+
+
+def summarise(times: Floats, values: Floats, end: float) -> tuple[Floats, Floats, Floats, Floats]:
+    """The middle, minimum, mean and maximum of each slice of time. One spike in a million steps still shows."""
+    known = np.isfinite(values)
+    times, values = times[known], values[known]
+    # A slice must be long enough to hold a few steps, or the line would break between them.
+    slices = int(np.clip(end / max(3 * float(np.median(np.diff(times))), 1e-9), 1, _POINTS)) if len(times) > 1 else 1
+    width = max(end, 1e-9) / slices
+    index = np.clip(times / width, 0, slices - 1).astype(int)
+    low, high = np.full(slices, np.nan), np.full(slices, np.nan)
+    np.fmin.at(low, index, values)
+    np.fmax.at(high, index, values)
+    with np.errstate(invalid="ignore"):
+        mean = np.bincount(index, values, slices) / np.bincount(index, minlength=slices)
+    return (np.arange(slices) + 0.5) * width, low, mean, high
+
+
+def _draw_moments(ax: Axes, history: History) -> None:
+    full_height = ax.get_xaxis_transform()
+    if len(history.incidents) <= _NUMBERED_INCIDENTS:
+        faults = [incident.time for incident in history.incidents]
+        ax.vlines(faults, 0, 1, colors=COLOURS["fault"], linewidth=0.7, alpha=0.35, transform=full_height)
+    ax.vlines(history.relaunches, 0, 1, colors="#202939", linewidth=0.9, linestyles="dashed", transform=full_height)
+
+
+def _draw_time_axis(ax: Axes, end: float) -> None:
+    spacing = next((tick for tick in _TICKS_S if end / tick <= 12), 86400 * np.ceil(end / 86400 / 12))
+    unit_s, unit = next(
+        pair for pair in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if pair[0] <= max(spacing, 1)
+    )
+    ax.set_xlim(0, end)
+    ax.xaxis.set_major_locator(MultipleLocator(spacing))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value / unit_s:g} {unit}"))

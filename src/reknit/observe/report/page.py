@@ -1,0 +1,71 @@
+"""One self-contained HTML page about a run."""
+
+from collections import deque
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from reknit import __version__
+from reknit.core.events import PHASES, Event, count
+from reknit.observe import text
+from reknit.observe.log import RunLog
+from reknit.observe.report import chart
+from reknit.observe.report.history import History, Steps
+from reknit.observe.state import JobState
+from reknit.observe.status import status_of
+
+_LISTED_EVENTS = 2000
+
+
+def render_report(run: Path) -> str:
+    log, job, history = RunLog(run), JobState(), History()
+    news: deque[Event] = deque(maxlen=_LISTED_EVENTS)
+    for event in log:
+        job.apply(event)
+        history.apply(event)
+        if event.message:
+            news.append(event)
+    status = status_of(run, job, log.writers.values())
+    steps, void = history.finish()
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"duration": text.duration, "counted": count, "rate": text.rate, "date": text.date}
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        name=run.resolve().name,
+        status=status,
+        command=text.command(status.command),
+        history=history,
+        samples=int(steps.samples.sum()),
+        budget=time_budget(history, steps, void),
+        chart=Markup(chart.draw(history, steps, void)),
+        colours=chart.COLOURS,
+        phases=PHASES,
+        news=news,
+        version=__version__,
+    )
+
+
+def time_budget(history: History, steps: Steps, void: Steps) -> dict[str, float]:
+    """Where the running time went, in seconds."""
+    began = min((rows.time[0] - rows.seconds[0] for rows in (steps, void) if len(rows.time)), default=0.0)
+    # A node's log lacks the steps made while it had no member. They stand, and took what the others take.
+    unlogged = steps.number[-1] - steps.number[0] + 1 - len(steps.number) if len(steps.number) else 0
+    committed = steps.seconds.sum() + (unlogged * np.median(steps.seconds) if unlogged > 0 else 0)
+    recoveries = [incident.recovery for incident in history.incidents if incident.recovery]
+    # A step that a fault made the members repeat is in the rows as well. It counts against the fault.
+    redone = sum((recovery.phases or {}).get("redo", 0.0) for recovery in recoveries)
+    spent = {
+        "committed": max(committed - redone, 0.0),
+        "faults": sum(recovery.seconds or 0.0 for recovery in recoveries),
+        "void": void.seconds.sum(),
+        "regrouping": history.regrouping_s,
+        "start": max(began, 0.0),
+    }
+    spent["other"] = max(history.now - sum(spent.values()), 0.0)
+    return {purpose: float(seconds) for purpose, seconds in spent.items()}

@@ -1,0 +1,173 @@
+"""How one `--rdzv-id` is laid out in a store.
+
+    head                  small; polled by every node; the only key that is changed by compare-and-set
+    JOB/blobs/TOKEN       records and group entries; written once, and in force only while the head names them
+    JOB/views/NODE        written by that node alone, and read by the coordinator alone
+
+A blob is stored before the head that names it, so one compare-and-set publishes a record whatever its size,
+and a node downloads each record at most once.
+"""
+
+import zlib
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from reknit.core.record import NODE_PROTOCOL, NodeView, Verdict
+from reknit.errors import ReknitError
+from reknit.rendezvous.stores.base import Store
+
+T = TypeVar("T")
+MAX_STORED_BYTES = 1_000_000
+"""Below etcd's default limit for one request."""
+MAX_JSON_BYTES = 256_000_000
+_COMPRESS_FROM_BYTES = 16_000
+_UNSIGNED = b"-"
+
+
+class Notice(Struct, frozen=True, kw_only=True):
+    """The part of the head that is the same in every protocol version."""
+
+    protocol: int = NODE_PROTOCOL
+    timeout_s: float = 0.0
+    """A head that stays the same for this long has lost its coordinator."""
+    ended: bool = False
+
+
+class Head(Notice, frozen=True, kw_only=True):
+    job: str
+    coordinator: str
+    pulse: int = 0
+    """Rises with every write, so no head is ever stored twice. It is the coordinator's heartbeat."""
+    record: str
+    entries: str | None = None
+    previous: tuple[str, Verdict] | None = None
+    """The job that this one replaced and how it ended, for any of its nodes that had yet to hear."""
+
+
+def notice_in(head: bytes) -> Notice:
+    """What can be told about a job from a head that this node may not be able to verify."""
+    try:
+        return peek(head, Notice)
+    except Unreadable:
+        return Notice()
+
+
+class Seal:
+    """Wraps every stored value: it adds a signature, compresses what is large, and enforces a size limit.
+
+    A value is `SIGNATURE FORM PAYLOAD`. The signature is `-` in a job with no secret, and the form is `j` for JSON
+    or `z` for JSON under zlib. Nodes of every protocol version must be able to open it, so this never changes.
+    """
+
+    def __init__(self, secret: bytes | None = None) -> None:
+        self._secret = secret
+
+    def wrap(self, key: str, json: bytes) -> bytes:
+        body = b"j " + json if len(json) < _COMPRESS_FROM_BYTES else b"z " + zlib.compress(json)
+        value = self._sign(key, body) + b" " + body
+        if len(value) > MAX_STORED_BYTES or len(json) > MAX_JSON_BYTES:
+            raise TooLarge(f"{key} would take {len(value):,} bytes in the store, whose limit is {MAX_STORED_BYTES:,}")
+        return value
+
+    def unwrap(self, key: str, value: bytes, kind: type[T]) -> T:
+        signature, _, body = value.partition(b" ")
+        if self._secret is None:
+            if signature != _UNSIGNED:
+                raise Unreadable("is signed, and REKNIT_SECRET is not set on this node")
+        elif signature == _UNSIGNED:
+            raise Unreadable("is not signed, and REKNIT_SECRET is set on this node")
+        else:
+            import hmac
+
+            if not hmac.compare_digest(signature, self._sign(key, body)):
+                raise Unreadable("is signed with another REKNIT_SECRET than this node's")
+        return peek(value, kind)
+
+    def _sign(self, key: str, body: bytes) -> bytes:
+        if self._secret is None:
+            return _UNSIGNED
+        import hmac  # Loads OpenSSL, which costs a supervisor several megabytes.
+
+        return hmac.digest(self._secret, key.encode() + b"\0" + body, "sha256").hex().encode()
+
+
+class Ledger:
+    """Typed, signed access to the keys of one id."""
+
+    def __init__(self, store: Store, root: str, seal: Seal) -> None:
+        self._store = store
+        self._root = root
+        self._seal = seal
+        self._head_key = f"{root}/head"
+
+    def read_head(self) -> bytes | None:
+        return self._store.get(self._head_key)
+
+    def open_head(self, stored: bytes) -> Head:
+        if (protocol := notice_in(stored).protocol) != NODE_PROTOCOL:
+            raise Unreadable(f"speaks protocol version {protocol}, and this node's reknit speaks {NODE_PROTOCOL}")
+        return self._seal.unwrap(self._head_key, stored, Head)
+
+    def swap_head(self, expected: bytes | None, head: Head) -> bytes | None:
+        """Return the head as stored, or None if another node wrote first."""
+        stored = self._seal.wrap(self._head_key, msgspec.json.encode(head))
+        return stored if self._store.swap(self._head_key, expected, stored) else None
+
+    def job_prefix(self, job: str) -> str:
+        return f"{self._root}/{job}/"
+
+    def blob_key(self, job: str, token: str) -> str:
+        return f"{self.job_prefix(job)}blobs/{token}"
+
+    def view_key(self, job: str, node: str) -> str:
+        return f"{self.job_prefix(job)}views/{node}"
+
+    def read(self, key: str, kind: type[T]) -> T | None:
+        stored = self._store.get(key)
+        return None if stored is None else self._seal.unwrap(key, stored, kind)
+
+    def write(self, key: str, json: bytes) -> None:
+        self._store.put(key, self._seal.wrap(key, json))
+
+    def delete(self, key: str) -> None:
+        self._store.delete(key)
+
+    def read_views(self, job: str) -> dict[str, bytes]:
+        prefix = self.view_key(job, "")
+        return {key.removeprefix(prefix): stored for key, stored in self._store.scan(prefix).items()}
+
+    def open_view(self, job: str, node: str, stored: bytes) -> NodeView:
+        view = self._seal.unwrap(self.view_key(job, node), stored, NodeView)
+        if view.id != node:
+            raise Unreadable(f"holds the view of {view.id} under the key of {node}")
+        return view
+
+    def blob_keys(self, job: str) -> list[str]:
+        return list(self._store.scan(self.blob_key(job, "")))
+
+    def all_keys(self) -> list[str]:
+        """Every blob and view, of any job."""
+        return [key for key in self._store.scan(f"{self._root}/") if key != self._head_key]
+
+
+class Unreadable(ReknitError):
+    """A stored value is not one that this job wrote. The message completes "the job there ..."."""
+
+
+class TooLarge(ReknitError):
+    """A value is beyond what the store may be asked to hold."""
+
+
+def peek(value: bytes, kind: type[T]) -> T:
+    """Decode a value without checking who wrote it."""
+    if len(value) > MAX_STORED_BYTES:
+        raise Unreadable(f"holds a value of {len(value):,} bytes, and the limit is {MAX_STORED_BYTES:,}")
+    form, _, payload = value.partition(b" ")[2].partition(b" ")
+    try:
+        if form == b"z":
+            payload = zlib.decompressobj().decompress(payload, MAX_JSON_BYTES)
+        return msgspec.json.decode(payload, type=kind)
+    except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Unreadable(f"holds a value that reknit did not write ({error})") from error

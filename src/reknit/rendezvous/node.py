@@ -1,0 +1,312 @@
+"""One node's dealings with the store: find the job, publish a view, follow the record, take over when needed.
+
+There is no clock or thread here, so a simulation can drive it as a live job does.
+"""
+
+import copy
+import os
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from reknit.core.events import Event, Kind, Outcome
+from reknit.core.messages import Entries, Position
+from reknit.core.record import EXIT_FAILED, EXIT_USAGE, News, NodeView, Record, Settings, Trouble, Verdict
+from reknit.rendezvous.job_store import Head, Ledger, TooLarge, Unreadable, notice_in
+from reknit.rendezvous.publisher import Chair, State, beat_interval_s
+from reknit.rendezvous.stores.base import StoreError
+
+_FAST_POLL_S = 0.005
+_SLOW_POLL_S = 0.05
+_FAST_FOR_S = 1.0
+"""One change is soon followed by the next while nodes gather or a group forms."""
+_NODES_AT_FULL_RATE = 32
+"""Beyond this many nodes, each polls less often, so that the store's load stays level."""
+_TAKE_OVER_STAGGER_S = 0.1
+_NOWHERE = Position()
+
+
+def snapshot(view: NodeView) -> NodeView:
+    """A copy that shares nothing with the view, which its supervisor goes on changing."""
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(view), type=NodeView)
+
+
+def gist(view: NodeView) -> bytes:
+    """What in a view is news. Positions change at every step, so they wait for the next beat."""
+    workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
+    return msgspec.msgpack.encode(replace(view, beat=0, workers=workers))
+
+
+def _random_token() -> str:
+    return os.urandom(8).hex()
+
+
+class Participant:
+    def __init__(self, ledger: Ledger, settings: Settings, mint: Callable[[], str] = _random_token) -> None:
+        """`mint` returns hexadecimal text that no node has used before."""
+        self.verdict: Verdict | None = None
+        """This node must end."""
+        self.trouble: Trouble | None = None
+        """Set while the last step did not reach the job's record."""
+        self.launched = False
+        """This node has seen its job start workers. Until then it would as soon join another under the same id."""
+
+        self._ledger = ledger
+        self._own_settings = settings
+        self._mint = mint
+        self._events: list[Event] = []
+        self._state: State | None = None
+        self._chair: Chair | None = None
+        self._admitted = False
+        self._over = False
+        self._replaced = False
+
+        self._seen: bytes | None = None
+        self._has_looked = False
+        self._still_since = 0.0
+        """Since when the head has been `_seen`, with the store answering throughout."""
+        self._stepped_at = float("-inf")
+        self._active_at = float("-inf")
+
+        self._beat = 0
+        self._beat_due = float("-inf")
+        self._published: tuple[str, bytes] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self._own_settings if self._state is None else self._state.record.settings
+
+    def take_news(self) -> News:
+        events, self._events = self._events, []
+        record, entries = (self._state.record, self._state.entries) if self._state else (None, None)
+        return News(record, entries, self.verdict, events)
+
+    def pause_s(self, now: float) -> float:
+        """How long the next step can wait, if this node's view does not change."""
+        pause_s = _FAST_POLL_S if now - self._active_at < _FAST_FOR_S and self.trouble is None else _SLOW_POLL_S
+        nodes = len(self._state.record.nodes) if self._state else 0
+        return min(pause_s * max(1.0, nodes / _NODES_AT_FULL_RATE), beat_interval_s(self.settings))
+
+    def step(self, view: NodeView, now: float) -> None:
+        """Make one pass over the store. `view` becomes this object's to keep."""
+        if self._replaced:
+            return
+        if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
+            # Silence proves nothing about the others while this node could not listen.
+            self._chair = None
+            self._still_since = now
+        self._stepped_at = now
+        try:
+            self._step(view, now)
+            self.trouble = None
+        except (StoreError, Unreadable) as error:
+            reason = str(error) if isinstance(error, StoreError) else f"the job there {error}"
+            contested = (self.trouble is not None and self.trouble.contested) or self._has_outsiders()
+            self.trouble = Trouble(reason, contested, self._replaced)
+        except TooLarge as error:
+            self._chair = None
+            self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
+
+    def goes_on(self, now: float) -> bool:
+        """Whether the job has nodes at work, whatever this node's own verdict is."""
+        state = self._state
+        if state is None or self._over or not state.record.nodes:
+            return False
+        return now - self._still_since < self._patience_s(state.head.timeout_s)
+
+    def others_are_gone(self, own: str) -> bool:
+        """Whether every other node that has shown itself has said that it needs the store no more."""
+        if self._state is None:
+            return True
+        job = self._state.head.job
+        views = self._ledger.read_views(job)
+        return all(node == own or self._ledger.open_view(job, node, stored).gone for node, stored in views.items())
+
+    def _has_outsiders(self) -> bool:
+        if self._state is None:
+            return False
+        record = self._state.record
+        inside = {record.seats[worker].node for worker in record.order.group if worker in record.seats}
+        return bool((record.nodes.keys() | (self._chair.nodes if self._chair else ())) - inside)
+
+    def _step(self, view: NodeView, now: float) -> None:
+        if not self._over:
+            self._look(view, now)
+        if self._state is not None and not self._over:
+            self._publish(self._state.head.job, view, now)
+            self._preside(self._state, view, now)
+        if self._state is not None and self._over:
+            view.gone = True  # The node that hosts the store waits for this.
+            self._publish(self._state.head.job, view, now)
+        if self.verdict is None and view.leaving and (self._state is None or view.id not in self._state.record.nodes):
+            self.verdict = Verdict(Outcome.STOPPED, 0, "this node has left the job")
+
+    def _look(self, view: NodeView, now: float) -> None:
+        stored = self._ledger.read_head()
+        moved = self._has_looked and stored != self._seen
+        if moved or not self._has_looked:
+            self._still_since = now
+        self._seen, self._has_looked = stored, True
+        if self._state is not None:
+            self._follow(stored, view, now)
+        if self._state is None and self.verdict is None:
+            self._arrive(stored, moved, view, now)
+
+    def _arrive(self, stored: bytes | None, moved: bool, view: NodeView, now: float) -> None:
+        """Join the job under this id once it shows life. Start a new one if it has ended or shows none."""
+        head = None
+        if stored is not None:
+            notice = notice_in(stored)
+            try:
+                head = self._ledger.open_head(stored)
+            except Unreadable as error:
+                if moved and not notice.ended:
+                    self.verdict = Verdict(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
+                    return
+            if head is not None and (moved or head.coordinator == view.id):
+                self._adopt(self._load(stored, head), view, now)
+                return
+            if not notice.ended and now - self._still_since < self._patience_s(notice.timeout_s):
+                if head is not None:
+                    self._publish(head.job, view, now)
+                return
+        if not (view.leaving or view.gone):
+            self._found(stored, head, view, now)
+
+    def _patience_s(self, timeout_s: float) -> float:
+        """How long a head must stand still to show that no node is left to take over."""
+        return 2 * (timeout_s or self._own_settings.heartbeat_timeout_s)
+
+    def _found(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
+        previous = None
+        litter = set(self._ledger.all_keys())
+        if old is not None:
+            # The old job's nodes may still be on their way out. Their keys go when this job is replaced in turn.
+            litter = {key for key in litter if not key.startswith(self._ledger.job_prefix(old.job))}
+            ended = self._ledger.read(self._ledger.blob_key(old.job, old.record), Record) if old.ended else None
+            if ended is not None and ended.verdict is not None:
+                previous = (old.job, replace(ended.verdict, detail=None))
+        record = Record(job=self._mint(), settings=self._own_settings)
+        timeout_s = record.settings.heartbeat_timeout_s
+        head = Head(timeout_s=timeout_s, job=record.job, coordinator=view.id, record="", previous=previous)
+        self._publish(record.job, view, now)
+        chair = Chair(self._ledger, State(stored, head, record), view.id, self._mint, litter)
+        if (state := chair.step(view, now)) is None:
+            self._ledger.delete(self._ledger.view_key(record.job, view.id))
+            return
+        if stored is not None:
+            fate = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
+            self._warn(f"starting a new job: the earlier one under this id {fate}")
+        self._chair = chair
+        self._adopt(state, view, now)
+
+    def _follow(self, stored: bytes | None, view: NodeView, now: float) -> None:
+        assert self._state is not None
+        if stored == self._state.stored:
+            if not self._admitted and now - self._still_since > self._patience_s(self._state.head.timeout_s):
+                self._state = None
+            return
+        self._chair = None
+        head = None if stored is None else self._ledger.open_head(stored)
+        if stored is not None and head is not None and head.job == self._state.head.job:
+            self._adopt(self._load(stored, head), view, now)
+        elif head is not None and head.previous is not None and head.previous[0] == self._state.head.job:
+            self._conclude(head.previous[1])
+        elif not self.launched:
+            self._state, self._admitted = None, False
+        elif head is None:
+            raise StoreError("it has lost this job's record")
+        else:
+            self._replaced = True
+            raise StoreError("another job has taken over this id")
+
+    def _load(self, stored: bytes, head: Head) -> State | None:
+        """None if the head has moved on since it was read, and its blobs are gone."""
+        known = self._state
+        record, entries = (None, None) if known is None else (known.record, known.entries)
+        if known is None or known.head.record != head.record:
+            record = self._ledger.read(self._ledger.blob_key(head.job, head.record), Record)
+        if head.entries is None:
+            entries = None
+        elif known is None or known.head.entries != head.entries:
+            entries = self._ledger.read(self._ledger.blob_key(head.job, head.entries), Entries)
+        if record is not None and (entries is not None or head.entries is None):
+            return State(stored, head, record, entries)
+        if self._ledger.read_head() == stored:
+            raise StoreError("it has lost part of this job's record")
+        return None
+
+    def _adopt(self, state: State | None, view: NodeView, now: float) -> None:
+        if state is None:
+            return
+        known, self._state = self._state, state
+        self._seen, self._has_looked = state.stored, True
+        record = state.record
+        if known is not None and record is known.record and state.entries is known.entries:
+            return
+        self._active_at = now
+        logged = 0 if known is None else known.record.seq
+        self._events += [copy.copy(event) for event in record.decisions if (event.seq or 0) > logged]
+        if view.id in record.nodes and not self._admitted:
+            self._admitted = True
+            self._compare_settings(record.settings)
+        self.launched |= self._admitted and record.launched
+        if view.id in record.refused:
+            self.verdict = record.refused[view.id]
+        if record.verdict is not None:
+            self._conclude(record.verdict)
+
+    def _compare_settings(self, settings: Settings) -> None:
+        own, theirs = asdict(self._own_settings), asdict(settings)
+        if differences := [f"{name} is {theirs[name]}, not {own[name]}" for name in own if own[name] != theirs[name]]:
+            self._warn(f"the flags of the job's first node hold, so {', and '.join(differences)}")
+
+    def _conclude(self, verdict: Verdict) -> None:
+        self._over = True
+        late = f"the job ended before this node could join it: {verdict.reason}"
+        self.verdict = self.verdict or (verdict if self._admitted else replace(verdict, reason=late))
+
+    def _publish(self, job: str, view: NodeView, now: float) -> None:
+        """Write the view if it holds news, or a beat is due."""
+        content = (job, gist(view))
+        view.beat = self._beat
+        if content == self._published and now < self._beat_due:
+            return
+        if content != self._published:
+            self._active_at = now
+        view.beat = self._beat = self._beat + 1
+        self._published = None
+        self._ledger.write(self._ledger.view_key(job, view.id), msgspec.json.encode(view))
+        self._published = content
+        # A stranger is admitted only once its view has been seen to change.
+        knocking = not (view.leaving or view.gone or (self._state and view.id in self._state.record.nodes))
+        self._beat_due = now + beat_interval_s(self.settings) / (10 if knocking else 1)
+
+    def _preside(self, state: State, view: NodeView, now: float) -> None:
+        if state.stored != self._seen or view.id in state.record.refused:
+            return
+        if state.head.coordinator != view.id and (view.gone or not self._is_vacant(state, view.id, now)):
+            return
+        if self._chair is None:
+            litter = set(self._ledger.blob_keys(state.head.job))
+            self._chair = Chair(self._ledger, state, view.id, self._mint, litter)
+        after = self._chair.step(view, now)
+        if after is None or after.head.coordinator != view.id:
+            self._chair = None
+        if after is not state:
+            self._still_since = now
+        self._adopt(after, view, now)
+
+    def _is_vacant(self, state: State, own: str, now: float) -> bool:
+        """Whether it is this node's turn to replace a silent coordinator. Turns differ, so that few race."""
+        timeout_s = state.head.timeout_s
+        overdue_s = now - self._still_since - timeout_s
+        if overdue_s < 0 or not self._admitted:
+            return False
+        heirs = [node for node in state.record.nodes if node != state.head.coordinator]
+        place = heirs.index(own) if own in heirs else len(heirs)
+        return overdue_s >= min(place * _TAKE_OVER_STAGGER_S, timeout_s / 2)
+
+    def _warn(self, message: str) -> None:
+        self._events.append(Event(kind=Kind.WARNING, message=message))

@@ -1,0 +1,145 @@
+"""torch's TCPStore as a store. Its client, and its server if this node hosts it, live in `tcp_child`."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any, cast
+
+from reknit.errors import UsageError
+from reknit.rendezvous import network
+from reknit.rendezvous.config import Endpoint
+from reknit.rendezvous.stores import tcp_server
+from reknit.rendezvous.stores.base import StoreError
+from reknit.system.ipc import Frames
+
+_IMPORT_TIMEOUT_S = 300.0
+_HANG_TIMEOUT_S = 10.0
+"""A new client costs an import of torch, so one whose call is late gets this long to come back."""
+
+
+class TcpStore:
+    def __init__(self, endpoint: Endpoint, timeout_s: float, *, is_host: bool | None) -> None:
+        """With `is_host` None, this node hosts the store if it can bind the endpoint."""
+        self.may_host = is_host is not False
+        """To be cleared once the job has work to lose: an empty store in place of its own would not help it."""
+        self._endpoint = endpoint
+        self._timeout_s = timeout_s
+        self._must_host = is_host is True
+        self._child: _Child | None = None
+
+    @property
+    def hosting(self) -> bool:
+        return (child := self._child) is not None and child.hosting
+
+    def get(self, key: str) -> bytes | None:
+        return cast("bytes | None", self._call("get", key))
+
+    def scan(self, prefix: str) -> dict[str, bytes]:
+        return cast("dict[str, bytes]", self._call("scan", prefix))
+
+    def put(self, key: str, value: bytes) -> None:
+        self._call("put", key, value)
+
+    def swap(self, key: str, expected: bytes | None, value: bytes) -> bool:
+        return cast("bool", self._call("swap", key, expected, value))
+
+    def delete(self, key: str) -> None:
+        self._call("delete", key)
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.end()
+
+    def _call(self, *request: object) -> Any:
+        child = self._child = self._child or _Child(self._endpoint, self._bind())
+        try:
+            problem, result = child.call(request, self._timeout_s)
+        except TimeoutError:
+            if child.is_hung() and not child.hosting:
+                self.close()
+            raise StoreError(f"no answer in {self._timeout_s:g} s" if child.ready else "torch is loading") from None
+        except OSError:
+            last_words = child.last_words()
+            self.close()
+            raise StoreError(f"the process that holds the TCPStore has exited{last_words}") from None
+        if problem is None:
+            return result
+        if not child.hosting and (listener := self._bind()) is not None:
+            self.close()
+            self._child = _Child(self._endpoint, listener)
+        raise StoreError(problem)
+
+    def _bind(self) -> socket.socket | None:
+        if not self.may_host:
+            return None
+        try:
+            return network.listen(self._endpoint)
+        except socket.gaierror:
+            return None  # A name may resolve once its pod is up.
+        except OSError as error:
+            if self._must_host:
+                raise UsageError(
+                    f"this node is to host the store, and cannot listen at {self._endpoint}: {error.strerror}. "
+                    "Give each node its own --node-rank, or use --rdzv-backend c10d"
+                ) from error
+            return None
+
+
+class _Child:
+    def __init__(self, endpoint: Endpoint, listener: socket.socket | None) -> None:
+        self.hosting = listener is not None
+        self.ready = False
+        ours, theirs = socket.socketpair()
+        self._frames = Frames(ours)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._owed_since: float | None = time.monotonic()
+        """When the child was asked for an answer that has not come. Its first says that it is ready."""
+        passed = [theirs] if listener is None else [theirs, listener]
+        link, *listening = descriptors = [each.fileno() for each in passed]
+        arguments = map(str, (link, *endpoint, *listening))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", tcp_server.__name__, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise StoreError(f"the process for the TCPStore cannot start: {error}") from error
+        finally:
+            for each in passed:
+                each.close()
+
+    def call(self, request: object, timeout_s: float) -> Any:
+        if self._owed_since is not None:
+            self._frames.receive(timeout_s)
+            self.ready, self._owed_since = True, None
+        try:
+            self._frames.send(request, _HANG_TIMEOUT_S)
+        except TimeoutError:
+            raise BrokenPipeError from None  # Half a request may have been sent.
+        self._owed_since = time.monotonic()
+        reply = self._frames.receive(timeout_s)
+        self._owed_since = None
+        return reply
+
+    def is_hung(self) -> bool:
+        limit_s = _HANG_TIMEOUT_S if self.ready else _IMPORT_TIMEOUT_S
+        return self._owed_since is not None and time.monotonic() - self._owed_since > limit_s
+
+    def last_words(self) -> str:
+        """What stopped it from starting. Later on, its output is only torch's warnings."""
+        self._errors.seek(0)
+        lines = [] if self.ready else self._errors.read().decode(errors="replace").strip().splitlines()
+        return f": {lines[-1]}" if lines else ""
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._frames.close()
+        self._errors.close()

@@ -1,0 +1,89 @@
+"""What one supervisor is asked to run."""
+
+import signal
+from dataclasses import dataclass, field
+from enum import IntFlag
+from pathlib import Path
+
+from reknit.core.record import Settings
+from reknit.errors import UsageError
+from reknit.rendezvous.config import StoreSpec
+from reknit.supervisor.chaos import RandomFaults, Replay
+from reknit.supervisor.devices import MOST_WORKERS, Fleet
+from reknit.supervisor.process.program import Program
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Std(IntFlag):
+    """A worker's streams, as torchrun's `--redirects` and `--tee` number them."""
+
+    NONE = 0
+    OUT = 1
+    ERR = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logs:
+    """Where the workers' output goes. A mapping is by local rank."""
+
+    folder: Path | None = None
+    redirects: Std | dict[int, Std] = Std.NONE
+    tee: Std | dict[int, Std] = Std.NONE
+    shown_slots: frozenset[int] | None = None
+    duplicates: dict[Std, list[str]] = field(default_factory=dict)
+    """A line that is shown, and holds one of these texts, is copied to a file."""
+    tag_template: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    program: Program
+    fleet: Fleet
+    settings: Settings
+    store: StoreSpec
+    run_dir: Path | None = None
+    node_name: str | None = None
+    backend: str = "auto"
+    preload: tuple[str, ...] | None = None
+    """With a fork server, what it imports beside torch. None: workers are fresh interpreters."""
+    timeout_s: float | None = None
+    shutdown_timeout_s: float = 30.0
+    stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
+    role: str = "default"
+    virtual_local_rank: bool = False
+    master_addr: str | None = None
+    master_port: int = 0
+    """This and `master_addr` are the user's choice for a job of one machine."""
+    logs: Logs = field(default_factory=Logs)
+    quiet: bool = False
+    chaos: RandomFaults | Replay | None = None
+
+    def __post_init__(self) -> None:
+        settings, size, gpus = self.settings, self.fleet.size, len(self.fleet.gpus)
+        if settings.max_workers is not None and settings.min_workers > settings.max_workers:
+            raise UsageError(f"--min-workers {settings.min_workers} is above --max-workers {settings.max_workers}")
+        if self.one_machine:
+            if settings.min_workers > size:
+                raise UsageError(f"--min-workers {settings.min_workers} is above the {size} that would start")
+            if settings.max_workers is not None and settings.max_workers < size:
+                raise UsageError(f"--max-workers {settings.max_workers} is below the {size} that would start")
+            if not 0 <= settings.lead_rank < size:
+                raise UsageError(f"--lead-rank {settings.lead_rank} lies outside a world of {size}")
+        if self.backend == "nccl" and not gpus:
+            raise UsageError("--backend nccl needs a GPU, and none is visible")
+        if 0 < gpus < size and self.backend == "auto" and (settings.expects_init or self.fleet.chosen):
+            raise UsageError(
+                f"there are more workers ({size}) than GPUs ({gpus}): share them with --backend gloo or nccl, "
+                "or set CUDA_VISIBLE_DEVICES= to train on the CPU"
+            )
+
+    @property
+    def capacity(self) -> int:
+        """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
+        may_share = self.backend != "auto" and self.settings.max_workers is not None
+        return MOST_WORKERS if may_share or not self.fleet.gpus else max(len(self.fleet.gpus), self.fleet.size)
+
+    @property
+    def one_machine(self) -> bool:
+        return self.store.backend == "memory"

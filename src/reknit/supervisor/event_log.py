@@ -1,0 +1,186 @@
+"""The run folder and its event log."""
+
+import fcntl
+import itertools
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec.structs import replace
+
+from reknit.core.events import Event, Kind, RosterRow
+from reknit.core.membership import WorkerState
+from reknit.core.record import Part, Record
+from reknit.errors import UsageError
+from reknit.observe.log import RUNS
+from reknit.supervisor.config import Launch
+from reknit.system.locks import FolderLock, lock_folder
+
+
+def make_run_dir(launch: Launch) -> Path:
+    folder = launch.run_dir or RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    try:
+        folder = folder.absolute()
+        str(folder).encode()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, UnicodeError) as error:
+        if launch.run_dir is None and not launch.settings.expects_init:
+            # torchrun runs from a read-only folder, and such a script keeps nothing of value in ours.
+            return Path(tempfile.mkdtemp(prefix="reknit-run-"))
+        reason = error.strerror if isinstance(error, OSError) else "its name is not UTF-8"
+        raise UsageError(f"cannot use {folder} as the run folder (--run-dir): {reason}") from None
+    return folder
+
+
+class Journal:
+    """Stamps events, hands them to the sinks, and writes them to the log once the job holds the run folder."""
+
+    def __init__(self, run_dir: Path, node: str | None, sinks: Sequence[Callable[[Event], None]]) -> None:
+        """`node` is this machine's name where several may share the folder."""
+        self._run_dir, self._node, self._sinks = run_dir, node, sinks
+        self._job: str | None = None
+        self._lock: FolderLock | None = None
+        self._file: BinaryIO | None = None
+        self._unwritten = bytearray()
+        self._failing = False
+        self._step = self._saved_step = 0
+        self._checkpoint: str | None = None
+        self._last_warning: str | None = None
+        self._roster: tuple[list[RosterRow], int] = ([], 0)
+        self._unnoticed_s: float | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def open(self, job: str) -> None:
+        """Hold the run folder for `job`. A node that has yet to launch may move on to another job."""
+        if job != self._job:
+            if self._lock:
+                self._lock.close()
+            self._lock, self._job = lock_folder(self._run_dir, job), job
+        if self._file:
+            return
+        try:
+            self._file = self._open_log()
+            if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
+                self._unwritten[:0] = b"\n"  # A crash tore the last line.
+        except OSError as error:
+            raise UsageError(f"cannot write the event log in {self._run_dir}: {error.strerror}") from None
+
+    def log(self, event: Event) -> None:
+        event = replace(event, time=time.time())
+        if event.kind is Kind.RESUMED:
+            self._step = self._saved_step = event.step or 0
+        elif event.kind is Kind.CHECKPOINT:
+            self._saved_step, self._checkpoint = event.step or 0, event.path
+        elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
+            self._unnoticed_s = event.seconds or 0.0
+        elif event.kind is Kind.GROUPED and not self._is_here(event.worker):
+            self._unnoticed_s = None  # The lead's node logs this recovery.
+        self._unwritten += msgspec.json.encode(event) + b"\n"
+        for sink in self._sinks:
+            sink(event)
+
+    def note(self, event: Event, worker: int) -> None:
+        """Log what a worker sent."""
+        if event.kind is Kind.STEPS:
+            # Every member sends the same rows.
+            if not (rows := [row for row in event.steps or () if row.number > self._step]):
+                return
+            self._step, event = rows[-1].number, replace(event, steps=rows)
+        elif event.kind is Kind.WARNING:
+            is_repeat, self._last_warning = event.message == self._last_warning, event.message
+            if is_repeat:  # Every member looks for a checkpoint, and finds the same damage.
+                return
+        elif event.kind is Kind.RECOVERED:
+            detect_s, self._unnoticed_s = self._unnoticed_s or 0.0, None
+            phases = {"detect": detect_s, **(event.phases or {})}
+            delay = f" (the fault had gone unnoticed for {detect_s:.1f} s)" if detect_s >= 0.1 else ""
+            event = replace(event, message=event.message + delay, phases=phases, seconds=sum(phases.values()))
+        self.log(replace(event, worker=worker))
+
+    def note_roster(self, record: Record) -> None:
+        """The last roster of a job shows who took part, so the emptying at its end is not logged."""
+        roster = rows, version = _roster_rows(record), record.membership.version
+        if rows and record.verdict is None and roster != self._roster:
+            self._roster = roster
+            members = sum(row.rank is not None for row in rows)
+            self.log(Event(kind=Kind.ROSTER, workers=rows, version=version, world_size=members))
+
+    @property
+    def unsaved(self) -> str | None:
+        """What ending now would lose, as far as this node knows."""
+        if self._step <= self._saved_step:
+            return None
+        return f"the steps after step {self._saved_step} were not saved" if self._saved_step else "no step was saved"
+
+    @property
+    def has_checkpoint_in_run_dir(self) -> bool:
+        return self._checkpoint is not None and Path(self._checkpoint).is_relative_to(self._run_dir)
+
+    def flush(self) -> None:
+        if not self._file:
+            return
+        try:
+            while self._unwritten:
+                del self._unwritten[: self._file.write(self._unwritten)]
+        except OSError as error:
+            self._unwritten[:] = b"\n"  # What is written next must not run on from a torn line.
+            if not self._failing:
+                self._failing = True
+                self.log(Event(kind=Kind.WARNING, message=f"the event log is losing events: {error.strerror}"))
+
+    def close(self) -> None:
+        self.flush()
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+        if self._lock:
+            self._lock.close()
+
+    def _open_log(self) -> BinaryIO:
+        if self._node is None:
+            return (self._run_dir / "events.jsonl").open("a+b", buffering=0)
+        name = re.sub(r"[^\w.-]", "-", self._node)
+        for number in itertools.count(1):  # Two nodes can have one name.
+            file = (self._run_dir / f"events.{name}{f'-{number}' * (number > 1)}.jsonl").open("a+b", buffering=0)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.close()
+                continue
+            except OSError:
+                pass  # This file system has no locks.
+            break
+        return file
+
+    def _is_here(self, worker: int | None) -> bool:
+        return self._node is None or any(row.id == worker and row.node == self._node for row in self._roster[0])
+
+    def _was_member(self, worker: int | None) -> bool:
+        return any(row.id == worker and row.rank is not None for row in self._roster[0])
+
+
+def _roster_rows(record: Record) -> list[RosterRow]:
+    if record.healing or record.settings.expects_init:
+        ranks = {worker: rank for rank, worker in enumerate(record.membership.members)}
+        states = record.membership.states
+    else:
+        ranks = {worker: seat.rank for worker, seat in record.seats.items()}
+        states = dict.fromkeys(record.seats, WorkerState.ACTIVE)
+    return [
+        RosterRow(
+            worker, ranks.get(worker), record.nodes[seat.node].name, seat.pid, states[worker], worker == record.lead
+        )
+        for worker, seat in sorted(record.seats.items())
+        if worker in states and seat.part is not Part.DISMISSED
+    ]

@@ -1,0 +1,1 @@
+"""Carries the workers' output, and reknit's own messages, to the terminal and the log files."""

@@ -1,0 +1,105 @@
+"""Decides what a person is told while the job runs, and how it ended."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from reknit.core.events import Cause, Event, Kind, Outcome
+from reknit.core.record import Verdict
+from reknit.observe.state import ProgressLines
+from reknit.supervisor.config import Launch
+from reknit.supervisor.output import tracebacks
+from reknit.supervisor.output.console import Console
+
+# Routine, or soon followed by a line that says more.
+_NEVER_TOLD = {
+    Kind.ROSTER,
+    Kind.WORKER_STARTED,
+    Kind.WORKER_EXITED,
+    Kind.WORKER_ADDED,
+    Kind.WORKER_LEAVING,
+    Kind.GROUPED,
+    Kind.RELEASED,
+    Kind.ENDING,
+    Kind.JOB_ENDED,
+}
+
+
+class View(Protocol):
+    def event(self, event: Event) -> None: ...
+    def output(self, line: bytes, is_stderr: bool) -> None: ...
+    def close(self) -> None: ...
+
+
+class Narrator:
+    def __init__(self, launch: Launch, console: Console, make_view: Callable[[], View] | None) -> None:
+        """`make_view` is called if the job turns out to heal, and its view then takes over the terminal."""
+        self.verdict: Verdict | None = None
+        self._console, self._make_view, self._quiet = console, make_view, launch.quiet
+        self._view: View | None = None
+        self._before_view: deque[Event] = deque(maxlen=64)
+        self._progress = ProgressLines()
+        self._healing = False
+        self._last_stack: str | None = None
+        self._is_hurt = False
+        self._survived: dict[str, Event | None] = {}
+        """By signature, the first loss to each exception; None once its traceback is shown."""
+        # On one machine, a plain script that goes well should look as if it had no launcher.
+        is_discreet = launch.one_machine and not launch.settings.expects_init
+        self._untold = _NEVER_TOLD | ({Kind.JOB_STARTED, Kind.LAUNCHED} if is_discreet else set())
+
+    def begin_healing(self) -> None:
+        if self._healing:
+            return
+        self._healing = True
+        self._untold.add(Kind.REGROUPING)  # It no longer means a restart.
+        if self._make_view:
+            self._view = self._make_view()
+            self._console.diverted = self._view.output
+            for event in self._before_view:
+                self._view.event(event)
+
+    def event(self, event: Event) -> None:
+        if event.kind is Kind.WORKER_LOST and event.cause is Cause.RAISED and event.detail:
+            self._survived.setdefault(tracebacks.signature(event.detail), event)
+        elif event.steps:  # Only now is it clear that the verdict will not show them.
+            self._show_survived(before_step=event.steps[-1].number)
+        if self._view:
+            self._view.event(event)
+        elif not self._quiet:
+            self._before_view.append(event)
+            self._is_hurt |= event.kind is Kind.WORKER_LOST
+            if line := self._progress.event(event) or (self._is_worth_telling(event) and event.message):
+                self._console.say(f"reknit: {line}")
+            self._is_hurt &= event.kind is not Kind.RECOVERED
+
+    def show_stack(self, worker: int, stack: str) -> None:
+        self._last_stack = stack
+        self._console.say(f"reknit: worker {worker} is stuck here:\n{stack}")
+
+    def close_view(self) -> None:
+        if self._view:
+            self._view.close()
+        self._view = self._console.diverted = None
+
+    def conclude(self, verdict: Verdict) -> None:
+        if verdict.outcome is not Outcome.FAILED:
+            self._show_survived(before_step=math.inf)
+        if verdict.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
+            self._console.say(f"reknit: {verdict.reason}")
+        if verdict.detail and verdict.detail != self._last_stack:
+            self._console.say(verdict.detail)
+
+    def _show_survived(self, before_step: float) -> None:
+        for signature, loss in self._survived.items():
+            if loss and (loss.step or 0) < before_step:
+                self._survived[signature] = None
+                if not tracebacks.is_echo(loss.detail or ""):
+                    self._console.say(f"reknit: the job went on after this error:\n{loss.detail}")
+
+    def _is_worth_telling(self, event: Event) -> bool:
+        if event.kind is Kind.RECOVERED and not self._is_hurt:
+            return False  # Joins and drains end in this event too.
+        is_in_verdict = self.verdict is not None and self.verdict.reason.startswith(event.message)
+        return event.kind not in self._untold and not is_in_verdict

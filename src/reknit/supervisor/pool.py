@@ -1,0 +1,286 @@
+"""This machine's workers, kept in line with their seats in the record."""
+
+import signal
+import socket
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from reknit.core.events import Event, Kind
+from reknit.core.messages import WORKER_PROTOCOL, Entries, Hello, Note, Welcome
+from reknit.core.record import NodeView, Part, Record
+from reknit.errors import UsageError
+from reknit.supervisor.config import Launch, Std
+from reknit.supervisor.environment import worker_environment
+from reknit.supervisor.event_log import Journal
+from reknit.supervisor.freeze_detection import Clock
+from reknit.supervisor.output import tracebacks
+from reknit.supervisor.output.reporter import Narrator
+from reknit.supervisor.output.streams import Router
+from reknit.supervisor.process.guard_client import Guard
+from reknit.supervisor.worker import Worker
+from reknit.system.ipc import Channel
+from reknit.system.poll import Poller
+
+_HEAD_START_S = 0.15
+"""For the survivors of a fault, before a new interpreter takes their processors for seconds of imports."""
+_CONFESSION_WAIT_S = 1.5
+"""How long after a knock-on error the worker that caused it has to exit with a status of its own."""
+_LOOK_FOR_DYING_S = 0.02
+
+
+class Crew:
+    def __init__(
+        self,
+        launch: Launch,
+        view: NodeView,
+        *,
+        run_dir: Path,
+        folder: Path,
+        guard: Guard,
+        router: Router,
+        poller: Poller,
+        clock: Clock,
+        journal: Journal,
+        narrator: Narrator,
+    ) -> None:
+        """`folder` is private to this supervisor. The crew keeps `view.workers` up to date."""
+        self.workers: dict[int, Worker] = {}
+        self.exits: dict[int, int] = {}
+        self._launch, self._view, self._run_dir, self._folder = launch, view, run_dir, folder
+        self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
+        self._journal, self._narrator = journal, narrator
+        self._record: Record | None = None
+        self._looked_for_dying_at = 0.0
+        self._is_end_explained = False
+        self._raised: set[str] = set()
+        """The signatures of the errors that have brought a world down."""
+        self._channels: dict[Channel, Worker | None] = {}
+        self._address = folder / "workers"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self._address))
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        poller.watch(self._listener.fileno(), self._accept)
+        poller.watch(guard.socket.fileno(), self._hear_guard)
+
+    @property
+    def running(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.running]
+
+    @property
+    def heals(self) -> bool:
+        return self._launch.settings.expects_init or (self._record is not None and self._record.healing)
+
+    def inspect(self) -> None:
+        """Bring the view up to date, and act on deadlines."""
+        record, now = self._record, self._clock.now
+        if record and record.healing and now - self._looked_for_dying_at >= _LOOK_FOR_DYING_S:
+            self._looked_for_dying_at = now
+            self._note_the_dying()
+        self._explain_slow_end()
+        failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
+        is_blamed = any(
+            worker.view.exit and worker.view.exit.knock_on and now - (worker.ended_at or now) > _CONFESSION_WAIT_S
+            for worker in failures
+        )
+        for worker in self.running:
+            worker.read_position()
+            worker.show_what_waits(keep_tracebacks=not self.heals and (bool(failures) or worker.is_ending))
+            if record and self.heals:
+                worker.kill_if_frozen(record.settings.heartbeat_timeout_s)
+            if is_blamed:
+                worker.confess()
+            if worker.is_overdue:
+                if worker.view.exit is None:
+                    timeout_s = self._launch.shutdown_timeout_s
+                    self._warn(f"killing pid {worker.view.pid}, which outlasted --shutdown-timeout ({timeout_s:g} s)")
+                worker.kill()
+            elif worker.is_unkillable:
+                self._warn(f"pid {worker.view.pid} does not die of SIGKILL: it may be stuck in a driver")
+                self._note_exit(worker, -signal.SIGKILL)
+
+    def reconcile(self, record: Record, entries: Entries | None, *, is_over: bool) -> None:
+        self._record = record
+        seats = {worker: seat for worker, seat in record.seats.items() if seat.node == self._view.id}
+        for worker in self.running:  # Orders first: the survivors of a fault are waiting for them.
+            if worker.id in seats:
+                worker.tell(record.order_for(worker.id), entries)
+        for id_, seat in seats.items():
+            if id_ not in self.workers:
+                self.workers[id_] = Worker(id_, seat, self._folder, self._guard, self._clock)
+                self.workers[id_].view.gpu = self._launch.fleet.gpu(seat.slot)
+        for worker in list(self.workers.values()):
+            part = seats[worker.id].part if worker.id in seats else None
+            if worker.running:
+                self._steer(worker, None if is_over and part is not Part.DISMISSED else part, record)
+            elif part is None:
+                del self.workers[worker.id]
+            elif worker.view.exit is None:
+                if is_over or self._view.leaving or part is Part.DISMISSED:
+                    worker.fail_to_start("it is no longer wanted")
+                elif self._may_start(worker):
+                    self._start(worker, record)
+        self._view.workers = {id_: self.workers[id_].view for id_ in seats}
+
+    def watch_files(self) -> None:
+        for worker in self.running:
+            for stream in worker.streams:
+                self._poller.watch(stream.fd, partial(worker.read_output, stream), read=stream.wants_input)
+        for channel in self._channels:
+            self._poller.watch(channel.socket.fileno(), partial(self._hear, channel), write=bool(channel.unsent))
+
+    def abandon(self) -> None:
+        """The guard is gone, and has taken the workers with it."""
+        self._poller.forget(self._guard.socket.fileno())
+        for worker in self.running:
+            self._note_exit(worker, -signal.SIGKILL)
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            self._let_go(worker)
+        for channel in list(self._channels):
+            self._hang_up(channel)
+        self._listener.close()
+
+    def _steer(self, worker: Worker, part: Part | None, record: Record) -> None:
+        worker.is_past_the_loop |= part is Part.RELEASED
+        if part is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
+            worker.ask_to_end(signal.SIGTERM, self._launch.shutdown_timeout_s, group=True)
+        elif worker.view.exit:
+            return  # It has crashed and may run its exit handlers, or has been killed.
+        elif part is None or (part is Part.DISMISSED and not worker.has_reached_loop):
+            worker.kill()
+        elif part is Part.DISMISSED:
+            worker.kill_within(self._launch.shutdown_timeout_s)
+        elif part is Part.STUCK and (stack := worker.kill_as_stuck()):
+            self._narrator.show_stack(worker.id, stack)
+
+    def _may_start(self, worker: Worker) -> bool:
+        is_slow_joiner = self._launch.preload is None and not worker.seat.founder
+        if is_slow_joiner and self._clock.now - worker.seated_at < _HEAD_START_S:
+            return False
+        return self._guard.can_start and all(other.seat.slot != worker.seat.slot for other in self.running)
+
+    def _start(self, worker: Worker, record: Record) -> None:
+        try:
+            with ExitStack() as undo:
+                if logs := self._router.folder(record.attempt, worker.seat.slot):
+                    worker.error_file = logs / "error.json"
+                    worker.error_file.unlink(missing_ok=True)
+                stdout = self._router.stream(Std.OUT, worker.id, worker.seat, logs)
+                undo.callback(stdout.close)
+                stderr = self._router.stream(Std.ERR, worker.id, worker.seat, logs)
+                undo.pop_all()
+        except OSError as error:
+            worker.fail_to_start(str(error))
+        else:
+            variables = worker_environment(self._launch, record, worker.id, self._address, worker.error_file)
+            worker.start(variables, stdout, stderr)
+
+    def _hear_guard(self) -> None:
+        for message in self._guard.receive():
+            match message:
+                case ["refused", reason]:
+                    raise UsageError(reason)
+                case ["started", id_, pid] if id_ in self.workers:
+                    self.workers[id_].view.pid = pid
+                    self._log(Kind.WORKER_STARTED, self.workers[id_])
+                case ["failed", id_, reason] if id_ in self.workers:
+                    self.workers[id_].fail_to_start(f"{self._launch.program.command()[0]}: {reason}")
+                    self._let_go(self.workers[id_])
+                case ["exited", id_, returncode] if id_ in self.workers and self.workers[id_].running:
+                    self._note_exit(self.workers[id_], returncode)
+
+    def _explain_slow_end(self) -> None:
+        """The first cause is printed last, so until then the job would seem to hang. A stop signal has had its line."""
+        slow = [] if self._view.leaving else [worker for worker in self.running if worker.is_slow_to_end]
+        if slow and not self._is_end_explained:
+            pids = ", ".join(str(worker.view.pid) for worker in slow)
+            timeout_s = self._launch.shutdown_timeout_s
+            self._warn(f"waiting for pid {pids} to exit after SIGTERM, up to --shutdown-timeout ({timeout_s:g} s)")
+        self._is_end_explained = bool(slow)
+
+    def _note_the_dying(self) -> None:
+        for worker in self.running:
+            if worker.is_dying:
+                if worker.channel:
+                    self._hear(worker.channel)
+                worker.note_dying()
+
+    def _note_exit(self, worker: Worker, returncode: int) -> None:
+        if worker.channel:
+            self._hear(worker.channel)
+        status = self.exits[worker.seat.rank] = worker.note_exit(
+            returncode, self._causes(), is_stopping=self._view.leaving
+        )
+        if worker.traceback and not worker.is_ending and not self.heals:
+            self._raised.add(tracebacks.signature(worker.traceback))
+        self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
+        self._let_go(worker)
+
+    def _causes(self) -> set[str]:
+        verdict = self._record and self._record.verdict
+        return self._raised | ({tracebacks.signature(verdict.detail)} if verdict and verdict.detail else set())
+
+    def _let_go(self, worker: Worker) -> None:
+        if worker.channel:
+            self._hang_up(worker.channel)
+        for stream in worker.streams:
+            self._poller.forget(stream.fd)
+        worker.clean_up()
+
+    def _accept(self) -> None:
+        self._channels[Channel(self._listener.accept()[0])] = None
+
+    def _hear(self, channel: Channel) -> None:
+        channel.flush()
+        for message in channel.receive():
+            if (worker := self._channels[channel]) is None:
+                self._channels[channel] = self._greet(channel, message) if isinstance(message, Hello) else None
+                if self._channels[channel] is None:
+                    channel.ended, channel.problem = True, "it is no worker that has yet to call reknit.init"
+                    break
+            elif isinstance(message, Note):
+                self._journal.note(message.event, worker.id)
+            else:
+                worker.hear(message)
+        if channel.problem:
+            self._warn(f"dropped a connection to the control socket: {channel.problem}")
+        if channel.ended:
+            self._hang_up(channel)
+
+    def _greet(self, channel: Channel, hello: Hello) -> Worker | None:
+        record, worker = self._record, self.workers.get(hello.worker)
+        if not (record and worker and worker.running) or worker.view.greeted:
+            return None
+        if (hello.protocol, hello.job) != (WORKER_PROTOCOL, record.job):
+            return None
+        welcome = Welcome(
+            founder=worker.seat.founder,
+            run_dir=str(self._run_dir),
+            gauge=str(worker.gauge_file),
+            stack_file=str(worker.stack_file),
+            address=self._view.address,
+            backend=self._launch.backend,
+            heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
+            step_timeout_s=record.settings.step_timeout_s,
+            min_workers=max(record.settings.min_workers, record.settings.min_nodes),
+        )
+        worker.greet(channel, hello.pid, welcome)
+        return worker
+
+    def _hang_up(self, channel: Channel) -> None:
+        if worker := self._channels.pop(channel):
+            worker.channel = None
+        self._poller.forget(channel.socket.fileno())
+        channel.socket.close()
+
+    def _log(self, kind: Kind, worker: Worker, status: int | None = None, detail: str | None = None) -> None:
+        rank, node, pid = worker.seat.rank, self._view.name, worker.view.pid
+        self._journal.log(
+            Event(kind=kind, worker=worker.id, rank=rank, node=node, pid=pid, status=status, detail=detail)
+        )
+
+    def _warn(self, message: str) -> None:
+        self._journal.log(Event(kind=Kind.WARNING, message=message, node=self._view.name))

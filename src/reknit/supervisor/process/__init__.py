@@ -1,0 +1,1 @@
+"""Starts workers, and makes sure that nothing they started outlives them."""

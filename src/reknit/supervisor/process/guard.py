@@ -1,0 +1,213 @@
+"""The guard: a small process that is the parent of this machine's workers, and outlives the supervisor to end them.
+
+It has one thread, so it can fork safely, and a session of its own, so the terminal's signals miss it. A living
+worker adopts its own orphans; whatever the guard adopts therefore belonged to a dead one, and is killed.
+
+It speaks lines of JSON with `processes`, in the supervisor:
+
+    ["setup", program, preload]                ->  ["ready"] or ["refused", reason]
+    ["start", worker, variables] + two pipes   ->  ["started", worker, pid] or ["failed", worker, reason]
+    ["signal", worker, number, pid]
+                                                   ["exited", worker, returncode]
+"""
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from collections import deque
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from reknit.supervisor.process import forkserver
+from reknit.supervisor.process.program import Program
+from reknit.system import linux
+
+REAP_TIMEOUT_S = 10.0
+
+# Schedulers send these to every process of a job. They are the supervisor's business.
+_OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _Forked(BaseException):
+    """Takes a fork server's child out of the guard's loop."""
+
+
+def main() -> None:
+    guard = _Guard(socket.socket(fileno=int(sys.argv[1])), folder=sys.argv[2])
+    try:
+        guard.serve()
+    except _Forked:
+        pass
+    except BaseException:
+        guard.finish()
+        raise
+    else:
+        guard.finish()
+        os._exit(0)  # Unloading torch would keep the supervisor waiting.
+    forkserver.run(guard.program)
+
+
+class _Guard:
+    program: Program
+
+    def __init__(self, supervisor: socket.socket, folder: str) -> None:
+        self._supervisor = supervisor
+        self._supervisor.set_inheritable(False)
+        self._folder = folder
+        self._forks = False
+        self._pids: dict[int, int] = {}
+        self._received = b""
+        self._pipes: deque[int] = deque()
+        self._woken, self._wake = os.pipe()
+        self._handlers: dict[int, Any] = {}
+
+    def serve(self) -> None:
+        """Returns when the supervisor has closed its end, however that came about."""
+        linux.adopt_orphans()
+        self._catch_signals()
+        poll = select.poll()
+        poll.register(self._supervisor, select.POLLIN)
+        poll.register(self._woken, select.POLLIN)
+        with suppress(ConnectionError):
+            while True:
+                ready = dict(poll.poll())
+                if self._woken in ready:
+                    os.read(self._woken, 4096)
+                    self._reap()
+                if self._supervisor.fileno() in ready and not self._receive():
+                    return
+
+    def finish(self) -> None:
+        for pid in self._pids.values():
+            _kill_group(pid)
+        linux.end_descendants(REAP_TIMEOUT_S)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _catch_signals(self) -> None:
+        """Unlike ignoring a signal, catching it is not passed on through `exec`."""
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in (*_OUTLIVED, signal.SIGCHLD):
+            handler = signal.getsignal(number)
+            if handler is not _wake_only and (handler != signal.SIG_IGN or number == signal.SIGCHLD):
+                self._handlers[number] = signal.signal(number, _wake_only)
+
+    def _receive(self) -> bool:
+        data, pipes, _, _ = socket.recv_fds(self._supervisor, 1 << 16, 16)
+        for pipe in pipes:
+            os.set_inheritable(pipe, False)
+        self._pipes.extend(pipes)
+        *lines, self._received = (self._received + data).split(b"\n")
+        for line in lines:
+            match json.loads(line):
+                case ["setup", program, preload]:
+                    self._set_up(Program(*program), preload)
+                case ["start", worker, variables]:
+                    self._start(worker, variables, self._pipes.popleft(), self._pipes.popleft())
+                case ["signal", worker, number, pid] if worker in self._pids:
+                    _signal(self._pids[worker], number, pid)
+        return bool(data)
+
+    def _send(self, *message: object) -> None:
+        self._supervisor.sendall(json.dumps(message).encode() + b"\n")
+
+    def _set_up(self, program: Program, preload: list[str] | None) -> None:
+        self.program, self._forks = program, preload is not None
+        if preload is not None:
+            # Imports take seconds, during which nobody watches the socket.
+            signal.signal(signal.SIGALRM, self._give_up)
+            linux.signal_on_parent_death(signal.SIGALRM)
+            problem = forkserver.prepare(program, preload)
+            linux.signal_on_parent_death(0)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            self._catch_signals()  # A module may have installed handlers, which are meant for the workers.
+            if problem:
+                self._send("refused", problem)
+                return
+        self._send("ready")
+
+    def _give_up(self, *_: object) -> NoReturn:
+        self.finish()
+        os._exit(0)
+
+    def _start(self, worker: int, variables: dict[str, str], stdout: int, stderr: int) -> None:
+        guard = os.getpid()
+        # The child closes this pipe once it can be signalled as a worker, or writes why it could not become one.
+        outcome, report = os.pipe()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            pid, problem = -1, str(error.strerror)
+        if pid == 0:
+            os.close(outcome)
+            try:
+                self._become_worker(guard, variables, stdout, stderr)
+            except BaseException as error:  # Whatever it is, this process must not go on as a second guard.
+                os.write(report, str(getattr(error, "strerror", None) or repr(error)).encode())
+                os._exit(127)
+            os.close(report)
+            raise _Forked
+        for descriptor in (report, stdout, stderr):
+            os.close(descriptor)
+        if pid > 0:
+            problem = os.read(outcome, 4096).decode()
+        os.close(outcome)
+        if problem:
+            self._send("failed", worker, problem)
+        else:
+            self._pids[worker] = pid
+            self._send("started", worker, pid)
+
+    def _become_worker(self, guard: int, variables: dict[str, str], stdout: int, stderr: int) -> None:
+        os.setsid()
+        linux.signal_on_parent_death(signal.SIGKILL)
+        if os.getppid() != guard:
+            os._exit(1)
+        linux.adopt_orphans()
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        self._supervisor.close()
+        for descriptor in (stdout, stderr, self._woken, self._wake, *self._pipes):
+            os.close(descriptor)
+        os.environ.update(variables)
+        if not self._forks:
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and other programs do not.
+                signal.signal(number, signal.SIG_DFL)
+            command = self.program.command()
+            os.execvp(command[0], command)
+
+    def _reap(self) -> None:
+        workers = {pid: worker for worker, pid in self._pids.items()}
+        with suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped
+                if pid in workers:
+                    # At once: a DataLoader's processes would keep the dead worker's sockets open.
+                    _kill_group(pid)
+                    del self._pids[workers[pid]]
+                    self._send("exited", workers[pid], os.waitstatus_to_exitcode(status))
+        linux.kill_children(spared=self._pids.values())
+
+
+def _wake_only(*_: object) -> None:
+    pass
+
+
+def _signal(leader: int, number: int, pid: int | None) -> None:
+    """Signal a worker's process group, or one process of its session."""
+    with suppress(OSError):
+        if pid is None:
+            os.killpg(leader, number)
+        else:
+            os.kill(pid if os.getsid(pid) == leader else leader, number)
+
+
+def _kill_group(leader: int) -> None:
+    _signal(leader, signal.SIGKILL, None)

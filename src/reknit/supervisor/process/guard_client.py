@@ -1,0 +1,93 @@
+"""The supervisor's end of its line to the `guard`, through which it starts, signals and reaps workers."""
+
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from reknit.supervisor.config import Launch
+from reknit.supervisor.environment import shared_environment
+from reknit.supervisor.process import guard
+from reknit.supervisor.process.guard import REAP_TIMEOUT_S
+from reknit.system import linux
+
+_MAIN = f"from {guard.__name__} import {guard.main.__name__} as main; main()"
+_STARTS_IN_FLIGHT = 16
+"""Few enough that neither side can fill the socket and wait for the other."""
+
+
+class Guard:
+    def __init__(self, launch: Launch, folder: Path, output: int) -> None:
+        """`folder` is removed when the guard ends. What the guard itself prints goes to the pipe `output`."""
+        self.ready = False
+        self.lost = False
+        self._starts = 0
+        self._received = b""
+        # Should the guard die, the workers die with it and their orphans come here.
+        self._strangers = linux.children()
+        linux.adopt_orphans()
+        self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(REAP_TIMEOUT_S)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _MAIN, str(theirs.fileno()), folder],
+                env=shared_environment(launch),
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._send(["setup", launch.program, launch.preload])
+
+    @property
+    def can_start(self) -> bool:
+        return self.ready and self._starts < _STARTS_IN_FLIGHT
+
+    def start(self, worker: int, variables: dict[str, str], stdout: int, stderr: int) -> None:
+        self._starts += 1
+        self._send(["start", worker, variables], [stdout, stderr])
+
+    def signal(self, worker: int, number: int, pid: int | None = None) -> None:
+        """To the worker's process group, unless one `pid` is given. Only the parent knows that a pid is still ours."""
+        self._send(["signal", worker, number, pid])
+
+    def receive(self) -> list[list[Any]]:
+        try:
+            data = self.socket.recv(1 << 16)
+        except OSError:
+            data = b""
+        self.lost |= not data
+        *lines, self._received = (self._received + data).split(b"\n")
+        messages = [json.loads(line) for line in lines]
+        for kind, *_ in messages:
+            self.ready |= kind == "ready"
+            self._starts -= kind in ("started", "failed")
+        return messages
+
+    def close(self) -> set[int]:
+        """End the guard and all that descends from it. Returns the pids of any processes that would not die."""
+        self.socket.close()
+        if self.ready and not self.lost:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1.0)
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(REAP_TIMEOUT_S)
+        # A guard that ended by itself has left nothing, and the children of `reknit.supervise`'s caller are not ours.
+        survivors = set() if self._process.returncode == 0 else linux.end_descendants(REAP_TIMEOUT_S, self._strangers)
+        linux.adopt_orphans(False)
+        return survivors
+
+    def _send(self, message: list[object], pipes: Sequence[int] = ()) -> None:
+        if self.lost:
+            return
+        line = json.dumps(message).encode() + b"\n"
+        try:
+            sent = socket.send_fds(self.socket, [line], pipes) if pipes else 0
+            self.socket.sendall(line[sent:])
+        except OSError:
+            self.lost = True

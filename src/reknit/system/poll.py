@@ -1,0 +1,67 @@
+"""The supervisor's one place of waiting, and the pipe that turns signals into input for it."""
+
+import os
+import selectors
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+
+class Poller:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+
+    def watch(self, fd: int, on_ready: Callable[[], object], *, read: bool = True, write: bool = False) -> None:
+        """Set what is wanted of `fd`. It must be forgotten before it is closed."""
+        events = selectors.EVENT_READ * read | selectors.EVENT_WRITE * write
+        if not events:
+            self.forget(fd)
+        elif fd in self._selector.get_map():
+            self._selector.modify(fd, events, on_ready)
+        else:
+            self._selector.register(fd, events, on_ready)
+
+    def forget(self, fd: int) -> None:
+        if fd in self._selector.get_map():
+            self._selector.unregister(fd)
+
+    def wait(self, timeout_s: float, on_wake: Callable[[], object]) -> None:
+        ready = self._selector.select(timeout_s)
+        on_wake()
+        for key, _ in ready:
+            if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
+                key.data()
+
+    def close(self) -> None:
+        self._selector.close()
+
+
+class Signals:
+    def __init__(self, numbers: Iterable[signal.Signals]) -> None:
+        """Catch `numbers`, except those that are ignored, as under `nohup`. Only the main thread can catch any."""
+        self.fd, self._wake = os.pipe()
+        os.set_blocking(self.fd, False)
+        os.set_blocking(self._wake, False)
+        self._earlier_wake: int | None = None
+        self._earlier_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_wake = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+            for number in numbers:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self._earlier_handlers[number] = signal.signal(number, lambda *_: None)
+
+    def take(self) -> list[signal.Signals]:
+        """What has arrived, each once: `timeout` and its like signal both a process and its group."""
+        with suppress(BlockingIOError):
+            arrived = dict.fromkeys(os.read(self.fd, 4096))
+            return [signal.Signals(number) for number in arrived if number in self._earlier_handlers]
+        return []
+
+    def close(self) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if self._earlier_wake is not None:
+            signal.set_wakeup_fd(self._earlier_wake)
+        os.close(self.fd)
+        os.close(self._wake)

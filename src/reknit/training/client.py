@@ -1,0 +1,235 @@
+"""A worker's connection to its supervisor, and a local substitute for plain `python train.py`."""
+
+import atexit
+import faulthandler
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+
+import msgspec
+
+from reknit.coordinates import Coordinates
+from reknit.core.coordinator.rules import Coordinator
+from reknit.core.events import Event, Kind, Outcome, StepRow
+from reknit.core.messages import (
+    WORKER_PROTOCOL,
+    Action,
+    Blame,
+    Crash,
+    Entries,
+    FromWorker,
+    Goodbye,
+    Hello,
+    Note,
+    Order,
+    Position,
+    Report,
+    ToWorker,
+    Welcome,
+)
+from reknit.core.record import NodeView, Record, Settings, WorkerView
+from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
+from reknit.system.shared_status import STACK_SIGNAL, Gauge
+
+_GREETING_TIMEOUT_S = 600.0
+_STEP_BATCH_S = 0.25
+"""Committed steps are sent this often, so that no step wakes the supervisor."""
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class Link:
+    """Hears orders and beats the heart in a thread of its own, whatever the script is doing."""
+
+    def __init__(self, coordinates: Coordinates) -> None:
+        self.worker = coordinates.worker
+        self.order = Order(turn=0, action=Action.REPORT)
+        self.entries = Entries(0, {})
+        self.changed = threading.Condition()
+        """Notified when `order` or `entries` is replaced."""
+        self.on_new_turn: Callable[[], None] = lambda: None
+        self.total_steps: int | None = None
+        self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
+        """Says whether the error that ends the script is the GPU's fault."""
+        self.hints: dict[type[BaseException], str] = {}
+        """What to add to such an error, by its type."""
+        self._pid = os.getpid()
+        self._steps: deque[StepRow] = deque()
+        self._sending = threading.Lock()
+        self._unread = b""
+        self._socket = socket.socket(socket.AF_UNIX)
+        self.welcome = self._greet(coordinates)
+        self._gauge = Gauge(Path(self.welcome.gauge))
+        self._gauge.beat()
+        self._stack_file = Path(self.welcome.stack_file).open("w")  # noqa: SIM115 (open until the process ends)
+        faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        threading.Thread(target=self._listen, name="reknit-link", daemon=True).start()
+        self._print_exception, sys.excepthook = sys.excepthook, self._report_crash
+        atexit.register(self._say_goodbye)
+
+    def send(self, message: FromWorker) -> None:
+        with self._sending:
+            self._socket.sendall(self._encode_steps() + msgspec.json.encode(message) + b"\n")
+
+    def note(self, event: Event) -> None:
+        self.send(Note(event))
+
+    def log_step(self, row: StepRow) -> None:
+        self._steps.append(row)
+
+    def show(self, position: Position) -> None:
+        self._gauge.position = position
+
+    def dismissal(self, order: Order, signal_number: int | None) -> BaseException:
+        """What the loop raises on DISMISS. The job's exit status is the supervisor's business."""
+        return UsageError(order.reason) if order.misuse else Stopped(order.reason)
+
+    def _greet(self, coordinates: Coordinates) -> Welcome:
+        self._socket.settimeout(_GREETING_TIMEOUT_S)
+        try:
+            self._socket.connect(coordinates.control)
+            self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid))
+            while b"\n" not in self._unread:
+                self._receive()
+        except OSError as error:
+            raise UsageError(
+                f"the supervisor at {coordinates.control} did not take this process as its worker {self.worker} "
+                f"({error}). It may run another release of reknit. To run on its own, unset the REKNIT_* variables"
+            ) from None
+        self._socket.settimeout(None)
+        line, self._unread = self._unread.split(b"\n", 1)
+        return msgspec.json.decode(line, type=Welcome)
+
+    def _receive(self) -> None:
+        if not (data := self._socket.recv(1 << 16)):
+            raise ConnectionResetError("the connection was closed")
+        self._unread += data
+
+    def _listen(self) -> None:
+        decoder = msgspec.json.Decoder(ToWorker)
+        interval_s = min(self.welcome.heartbeat_timeout_s / 8, _STEP_BATCH_S)
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        flushed = time.monotonic()
+        try:
+            while True:
+                *lines, self._unread = self._unread.split(b"\n")
+                for line in lines:
+                    self._take(decoder.decode(line))
+                self._gauge.beat()
+                if self._steps and time.monotonic() - flushed >= _STEP_BATCH_S:
+                    flushed = time.monotonic()
+                    with self._sending:
+                        self._socket.sendall(self._encode_steps())
+                if poller.poll(interval_s * 1000):
+                    self._receive()
+        except OSError:
+            os._exit(1)  # With no supervisor, nobody would ever end a wait.
+
+    def _take(self, message: ToWorker) -> None:
+        turn = self.order.turn
+        with self.changed:
+            if isinstance(message, Order):
+                self.order = message
+            elif isinstance(message, Entries):
+                self.entries = message
+            self.changed.notify_all()
+        if self.order.turn != turn:
+            self.on_new_turn()
+
+    def _encode_steps(self) -> bytes:
+        if not self._steps:
+            return b""
+        rows = [self._steps.popleft() for _ in range(len(self._steps))]
+        return msgspec.json.encode(Note(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))) + b"\n"
+
+    def _report_crash(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        """Hand the traceback to the supervisor, which prints it once however many workers raise it."""
+        if os.getpid() != self._pid or isinstance(error, KeyboardInterrupt):
+            self._print_exception(kind, error, trace)
+            return
+        if hint := self.hints.get(kind):
+            error.add_note(hint)
+        blame = self.blame_device(error) or _blame(error)
+        text = "".join(traceback.format_exception(kind, error, trace))
+        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), blame))
+
+    def _say_goodbye(self) -> None:
+        if os.getpid() == self._pid:
+            self.send(Goodbye())
+
+
+class MismatchNote(str):
+    """Added to an error's notes to say that the fault lies in how this worker differs from the group."""
+
+
+def _blame(error: BaseException) -> Blame:
+    if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
+        return Blame.NODE
+    if isinstance(error, ReplicaError):
+        return Blame.STATE
+    return Blame.JOB if isinstance(error, UsageError | CheckpointError) else Blame.WORKER
+
+
+def _summarise(error: BaseException, trace: TracebackType | None) -> str:
+    """Name the error and the last line of the user's own code that it passed through."""
+    frames = traceback.extract_tb(trace)
+    own = [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and "-packages" not in frame.filename]
+    where = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in (own or frames)[-1:])
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}({message[:300]!r}){where}"
+
+
+class SoloLink:
+    """Has the interface of `Link`, but runs the real coordinator in this process, for a world of one."""
+
+    def __init__(self) -> None:
+        self.worker = 0
+        self.entries = Entries(0, {})
+        self.changed = threading.Condition()
+        self.on_new_turn: Callable[[], None] = lambda: None
+        self.total_steps: int | None = None
+        self.welcome = Welcome(
+            founder=True, run_dir="", gauge="", stack_file="", address="", backend="gloo", heartbeat_timeout_s=0.0
+        )
+        self._view = NodeView(id="", name="", address="", slots=[0], attempt=0)
+        self._coordinator = Coordinator(Record(job="0", settings=Settings(), coordinator=""))
+        self._decide()
+
+    @property
+    def order(self) -> Order:
+        return self._coordinator.record.order_for(self.worker)
+
+    def send(self, message: FromWorker) -> None:
+        if isinstance(message, Report):
+            self._view.workers[self.worker] = WorkerView(greeted=True, report=message)
+            self._decide()
+
+    def note(self, event: Event) -> None:
+        if event.kind in (Kind.WARNING, Kind.RESUMED):
+            print(f"reknit: {event.message}", file=sys.stderr)
+
+    def log_step(self, row: StepRow) -> None:
+        """There is no run folder, and so no event log."""
+
+    def show(self, position: Position) -> None:
+        """Nobody watches."""
+
+    def dismissal(self, order: Order, signal_number: int | None) -> BaseException:
+        verdict = self._coordinator.record.verdict
+        if verdict and verdict.outcome is Outcome.FAILED:
+            return CheckpointError(verdict.reason)
+        return Stopped("the job was stopped", 128 + signal_number if signal_number else 0)
+
+    def _decide(self) -> None:
+        now = time.monotonic()
+        self._coordinator.observe(self._view, now)
+        for event in self._coordinator.decide(now):
+            self.note(event)

@@ -1,0 +1,1 @@
+"""Collectives among the members, which any thread can abort."""

@@ -1,0 +1,231 @@
+"""A set of members, and the collectives among them. Any thread can abort it, and then every wait in it ends."""
+
+import contextlib
+import re
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from reknit.core.messages import Order
+from reknit.training.client import Link, SoloLink
+from reknit.training.comm import teardown
+from reknit.training.comm.backend import Backend, Collective
+from reknit.training.comm.gloo import Gloo, Transfers
+from reknit.training.comm.nccl import Nccl
+from reknit.training.comm.store import TurnStore
+
+T = TypeVar("T")
+
+_HEADER = struct.Struct("<I16s")
+"""Of each member's part in an exchange: its length, and what the member takes the exchange to be for."""
+_HOST = torch.device("cpu")
+
+
+class GroupBroken(Exception):
+    """A peer is at fault, or the coordinator has called the group off. The round can be tried again."""
+
+
+class Group:
+    """Gloo carries every tensor, except that NCCL carries those on the worker's GPU after `connect_device`."""
+
+    def __init__(self, link: Link | SoloLink, order: Order, device: torch.device) -> None:
+        self.turn, self.members = order.turn, order.group
+        self.rank, self.size = order.group.index(link.worker), len(order.group)
+        self.device = device
+        self.aborted = False
+        self.failure: str | None = None
+        """The first error, if it came before the abort."""
+        self.is_quiet = True
+        self.on_device_collectives: Callable[[int], None] = lambda count: None
+        """Hears how many collectives on a GPU have been begun and not yet waited for."""
+        self._welcome, self._breaks = link.welcome, order.breaks
+        self._store = TurnStore(link, order.turn)
+        self._backends: dict[torch.device, Backend] = {}
+        self._works: list[tuple[Backend, Any]] = []
+        """Collectives under way."""
+        self._transfers: list[Any] = []
+        """Sends and receives that nothing waits for yet."""
+        self._device_collectives = 0
+        self._part_size = 256
+        self._changed = threading.Condition()
+        """Guards `aborted`, and is notified on an abort and when a backend has connected or failed to."""
+
+    def connect(self) -> None:
+        if self.size > 1:
+            self._add(_HOST, Gloo(self._store, self.rank, self.size, self._welcome, self._breaks))
+        self.check()
+
+    def connect_device(self, *, uses_all_to_all: bool) -> None:
+        """Add NCCL if every member can use it and wants to. Members that differ find that out later, over Gloo."""
+        choice = self._welcome.backend
+        has_nccl = self.device.type == "cuda" and torch.distributed.is_nccl_available()
+        wants_nccl = has_nccl and (choice == "nccl" or (choice == "auto" and self.size > 1))
+        wishes, uses = zip(*self.exchange("backend", (wants_nccl, uses_all_to_all), tuple[bool, bool]), strict=True)
+        if all(wishes):
+            self._add(self.device, Nccl(self._store, self.rank, self.size, self.device, uses_all_to_all=any(uses)))
+
+    def abort(self) -> None:
+        with self._changed:
+            if not self.aborted:
+                self.aborted = True
+                for backend in self._backends.values():
+                    backend.abort()
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Abort, and give up the backends. Unless `is_quiet`, a collective may still touch its tensors."""
+        self.abort()
+        self._bundle_transfers()
+        for backend in self._backends.values():
+            self.is_quiet &= backend.close([work for owner, work in self._works if owner is backend])
+        self._backends, self._works = {}, []
+        self._count_device_collectives(0)
+
+    def check(self) -> None:
+        if self.failure or self.aborted:
+            raise GroupBroken(self.failure or "aborted")
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Begin to sum `tensor` in place. Like the three methods that follow, this never raises: `wait` does."""
+        self._start(tensor, lambda group: group.allreduce([_real(tensor)]))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._start(tensor, lambda group: group.broadcast(_bytes(tensor), root))
+
+    def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> None:
+        self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
+
+    def hand_over(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
+        """Begin to copy a tensor from rank `source` to `receivers`.
+
+        For a tensor on the CPU, only those members call this. For one on a GPU all do, since NCCL would have to
+        connect each pair first.
+        """
+        if tensor.is_cuda or len(receivers) == self.size - 1:
+            self.broadcast(tensor, source)
+            return
+        gloo, data = self._backends[_HOST], [_bytes(tensor)]
+        with self._noting_failure():
+            if self.rank == source:
+                self._transfers += gloo.start(lambda group: [group.send(data, rank, 0) for rank in receivers])
+            else:
+                self._transfers.append(gloo.start(lambda group: group.recv(data, source, 0)))
+
+    def wait(self) -> None:
+        """Return once all that was begun has finished, on the device too, with no abort asked meanwhile."""
+        self._bundle_transfers()
+        self._finish(0)
+        self.check()
+        self._count_device_collectives(0)
+
+    def exchange(self, topic: str, value: T, kind: type[T]) -> list[T]:
+        """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile."""
+        self.check()
+        if self.size == 1:
+            return [value]
+        payload, label = msgspec.msgpack.encode(value), topic.encode().ljust(16)
+        message = _HEADER.pack(len(payload), label) + payload
+        while True:
+            parts = self._swap(message[: self._part_size].ljust(self._part_size))
+            lengths, labels = zip(*(_HEADER.unpack_from(part) for part in parts), strict=True)
+            if set(labels) != {label}:
+                raise GroupBroken("members disagree on what comes next")
+            if (needed := _HEADER.size + max(lengths)) <= self._part_size:
+                break
+            self._part_size = 1 << needed.bit_length()
+        # One long message should not make every later one long.
+        self._part_size = min(self._part_size, 1 << 13)
+        bodies = (part[_HEADER.size : _HEADER.size + length] for part, length in zip(parts, lengths, strict=True))
+        return [msgspec.msgpack.decode(body, type=kind) for body in bodies]
+
+    def commit(self, flag: bool) -> bool:
+        """Return, with whether any member raised the flag, only after every member has entered."""
+        teardown.sweep()
+        return flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
+
+    def _swap(self, part: bytes) -> list[memoryview]:
+        """Send `part` straight to every member: one hop, where a ring would take one for each member."""
+        sent, received = bytearray(part * self.size), bytearray(len(part) * self.size)
+        into, tensor = torch.frombuffer(received, dtype=torch.uint8), torch.frombuffer(sent, dtype=torch.uint8)
+        earlier = len(self._works)
+        self.all_to_all(into, tensor, [], [])
+        self._finish(earlier)
+        return [memoryview(received)[start : start + len(part)] for start in range(0, len(received), len(part))]
+
+    def _add(self, device: torch.device, backend: Backend) -> None:
+        """Connect a backend in a thread, which is left behind if a peer dies at the wrong moment."""
+        ended: list[Backend] = []
+
+        def connect() -> None:
+            self._connect(backend)
+            with self._changed:
+                ended.append(backend)
+                self._changed.notify_all()
+
+        with self._changed:
+            self.check()
+            self._backends[device] = backend
+            teardown.in_background(connect, backend.connect_timeout_s)
+            self._changed.wait_for(lambda: ended or self.aborted)
+        self.check()
+
+    def _connect(self, backend: Backend) -> None:
+        with self._noting_failure(Exception):
+            backend.connect()
+
+    def _start(self, tensor: Tensor, collective: Collective) -> None:
+        backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
+        if backend is not None and not (self.failure or self.aborted):
+            with self._noting_failure():
+                self._works.append((backend, backend.start(collective)))
+            if tensor.is_cuda:
+                self._count_device_collectives(self._device_collectives + 1)
+
+    def _finish(self, first: int) -> None:
+        """Wait for the collectives from the `first` on. One that has ended counts, even if an abort has come since."""
+        if len(self._works) == first:
+            self.check()  # They could not even be started.
+        while len(self._works) > first:
+            backend, work = self._works[first]
+            with self._noting_failure():
+                if not self.failure and backend.poll(work):
+                    del self._works[first]
+                    continue
+            self.check()
+
+    def _bundle_transfers(self) -> None:
+        if self._transfers:
+            self._works.append((self._backends[_HOST], Transfers(self._transfers)))
+            self._transfers = []
+
+    def _count_device_collectives(self, count: int) -> None:
+        if count != self._device_collectives:
+            self._device_collectives = count
+            self.on_device_collectives(count)
+
+    @contextlib.contextmanager
+    def _noting_failure(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:
+        try:
+            yield
+        except kind as error:
+            if not (self.failure or self.aborted):
+                self.failure = _in_brief(error)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)
+
+
+def _in_brief(error: Exception) -> str:
+    """Gloo's errors open with a path in its source, and close with advice. NCCL's close with their cause."""
+    text = str(error).rpartition("Last error:\n")[2].strip() or str(error)
+    return re.sub(r"^\[.*?\] *", "", text.partition("\n")[0]).partition(". This is")[0][:200] or repr(error)

@@ -1,0 +1,162 @@
+"""The NCCL backend: torch's private constructor, set up so that the loss of a peer harms no survivor.
+
+NCCL allows an abort only while no thread is inside one of its calls. So every connection is made in `connect`,
+after which no call waits for a peer, and the abort waits for the call that is under way.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from reknit.training.comm import teardown
+from reknit.training.comm.backend import Collective
+
+ABORT_DEADLINE_S = 30.0
+_LONGEST_CALL_S = 5.0
+"""A call that takes longer is blocked behind a kernel that waits for a dead peer, which only the abort can end."""
+_CATCH_UP_S = 10.0
+
+_REQUIRED = {
+    # Left to itself, torch's watchdog answers a peer's death by ending this process too, or by sleeping.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    # Otherwise each algorithm connects at its first use, and waits for the peers inside the training thread's call.
+    "NCCL_RUNTIME_CONNECT": "0",
+}
+_DEFAULTS = {
+    "NCCL_NVLS_ENABLE": "0",  # NVIDIA's own guide to restarting within a process requires this.
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "60",  # Seconds. It frees a thread that a dead peer has stranded in `connect`.
+}
+
+
+@dataclass
+class _Work:
+    work: Any
+    behind: Any = None
+    """An event that the device reaches once the collective's kernel has ended."""
+    deadline: float = 0.0
+
+
+class Nccl:
+    def __init__(self, store: Store, rank: int, size: int, device: torch.device, *, uses_all_to_all: bool) -> None:
+        os.environ.update(_REQUIRED)
+        for name, value in _DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        self.connect_timeout_s = float(os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"])
+        self._store, self._rank, self._size, self._device = store, rank, size, device
+        self._uses_all_to_all = uses_all_to_all
+        self._group: Any = None
+        """Set once it is connected. Until then the connecting thread owns it, and is the one to abort it."""
+        self._is_aborted = False
+        self._aborting: threading.Thread | None = None
+        self._handing_over = threading.Lock()
+        self._calling = threading.Lock()
+
+    def connect(self) -> None:
+        torch.cuda.set_device(self._device)  # A new thread is on GPU 0, and would make a context there.
+        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
+        group = dist.ProcessGroupNCCL(self._store, self._rank, self._size, make_options())
+        try:
+            with torch.cuda.stream(torch.cuda.Stream(self._device)):  # type: ignore[no-untyped-call]
+                self._warm_up(group)
+            with self._handing_over:
+                self._require_live()
+                self._group = group
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # The first error has the cause.
+                group.abort()
+            raise
+
+    def start(self, collective: Collective) -> _Work:
+        with self._calling:
+            self._require_live()
+            return _Work(collective(self._group))
+
+    def poll(self, work: _Work) -> bool:
+        """torch calls a collective complete once it has finished or failed, and `wait` only orders the streams.
+
+        The kernel of one that has failed spins until the abort, so an event behind it tells the two apart.
+        """
+        with self._calling:
+            # `is_completed` keeps the GIL while it takes a lock that an abort holds, which would stop the heartbeat.
+            self._require_live()
+            if work.behind is None and work.work.is_completed():
+                work.work.wait()
+                work.behind, work.deadline = torch.cuda.current_stream().record_event(), time.monotonic() + _CATCH_UP_S
+        if work.behind is not None and work.behind.query():
+            self._require_live()  # An abort ends the kernel too, and leaves garbage.
+            return True
+        if work.behind is not None and time.monotonic() > work.deadline:
+            raise RuntimeError("a NCCL collective has failed")
+        time.sleep(0)
+        return False
+
+    def abort(self) -> None:
+        with self._handing_over:
+            self._is_aborted = True
+            if self._group is not None and self._aborting is None:
+                self._aborting = threading.Thread(target=self._abort_kernels, name="reknit-abort", daemon=True)
+                self._aborting.start()
+
+    def close(self, unfinished: list[Any]) -> bool:
+        if self._aborting is not None:
+            self._aborting.join()
+            remains, self._group = [self._store, self._group], None
+            teardown.discard(remains, once=[])  # Destroying it waits for torch's watchdog.
+        return True
+
+    def _warm_up(self, group: Any) -> None:
+        group.eager_connect_single_device(self._device)
+        sent, received = torch.zeros(2, self._size, dtype=torch.float32, device=self._device)
+        self._await(group.allreduce([sent]))
+        if self._uses_all_to_all:  # It connects each pair of ranks at its first use, whatever the settings.
+            self._await(group.alltoall_base(received, sent, [], []))
+
+    def _await(self, work: Any) -> None:
+        polled = _Work(work)
+        while not self.poll(polled):
+            pass
+
+    def _require_live(self) -> None:
+        if self._is_aborted:
+            raise RuntimeError("aborted")
+
+    def _abort_kernels(self) -> None:
+        """Return once no kernel of the group can touch a tensor. If that never comes, end the worker."""
+        deadline = threading.Timer(ABORT_DEADLINE_S, _give_up)
+        deadline.daemon = True
+        deadline.start()
+        if self._calling.acquire(timeout=_LONGEST_CALL_S):
+            self._calling.release()  # Later calls see `_is_aborted`.
+        try:
+            with contextlib.suppress(RuntimeError):  # The device has failed, which the training thread will find.
+                torch.cuda.set_device(self._device)
+                self._group.abort()
+                torch.cuda.synchronize(self._device)
+        finally:
+            deadline.cancel()
+
+
+def make_options() -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0  # A blocking initialisation cannot be aborted.
+    options._timeout = timedelta(days=30)  # The coordinator keeps the deadlines.
+    return options
+
+
+def _give_up() -> None:
+    print(f"reknit: NCCL did not abort within {ABORT_DEADLINE_S:g} s, so this worker ends", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,150 @@
+"""Fetches micro-batches, in this process or ahead of time in a DataLoader's, and seeds the random generators."""
+
+import os
+import random
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as loader_process
+
+from reknit.training.data.plan import LaneCursor
+from reknit.training.signals import STOP_SIGNALS
+from reknit.training.tensors import map_leaves
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class MicroBatch(NamedTuple):
+    position: int
+    """Among the step's micro-batches."""
+    samples: int
+    seed: int
+    """For the inner loop."""
+    data: Any
+
+
+class Share(NamedTuple):
+    """One member's part of a step."""
+
+    count: int  # type: ignore[assignment]
+    """How many positions the whole step has."""
+    expected_samples: int
+    """In the whole step. The same on every member, but a stream may fall short of it."""
+    positions: Sequence[int]
+    """Those for which `micro_batches` yields, in order."""
+    micro_batches: Iterator[MicroBatch]
+    lanes: dict[int, LaneCursor]
+    """For a stream: where this member's lanes are after the step."""
+    orders: dict[int, int]
+    """With `order=`: the fingerprint of each epoch that the step draws on."""
+
+
+class Loader(Generic[Task, Result]):
+    """Turns a stream of tasks into their results, in order. Task i goes to process i modulo `num_workers`."""
+
+    def __init__(self, fetch: Callable[[Task], Result], num_workers: int, device: torch.device) -> None:
+        self._fetch, self._tasks = fetch, _Tasks()
+        self._loader: DataLoader[Result] | None = None
+        if num_workers:
+            self._loader = DataLoader(
+                _Fetching(fetch),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._tasks,
+                collate_fn=_as_it_is,
+                num_workers=num_workers,
+                persistent_workers=True,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_leave_stopping_to_the_parent,
+                generator=torch.Generator(),
+            )
+
+    def start(self, tasks: Iterator[Task]) -> Iterator[Result]:
+        """Drop whatever was fetched ahead, and go on with `tasks` in the same processes."""
+        if self._loader is None:
+            return map(self._fetch, tasks)
+        self._tasks.current = tasks
+        return iter(self._loader)
+
+    def close(self) -> None:
+        """The processes end when the last iterator from `start` is dropped too."""
+        self._loader = None
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return data
+    return map_leaves(lambda leaf: leaf.to(device, non_blocking=True), data, (torch.Tensor, PackedSequence))
+
+
+@contextmanager
+def as_only_reader() -> Iterator[None]:
+    """Hide this loader process from a dataset that would split itself by `get_worker_info()`."""
+    info, loader_process._worker_info = loader_process._worker_info, None
+    try:
+        yield
+    finally:
+        loader_process._worker_info = info
+
+
+class _Tasks:
+    current: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.current
+
+
+@dataclass
+class _Fetching:
+    fetch: Callable[[Any], Any]
+
+    def __getitem__(self, task: Any) -> Any:
+        return self.fetch(task)
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
+
+
+def _leave_stopping_to_the_parent(_: int) -> None:
+    """A terminal or a scheduler signals every process of a job, and the parent needs this one to finish its step."""
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    parent = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def listen() -> None:
+        while (sent := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != parent or sent.si_signo != signal.SIGTERM:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=listen, name="reknit-signals", daemon=True).start()
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    """Seed the CPU's generators and `device`'s. `torch.manual_seed` would visit every GPU of the machine."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+@contextmanager
+def randomness_kept(device: torch.device | None = None) -> Iterator[None]:
+    """Leave the generators as they were found."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

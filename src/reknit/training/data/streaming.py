@@ -1,0 +1,219 @@
+"""Feeds steps from a stream of shards.
+
+Each micro-batch position of a step is a lane. What a lane reads depends on its number and its cursor alone, and
+not on the member that holds it.
+"""
+
+import copy
+import itertools
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import default_collate
+
+from reknit.core.partition import block_partition, hashed_assignment
+from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
+from reknit.errors import UsageError
+from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, seed_all
+from reknit.training.data.plan import LaneCursor, Plan, Progress
+
+_REMEMBERED = 6
+"""Micro-batches that a lane keeps, so that a redone step or a dropped prefetch does not reopen its shard."""
+_BARREN_EPOCHS = 64
+"""How many shuffles in a row may deal a lane only empty shards before it gives a step nothing."""
+
+
+class Shards:
+    """A streamed dataset. `read(item)` iterates the samples of one shard, the same way every time."""
+
+    def __init__(self, items: Iterable[Any], read: Callable[[Any], Iterable[Any]]) -> None:
+        if isinstance(items, str | bytes | set | frozenset):
+            raise UsageError(
+                f"Shards needs its items in a fixed order, such as a sorted list, not a {type(items).__name__}"
+            )
+        self.items, self.read = list(items), read
+        if not self.items:
+            raise UsageError("Shards was given no items")
+        if not callable(read):
+            raise UsageError(f"Shards needs a function that iterates one item, not a {type(read).__name__}")
+
+
+class _Lane:
+    def __init__(self, shards: Shards, plan: Plan, seed: int, number: int) -> None:
+        self._shards, self._plan, self._seed, self._number = shards, plan, seed, number
+        self._size = min(plan.micro_batch_size, plan.batch_size(1) - number * plan.micro_batch_size)
+        self._recent: dict[LaneCursor, tuple[list[Any], LaneCursor]] = {}
+        self._open: dict[LaneCursor, Iterator[tuple[list[Any], LaneCursor]]] = {}
+        """At most one stream, under the cursor at which it goes on."""
+
+    def read(self, cursor: LaneCursor) -> tuple[list[Any], LaneCursor]:
+        """The samples of the micro-batch at `cursor`, and the cursor after it."""
+        if cursor not in self._recent:
+            stream = self._open.get(cursor) or self._micro_batches(cursor)
+            self._recent[cursor] = next(stream)
+            self._open = {self._recent[cursor][1]: stream}
+            if len(self._recent) > _REMEMBERED:
+                del self._recent[next(iter(self._recent))]
+        return self._recent[cursor]
+
+    def _micro_batches(self, cursor: LaneCursor) -> Iterator[tuple[list[Any], LaneCursor]]:
+        """Reads one micro-batch ahead, so that a lane's last one in an epoch is known to be the last."""
+        while True:
+            samples = self._across_epochs(cursor) if self._plan.wraps else self._in_epoch(cursor)
+            batch, epoch = self._gather(samples), cursor.epoch
+            while following := batch and self._gather(samples):
+                yield [sample for _, sample in batch], following[0][0]
+                batch = following
+            cursor = LaneCursor((batch[-1][0].epoch if batch else epoch) + 1)
+            yield [sample for _, sample in batch], cursor
+
+    def _gather(self, samples: Iterator[tuple[LaneCursor, Any]]) -> list[tuple[LaneCursor, Any]]:
+        batch = list(itertools.islice(samples, self._size))
+        return [] if self._plan.drop_last and len(batch) < self._size else batch
+
+    def _across_epochs(self, cursor: LaneCursor) -> Iterator[tuple[LaneCursor, Any]]:
+        barren = 0
+        while barren < (_BARREN_EPOCHS if self._plan.shuffle else 1):
+            barren += 1
+            for entry in self._in_epoch(cursor):
+                barren = 0
+                yield entry
+            cursor = LaneCursor(cursor.epoch + 1)
+
+    def _in_epoch(self, cursor: LaneCursor) -> Iterator[tuple[LaneCursor, Any]]:
+        epoch, count = cursor.epoch, len(self._shards.items)
+        order = shuffled(self._seed, epoch, count, range(count)) if self._plan.shuffle else list(range(count))
+        route = lane_route(order, _lane_count(self._plan), self._number)
+        for place in range(cursor.shard, len(route.shards)):
+            first = cursor.offset if place == cursor.shard else 0
+            for offset, sample in enumerate(self._in_shard(epoch, route.shards[place])):
+                if offset >= first and offset % route.stride == route.first:
+                    yield LaneCursor(epoch, place, offset), sample
+
+    def _in_shard(self, epoch: int, shard: int) -> Iterator[Any]:
+        """Seeded for every sample, so that random numbers drawn in `read` are the same wherever it is reopened."""
+        seed = derive_seed(self._seed, Purpose.SAMPLE, epoch, shard)
+        seed_all(seed)
+        for offset, sample in enumerate(self._shards.read(self._shards.items[shard]), start=1):
+            yield sample
+            seed_all(derive_seed(seed, Purpose.SAMPLE, offset))
+
+
+class _Task(NamedTuple):
+    """Asks one process for the next micro-batch of each of its lanes."""
+
+    start: dict[int, LaneCursor] | None
+    """Its lanes and their cursors, or None to go on."""
+    last_epoch: int | None
+    """A lane that is past this epoch waits for the others."""
+
+
+class _Read(NamedTuple):
+    lane: int
+    samples: int
+    data: Any
+    after: LaneCursor
+
+
+class _Fetcher:
+    def __init__(self, shards: Shards, plan: Plan, seed: int) -> None:
+        self._shards, self._plan, self._seed = shards, plan, seed
+        self._lanes: dict[int, _Lane] = {}
+        self._cursors: dict[int, LaneCursor] = {}
+
+    def __call__(self, task: _Task) -> list[_Read]:
+        if task.start is not None:
+            self._cursors = dict(task.start)
+            self._lanes = {
+                number: self._lanes.get(number) or _Lane(self._shards, self._plan, self._seed, number)
+                for number in task.start
+            }
+        due = [lane for lane, at in self._cursors.items() if task.last_epoch is None or at.epoch <= task.last_epoch]
+        return list(map(self._read, due))
+
+    def _read(self, lane: int) -> _Read:
+        cursor = self._cursors[lane]
+        with as_only_reader():
+            samples, self._cursors[lane] = self._lanes[lane].read(cursor)
+        data = None
+        if samples:
+            seed_all(derive_seed(self._seed, Purpose.COLLATE, lane, *cursor))
+            # The lane may hand these samples out again, so a collate_fn must not be able to change them.
+            collate_fn = self._plan.collate_fn
+            data = collate_fn(copy.deepcopy(samples)) if collate_fn else default_collate(samples)
+        return _Read(lane, len(samples), data, self._cursors[lane])
+
+
+class StreamFeed:
+    def __init__(self, shards: Shards, plan: Plan, seed: int, device: torch.device, *, exact: bool) -> None:
+        if plan.global_batch_size is None:
+            raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
+        if plan.order is not None:
+            raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
+        self._plan, self._seed, self._items = plan, seed, shards.items
+        self._lane_count = _lane_count(plan)
+        self._place = block_partition if exact else hashed_assignment
+        self._loader = Loader(_Fetcher(shards, plan, seed), plan.num_workers, device)
+        self._processes = max(plan.num_workers, 1)
+        self._results: Iterator[list[_Read]] = iter(())
+        self._next_up: object = None
+        """The step, the epoch and the place in the world, with whose share `_results` goes on."""
+
+    def describe(self) -> dict[str, object]:
+        facts: dict[str, object] = {
+            "shard_count": len(self._items),
+            "lane_count": self._lane_count,
+            "data_order": "shuffled" if self._plan.shuffle else "sequential",
+        }
+        if all(isinstance(item, str | os.PathLike | int) for item in self._items):
+            # Without folders and queries, so that the data may move and a signed URL may be renewed.
+            names = [str(item).partition("?")[0].rstrip("/").rpartition("/")[2] for item in self._items]
+            facts["shard_names"] = zlib.crc32(ascii(names).encode())
+        return facts
+
+    def steps_in(self, epochs: int) -> int | None:
+        return None
+
+    def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
+        """Not known until every lane has been read."""
+        return None
+
+    def share(self, progress: Progress, members: tuple[int, ...], rank: int) -> Share:
+        last_epoch = None if self._plan.wraps else progress.cursor.epoch
+        if self._next_up != (progress.step, last_epoch, members):
+            own = self._place(members, self._lane_count)[members[rank]]
+            self._results = self._loader.start(self._tasks(progress, list(own), last_epoch))
+        reads = sorted(itertools.chain(*itertools.islice(self._results, self._processes)), key=lambda read: read.lane)
+        self._next_up = (progress.step + 1, last_epoch, members)
+        batches = [
+            MicroBatch(lane, samples, derive_seed(self._seed, Purpose.MICRO_BATCH, progress.step, lane), data)
+            for lane, samples, data, _ in reads
+            if samples
+        ]
+        positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
+        return Share(self._lane_count, self._plan.batch_size(1), positions, iter(batches), lanes, {})
+
+    def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
+        progress.lanes = dict(sorted((progress.lanes | lanes).items()))
+        progress.cursor = Cursor(min(cursor.epoch for cursor in progress.lanes.values()))
+
+    def close(self) -> None:
+        self._results = iter(())
+        self._loader.close()
+
+    def _tasks(self, progress: Progress, own: list[int], last_epoch: int | None) -> Iterator[_Task]:
+        """One task for each process in each step. A lane stays with one process, and so stays open."""
+        starts = [
+            {lane: progress.lanes.get(lane, LaneCursor()) for lane in own if lane % self._processes == process}
+            for process in range(self._processes)
+        ]
+        return itertools.chain(
+            (_Task(start, last_epoch) for start in starts), itertools.repeat(_Task(None, last_epoch))
+        )
+
+
+def _lane_count(plan: Plan) -> int:
+    return -(-plan.batch_size(1) // plan.micro_batch_size)

@@ -1,0 +1,1 @@
+"""Combines the members' gradients and buffers within a step."""

@@ -1,0 +1,155 @@
+"""Sums gradients over a step's micro-batches in the fixed order of `core.tree`, whoever computed them.
+
+Each member adds up its own block of micro-batches as far as the tree allows, which leaves it a few subtrees. Then
+each bucket takes two collectives, at any world size: one gives every member a slice of all the subtrees, and the
+other shares the finished slices.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from reknit.core.partition import TreeSum, block_partition, subtrees
+from reknit.training.comm.group import Group
+from reknit.training.reduce.buckets import Bucket
+
+_WAVE_BYTES = 100 << 20
+"""How much gradient is exchanged before a wait. It needs a few times that in scratch memory."""
+
+
+class ExactSums:
+    """Each micro-batch leaves its own gradient in the buckets. `reduce` leaves the whole step's there.
+
+    Fewer members hold more subtrees each. So that a loss cannot make a GPU run out of memory, every step takes what
+    the smallest world would: `most_held` copies of the gradient, and the scratch memory that goes with those.
+    """
+
+    def __init__(self, buckets: list[Bucket], most_held: int) -> None:
+        self._sums = {bucket: _BucketSum(bucket) for bucket in buckets}
+        self._most_held = most_held
+        self._leaves = 0
+        self._spans: list[list[range]] = []
+        """The subtrees that each member ends up with."""
+
+    def reserve(self, buckets: list[Bucket]) -> None:
+        """Allocate the copies of those `buckets` that are on a GPU."""
+        for bucket in buckets:
+            if bucket.parameters[0].is_cuda:
+                self._sums[bucket].spares = [torch.empty_like(bucket.flat) for _ in range(self._most_held)]
+
+    def begin(self, group: Group, leaves: int) -> None:
+        blocks = list(block_partition(range(group.size), leaves).values())
+        self._leaves, self._spans = leaves, [subtrees(block, leaves) for block in blocks]
+        for bucket_sum in self._sums.values():
+            bucket_sum.begin(blocks[group.rank], leaves)
+
+    def absorb(self, leaf: int) -> None:
+        """Take the buckets' content as this leaf, which frees them for the next."""
+        for bucket, bucket_sum in self._sums.items():
+            if any(bucket.filled):
+                bucket.zero_leftovers()
+                bucket_sum.absorb(leaf)
+
+    def reduce(self, group: Group, buckets: list[Bucket]) -> None:
+        """`group.wait` finishes this."""
+        if group.size == 1:
+            for bucket in buckets:
+                bucket.flat.copy_(self._sums[bucket].finish()[0])
+            return
+        waves = list(_waves(buckets))
+        self._try_scratch(waves)
+        for wave in waves:
+            self._reduce_wave(group, wave)
+
+    def _try_scratch(self, waves: list[list[Bucket]]) -> None:
+        """The subtrees that are sent, those that arrive, and the last wave's slices. torch's cache keeps the block."""
+        if waves and (first := waves[0][0].flat).is_cuda:
+            largest = max(sum(bucket.flat.nbytes for bucket in wave) for wave in waves)
+            first.new_empty((2 * (self._most_held + 1) + 1) * largest, dtype=torch.uint8)
+
+    def _reduce_wave(self, group: Group, wave: list[Bucket]) -> None:
+        received = [self._swap_subtrees(group, bucket) for bucket in wave]
+        group.wait()
+        for bucket, parts in zip(wave, received, strict=True):
+            tree = TreeSum(self._leaves, Tensor.add_)
+            for span, part in zip((span for spans in self._spans for span in spans), parts, strict=True):
+                tree.push(span, part)
+            own, widths = tree.subtrees[0][1], _widths(group, bucket)
+            group.all_to_all(bucket.flat, own.repeat(group.size), widths, [len(own)] * group.size)
+
+    def _swap_subtrees(self, group: Group, bucket: Bucket) -> Tensor:
+        """Begin to fetch this member's slice of every subtree. Return where they arrive, one in each row."""
+        own, widths = self._sums[bucket].finish(), _widths(group, bucket)
+        if len(own) > 1:
+            slices = [subtree.split(widths) for subtree in own]  # type: ignore[no-untyped-call]
+            sent = torch.cat([each[rank] for rank in range(group.size) for each in slices])
+        else:
+            sent = own[0] if own else bucket.flat[:0]
+        counts, width = list(map(len, self._spans)), widths[group.rank]
+        into = bucket.flat.new_empty(sum(counts), width)
+        group.all_to_all(into.view(-1), sent, [count * width for count in counts], [len(own) * each for each in widths])
+        return into
+
+
+class _BucketSum:
+    """One member's block of leaves. The last stays in the bucket itself, and subtrees before it wait in spares."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.spares: list[Tensor] = []
+        self._bucket = bucket
+        self._block, self._next_leaf = range(0), 0
+        self._tree = TreeSum(0, self._add)
+
+    def begin(self, block: range, leaves: int) -> None:
+        for _, tensor in self._tree.subtrees:
+            self._recycle(tensor)
+        self._block, self._next_leaf, self._tree = block, block.start, TreeSum(leaves, self._add)
+
+    def absorb(self, leaf: int) -> None:
+        self._skip_to(leaf)
+        self._push(self._bucket.flat)
+
+    def finish(self) -> list[Tensor]:
+        self._skip_to(self._block.stop)
+        return [tensor for _, tensor in self._tree.subtrees]
+
+    def _skip_to(self, leaf: int) -> None:
+        """A micro-batch that left this bucket alone counts as zeros. Leaving it out would change the tree."""
+        while self._next_leaf < leaf:
+            self._push(self._bucket.flat.new_zeros(()))
+
+    def _push(self, value: Tensor) -> None:
+        span, flat = range(self._next_leaf, self._next_leaf + 1), self._bucket.flat
+        if not self._tree.completes_pair(span):
+            is_last = span.stop == self._block.stop
+            home = flat if is_last else self.spares.pop() if self.spares else torch.empty_like(flat)
+            value = home if home is value else home.copy_(value)
+        self._tree.push(span, value)
+        self._next_leaf = span.stop
+
+    def _add(self, left: Tensor, right: Tensor) -> Tensor:
+        self._recycle(right)
+        return left.add_(right)
+
+    def _recycle(self, tensor: Tensor) -> None:
+        if tensor is not self._bucket.flat and tensor.dim():
+            self.spares.append(tensor)
+
+
+def _widths(group: Group, bucket: Bucket) -> list[int]:
+    """Of the slice that each member finishes."""
+    return [len(part) for part in block_partition(range(group.size), len(bucket.flat)).values()]
+
+
+def _waves(buckets: list[Bucket]) -> Iterator[list[Bucket]]:
+    wave: list[Bucket] = []
+    size = 0
+    for bucket in buckets:
+        if wave and size + bucket.flat.nbytes > _WAVE_BYTES:
+            yield wave
+            wave, size = [], 0
+        wave.append(bucket)
+        size += bucket.flat.nbytes
+    if wave:
+        yield wave

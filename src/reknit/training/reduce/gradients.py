@@ -1,0 +1,224 @@
+"""Sums the gradients of a step over its micro-batches and its members."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from reknit.errors import UsageError
+from reknit.training.comm.group import Group
+from reknit.training.reduce.buckets import Bucket, make_buckets
+from reknit.training.reduce.exact import ExactSums
+from reknit.training.state.tracked import Tracked
+from reknit.training.tensors import copy_all
+
+_MOST_UNCOPIED_BYTES = 25 << 20
+
+
+class Gradients:
+    """For each attempt at a step: `begin`, `backward` for each micro-batch, `flush`, `reduce`, and then `publish`.
+
+    Every member starts the same collectives in the same order. Buckets of parameters that an optimizer updates
+    are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
+    belong to copies such as an EMA, are summed only if some member turns out to have touched them. In exact mode
+    no bucket is eager.
+    """
+
+    def __init__(self, tracked: Tracked, *, exact: bool, most_held: int) -> None:
+        """`most_held` is as for `ExactSums`."""
+        self.overlaps = not exact
+        self.is_spoiled = False
+        """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
+        self.refusal: str | None = None
+        """Why a backward pass outside the inner loop would now be a mistake."""
+        self._tracked, self._exact, self._most_held = tracked, exact, most_held
+        self._layout: object = None
+        self._buckets: list[Bucket] = []
+        self._eager = self._launched = 0
+        """How many of the buckets, from the first, are eager; and how many of those are being summed."""
+        self._sums: ExactSums | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._group: Group | None = None
+        """Set from `begin` to `flush`."""
+        self._in_backward = self._in_last_backward = self._is_torn = False
+        self._touched: set[int] = set()
+        self._delivered: set[int] = set()
+        self._held: list[tuple[nn.Parameter, Tensor]] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        self._uncopied: dict[nn.Parameter, Tensor] = {}
+        """Gradients that autograd has left outside their buckets, each with its view."""
+        self._uncopied_bytes = 0
+
+    def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
+        names = self._tracked.anatomy().parameters
+        for parameter in names:
+            parameter.grad = None
+        self._held, self._versions = [], []
+        layout = [(id(each), each.dtype, each.device, each.shape) for each in names if each.requires_grad]
+        if layout != self._layout:
+            self._layout = layout
+            self._lay_out(names)
+        for bucket in self._buckets:
+            bucket.filled = [False] * len(bucket.parameters)
+        if self._sums:
+            self._sums.begin(group, positions)
+        self._group, self._launched, self._touched, self.is_spoiled = group, 0, set(), False
+        if may_accumulate and self._buckets:
+            # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
+            # a second one. With one gradient in place from the start, it shows on the first day instead.
+            parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
+            parameter.grad = view.zero_()
+            self._held, self._versions = [(parameter, view)], [(view, view._version)]
+
+    def backward(self, loss: Tensor, position: int, *, is_last: bool) -> None:
+        self._require_undisturbed()
+        if self._exact:
+            for parameter, _ in self._held:
+                parameter.grad = None
+            for bucket in self._buckets:
+                bucket.filled = [False] * len(bucket.parameters)
+            self._held = []
+        self._in_backward, self._in_last_backward = True, is_last and self.overlaps
+        self._delivered = set()
+        for bucket in self._buckets:
+            bucket.awaited = len(bucket.parameters)
+        try:
+            loss.backward()  # type: ignore[no-untyped-call]
+        except BaseException:
+            self._is_torn = True
+            raise
+        finally:
+            self._in_backward = False
+        self._copy_into_buckets()
+        if self._sums:
+            self._sums.absorb(position)
+        if is_last:
+            self._launch(self._eager)
+        self._versions = [(bucket.flat, bucket.flat._version) for bucket in self._buckets if any(bucket.filled)]
+
+    def flush(self) -> bytes:
+        """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
+        self._require_undisturbed()
+        self._launch(self._eager)
+        self._group = None
+        return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
+
+    def reduce(self, group: Group, touched: int) -> None:
+        """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
+        buckets = [bucket for bucket, bits in list(self._with_bits(touched))[self._eager :] if bits]
+        if self._sums:
+            self._sums.reduce(group, buckets)
+            return
+        for bucket in buckets:
+            bucket.zero_leftovers()
+            group.all_reduce(bucket.flat)
+
+    def is_sum_finite(self, touched: int) -> bool:
+        return all(bucket.flat.isfinite().all() for bucket, bits in self._with_bits(touched) if bits)
+
+    def publish(self, touched: int, factor: float) -> None:
+        """Make the sum, times `factor`, the parameters' gradient."""
+        for bucket, bits in self._with_bits(touched):
+            if bits and factor != 1.0:
+                bucket.flat.mul_(factor)
+            for index, parameter in enumerate(bucket.parameters):
+                parameter.grad = bucket.views[index] if bits >> index & 1 else None
+
+    def abandon_buckets(self) -> None:
+        """Use new memory from the next attempt on, since a stranded collective may yet write to the old."""
+        self._layout = None
+
+    def close(self) -> None:
+        self._group = None
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _with_bits(self, touched: int) -> Iterator[tuple[Bucket, int]]:
+        for bucket in self._buckets:
+            yield bucket, touched % (1 << len(bucket.parameters))
+            touched >>= len(bucket.parameters)
+
+    def _lay_out(self, names: dict[nn.Parameter, str]) -> None:
+        self.close()
+        self._sums = None  # Its memory is needed for the next.
+        optimizers = self._tracked.of_type(Optimizer).values()
+        updated = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        # The backward pass tends to visit parameters in the reverse of the order in which they were defined.
+        trainable = [parameter for parameter in reversed(names) if parameter.requires_grad]
+        self._buckets = make_buckets(parameter for parameter in trainable if parameter in updated)
+        optimized = len(self._buckets)
+        self._eager = 0 if self._exact else optimized
+        self._buckets += make_buckets(parameter for parameter in trainable if parameter not in updated)
+        if self._exact:
+            self._sums = ExactSums(self._buckets, self._most_held)
+            self._sums.reserve(self._buckets[:optimized] or self._buckets)
+        for place, bucket in enumerate(self._buckets):
+            for index, parameter in enumerate(bucket.parameters):
+                hook = partial(self._take_gradient, len(self._hooks), place, index, names[parameter])
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+    def _take_gradient(self, number: int, place: int, index: int, name: str, parameter: nn.Parameter) -> None:
+        if self._group is None and self.refusal:
+            raise UsageError(self.refusal)
+        if self._group is None or (gradient := parameter.grad) is None:
+            return
+        if not self._in_backward:
+            raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
+        bucket = self._buckets[place]
+        view = bucket.views[index]
+        if gradient is not view and parameter not in self._uncopied:
+            if gradient.is_sparse:
+                raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
+            self._move_into_bucket(parameter, gradient, view)
+        bucket.filled[index] = True
+        self._touched.add(number)
+        self.is_spoiled |= place < self._launched
+        if self._in_last_backward and number not in self._delivered:
+            self._delivered.add(number)
+            bucket.awaited -= 1
+            while self._launched < self._eager and not self._buckets[self._launched].awaited:
+                self._launch(self._launched + 1)
+
+    def _move_into_bucket(self, parameter: nn.Parameter, gradient: Tensor, view: Tensor) -> None:
+        """After that, autograd adds into the bucket itself. On a GPU many move together, which saves launches."""
+        self._held.append((parameter, view))
+        if view.is_cpu:
+            parameter.grad = view.copy_(gradient)
+            return
+        self._uncopied[parameter] = view
+        self._uncopied_bytes += view.nbytes
+        if self._uncopied_bytes >= _MOST_UNCOPIED_BYTES:
+            self._copy_into_buckets()
+
+    def _copy_into_buckets(self) -> None:
+        kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
+        for parameter, view in self._uncopied.items():
+            if parameter.grad is not None:
+                kinds.setdefault((view.dtype, view.device), []).append((view, parameter.grad.detach()))
+                parameter.grad = view
+        for pairs in kinds.values():
+            copy_all(*zip(*pairs, strict=True))
+        self._uncopied, self._uncopied_bytes = {}, 0
+
+    def _launch(self, count: int) -> None:
+        while self._group is not None and self._launched < count:
+            self._copy_into_buckets()
+            bucket = self._buckets[self._launched]
+            bucket.zero_leftovers()
+            self._group.all_reduce(bucket.flat.data)  # `.data`, or it would count as a disturbance.
+            self._launched += 1
+
+    def _require_undisturbed(self) -> None:
+        if self._is_torn:
+            raise UsageError(
+                "an error in step.backward was caught, but part of that gradient has already been added. Let it "
+                "through: the worker is replaced, and the step is done again"
+            )
+        cleared = any(parameter.grad is not view for parameter, view in self._held)
+        if cleared or any(tensor._version != version for tensor, version in self._versions):
+            raise UsageError(
+                "gradients were cleared or changed inside the inner loop, where they accumulate. Remove zero_grad(), "
+                "which reknit does for you, and clip or unscale after the inner loop"
+            )

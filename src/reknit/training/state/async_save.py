@@ -1,0 +1,137 @@
+"""Decides when a checkpoint is due, copies the state to host memory, and writes the copy in the background."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reknit.core.events import Event, Kind
+from reknit.errors import CheckpointError
+from reknit.training.state import checkpoint
+from reknit.training.state.checkpoint import Stamp
+from reknit.training.tensors import is_plain, map_distinct, strides_when_dense
+
+_ALIGNMENT_BYTES = 64
+
+
+class Saver:
+    def __init__(self, folder: Path | None, every: int | timedelta, keep: int, note: Callable[[Event], None]) -> None:
+        self.folder = folder
+        self.problem: str | None = None
+        """Why the last checkpoint was not written."""
+        self._every, self._keep, self._note = every, keep, note
+        self._writer: threading.Thread | None = None
+        self._stage = Stage()
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._since = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self.folder is None:
+            return False
+        if isinstance(self._every, timedelta):
+            return time.monotonic() - self._since >= self._every.total_seconds()
+        return step % self._every == 0
+
+    def save(self, stamp: Stamp, content: dict[str, Any], *, background: bool) -> None:
+        """Write `content`. In the background, that is from a copy, and training waits only for the copying."""
+        began = time.monotonic()
+        self.wait()
+        if background:
+            arguments = (stamp, self._stage.copy(content), time.monotonic() - began)
+            self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
+            self._writer.start()
+        else:
+            self._write(stamp, map_distinct(lambda tensor: tensor.detach().cpu(), content), None)
+
+    def wait(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+            self._writer = None
+
+    def _write(self, stamp: Stamp, content: dict[str, Any], stall_s: float | None) -> None:
+        if self.folder is None:
+            return
+        began = time.monotonic()
+        try:
+            path = checkpoint.write(self.folder, stamp, content, self._keep)
+        except CheckpointError as error:
+            self.problem = str(error)
+            self._note(Event(kind=Kind.WARNING, message=f"{error}. Earlier checkpoints are kept", step=stamp.step))
+            return
+        self.problem = None
+        seconds = time.monotonic() - began if stall_s is None else stall_s
+        message = f"saved step {stamp.step} to {path}"
+        self._note(Event(kind=Kind.CHECKPOINT, message=message, step=stamp.step, path=str(path), seconds=seconds))
+
+
+class Stage:
+    """Makes each copy in the memory of the one before, since most of a copy's time goes to touching new pages."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, list[Tensor]] = {}
+        self._pinned_bytes = 0
+
+    def copy(self, value: Any) -> Any:
+        """A copy that shares nothing with `value`, good until the next. Tensors from a GPU go to pinned memory."""
+        spares, self._held, pinned = self._held, defaultdict(list), self._pinned_bytes
+        self._pinned_bytes = 0
+        devices, slabs = set(), _Slabs(lambda: _bytes_on_gpus(value) - pinned)
+
+        def stage(tensor: Tensor) -> Tensor:
+            tensor = tensor.detach()
+            if type(tensor) is not Tensor or not is_plain(tensor):
+                return tensor.to("cpu", copy=True)
+            kind = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda
+            if fitting := spares.get(kind):
+                copy = fitting.pop()
+            else:
+                copy = (
+                    slabs.take(tensor) if tensor.is_cuda and tensor.numel() else torch.empty_like(tensor, device="cpu")
+                )
+            self._held[kind].append(copy)
+            if tensor.is_cuda:
+                devices.add(tensor.device)
+                self._pinned_bytes += tensor.nbytes
+            return copy.copy_(tensor, non_blocking=tensor.is_cuda)
+
+        staged = map_distinct(stage, value)
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
+        return staged
+
+
+class _Slabs:
+    """torch rounds each pinned block up to a power of two, so tensors share a few blocks of such sizes."""
+
+    def __init__(self, estimate: Callable[[], int]) -> None:
+        """`estimate` says how many bytes will be taken. It is asked only if any are."""
+        self._estimate = estimate
+        self._expected: int | None = None
+        self._free: list[Tensor] = []
+
+    def take(self, like: Tensor) -> Tensor:
+        size = -(-like.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        expected = max(self._estimate() if self._expected is None else self._expected, 1)
+        self._expected = expected - like.nbytes
+        if all(len(free) < size for free in self._free):
+            slab_bytes = 1 << max((size - 1).bit_length(), expected.bit_length() - 1)
+            self._free.append(torch.empty(slab_bytes, dtype=torch.uint8, device="cpu", pin_memory=True))
+        index = next(index for index, free in enumerate(self._free) if len(free) >= size)
+        memory, self._free[index] = self._free[index][: like.nbytes], self._free[index][size:]
+        # With a storage of its own, since `torch.save` writes the whole storage behind a view.
+        flat = torch.frombuffer(memory.numpy(), dtype=like.dtype)
+        return flat.as_strided(like.shape, strides_when_dense(like))
+
+
+def _bytes_on_gpus(value: Any) -> int:
+    sizes: list[int] = []
+    map_distinct(lambda tensor: sizes.append(tensor.nbytes if tensor.is_cuda and is_plain(tensor) else 0), value)
+    return sum(sizes)
