@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from reknit.core.coordinator.rules import Coordinator
 from reknit.core.events import Cause, Outcome
 from reknit.core.member import Member, Move
-from reknit.core.messages import Action, Order, Place, Position
-from reknit.core.record import Exit, NodeView, Record, Settings, Verdict, WorkerView
+from reknit.core.messages import Action, Directive, Place, Position
+from reknit.core.record import Exit, JobResult, NodeView, Record, Settings, WorkerView
 
 STEPS = 6
 EVALUATES_BEFORE = {3}
@@ -41,7 +41,7 @@ class World:
         self.workers = {}
         self.entered = defaultdict(dict)
         self.connections = {}
-        self.broken_turns = set()
+        self.broken_generations = set()
         self.checkpoint = None
         self.leads = {}
         self.any_round_completed = False
@@ -62,7 +62,7 @@ class World:
 class Worker:
     def __init__(self, world, number):
         self.world, self.number, self.member = world, number, Member(number)
-        self.order = Order(turn=0, action=Action.REPORT)
+        self.directive = Directive(generation=0, action=Action.REPORT)
         self.report, self.position = None, Position()
         self.status = None
         self.signalled = self.is_sick = False
@@ -103,7 +103,7 @@ class Worker:
                 yield from self._round(Place.EVALUATION, f"after {number}")
             if number % CHECKPOINT_EVERY == 0 and self.is_lead:
                 self._save(Place.BOUNDARY)
-        while (yield from self._await_order(Place.END)) is not Move.RELEASE:
+        while (yield from self._await_directive(Place.END)) is not Move.RELEASE:
             pass
         assert self.world.checkpoint[:2] == (STEPS, self.history), "released before the final checkpoint"
         yield
@@ -113,7 +113,7 @@ class Worker:
         while True:
             yield from self._proceed(place)
             self._show(place=place)
-            turn, pause = self.group.turn, False
+            generation, pause = self.group.generation, False
             self.attempts += 1
             yield
             try:
@@ -124,17 +124,17 @@ class Worker:
             if self.world.has_commit:
                 self.member.enter_commit()
                 try:
-                    pause = any((yield from self._collective("commit", self.order.pause or self.signalled)))
+                    pause = any((yield from self._collective("commit", self.directive.pause or self.signalled)))
                 except Broken as error:
                     self._drop(*error.args)
-                    if (yield from self._await_order(place)) is not Move.FINISH:
+                    if (yield from self._await_directive(place)) is not Move.FINISH:
                         continue
                     self.world.stats["finished alone"] += 1
             else:
-                pause = self.order.pause
+                pause = self.directive.pause
             self.member.complete_round(pause=pause)
             self.completions += 1
-            self.history += ((name, turn),)
+            self.history += ((name, generation),)
             self.world.check_completed(self)
             self._show(waiting=False)
             if self.member.grouped:
@@ -144,15 +144,15 @@ class Worker:
     def _collective(self, name, value=None):
         if self.is_sick and len(self.group.group) > 1:
             raise Broken("unhandled cuda error")
-        world, turn = self.world, self.connection
+        world, generation = self.world, self.connection
         self.collectives += 1
-        entered = world.entered[turn, self.collectives]
+        entered = world.entered[generation, self.collectives]
         entered[self.number] = name, value
         self._show(waiting=True)
         while True:
             yield
             everyone = len(entered) == len(self.group.group)
-            in_trouble = turn in world.broken_turns or self.order.turn != self.group.turn
+            in_trouble = generation in world.broken_generations or self.directive.generation != self.group.generation
             # A peer's death may not show here at all; only the coordinator's order is sure to.
             if in_trouble and (not everyone or len(entered) > 1) and world.rng.random() < 0.3:
                 raise Broken
@@ -161,60 +161,60 @@ class Worker:
                 return [value for _, value in entered.values()]
 
     def _proceed(self, place):
-        if self.member.grouped and self.order.turn != self.group.turn:
+        if self.member.grouped and self.directive.generation != self.group.generation:
             self._drop()
         if self.member.must_report(place):
-            yield from self._await_order(place)
+            yield from self._await_directive(place)
 
-    def _await_order(self, place):
+    def _await_directive(self, place):
         answer = {}
         while True:
-            here = self._whereabouts(place)
+            here = self._reported_place(place)
             self._show(place=here, waiting=True, forming=True)
             self._send(here, **answer)
-            while (move := self.member.obey(order := self.order, here)) is Move.WAIT:
+            while (move := self.member.obey(directive := self.directive, here)) is Move.WAIT:
                 yield
                 self._send(here, **answer)
-            if not order.keeps_group:
+            if not directive.keeps_group:
                 self._close()
             self.world.stats[move] += 1
             self._show(waiting=False, forming=move not in (Move.FINISH, Move.ADVANCE, Move.RELEASE))
             answer = {}
             if move is Move.DISMISS:
                 raise Dismissed
-            if move is Move.SEEK:
+            if move is Move.FIND_CHECKPOINT:
                 answer = {"checkpoint": self.world.checkpoint and self.world.checkpoint[0]}
             elif move is Move.RELEASE:
-                self.is_lead = order.lead == self.number
+                self.is_lead = directive.lead == self.number
                 return move
             elif move in (Move.FINISH, Move.ADVANCE):
                 return move
-            elif move is not Move.REPORT and (yield from self._form(order, place)):
+            elif move is not Move.REPORT and (yield from self._form(directive, place)):
                 if move is Move.TRAIN:
                     self._send(None)
                     return move
                 yield
                 if self.is_lead:
-                    self._save(self._whereabouts(place))
+                    self._save(self._reported_place(place))
 
-    def _form(self, order, place):
-        if order.source == self.number and not self.member.holds_state:
-            assert order.restore or not self.world.any_round_completed, "started over"
-            self._load(self.world.checkpoint if order.restore else (0, (), False))
+    def _form(self, directive, place):
+        if directive.source == self.number and not self.member.holds_state:
+            assert directive.restore or not self.world.any_round_completed, "started over"
+            self._load(self.world.checkpoint if directive.restore else (0, (), False))
             self._send(None)
-        self.group = order
+        self.group = directive
         try:
-            if order.keeps_group:
+            if directive.keeps_group:
                 assert self.connection is not None, "a member was told to keep a group that it has dropped"
                 self.world.stats["kept a group"] += 1
             else:
-                self.connection, self.collectives = order.turn, 0
-                self.world.connections[order.turn] = order.group
+                self.connection, self.collectives = directive.generation, 0
+                self.world.connections[directive.generation] = directive.group
                 yield from self._collective("connect")
-            if order.joiners:
-                sent = self._state(self._whereabouts(place)) if order.source == self.number else None
+            if directive.joiners:
+                sent = self._state(self._reported_place(place)) if directive.source == self.number else None
                 (state,) = filter(None, (yield from self._collective("transfer", sent)))
-                if self.number in order.joiners:
+                if self.number in directive.joiners:
                     assert not self.member.holds_state, "a holder was sent the state"
                     self._load(state)
             states = yield from self._collective("audit", self.history)
@@ -222,12 +222,12 @@ class Worker:
             self._drop(*error.args)
             return False
         assert len(set(states)) == 1, "a group formed among different states"
-        self.is_lead = order.lead == self.number
+        self.is_lead = directive.lead == self.number
         self.member.formed()
-        self._show(waiting=False, forming=False, place=self._whereabouts(place))
+        self._show(waiting=False, forming=False, place=self._reported_place(place))
         return True
 
-    def _whereabouts(self, place):
+    def _reported_place(self, place):
         if not self.member.holds_state:
             return Place.OUTSIDE
         return Place.STEP if place is Place.BOUNDARY and self.catching_up else place
@@ -245,11 +245,13 @@ class Worker:
         self.world.checkpoint = self._state(place)
 
     def _drop(self, own_error=None):
-        self.member.lose_group(own_error or ("connection closed" if self.order.turn == self.group.turn else None))
+        self.member.lose_group(
+            own_error or ("connection closed" if self.directive.generation == self.group.generation else None)
+        )
         self._close()
 
     def _close(self):
-        self.world.broken_turns.add(self.connection)
+        self.world.broken_generations.add(self.connection)
         self.connection = None
 
     def _send(self, place, **answer):
@@ -261,7 +263,7 @@ class Worker:
     def view(self):
         exit = None if self.status is None else Exit(cause=Cause.KILLED, status=self.status, summary="ended")
         seen = {"report": self.report} if self.report else {}
-        return WorkerView(pid=self.number + 1, greeted=True, position=self.position, exit=exit, **seen)
+        return WorkerView(pid=self.number + 1, has_called_init=True, position=self.position, exit=exit, **seen)
 
 
 class Simulation:
@@ -285,8 +287,8 @@ class Simulation:
                 fault = self.schedule.pop(0)[1]
                 self.fired[fault] += bool(getattr(self, f"inject_{fault}")())
             live = self.world.live()
-            if record.verdict and not live:
-                return record.verdict
+            if record.result and not live:
+                return record.result
             if live and rng.random() < 0.8:
                 self._nudge(rng.choice(live))
             else:
@@ -294,16 +296,16 @@ class Simulation:
         raise AssertionError(f"the job never ended: {record}")
 
     def _nudge(self, worker):
-        if worker.number not in self.record.seats:
+        if worker.number not in self.record.workers:
             worker.end(137)
             return
         if self.rng.random() < 0.5:
-            worker.order = self.record.order_for(worker.number)
+            worker.directive = self.record.directive_for(worker.number)
         worker.move()
 
     def _supervise(self, now):
         workers = self.world.workers
-        for number in self.record.seats:
+        for number in self.record.workers:
             if number not in workers:
                 workers[number] = Worker(self.world, number)
             if self.rng.random() < 0.8:
@@ -332,7 +334,7 @@ class Simulation:
 
     def _any_but_a_holder(self):
         live = self.world.live()
-        holders = [w for w in live if w.member.holds_state and self.coordinator._board.is_working(w.number)]
+        holders = [w for w in live if w.member.holds_state and self.coordinator._ctx.is_working(w.number)]
         spared = self._any([worker for worker in holders if not worker.is_sick])
         return spared and self._any([worker for worker in live if worker is not spared])
 
@@ -346,8 +348,8 @@ class Simulation:
         return worker
 
     def inject_break(self):
-        self.world.broken_turns.add(max(self.world.connections, default=None))
-        return self.record.order.action is Action.TRAIN
+        self.world.broken_generations.add(max(self.world.connections, default=None))
+        return self.record.directive.action is Action.TRAIN
 
     def inject_grow(self):
         self.node.slots = [*self.node.slots, max(self.node.slots) + 1]
@@ -365,5 +367,5 @@ class Simulation:
         return worker
 
     def inject_stop(self):
-        self.node.stop = Verdict(Outcome.STOPPED, 0, "stopped")
+        self.node.stop = JobResult(Outcome.STOPPED, 0, "stopped")
         return True

@@ -3,9 +3,9 @@
 import pytest
 
 from reknit.core.coordinator import broken_groups, hangs
-from reknit.core.coordinator.context import Board
-from reknit.core.messages import Action, Order, Place, Position
-from reknit.core.record import Node, NodeView, Part, Record, Seat, Settings, WorkerView
+from reknit.core.coordinator.context import CoordinatorContext
+from reknit.core.messages import Action, Directive, Place, Position
+from reknit.core.record import DesiredState, Node, NodeView, Record, Settings, WorkerSpec, WorkerView
 
 
 @pytest.mark.parametrize(
@@ -33,16 +33,16 @@ def after_standing_still(positions, seconds):
     record = Record(
         job="j", settings=Settings(step_timeout_s=10), healing=True, nodes={"a": Node(name="a", address="")}
     )
-    record.seats = {worker: Seat("a", worker, worker, len(workers), founder=True) for worker in workers}
-    record.order = Order(turn=1, action=Action.TRAIN, group=tuple(workers))
-    board = Board(record)
-    views = {worker: WorkerView(greeted=True, position=position) for worker, position in enumerate(positions)}
-    board.views = {"a": NodeView(id="a", name="a", address="", slots=workers, workers=views)}
+    record.workers = {worker: WorkerSpec("a", worker, worker, len(workers), is_initial=True) for worker in workers}
+    record.directive = Directive(generation=1, action=Action.TRAIN, group=tuple(workers))
+    ctx = CoordinatorContext(record)
+    views = {worker: WorkerView(has_called_init=True, position=position) for worker, position in enumerate(positions)}
+    ctx.views = {"a": NodeView(id="a", name="a", address="", slots=workers, workers=views)}
     for now in (0, seconds):
-        board.begin_pass(now)
-        hangs.mark_stuck(board, workers)
-        is_deadlocked = hangs.is_deadlocked(board, workers)
-    return [worker for worker in workers if record.seats[worker].part is Part.STUCK], is_deadlocked
+        ctx.begin_pass(now)
+        hangs.mark_stuck(ctx, workers)
+        is_deadlocked = hangs.is_deadlocked(ctx, workers)
+    return [worker for worker in workers if record.workers[worker].desired is DesiredState.STUCK], is_deadlocked
 
 
 def begun(collectives, **more):
@@ -50,7 +50,7 @@ def begun(collectives, **more):
 
 
 @pytest.mark.parametrize(
-    ("positions", "seconds", "verdict"),
+    ("positions", "seconds", "result"),
     [
         pytest.param([begun(2), begun(0), begun(2)], 11, ([1], False), id="peers wait in their own code"),
         pytest.param([begun(2), begun(1), begun(3)], 11, ([1], False), id="one hangs inside the backward pass"),
@@ -62,5 +62,5 @@ def begun(collectives, **more):
         pytest.param([begun(2)], 11, ([], False), id="alone"),
     ],
 )
-def test_a_member_that_has_begun_more_collectives_counts_as_waiting(positions, seconds, verdict):
-    assert after_standing_still(positions, seconds) == verdict
+def test_a_member_that_has_begun_more_collectives_counts_as_waiting(positions, seconds, result):
+    assert after_standing_still(positions, seconds) == result

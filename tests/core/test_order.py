@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core import block_partition
-from reknit.core.partition import TreeSum, most_held, most_held_in_any_world, subtrees
+from reknit.core.partition import TreeSum, max_partial_sums, max_partial_sums_in_any_world, subtrees
 from reknit.core.sampling import Cursor, Purpose, cut, derive_seed, lane_route, shuffled, take
 
 seeds = st.integers(0, 2**64 - 1)
@@ -92,10 +92,10 @@ def held_at_most(block, leaves):
 
 @pytest.mark.parametrize("share", range(1, 40))
 def test_the_most_that_a_member_holds_is_reached_and_never_passed(share):
-    assert most_held(share) == max(held_at_most(range(start, start + share), 256) for start in range(64))
+    assert max_partial_sums(share) == max(held_at_most(range(start, start + share), 256) for start in range(64))
 
 
 @given(st.integers(1, 70), st.integers(1, 9))
 def test_no_world_above_the_minimum_holds_more_than_was_reserved(leaves, minimum):
     blocks = [block for size in range(minimum, 12) for block in block_partition(range(size), leaves).values()]
-    assert max(held_at_most(block, leaves) for block in blocks) <= most_held_in_any_world(leaves, minimum)
+    assert max(held_at_most(block, leaves) for block in blocks) <= max_partial_sums_in_any_world(leaves, minimum)

@@ -26,35 +26,35 @@ def schedules(count, kinds, most, **options):
             raise
 
 
-def check_promises(simulation, verdict):
+def check_promises(simulation, result):
     world = simulation.world
     for worker in world.workers.values():
         first = worker.ran_steps[0] if worker.ran_steps else 0
         assert worker.ran_steps == list(range(first, first + len(worker.ran_steps))), "a survivor repeated a step"
         assert not worker.ran_after_loop or len(worker.history) == len(ROUNDS)
-    if verdict.outcome is Outcome.FINISHED:
+    if result.outcome is Outcome.FINISHED:
         assert any(worker.ran_after_loop and worker.is_lead and worker.status == 0 for worker in world.workers.values())
         assert world.checkpoint[0] == STEPS
 
 
 def test_every_schedule_ends_and_keeps_the_promises():
     outcomes, moves, fired = Counter(), Counter(), Counter()
-    for simulation, verdict in schedules(2000, EVERYTHING, 5):
-        check_promises(simulation, verdict)
-        outcomes[verdict.outcome] += 1
+    for simulation, result in schedules(2000, EVERYTHING, 5):
+        check_promises(simulation, result)
+        outcomes[result.outcome] += 1
         moves += simulation.world.stats
         fired += simulation.fired
-        if verdict.outcome is Outcome.FAILED:
-            assert "no checkpoint" in verdict.reason or "3 times" in verdict.reason
+        if result.outcome is Outcome.FAILED:
+            assert "no checkpoint" in result.reason or "3 times" in result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
     assert {*Move, "finished alone", "caught up", "kept a group"} - {Move.WAIT} == set(moves)
 
 
 def test_a_job_that_keeps_one_holder_finishes():
-    for simulation, verdict in schedules(700, ["kill_but_spare_a_holder", "break", "grow"], 2):
-        check_promises(simulation, verdict)
-        assert verdict.outcome is Outcome.FINISHED, verdict
+    for simulation, result in schedules(700, ["kill_but_spare_a_holder", "break", "grow"], 2):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
 
 
 def test_a_fault_costs_at_most_the_round_in_flight():
@@ -63,9 +63,9 @@ def test_a_fault_costs_at_most_the_round_in_flight():
 
 
 def test_joins_and_drains_cost_no_work():
-    for simulation, verdict in schedules(700, PLANNED, 4):
-        check_promises(simulation, verdict)
-        assert verdict.outcome is Outcome.FINISHED, verdict
+    for simulation, result in schedules(700, PLANNED, 4):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
         assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
 
 
@@ -76,9 +76,9 @@ def test_without_a_fault_a_group_connects_only_when_its_members_change():
 
 def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
     evictions = 0
-    for simulation, verdict in schedules(1000, ["sicken", "break"], 2):
-        check_promises(simulation, verdict)
-        assert verdict.outcome is Outcome.FINISHED, verdict
+    for simulation, result in schedules(1000, ["sicken", "break"], 2):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
         evicted = [
             simulation.world.workers[event.worker] for event in simulation.events if event.cause is Cause.EVICTED
         ]
@@ -88,9 +88,9 @@ def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
 
 
 def test_a_stop_saves_every_completed_round():
-    for simulation, verdict in schedules(300, ["stop"], 1):
+    for simulation, result in schedules(300, ["stop"], 1):
         longest = max((worker.history for worker in simulation.world.workers.values()), key=len, default=())
-        assert verdict.outcome in (Outcome.STOPPED, Outcome.FINISHED)
+        assert result.outcome in (Outcome.STOPPED, Outcome.FINISHED)
         assert not longest or simulation.world.checkpoint[1] == longest
 
 
@@ -98,9 +98,9 @@ def test_no_step_is_taken_below_the_minimum():
     for seed in range(300):
         simulation = Simulation(seed, ["kill_but_spare_a_holder", "signal"], workers=3, min_workers=3)
         check_promises(simulation, simulation.run())
-        for (turn, nth), names in simulation.world.entered.items():
+        for (generation, nth), names in simulation.world.entered.items():
             if any(name.startswith("step") for name, _ in names.values()):
-                assert len(simulation.world.entered[turn, 1]) == 3, (seed, turn, nth)
+                assert len(simulation.world.entered[generation, 1]) == 3, (seed, generation, nth)
 
 
 def test_the_simulation_catches_the_protocol_without_its_commit():

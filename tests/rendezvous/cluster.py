@@ -11,11 +11,11 @@ from collections import Counter, defaultdict
 
 from core.simulation import Broken, Worker, World
 
-from reknit.core.coordinator.offline import Outage
+from reknit.core.coordinator.offline import StoreOutage
 from reknit.core.messages import Action
-from reknit.core.record import NodeView, Part, Record, Settings
-from reknit.rendezvous.job_store import Ledger, Seal
-from reknit.rendezvous.node import Participant, snapshot
+from reknit.core.record import DesiredState, NodeView, Record, Settings
+from reknit.rendezvous.job_store import Envelope, JobStore
+from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore, StoreError
 
 HEARTBEAT = 40
@@ -78,14 +78,16 @@ class SharedWorld(World):
         self.cluster, self.stamp = cluster, (0, 0)
 
     def live(self):
-        return [worker for worker in super().live() if self.is_seated(worker)]
+        return [worker for worker in super().live() if self.is_listed(worker)]
 
-    def is_seated(self, worker):
-        seat = self.cluster.record.seats.get(worker.number)
-        return seat is not None and (seat.part is Part.WORK or worker.number in self.cluster.record.order.group)
+    def is_listed(self, worker):
+        spec = self.cluster.record.workers.get(worker.number)
+        return spec is not None and (
+            spec.desired is DesiredState.WORK or worker.number in self.cluster.record.directive.group
+        )
 
     def check_completed(self, worker):
-        if self.is_seated(worker):
+        if self.is_listed(worker):
             super().check_completed(worker)
 
 
@@ -94,10 +96,10 @@ class Machine:
 
     def __init__(self, cluster, name, slots):
         self.cluster, self.name = cluster, name
-        self.participant = Participant(Ledger(Line(cluster, self), "id", Seal()), cluster.settings, cluster.mint)
+        self.client = NodeClient(JobStore(Line(cluster, self), "id", Envelope()), cluster.settings, cluster.new_token)
         self.view = NodeView(id=name, name=name, address="", slots=list(range(slots)), attempt=0)
         self.workers = {}
-        self.outage = self.verdict = None
+        self.outage = self.result = None
         self.ended = self.in_a_call = False
 
     def running(self):
@@ -106,15 +108,15 @@ class Machine:
     def supervise(self):
         cluster, view = self.cluster, self.view
         view.workers = {number: worker.view() for number, worker in self.workers.items()}
-        news = self._exchange()
-        record = news.record
+        update = self._exchange()
+        record = update.record
         if self.ended or (record is not None and record.job != cluster.record.job):
             self.die()  # It has started a new job, which is another story.
             return
-        self.verdict = self.verdict or news.verdict
+        self.result = self.result or update.result
         if record is not None:
             self._reconcile(record)
-        if self.verdict is not None and not self.running():
+        if self.result is not None and not self.running():
             view.gone, view.workers = True, {number: worker.view() for number, worker in self.workers.items()}
             self._exchange()
             self.die()
@@ -125,47 +127,53 @@ class Machine:
             worker.end(137)
 
     def _exchange(self):
-        participant, now = self.participant, self.cluster.now
+        client, now = self.client, self.cluster.now
         if not (self.outage and self.outage.is_final):
             self.in_a_call = True
-            participant.step(snapshot(self.view), now)
+            client.step(snapshot(self.view), now)
             self.in_a_call = False
-            if participant.trouble is None or participant.verdict is not None:
+            if client.trouble is None or client.result is not None:
                 self.outage = None
-                news = participant.take_news()
-                assert news.record is None or self.cluster.stored[news.record.writer] == news.record, "not in the store"
-                return news
-        self.outage = self.outage or Outage("the store", participant.settings, now)
+                update = client.take_update()
+                assert update.record is None or self.cluster.stored[update.record.writer] == update.record, (
+                    "not in the store"
+                )
+                return update
+        self.outage = self.outage or StoreOutage("the store", client.settings, now)
         was_final = self.outage.is_final
-        news = self.outage.step(participant.take_news(), participant.trouble, self.view, now)
+        update = self.outage.step(client.take_update(), client.trouble, self.view, now)
         if self.outage.is_final and not was_final:
             self.cluster.stats["retreat"] += 1
             self._set_apart()
-        return news
+        return update
 
     def _set_apart(self):
         """The turns of a retreat are this machine's own, and may have the numbers of real ones."""
         world = copy.copy(self.cluster.world)
-        world.entered, world.broken_turns = defaultdict(dict), set()
+        world.entered, world.broken_generations = defaultdict(dict), set()
         for worker in self.running():
             worker._close()
             worker.world = world
 
     def _reconcile(self, record):
         cluster, view = self.cluster, self.view
-        seats = {number: seat for number, seat in record.seats.items() if seat.node == self.name}
-        for number in self.workers.keys() - seats.keys():
+        specs = {number: spec for number, spec in record.workers.items() if spec.node == self.name}
+        for number in self.workers.keys() - specs.keys():
             if (worker := self.workers.pop(number)).status is None:
                 worker.end(137)
-        for number in seats.keys() - self.workers.keys():
+        for number in specs.keys() - self.workers.keys():
             assert number not in cluster.world.workers, "an evicted worker has its seat back"
             self.workers[number] = cluster.world.workers[number] = NetworkedWorker(cluster, self, number)
         for number, worker in self.workers.items():
-            order = record.order_for(number)
-            if order.action is Action.SAVE and self.outage and self.outage.is_final:
+            directive = record.directive_for(number)
+            if directive.action is Action.SAVE and self.outage and self.outage.is_final:
                 cluster.stats["saved alone"] += 1
-            worker.order = order
-            if self.verdict is not None and seats[number].part is not Part.DISMISSED and worker.status is None:
+            worker.directive = directive
+            if (
+                self.result is not None
+                and specs[number].desired is not DesiredState.DISMISSED
+                and worker.status is None
+            ):
                 worker.end(137)
         view.attempt, view.probed = record.attempt, record.probe
         view.unreachable = [other.name for other in cluster.machines if cluster.are_apart(self, other)]
@@ -194,7 +202,7 @@ class Cluster:
         self.events = {}
         self.world = SharedWorld(self)
         self._store = MemoryStore()
-        self._ledger = Ledger(self._store, "id", Seal())
+        self._job_store = JobStore(self._store, "id", Envelope())
         self._tokens = itertools.count()
         self._troubles = {}
         self._orders = {}
@@ -209,7 +217,7 @@ class Cluster:
     def now(self):
         return self.tick * TICK_S
 
-    def mint(self):
+    def new_token(self):
         return f"{next(self._tokens):x}"
 
     def run(self):
@@ -252,18 +260,22 @@ class Cluster:
                 machine.supervise()
 
     def _check_head(self):
-        head = self._ledger.open_head(self._ledger.read_head())
-        record = self._ledger.read(self._ledger.blob_key(head.job, head.record), Record)
+        head = self._job_store.open_head(self._job_store.read_head())
+        record = self._job_store.read(self._job_store.blob_key(head.job, head.record), Record)
         assert record is not None, "the head names a record that is not there"
         self.stored[record.writer] = record
         before = self.record or record
         if record.job != before.job:
             self.stats["replaced"] += 1
             return
-        assert record.seq >= before.seq and record.order.turn >= before.order.turn, "the record went back"
-        assert before.verdict in (None, record.verdict), "a verdict was taken back"
-        order = record.order
-        assert self._orders.setdefault(order.turn, order.group) == order.group, "one turn has two groups"
+        assert record.seq >= before.seq and record.directive.generation >= before.directive.generation, (
+            "the record went back"
+        )
+        assert before.result in (None, record.result), "a verdict was taken back"
+        directive = record.directive
+        assert self._orders.setdefault(directive.generation, directive.group) == directive.group, (
+            "one turn has two groups"
+        )
         for event in record.decisions:
             assert self.events.setdefault(event.seq, event) == event, "a decision was made twice"
         self.stats["new coordinator"] += record.coordinator != before.coordinator
@@ -271,13 +283,13 @@ class Cluster:
         self.record = record
 
     def _inject_what_is_due(self):
-        if self._faults_from is None and self.record and 0 < len(self.record.seats) == self.record.membership.size:
+        if self._faults_from is None and self.record and 0 < len(self.record.workers) == self.record.membership.size:
             self._faults_from = self.tick
         while (
             self._faults_from is not None and self._schedule and self._schedule[0][0] <= self.tick - self._faults_from
         ):
             fault = self._schedule.pop(0)[1]
-            if not (self.record and self.record.verdict) and not all(machine.ended for machine in self.machines):
+            if not (self.record and self.record.result) and not all(machine.ended for machine in self.machines):
                 getattr(self, f"inject_{fault}")()
                 self.stats[fault] += 1
 

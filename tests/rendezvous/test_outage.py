@@ -3,27 +3,41 @@
 import msgspec
 import pytest
 
-from reknit.core.coordinator.offline import Outage
+from reknit.core.coordinator.offline import StoreOutage
 from reknit.core.events import Cause, Kind, Outcome
-from reknit.core.messages import Action, Entries, Order, Place, Position, Report
-from reknit.core.record import Exit, News, Node, NodeView, Part, Record, Seat, Settings, Trouble, Verdict, WorkerView
+from reknit.core.messages import Action, Directive, Place, Position, Report, StoreEntries
+from reknit.core.record import (
+    DesiredState,
+    Exit,
+    JobResult,
+    Node,
+    NodeView,
+    Record,
+    Settings,
+    StoreProblem,
+    Update,
+    WorkerSpec,
+    WorkerView,
+)
 
 SETTINGS = Settings(max_nodes=2, heartbeat_timeout_s=2, step_timeout_s=30, join_timeout_s=100)
-TRAINING = Order(turn=7, action=Action.TRAIN, version=3, group=(0, 1, 2), lead=0)
+TRAINING = Directive(generation=7, action=Action.TRAIN, version=3, group=(0, 1, 2), lead=0)
 
 
 class Scene:
     """Node b, with workers 1 and 2, in a job whose lead is on node a."""
 
-    def __init__(self, *, healing=True, order=TRAINING, part=Part.WORK):
-        seats = {worker: Seat(node, worker, worker, 3, True, part=part) for worker, node in enumerate("abb")}
+    def __init__(self, *, healing=True, directive=TRAINING, desired=DesiredState.WORK):
+        specs = {
+            worker: WorkerSpec(node, worker, worker, 3, True, desired=desired) for worker, node in enumerate("abb")
+        }
         nodes = {name: Node(name=name, address="127.0.0.1", rank=rank) for rank, name in enumerate("ab")}
         self.record = Record(
-            job="1", settings=SETTINGS, nodes=nodes, seats=seats, launched=True, healing=healing, order=order
+            job="1", settings=SETTINGS, nodes=nodes, workers=specs, launched=True, healing=healing, directive=directive
         )
         self.view = NodeView(id="b", name="b", address="127.0.0.1", workers={1: WorkerView(), 2: WorkerView()})
-        self.outage = Outage("the store", SETTINGS, 0)
-        self.trouble = Trouble("refused")
+        self.outage = StoreOutage("the store", SETTINGS, 0)
+        self.trouble = StoreProblem("refused")
         self.now = 0
         self.events = []
 
@@ -33,14 +47,14 @@ class Scene:
             self.now += 1
             if training:
                 self.view.workers[1].position = Position(moves=self.now)
-            self.news = self.outage.step(News(self.record), self.trouble, self.view, self.now)
-            self.events += self.news.events
+            self.update = self.outage.step(Update(self.record), self.trouble, self.view, self.now)
+            self.events += self.update.events
         assert msgspec.json.encode(self.record) == stored
-        return self.news.record.order if self.news.record else None
+        return self.update.record.directive if self.update.record else None
 
-    def report(self, worker, turn, **fields):
+    def report(self, worker, generation, **fields):
         fields = {"at": Place.STEP, "round": 5, "step": 5, "holds_state": True} | fields
-        self.view.workers[worker].report = Report(turn=turn, **fields)
+        self.view.workers[worker].report = Report(generation=generation, **fields)
 
     def exit(self, worker, status):
         self.view.workers[worker].exit = Exit(cause=Cause.EXITED, status=status, summary=f"exited with {status}")
@@ -48,10 +62,10 @@ class Scene:
     def break_and_answer(self, first, second):
         self.report(1, 7)
         assert self.wait(50) == TRAINING
-        order = self.wait(1)
-        assert (order.action, order.group) == (Action.REPORT, (1, 2))
-        self.report(1, order.turn, **first)
-        self.report(2, order.turn, **second)
+        directive = self.wait(1)
+        assert (directive.action, directive.group) == (Action.REPORT, (1, 2))
+        self.report(1, directive.generation, **first)
+        self.report(2, directive.generation, **second)
         return self.wait(1)
 
 
@@ -64,7 +78,7 @@ def test_a_healthy_group_trains_on_with_one_warning():
 
 def test_a_group_pauses_before_nodes_outside_it_can_take_it_for_dead():
     scene = Scene()
-    scene.trouble = Trouble("refused", contested=True)
+    scene.trouble = StoreProblem("refused", contested=True)
     assert not scene.wait(1, training=True).pause
     assert scene.wait(1, training=True).pause
     assert not scene.outage.is_final
@@ -72,17 +86,17 @@ def test_a_group_pauses_before_nodes_outside_it_can_take_it_for_dead():
 
 def test_the_worker_that_is_furthest_on_saves_alone_and_all_leave():
     scene = Scene()
-    order = scene.break_and_answer({"round": 6, "step": 6}, {"holds_sum": True})
-    assert order == Order(turn=9, action=Action.SAVE, version=3, group=(1,), lead=1)
+    directive = scene.break_and_answer({"round": 6, "step": 6}, {"holds_sum": True})
+    assert directive == Directive(generation=9, action=Action.SAVE, version=3, group=(1,), lead=1)
 
-    scene.view.workers[1].entries = Entries(9, {"0": b"address"})
+    scene.view.workers[1].entries = StoreEntries(9, {"0": b"address"})
     scene.wait(1)
-    assert (scene.news.entries, scene.news.verdict) == (Entries(9, {"0": b"address"}), None)
+    assert (scene.update.entries, scene.update.result) == (StoreEntries(9, {"0": b"address"}), None)
 
     scene.report(1, 9, step=6)
     scene.wait(1)
-    assert scene.news.verdict == Verdict(Outcome.FAILED, 75, "lost the store (refused), and stopped at step 6")
-    assert {scene.news.record.order_for(worker).action for worker in (1, 2)} == {Action.DISMISS}
+    assert scene.update.result == JobResult(Outcome.FAILED, 75, "lost the store (refused), and stopped at step 6")
+    assert {scene.update.record.directive_for(worker).action for worker in (1, 2)} == {Action.DISMISS}
 
 
 @pytest.mark.parametrize("unfit", [{"holds_sum": True}, {"at": Place.EVALUATION}, {"holds_state": False}])
@@ -90,14 +104,14 @@ def test_nobody_saves_who_cannot(unfit):
     assert Scene().break_and_answer({}, unfit).group == (1,)
     scene = Scene()
     assert scene.break_and_answer(unfit, unfit).action is Action.REPORT
-    assert scene.news.verdict.status == 75
+    assert scene.update.result.status == 75
 
 
 def test_a_save_that_hangs_still_ends_within_the_join_timeout():
     scene = Scene()
     scene.break_and_answer({}, {})
     scene.wait(100 - scene.now)
-    assert scene.news.verdict.reason.endswith("could not save in time")
+    assert scene.update.result.reason.endswith("could not save in time")
 
 
 def test_workers_that_wait_for_a_frozen_peer_are_called_back():
@@ -116,30 +130,37 @@ def test_a_node_that_is_told_to_stop_pauses_its_group_and_saves_without_delay():
 
 
 @pytest.mark.parametrize(
-    "job", [{"healing": False}, {"order": Order(turn=9, action=Action.RELEASE, group=(0, 1, 2)), "part": Part.RELEASED}]
+    "job",
+    [
+        {"healing": False},
+        {
+            "directive": Directive(generation=9, action=Action.RELEASE, group=(0, 1, 2)),
+            "desired": DesiredState.RELEASED,
+        },
+    ],
 )
 def test_workers_that_finish_without_the_store_succeed(job):
     scene = Scene(**job)
     scene.exit(1, 0)
     scene.wait(1000)
-    assert scene.news.verdict is None
+    assert scene.update.result is None
     scene.exit(2, 0)
     scene.wait(1)
-    assert (scene.news.verdict.outcome, scene.news.verdict.status) == (Outcome.FINISHED, 0)
+    assert (scene.update.result.outcome, scene.update.result.status) == (Outcome.FINISHED, 0)
 
 
 def test_a_plain_script_that_fails_without_the_store_asks_to_be_requeued():
     scene = Scene(healing=False)
     scene.exit(1, 3)
     scene.wait(51)
-    assert scene.news.verdict == Verdict(Outcome.FAILED, 75, "lost the store (refused); a worker here exited with 3")
+    assert scene.update.result == JobResult(Outcome.FAILED, 75, "lost the store (refused); a worker here exited with 3")
 
 
 def test_workers_that_reach_the_loop_after_the_store_is_lost_do_not_wait_for_ever():
-    scene = Scene(healing=False, order=Order(turn=0, action=Action.REPORT))
+    scene = Scene(healing=False, directive=Directive(generation=0, action=Action.REPORT))
     scene.report(1, 0, at=Place.OUTSIDE, holds_state=False)
     scene.wait(51)
-    assert scene.news.verdict.status == 75
+    assert scene.update.result.status == 75
 
 
 def test_a_store_that_never_answers_is_waited_for_until_the_join_timeout():
@@ -147,6 +168,6 @@ def test_a_store_that_never_answers_is_waited_for_until_the_join_timeout():
     scene.record = None
     scene.wait(100)
     assert [event.message for event in scene.events] == ["waiting up to 100 s for the store: refused"]
-    assert scene.news.verdict is None
+    assert scene.update.result is None
     scene.wait(1)
-    assert scene.news.verdict == Verdict(Outcome.FAILED, 75, "gave up after waiting 100 s for the store: refused")
+    assert scene.update.result == JobResult(Outcome.FAILED, 75, "gave up after waiting 100 s for the store: refused")

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Position
 from reknit.core.record import Exit, NodeView, Settings, WorkerView
-from reknit.rendezvous.job_store import Ledger, Seal
-from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.job_store import Envelope, JobStore
+from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore, StoreError
 
 TIMEOUT_S = 10
@@ -44,18 +44,18 @@ class Node:
 
     def __init__(self, store, name, secret):
         self.line = Line(store)
-        self.participant = Participant(Ledger(self.line, "id", Seal(secret)), SETTINGS)
+        self.client = NodeClient(JobStore(self.line, "id", Envelope(secret)), SETTINGS)
         self.view = NodeView(id=name, name=name, address="127.0.0.1", slots=[0])
-        self.record = self.verdict = None
+        self.record = self.result = None
         self.events = []
 
     def step(self, now):
-        self.participant.step(snapshot(self.view), now)
-        news = self.participant.take_news()
-        self.record, self.verdict = news.record, news.verdict
-        self.events += news.events
+        self.client.step(snapshot(self.view), now)
+        update = self.client.take_update()
+        self.record, self.result = update.record, update.result
+        self.events += update.events
         if self.record is not None:
-            mine = [worker for worker, seat in self.record.seats.items() if seat.node == self.view.id]
+            mine = [worker for worker, spec in self.record.workers.items() if spec.node == self.view.id]
             self.view.attempt = self.record.attempt
             self.view.workers = {worker: self.view.workers.get(worker, WorkerView(pid=1)) for worker in mine}
 
@@ -94,7 +94,7 @@ class Cluster:
         for node in nodes:
             node.finish()
         self.run(1)
-        assert all(node.verdict.outcome is Outcome.FINISHED for node in nodes)
+        assert all(node.result.outcome is Outcome.FINISHED for node in nodes)
         self.running.clear()
 
 
@@ -192,8 +192,8 @@ def test_a_leaving_coordinator_hands_over_at_once(cluster):
     assert b.record.coordinator != "a"
     a.finish()
     cluster.run(3)
-    assert a.verdict.outcome is Outcome.STOPPED
-    assert (b.verdict, set(b.record.nodes), b.said(Kind.NODE_LOST)) == (None, {"b", "c"}, [])
+    assert a.result.outcome is Outcome.STOPPED
+    assert (b.result, set(b.record.nodes), b.said(Kind.NODE_LOST)) == (None, {"b", "c"}, [])
     assert b.view.workers
 
 
@@ -220,7 +220,7 @@ def test_a_slow_node_hears_its_verdict_after_the_next_job_has_started(cluster):
     c, _ = cluster.launch("cd")
     cluster.running.append(b)
     cluster.run(3)
-    assert b.verdict == a.verdict
+    assert b.result == a.result
     assert set(c.record.nodes) == {"c", "d"}
 
 
@@ -236,7 +236,7 @@ def test_a_crashed_job_makes_way_and_its_nodes_never_enter_the_new_one(cluster):
 
     cluster.running.append(a)
     cluster.run(3 * TIMEOUT_S)
-    assert a.participant.trouble.hopeless
+    assert a.client.trouble.hopeless
     assert set(c.record.nodes) == {"c", "d"}
 
 
@@ -256,7 +256,7 @@ def test_a_node_that_is_late_is_told_that_the_job_is_over(cluster):
     cluster.running.remove(late)
     cluster.finish(nodes)
     late.step(cluster.now)
-    assert late.verdict.reason == "the job ended before this node could join it: every worker has finished"
+    assert late.result.reason == "the job ended before this node could join it: every worker has finished"
 
 
 def test_nodes_that_have_not_launched_start_over_on_an_emptied_store(cluster):
@@ -271,7 +271,7 @@ def test_nodes_that_have_launched_do_not(cluster):
     a, _ = cluster.launch("ab")
     cluster.store.close()
     cluster.run(5 * TIMEOUT_S)
-    assert a.participant.trouble.reason == "it has lost this job's record"
+    assert a.client.trouble.reason == "it has lost this job's record"
     assert cluster.store.scan("") == {}
 
 
@@ -288,7 +288,7 @@ def test_a_node_with_another_secret_is_refused_but_only_by_a_live_job(cluster, o
     seq = nodes[0].record.seq
     (stranger,) = cluster.start("c", theirs)
     cluster.run(3 * TIMEOUT_S)
-    assert (stranger.verdict.status, stranger.verdict.reason) == (2, f"this node cannot join: the job {difference}")
+    assert (stranger.result.status, stranger.result.reason) == (2, f"this node cannot join: the job {difference}")
     assert nodes[0].record.seq == seq
     cluster.finish(nodes)
     cluster.launch("de", theirs)
@@ -299,17 +299,17 @@ def test_a_view_that_is_not_signed_is_ignored(cluster):
     key = f"id/{a.record.job}/views/c"
     for beat in range(30):
         view = replace(a.view, id="c", beat=beat, workers={})
-        cluster.store.put(key, Seal().wrap(key, msgspec.json.encode(view)))
+        cluster.store.put(key, Envelope().wrap(key, msgspec.json.encode(view)))
         cluster.run(TICK_S)
     assert set(a.record.nodes) == {"a", "b"}
 
 
 def test_a_job_of_another_protocol_version_refuses_a_node(cluster):
     (a,) = cluster.start("a")
-    for pulse in range(2):
-        cluster.store.put("id/head", b'- j {"protocol": 99, "timeout_s": 10, "unheard_of": %d}' % pulse)
+    for beat in range(2):
+        cluster.store.put("id/head", b'- j {"protocol": 99, "timeout_s": 10, "unheard_of": %d}' % beat)
         cluster.run(1)
-    assert "speaks protocol version 99, and this node's reknit speaks 2" in a.verdict.reason
+    assert "speaks protocol version 99, and this node's reknit speaks 2" in a.result.reason
     assert list(cluster.store.scan("")) == ["id/head"]
 
 
@@ -329,17 +329,17 @@ def test_a_node_that_leaves_after_its_workers_have_finished_restarts_nobody(clus
     assert (a.record.attempt, list(a.view.workers), b.view.id in a.record.nodes) == (0, [0], False)
     a.finish()
     cluster.run(1)
-    assert a.verdict.outcome is Outcome.FINISHED
+    assert a.result.outcome is Outcome.FINISHED
 
 
 def test_a_node_whose_every_slot_is_retired_makes_way(cluster):
     a, dud, _ = cluster.launch("abc")
     (spare,) = cluster.start("d")
-    a.view.workers[0].greeted = True
+    a.view.workers[0].has_called_init = True
     for _ in range(4):
         cluster.run(1)
         for worker in dud.view.workers.values():
             worker.exit = Exit(cause=Cause.RAISED, status=1, summary="raised FileNotFoundError")
     cluster.run(2)
-    assert dud.verdict.status == 1 and "FileNotFoundError" in dud.verdict.reason
-    assert spare.view.workers and a.verdict is None
+    assert dud.result.status == 1 and "FileNotFoundError" in dud.result.reason
+    assert spare.view.workers and a.result is None

@@ -4,10 +4,10 @@ from collections import Counter
 
 import msgspec
 
-from reknit.core.messages import Action, Entries, Place, Report
+from reknit.core.messages import Action, Place, Report, StoreEntries
 from reknit.core.record import NodeView, Settings, WorkerView
-from reknit.rendezvous.job_store import Ledger, Seal
-from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.job_store import Envelope, JobStore
+from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore
 
 WORKERS_PER_NODE = 8
@@ -30,7 +30,7 @@ class CountingStore:
         return call
 
 
-class SharedSeal(Seal):
+class SharedEnvelope(Envelope):
     """Decodes a record once for all nodes, which would each do so on a machine of their own."""
 
     def __init__(self):
@@ -48,8 +48,8 @@ class SharedSeal(Seal):
 class Node:
     """Its workers obey each order at once."""
 
-    def __init__(self, number, ledger, settings):
-        self.participant = Participant(ledger, settings)
+    def __init__(self, number, job_store, settings):
+        self.client = NodeClient(job_store, settings)
         self.view = NodeView(
             id=f"{number:08x}",
             name=f"gpu-node-{number:04}",
@@ -61,40 +61,43 @@ class Node:
         self.record = None
 
     def step(self, now):
-        self.participant.step(snapshot(self.view), now)
-        news = self.participant.take_news()
-        assert news.verdict is None
-        self.record = record = news.record
+        self.client.step(snapshot(self.view), now)
+        update = self.client.take_update()
+        assert update.result is None
+        self.record = record = update.record
         if record is None or not record.launched:
             return
         if not self.view.workers:
             first = record.nodes[self.view.id].rank * WORKERS_PER_NODE
             for worker in range(first, first + WORKERS_PER_NODE):
                 self.view.workers[worker] = WorkerView(
-                    pid=10**6 + worker, greeted=True, report=Report(at=Place.BOUNDARY)
+                    pid=10**6 + worker, has_called_init=True, report=Report(at=Place.BOUNDARY)
                 )
-        order = record.order
+        directive = record.directive
         for worker, view in self.view.workers.items():
-            if order.action is Action.TRAIN:
-                view.entries = Entries(order.turn, {str(worker): b"%d" % worker})
-            if order.action is not Action.TRAIN:
-                view.report = Report(turn=order.turn, at=Place.BOUNDARY, holds_state=view.report.holds_state)
-            elif news.entries is not None:
-                view.report = Report(turn=order.turn, holds_state=True)
+            if directive.action is Action.TRAIN:
+                view.entries = StoreEntries(directive.generation, {str(worker): b"%d" % worker})
+            if directive.action is not Action.TRAIN:
+                view.report = Report(
+                    generation=directive.generation, at=Place.BOUNDARY, holds_state=view.report.holds_state
+                )
+            elif update.entries is not None:
+                view.report = Report(generation=directive.generation, holds_state=True)
 
 
 def regroup(size):
     """Return the traffic from the coordinator's death until the others train again, and the largest record."""
     store, now, largest = CountingStore(), 0.0, 0
-    ledger = Ledger(store, "id", SharedSeal())
+    job_store = JobStore(store, "id", SharedEnvelope())
     settings = Settings(min_nodes=2, max_nodes=size, heartbeat_timeout_s=5, last_call_s=60)
-    nodes = [Node(number, ledger, settings) for number in range(size)]
+    nodes = [Node(number, job_store, settings) for number in range(size)]
 
     def is_training(node):
-        order = node.record and node.record.order
-        whole = order and order.action is Action.TRAIN and len(order.group) == len(nodes) * WORKERS_PER_NODE
+        directive = node.record and node.record.directive
+        whole = directive and directive.action is Action.TRAIN and len(directive.group) == len(nodes) * WORKERS_PER_NODE
         return whole and all(
-            view.report == Report(turn=order.turn, holds_state=True) for view in node.view.workers.values()
+            view.report == Report(generation=directive.generation, holds_state=True)
+            for view in node.view.workers.values()
         )
 
     for _ in range(2):

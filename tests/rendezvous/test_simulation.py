@@ -42,9 +42,9 @@ def check_promises(cluster):
 
 def has_finished(cluster):
     """By the record, or else by every machine: one whose workers have all finished does not wait out an outage."""
-    verdict = cluster.record and cluster.record.verdict
-    verdicts = [verdict] if verdict else [machine.verdict for machine in cluster.machines if machine.workers]
-    return {verdict and verdict.outcome for verdict in verdicts} == {Outcome.FINISHED}
+    result = cluster.record and cluster.record.result
+    results = [result] if result else [machine.result for machine in cluster.machines if machine.workers]
+    return {result and result.outcome for result in results} == {Outcome.FINISHED}
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -59,7 +59,7 @@ def test_every_schedule_ends_and_keeps_the_promises(size):
 @pytest.mark.parametrize("size", SIZES)
 def test_a_job_finishes_through_any_one_fault(size):
     for cluster, story in schedules(30 * size, FAULTS, 1):
-        assert has_finished(cluster), (story, cluster.record.verdict)
+        assert has_finished(cluster), (story, cluster.record.result)
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -72,7 +72,7 @@ def test_an_outage_or_a_newcomer_costs_no_node(size):
             continue
         assert has_finished(cluster), story
         # A node whose workers have finished exits without the store, and a stand-by then finds it gone.
-        exited = {machine.name for machine in cluster.machines if "have finished" in machine.verdict.reason}
+        exited = {machine.name for machine in cluster.machines if "have finished" in machine.result.reason}
         assert {event.node for event in cluster.events.values() if event.kind is Kind.NODE_LOST} <= exited, story
 
 

@@ -11,7 +11,7 @@ from supervisor.launching import REKNIT_RUN
 from reknit.cli import flags, main
 from reknit.cli.run import _CommandLine, _launch
 from reknit.errors import UsageError
-from reknit.supervisor.devices import Fleet, plan_fleet
+from reknit.supervisor.devices import DevicePlan, plan_devices
 from reknit.supervisor.process.program import Program
 
 
@@ -29,7 +29,7 @@ def parse(line):
 
 @pytest.mark.parametrize("line", ["--nproc-per-node 3", "--nproc_per_node=3", "--nproc 3", "--nproc_per=3 --"])
 def test_spellings(folder, line):
-    assert parse(line).fleet.size == 3
+    assert parse(line).devices.size == 3
 
 
 def test_a_prefix_that_torchrun_accepts_keeps_its_meaning(folder):
@@ -40,7 +40,7 @@ def test_a_prefix_that_torchrun_accepts_keeps_its_meaning(folder):
 def test_pet_variables_are_defaults(folder, monkeypatch):
     monkeypatch.setenv("PET_NPROC_PER_NODE", "5")
     monkeypatch.setenv("PET_MODULE", "1")
-    assert (parse("").fleet.size, parse("").program.kind, parse("--nproc 2").fleet.size) == (5, "module", 2)
+    assert (parse("").devices.size, parse("").program.kind, parse("--nproc 2").devices.size) == (5, "module", 2)
     monkeypatch.setenv("PET_MAX_RESTARTS", "many")
     with pytest.raises(UsageError, match="PET_MAX_RESTARTS"):
         parse("")
@@ -129,26 +129,26 @@ def test_a_doubled_comma_is_a_comma():
 
 
 @pytest.mark.parametrize(
-    ("visible", "workers", "devices", "fleet"),
+    ("visible", "workers", "devices", "plan"),
     [
-        ("3,MIG-a,-1,4", "gpu", None, Fleet(2, ("3", "MIG-a"))),
-        ("3,7", "auto", None, Fleet(2, ("3", "7"))),
-        ("3,7", None, None, Fleet(1, ("3", "7"))),
-        ("3,7,GPU-b", None, ["GPU-b", "0"], Fleet(2, ("GPU-b", "3"), chosen=True)),
-        ("3,7", None, ["cpu"] * 3, Fleet(3)),
-        ("", "auto", None, Fleet(len(os.sched_getaffinity(0)))),
+        ("3,MIG-a,-1,4", "gpu", None, DevicePlan(2, ("3", "MIG-a"))),
+        ("3,7", "auto", None, DevicePlan(2, ("3", "7"))),
+        ("3,7", None, None, DevicePlan(1, ("3", "7"))),
+        ("3,7,GPU-b", None, ["GPU-b", "0"], DevicePlan(2, ("GPU-b", "3"), chosen=True)),
+        ("3,7", None, ["cpu"] * 3, DevicePlan(3)),
+        ("", "auto", None, DevicePlan(len(os.sched_getaffinity(0)))),
     ],
 )
-def test_fleets(monkeypatch, visible, workers, devices, fleet):
+def test_fleets(monkeypatch, visible, workers, devices, plan):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert plan_fleet(workers, devices) == fleet
+    assert plan_devices(workers, devices) == plan
 
 
 @pytest.mark.parametrize("devices", [["3"], ["GPU-z"], ["2", "GPU-b"], ["0", ""], ["-1"], ["0", "cpu"]])
 def test_the_schedulers_devices_are_never_widened_or_repeated(monkeypatch, devices):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,7,GPU-b")
     with pytest.raises(UsageError):
-        plan_fleet(None, devices)
+        plan_devices(None, devices)
 
 
 def test_gpus_are_counted_by_nvidia_smi_and_mig_slices_are_not(folder, monkeypatch):
@@ -156,7 +156,7 @@ def test_gpus_are_counted_by_nvidia_smi_and_mig_slices_are_not(folder, monkeypat
     (folder / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert plan_fleet("gpu", None) == Fleet(2, ("0", "1"))
+    assert plan_devices("gpu", None) == DevicePlan(2, ("0", "1"))
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -165,7 +165,7 @@ def test_workers_share_a_gpu_only_on_request(folder, monkeypatch, backend):
     (folder / "train.py").write_text("import reknit\nreknit.init()")
     with pytest.raises(UsageError, match="--backend gloo or nccl"):
         parse("--nproc 2")
-    assert parse(f"--nproc 2 --backend {backend}").fleet.gpu_index(1) == 0
+    assert parse(f"--nproc 2 --backend {backend}").devices.gpu_index(1) == 0
     assert [parse(f"--backend {backend} {flag}").capacity > 1 for flag in ("", "--max-workers 2")] == [False, True]
 
 

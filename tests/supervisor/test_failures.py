@@ -200,9 +200,9 @@ def test_a_failed_job_says_whom_it_is_waiting_for(launch):
     until(lambda: job.stderr)
     (launch.folder / "go").touch()
     assert job.wait() == 5
-    waiting, verdict = job.stderr.splitlines()
+    waiting, result = job.stderr.splitlines()
     assert waiting.startswith(f"reknit: waiting for pid {job.marks('ready1')[0]} to exit")
-    assert verdict.endswith("exited with status 5")
+    assert result.endswith("exited with status 5")
 
 
 def test_timeout(launch):

@@ -1,8 +1,8 @@
 import pytest
 
 from reknit.core.events import Event, Kind, StepRow
-from reknit.core.record import Node, Record, Seat, Settings
-from reknit.supervisor.event_log import Journal
+from reknit.core.record import Node, Record, Settings, WorkerSpec
+from reknit.supervisor.event_log import EventLog
 
 
 @pytest.fixture
@@ -11,8 +11,8 @@ def logged():
 
 
 @pytest.fixture
-def journal(tmp_path, logged):
-    return Journal(tmp_path, None, [logged.append])
+def event_log(tmp_path, logged):
+    return EventLog(tmp_path, None, [logged.append])
 
 
 def steps(*numbers):
@@ -21,72 +21,72 @@ def steps(*numbers):
 
 def healing_record():
     """Workers 3 and 5 are members, and 4 is on its way in."""
-    seats = {worker: Seat("n", worker, 0, 3, founder=True) for worker in (3, 4, 5)}
-    record = Record(job="a", settings=Settings(), healing=True, nodes={"n": Node(name="a", address="")}, seats=seats)
+    specs = {worker: WorkerSpec("n", worker, 0, 3, is_initial=True) for worker in (3, 4, 5)}
+    record = Record(job="a", settings=Settings(), healing=True, nodes={"n": Node(name="a", address="")}, workers=specs)
     record.membership.announce(4)
     record.membership.join(3)
     record.membership.join(5)
     return record
 
 
-def test_each_step_is_logged_once_until_a_resume_voids_it(journal, logged):
+def test_each_step_is_logged_once_until_a_resume_voids_it(event_log, logged):
     for worker, event in enumerate([steps(1, 2), steps(1), steps(2, 3)]):
-        journal.note(event, worker)
-    journal.log(Event(kind=Kind.RESUMED, step=1))
-    journal.note(steps(2), 0)
+        event_log.note(event, worker)
+    event_log.log(Event(kind=Kind.RESUMED, step=1))
+    event_log.note(steps(2), 0)
     assert [[row.number for row in event.steps] for event in logged if event.steps] == [[1, 2], [3], [2]]
 
 
-def test_a_recovery_is_charged_the_time_for_which_its_first_loss_went_unnoticed(journal, logged):
-    journal.note_roster(healing_record())
+def test_a_recovery_is_charged_the_time_for_which_its_first_loss_went_unnoticed(event_log, logged):
+    event_log.note_roster(healing_record())
     for worker, seconds in [(4, 9.0), (3, 2.0), (5, 7.0)]:
-        journal.log(Event(kind=Kind.WORKER_LOST, worker=worker, seconds=seconds))
+        event_log.log(Event(kind=Kind.WORKER_LOST, worker=worker, seconds=seconds))
     for _ in range(2):
-        journal.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 0)
+        event_log.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 0)
     assert [(event.phases["detect"], event.seconds) for event in logged[-2:]] == [(2.0, 2.5), (0.0, 0.5)]
 
 
 def test_a_loss_that_another_nodes_lead_recovered_from_is_not_charged_to_a_later_recovery(tmp_path, logged):
-    journal = Journal(tmp_path, "b", [logged.append])
-    journal.note_roster(healing_record())
-    journal.log(Event(kind=Kind.WORKER_LOST, worker=3, seconds=2.0))
-    journal.log(Event(kind=Kind.GROUPED, worker=5))
-    journal.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 6)
+    event_log = EventLog(tmp_path, "b", [logged.append])
+    event_log.note_roster(healing_record())
+    event_log.log(Event(kind=Kind.WORKER_LOST, worker=3, seconds=2.0))
+    event_log.log(Event(kind=Kind.GROUPED, worker=5))
+    event_log.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 6)
     assert logged[-1].phases["detect"] == 0
 
 
-def test_a_warning_that_every_member_sends_is_logged_once(journal, logged):
+def test_a_warning_that_every_member_sends_is_logged_once(event_log, logged):
     for worker, message in enumerate("aab"):
-        journal.note(Event(kind=Kind.WARNING, message=message), worker)
+        event_log.note(Event(kind=Kind.WARNING, message=message), worker)
     assert [event.message for event in logged] == ["a", "b"]
 
 
-def test_a_roster_is_logged_when_it_changes_but_not_when_it_empties(journal, logged):
+def test_a_roster_is_logged_when_it_changes_but_not_when_it_empties(event_log, logged):
     record = healing_record()
-    for change in (lambda: None, lambda: None, lambda: setattr(record, "lead", 5), record.seats.clear):
+    for change in (lambda: None, lambda: None, lambda: setattr(record, "lead", 5), record.workers.clear):
         change()
-        journal.note_roster(record)
+        event_log.note_roster(record)
     assert len(logged) == 2
     rows = [(row.id, row.rank, row.state, row.is_lead) for row in logged[1].workers]
     assert rows == [(3, 0, "active", False), (4, None, "pending", False), (5, 1, "active", True)]
 
 
 def test_two_nodes_with_one_name_write_two_logs(tmp_path):
-    journals = [Journal(tmp_path, "a/b", []) for _ in range(2)]
-    for journal in journals:
-        journal.open("job")
+    journals = [EventLog(tmp_path, "a/b", []) for _ in range(2)]
+    for event_log in journals:
+        event_log.open("job")
     assert sorted(log.name for log in tmp_path.glob("events*")) == ["events.a-b-2.jsonl", "events.a-b.jsonl"]
-    for journal in journals:
-        journal.close()
+    for event_log in journals:
+        event_log.close()
 
 
-def test_a_full_disk_is_told_once(journal, logged, tmp_path):
+def test_a_full_disk_is_told_once(event_log, logged, tmp_path):
     (tmp_path / "events.jsonl").symlink_to("/dev/full")
-    journal.open("job")
+    event_log.open("job")
     for _ in range(3):
-        journal.log(Event(kind=Kind.SIGNAL))
-        journal.flush()
-    journal.close()
+        event_log.log(Event(kind=Kind.SIGNAL))
+        event_log.flush()
+    event_log.close()
     assert [event.message for event in logged if event.kind is Kind.WARNING] == [
         "the event log is losing events: No space left on device"
     ]

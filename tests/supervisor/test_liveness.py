@@ -14,8 +14,8 @@ import psutil
 from rendezvous.servers import free_port
 from supervisor.launching import REKNIT_RUN, until
 
-from reknit.core.messages import Entries
-from reknit.core.record import Seat
+from reknit.core.messages import StoreEntries
+from reknit.core.record import WorkerSpec
 from reknit.supervisor.worker import Worker
 
 LINKED = """
@@ -48,10 +48,10 @@ def test_a_frozen_worker_is_killed_and_replaced(launch):
 
 
 def test_a_late_write_to_an_earlier_groups_store_does_not_replace_the_present_one(tmp_path):
-    worker = Worker(0, Seat("a", 0, 0, 1, founder=True), tmp_path, None, SimpleNamespace(now=0))
-    for turn in (4, 5, 4):
-        worker.hear(Entries(turn, {"key": b"%d" % turn}))
-    assert worker.view.entries == Entries(5, {"key": b"5"})
+    worker = Worker(0, WorkerSpec("a", 0, 0, 1, is_initial=True), tmp_path, None, SimpleNamespace(now=0))
+    for generation in (4, 5, 4):
+        worker.hear(StoreEntries(generation, {"key": b"%d" % generation}))
+    assert worker.view.entries == StoreEntries(5, {"key": b"5"})
 
 
 def test_a_worker_frozen_before_it_says_hello_is_replaced_too(launch):

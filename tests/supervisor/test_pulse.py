@@ -8,7 +8,7 @@ import psutil
 import pytest
 from supervisor.launching import until
 
-from reknit.supervisor.freeze_detection import Pulse
+from reknit.supervisor.freeze_detection import FreezeDetector
 
 
 @pytest.fixture
@@ -22,11 +22,11 @@ def stopped():
 
 @pytest.mark.parametrize("beats", [True, False])
 def test_silence_counts_from_the_first_look_however_long_the_start_took(stopped, beats):
-    pulse, beat = Pulse(), time.monotonic() - 3600 if beats else None
-    assert [pulse.frozen_for(stopped, beat, 1, now) for now in (50, 50.75, 51.25)] == [None, None, 1.25]
+    detector, beat = FreezeDetector(), time.monotonic() - 3600 if beats else None
+    assert [detector.frozen_for(stopped, beat, 1, now) for now in (50, 50.75, 51.25)] == [None, None, 1.25]
 
 
 def test_a_beat_from_before_a_suspension_is_no_older_than_the_last_look(stopped):
-    pulse, beat = Pulse(), time.monotonic() - 3600
-    assert pulse.frozen_for(stopped, beat - 1, 1, 50) is None
-    assert [pulse.frozen_for(stopped, beat, 1, now) for now in (50.25, 50.75, 51.25)] == [None, None, 1.25]
+    detector, beat = FreezeDetector(), time.monotonic() - 3600
+    assert detector.frozen_for(stopped, beat - 1, 1, 50) is None
+    assert [detector.frozen_for(stopped, beat, 1, now) for now in (50.25, 50.75, 51.25)] == [None, None, 1.25]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.supervisor.output.tracebacks import Trap, is_knock_on, shorten, summarise, without_launcher
+from reknit.supervisor.output.tracebacks import TracebackFilter, is_secondary, shorten, summarise, without_launcher
 from reknit.supervisor.process import forkserver
 
 HEADER = "Traceback (most recent call last):\n"
@@ -24,10 +24,10 @@ FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-pa
 )
 @pytest.mark.parametrize("prefix", ["", "[rank3]: "])
 def test_summaries(text, summary, prefix):
-    trap = Trap()
+    traceback_filter = TracebackFilter()
     lines = "".join(prefix + line for line in text.splitlines(keepends=True))
-    assert trap.filter(f"earlier\n{lines}".encode(), 0.0) == b"earlier\n"
-    assert summarise(trap.traceback) == summary
+    assert traceback_filter.filter(f"earlier\n{lines}".encode(), 0.0) == b"earlier\n"
+    assert summarise(traceback_filter.traceback) == summary
 
 
 @pytest.mark.parametrize(
@@ -42,14 +42,14 @@ def test_summaries(text, summary, prefix):
     ],
 )
 def test_knock_on_errors(error, expected):
-    assert is_knock_on(HEADER + FRAMES + error) is expected
+    assert is_secondary(HEADER + FRAMES + error) is expected
 
 
 @given(st.lists(st.sampled_from([HEADER.encode(), b"[rank0]: ", b"\n", b"x" * 200_000]) | st.binary()))
 def test_a_trap_loses_and_reorders_nothing(pieces):
-    trap = Trap()
-    passed = b"".join(trap.filter(piece, 0.0) for piece in pieces)
-    assert passed + trap.release() == b"".join(pieces)
+    traceback_filter = TracebackFilter()
+    passed = b"".join(traceback_filter.filter(piece, 0.0) for piece in pieces)
+    assert passed + traceback_filter.release() == b"".join(pieces)
 
 
 def test_a_long_detail_keeps_both_ends():
@@ -65,6 +65,6 @@ def test_a_stack_dump_ends_at_the_script():
 
 @pytest.mark.parametrize(("first_frame", "due"), [("load", [False, True, True]), ("<module>", [False, False, True])])
 def test_a_traceback_from_the_top_of_the_script_waits_longer_for_the_exit(first_frame, due):
-    trap = Trap()
-    trap.filter(f"{HEADER}{FRAMES}KeyError\n".replace("<module>", first_frame).encode(), 0.0)
-    assert [trap.is_due(now) for now in (1, 10, 60)] == due
+    traceback_filter = TracebackFilter()
+    traceback_filter.filter(f"{HEADER}{FRAMES}KeyError\n".replace("<module>", first_frame).encode(), 0.0)
+    assert [traceback_filter.is_due(now) for now in (1, 10, 60)] == due

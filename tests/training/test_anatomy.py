@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from reknit.training.state.module_index import Anatomy
+from reknit.training.state.module_index import ModuleIndex
 
 CHANGES = {
     "a parameter is replaced": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight.detach())),
@@ -22,27 +22,27 @@ def model():
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_of_structure_outdates_it(model, change):
-    anatomy = Anatomy({"model": model})
+    index = ModuleIndex({"model": model})
     change(model)
-    assert not anatomy.is_current()
+    assert not index.is_current()
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script, lambda m: torch.compile(m, backend="eager")])
 def test_training_leaves_it_current_and_wrappers_change_no_name(model, wrap):
-    plain, wrapped = Anatomy({"model": model}), wrap(model)
-    anatomy = Anatomy({"model": wrapped})
+    plain, wrapped = ModuleIndex({"model": model}), wrap(model)
+    index = ModuleIndex({"model": wrapped})
     model(torch.randn(4, 2)).sum().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
-    assert anatomy.is_current()
-    assert list(anatomy.parameters.values()) == [f"model.{name}" for name, _ in model.named_parameters()]
-    assert list(anatomy.buffers.values()) == list(plain.buffers.values()) != []
+    assert index.is_current()
+    assert list(index.parameters.values()) == [f"model.{name}" for name, _ in model.named_parameters()]
+    assert list(index.buffers.values()) == list(plain.buffers.values()) != []
 
 
 def test_a_shared_parameter_has_its_first_name_and_a_passing_buffer_has_none(model):
     head = nn.Linear(2, 3, bias=False)
     head.weight = model[0].weight
     head.register_buffer("cache", torch.zeros(1), persistent=False)
-    anatomy = Anatomy({"model": model, "head": head})
-    assert anatomy.parameters[head.weight] == "model.0.weight"
-    assert not any(name.startswith("head") for name in anatomy.buffers.values())
+    index = ModuleIndex({"model": model, "head": head})
+    assert index.parameters[head.weight] == "model.0.weight"
+    assert not any(name.startswith("head") for name in index.buffers.values())

@@ -15,7 +15,7 @@ from training.jobs import fault
 
 import reknit
 from reknit.training.state import checkpoint
-from reknit.training.state.checkpoint import Stamp
+from reknit.training.state.checkpoint import CheckpointId
 from reknit.training.state.compatibility import first_difference, from_format_1
 
 FORMATS = Path(__file__).parent / "formats"
@@ -187,7 +187,7 @@ def test_a_write_that_fails_keeps_the_last_good_one_and_is_tried_again(tmp_path,
     script, seen = Script(tmp_path, checkpoint_every=2), []
 
     def after_step(number):
-        script.job._context.keeper.saver.wait()
+        script.job._context.manager.writer.wait()
         seen.append(steps_in(tmp_path))
         limit_file_size(2000 if number == 4 else None)
 
@@ -261,15 +261,15 @@ def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    checkpoint.write(tmp_path, Stamp(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
+    checkpoint.write(tmp_path, CheckpointId(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
     with pytest.raises(reknit.CheckpointError, match="upgrade reknit"):
         reknit.load_checkpoint(tmp_path)
 
 
 def test_an_evicted_lead_cannot_replace_or_delete_a_newer_checkpoint(tmp_path):
-    for stamp in (Stamp(10, 4), Stamp(20, 4)):
+    for stamp in (CheckpointId(10, 4), CheckpointId(20, 4)):
         checkpoint.write(tmp_path, stamp, {"state": "new"}, keep=2)
-    checkpoint.write(tmp_path, Stamp(10, 3), {"state": "old"}, keep=1)
+    checkpoint.write(tmp_path, CheckpointId(10, 3), {"state": "old"}, keep=1)
     assert [reknit.load_checkpoint(path) for path in sorted(tmp_path.glob("*.pt"))] == ["old", "new", "new"]
 
 

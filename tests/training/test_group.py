@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from reknit.core.messages import Action, Entries, Order
+from reknit.core.messages import Action, Directive, StoreEntries
 from reknit.training.comm import gloo, nccl
 from reknit.training.comm.group import Group, GroupBroken
 
@@ -20,16 +20,16 @@ CPU = torch.device("cpu")
 
 
 def links(size, address="127.0.0.1"):
-    order, changed = Order(turn=1, action=Action.TRAIN, group=tuple(range(size))), threading.Condition()
+    directive, changed = Directive(generation=1, action=Action.TRAIN, group=tuple(range(size))), threading.Condition()
     welcome = SimpleNamespace(address=address, heartbeat_timeout_s=10, step_timeout_s=100)
-    entries = Entries(1, {})
+    entries = StoreEntries(1, {})
 
     def send(sent):
         with changed:
             entries.values.update(sent.values)
             changed.notify_all()
 
-    shared = {"order": order, "changed": changed, "welcome": welcome, "entries": entries, "send": send}
+    shared = {"directive": directive, "changed": changed, "welcome": welcome, "entries": entries, "send": send}
     return [SimpleNamespace(worker=worker, **shared) for worker in range(size)]
 
 
@@ -44,7 +44,7 @@ def form(pool):
     made = []
 
     def form(size, **options):
-        groups = [Group(link, link.order, CPU) for link in links(size, **options)]
+        groups = [Group(client, client.directive, CPU) for client in links(size, **options)]
         made.extend(groups)
         list(pool.map(Group.connect, groups))
         return groups
@@ -111,12 +111,12 @@ def test_an_exchange_carries_values_of_any_size(form, pool):
 
 
 def test_forming_ends_when_the_turn_does(pool):
-    link, _ = links(2)
-    group = Group(link, link.order, CPU)
+    client, _ = links(2)
+    group = Group(client, client.directive, CPU)
     forming = pool.submit(group.connect)
-    with link.changed:
-        link.order = Order(turn=2, action=Action.REPORT)
-        link.changed.notify_all()
+    with client.changed:
+        client.directive = Directive(generation=2, action=Action.REPORT)
+        client.changed.notify_all()
     assert "called this group off" in str(forming.exception(60))
 
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.training.state.serialize import find_unloadable, outline, read_outline
+from reknit.training.state.serialize import find_unloadable, flatten_state, unflatten_state
 from reknit.training.tensors import memory_of
 
 KEYS = st.text(max_size=3) | st.integers(-9, 9)
@@ -52,8 +52,8 @@ STATES = st.recursive(LEAVES, containers, max_leaves=6)
 
 
 def carried(value):
-    data, sent = outline(value)
-    arrived, received = read_outline(data)
+    data, sent = flatten_state(value)
+    arrived, received = unflatten_state(data)
     for source, target in zip(sent, received, strict=True):
         memory_of(target).copy_(memory_of(source))
     return arrived
@@ -93,7 +93,7 @@ def test_a_tensor_keeps_its_type_and_the_order_of_its_dimensions_in_memory(dtype
 def test_tied_weights_travel_once_and_stay_tied():
     weight = torch.randn(1000, 8)
     state = {"embedding": weight, "head": weight.detach(), "rows": weight[:2]}
-    data, sent = outline(state)
+    data, sent = flatten_state(state)
     assert (len(sent), len(data) < 1000) == (2, True)
     arrived = carried(state)
     assert arrived["embedding"] is arrived["head"]

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.training.state.audit import Auditor
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 
 SIZE = 5003
 PLACES = st.integers(0, SIZE - 1)
 
 
 def checksum(tensor):
-    tracked = Tracked()
+    tracked = TrackedObjects()
     tracked.add({"state": {"weights": tensor}})
     return Auditor(tracked).checksums()
 

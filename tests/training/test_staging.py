@@ -1,6 +1,6 @@
 import torch
 
-from reknit.training.state.async_save import Stage
+from reknit.training.state.async_save import StagingMemory
 
 
 def state(fill, rows=2):
@@ -15,7 +15,7 @@ def state(fill, rows=2):
 
 
 def test_a_copy_is_made_in_the_memory_of_the_last_and_shares_none_with_the_original():
-    stage = Stage()
+    stage = StagingMemory()
     first = stage.copy(state(1.0))
     original = state(5.0, rows=4)
     second = stage.copy(original)

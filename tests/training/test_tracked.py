@@ -6,23 +6,23 @@ import torch
 from torch import nn
 
 import reknit
-from reknit.training.state.async_save import Stage
+from reknit.training.state.async_save import StagingMemory
 from reknit.training.state.audit import dict_checksums
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 
 CPU = torch.device("cpu")
 DATA = torch.ones(8, 1)
 
 
 def tracking(**objects):
-    tracked = Tracked()
+    tracked = TrackedObjects()
     tracked.add(objects)
     return tracked
 
 
-def hand_over(source, receiver, device=CPU):
+def send_to(source, receiver, device=CPU):
     source.require_loadable()
-    receiver.restore(Stage().copy(source.capture()), device)
+    receiver.restore(StagingMemory().copy(source.capture()), device)
 
 
 def test_numpy_scalars_keep_their_types_but_as_keys_and_in_sets_and_the_checksum_is_the_same():
@@ -32,12 +32,12 @@ def test_numpy_scalars_keep_their_types_but_as_keys_and_in_sets_and_the_checksum
 
     arrived = {}
     source, receiver = tracking(state=state(np.int64)), tracking(state=arrived)
-    hand_over(source, receiver)
+    send_to(source, receiver)
     assert arrived["values"].pop(2) == {0, 8}
     expected = state(int)
     del expected["values"][2]
     assert repr(arrived) == repr(expected)
-    hand_over(source, receiver)
+    send_to(source, receiver)
     assert dict_checksums(source) == dict_checksums(receiver)
 
 
@@ -97,7 +97,7 @@ def test_optimizer_state_keeps_a_type_wider_than_its_parameters():
 
     (source, state, _), (receiver, _, arrived) = make(), make()
     state["master"] = torch.tensor([1.0001])
-    hand_over(source, receiver)
+    send_to(source, receiver)
     torch.testing.assert_close(arrived(), state, rtol=0, atol=0)
 
 
@@ -118,7 +118,7 @@ def test_modes_change_through_each_modules_own_train_method():
     assert (model[0].bias.item(), [part.training for part in model.modules()]) == (0, [True, True, False])
 
     joiner = nn.Sequential(Merging(1, 1), nn.Dropout())
-    hand_over(tracking(model=model.eval()), tracking(model=joiner))
+    send_to(tracking(model=model.eval()), tracking(model=joiner))
     assert (joiner[0].bias.item(), joiner.train()[0].bias.item()) == (1, 0)
 
 
@@ -136,7 +136,7 @@ def test_a_module_that_two_parents_share_keeps_its_own_mode():
     before = modes(ours)
     job.track(**ours)
     job.evaluate(DATA, lambda _: {}, micro_batch_size=8)
-    hand_over(tracking(**ours), tracking(**theirs))
+    send_to(tracking(**ours), tracking(**theirs))
     assert modes(ours) == modes(theirs) == before == [True] * 4 + [False] + [True] * 3
 
 

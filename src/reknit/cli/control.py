@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from reknit.cli import Parser, flags
-from reknit.core.messages import Answer, Command, Drain, Result, Scale, Stop
+from reknit.core.messages import Answer, Command, CommandStatus, Drain, Scale, Stop
 from reknit.errors import ReknitError, UsageError
 from reknit.observe import text
 from reknit.observe.log import RunLog, find_run, is_running
@@ -92,8 +92,8 @@ def send(run: Path, command: Command, *, timeout_s: float, node: str | None = No
     except msgspec.DecodeError:
         raise ReknitError("the supervisor went away without an answer: see `reknit status`") from None
     message = text.one_line(answer.message)
-    if answer.result is not Result.DONE:
-        raise UsageError(message) if answer.result is Result.REFUSED else ReknitError(message)
+    if answer.result is not CommandStatus.DONE:
+        raise UsageError(message) if answer.result is CommandStatus.REFUSED else ReknitError(message)
     return message
 
 

@@ -12,8 +12,8 @@ from reknit.cli import Parser, flags, rehearsal
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.config import StoreSpec
-from reknit.supervisor.config import STOP_SIGNALS, Launch, Logs, Std
-from reknit.supervisor.devices import plan_fleet
+from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
+from reknit.supervisor.devices import plan_devices
 from reknit.supervisor.process.program import Program
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
 
             sinks.append(stack.enter_context(closing(serve_metrics(options.metrics_host, options.metrics_port))).event)
         is_watched = os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet
-        return loop.run(launch, sinks=sinks, make_view=_live_view if is_watched else None).verdict.status
+        return loop.run(launch, sinks=sinks, make_view=_live_view if is_watched else None).result.status
 
 
 def _live_view() -> "View":
@@ -200,7 +200,7 @@ class _CommandLine:
         torchrun("--print-completion", "SHELL", argparse.SUPPRESS)
 
 
-def _launch(options: argparse.Namespace) -> Launch:
+def _launch(options: argparse.Namespace) -> LaunchConfig:
     _refuse_unsupported(options)
     program = _program(options)
     conf = dict(options.rdzv_conf)
@@ -211,9 +211,9 @@ def _launch(options: argparse.Namespace) -> Launch:
     master_addr = (takes_master and options.master_addr) or (one_machine and options.local_addr) or ""
     duplicates = {Std.OUT: options.duplicate_stdout_filters, Std.ERR: options.duplicate_stderr_filters}
     devices = None if options.devices is None else options.devices.split(",")
-    return Launch(
+    return LaunchConfig(
         program=program,
-        fleet=plan_fleet(options.nproc_per_node, devices, options.backend),
+        devices=plan_devices(options.nproc_per_node, devices, options.backend),
         settings=settings,
         store=store,
         run_dir=options.run_dir,

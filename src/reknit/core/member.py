@@ -9,7 +9,7 @@ This class knows what the worker may do next. The worker does it, and says how i
 
 from enum import Enum, auto
 
-from reknit.core.messages import Action, Order, Place, Report
+from reknit.core.messages import Action, Directive, Place, Report
 
 
 class Move(Enum):
@@ -22,7 +22,7 @@ class Move(Enum):
     """Complete the round whose sum it holds, and carry on without a group."""
     ADVANCE = auto()
     """Carry on to the next round without a group."""
-    SEEK = auto()
+    FIND_CHECKPOINT = auto()
     TRAIN = auto()
     SAVE = auto()
     RELEASE = auto()
@@ -36,7 +36,7 @@ class ProtocolError(RuntimeError):
 class Member:
     def __init__(self, worker: int) -> None:
         self.worker = worker
-        self.turn = 0
+        self.generation = 0
         """The newest turn acted on."""
         self.round = 0
         """Rounds completed, counting those inherited with the state."""
@@ -57,7 +57,7 @@ class Member:
     def report(self, place: Place | None, step: int) -> Report:
         """`place` is where the worker waits, or None if it does not."""
         return Report(
-            turn=self.turn,
+            generation=self.generation,
             at=place,
             round=self.round,
             step=step,
@@ -67,25 +67,27 @@ class Member:
             broken=self.broken,
         )
 
-    def obey(self, order: Order, place: Place) -> Move:
+    def obey(self, directive: Directive, place: Place) -> Move:
         """Take the newest order while waiting at `place`."""
-        if order.action in (Action.RELEASE, Action.DISMISS) and not order.group:
-            return Move[order.action.name]
-        if order.turn <= self.turn or self.worker not in order.group:
+        if directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group:
+            return Move[directive.action.name]
+        if directive.generation <= self.generation or self.worker not in directive.group:
             return Move.WAIT
-        self.turn, self.grouped = order.turn, False
-        if order.action is Action.REPORT:
-            return self._catch_up(order, place)
+        self.generation, self.grouped = directive.generation, False
+        if directive.action is Action.REPORT:
+            return self._catch_up(directive, place)
         # Every holder is at this round, so no survivor has left the commit of the next: its sum is void.
         self.holds_sum, self.broken = False, None
-        return Move[order.action.name]
+        return Move[directive.action.name]
 
-    def _catch_up(self, order: Order, place: Place) -> Move:
-        if self.holds_state and self.round < order.standing:
-            if not self.holds_sum or self.round + 1 != order.standing:
-                raise ProtocolError(f"round {order.standing} stands, but worker {self.worker} does not hold its sum")
+    def _catch_up(self, directive: Directive, place: Place) -> Move:
+        if self.holds_state and self.round < directive.standing:
+            if not self.holds_sum or self.round + 1 != directive.standing:
+                raise ProtocolError(
+                    f"round {directive.standing} stands, but worker {self.worker} does not hold its sum"
+                )
             return Move.FINISH
-        return Move.ADVANCE if order.advance and place is Place.BOUNDARY else Move.REPORT
+        return Move.ADVANCE if directive.advance and place is Place.BOUNDARY else Move.REPORT
 
     def loaded(self, round_: int) -> None:
         """The worker holds the whole state as of `round_` rounds."""

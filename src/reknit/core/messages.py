@@ -31,7 +31,7 @@ class Place(StrEnum):
 class Action(StrEnum):
     REPORT = "report"
     """Drop the group, and report."""
-    SEEK = "seek"
+    FIND_CHECKPOINT = "seek"
     """Report the newest valid checkpoint within reach."""
     TRAIN = "train"
     """Form a group, hand the state to its joiners, and carry on."""
@@ -43,10 +43,10 @@ class Action(StrEnum):
     """Raise from the loop."""
 
 
-class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directive"):
-    """The coordinator's word. Each new `turn` cancels whatever an earlier one began, unless it `keeps_group`."""
+class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directive"):
+    """The coordinator's word. Each new `generation` cancels whatever an earlier one began, unless it `keeps_group`."""
 
-    turn: int
+    generation: int
     action: Action
     version: int = 0
     group: tuple[int, ...] = ()
@@ -76,7 +76,7 @@ class Order(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directiv
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
     """A worker's state, sent whenever it changes in a way that the coordinator acts on."""
 
-    turn: int = 0
+    generation: int = 0
     """The newest turn that the worker has acted on."""
     at: Place | None = None
     """Where it waits for an order. None while it works."""
@@ -147,11 +147,11 @@ class Hello(Struct, frozen=True, tag="hello"):
 class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     """Supervisor to worker, first."""
 
-    founder: bool
+    is_initial: bool
     """The worker was launched with the whole world, not into a running job."""
     run_dir: str
-    gauge: str
-    """The path of the file behind this worker's `Gauge`."""
+    status_file: str
+    """The path of the file behind this worker's `SharedStatus`."""
     stack_file: str
     """Where the worker writes its stack on `STACK_SIGNAL`."""
     address: str
@@ -164,17 +164,17 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     """No step is taken with fewer."""
 
 
-class Entries(Struct, frozen=True, tag="store_entries"):
+class StoreEntries(Struct, frozen=True, tag="store_entries"):
     """The store through which one turn's group forms: Gloo's addresses and NCCL's id.
 
     A worker sends all that it has set. It is sent all that its group has set, once each member has set some.
     """
 
-    turn: int
+    generation: int
     values: dict[str, bytes]
 
 
-class Note(Struct, frozen=True, tag="log_event"):
+class LogEvent(Struct, frozen=True, tag="log_event"):
     """Worker to supervisor: an event for the log."""
 
     event: Event
@@ -193,8 +193,8 @@ class Goodbye(Struct, frozen=True, tag="goodbye"):
     """Worker to supervisor: the interpreter is shutting down, so heartbeats end here."""
 
 
-FromWorker = Hello | Report | Entries | Note | Crash | Goodbye
-ToWorker = Welcome | Order | Entries
+FromWorker = Hello | Report | StoreEntries | LogEvent | Crash | Goodbye
+ToWorker = Welcome | Directive | StoreEntries
 
 
 class Scale(Struct, frozen=True, tag="scale"):
@@ -213,7 +213,7 @@ class Stop(Struct, frozen=True, tag="stop"):
 Command = Scale | Drain | Stop
 
 
-class Result(StrEnum):
+class CommandStatus(StrEnum):
     DONE = "done"
     REFUSED = "refused"
     """Nothing was changed."""
@@ -221,5 +221,5 @@ class Result(StrEnum):
 
 
 class Answer(Struct, frozen=True):
-    result: Result
+    result: CommandStatus
     message: str

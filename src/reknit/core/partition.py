@@ -125,7 +125,7 @@ def subtrees(block: range, leaves: int) -> list[range]:
     return [span for span, _ in tree.subtrees]
 
 
-def most_held(share: int) -> int:
+def max_partial_sums(share: int) -> int:
     """The most subtrees that wait while a member computes a block of `share` leaves, wherever the block begins.
 
     Their sizes rise and then fall, so a rising and b falling ones take at least (2^a - 1) + (2^b - 1) leaves.
@@ -134,11 +134,11 @@ def most_held(share: int) -> int:
     return max(rising + _log2(done - (1 << rising) + 2) for rising in range(_log2(done + 1) + 1))
 
 
-def most_held_in_any_world(leaves: int, min_members: int) -> int:
+def max_partial_sums_in_any_world(leaves: int, min_members: int) -> int:
     """The same for any member of a world of at least `min_members`."""
     if min_members == 1:  # A lone member's block begins at leaf 0, where the sizes only fall.
-        return max(_log2(leaves), most_held_in_any_world(leaves, 2))
-    return most_held(-(-leaves // min_members))
+        return max(_log2(leaves), max_partial_sums_in_any_world(leaves, 2))
+    return max_partial_sums(-(-leaves // min_members))
 
 
 def _log2(number: int) -> int:

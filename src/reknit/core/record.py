@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from reknit.core.events import Cause, Event, Outcome
 from reknit.core.membership import Membership
-from reknit.core.messages import Action, Blame, Entries, Order, Position, Report
+from reknit.core.messages import Action, Blame, Directive, Position, Report, StoreEntries
 
 NODE_PROTOCOL = 2
 """Between machines. It rises whenever their supervisors, or their workers, would no longer understand each other."""
@@ -40,7 +40,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The script's text calls `reknit.init`, so a worker that dies before any gets there can be replaced."""
 
 
-class Verdict(Struct, frozen=True, omit_defaults=True):
+class JobResult(Struct, frozen=True, omit_defaults=True):
     """How a job, or one node's part in it, ends."""
 
     outcome: Outcome
@@ -60,13 +60,13 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     detail: str | None = None
     """The traceback or stack dump, cut to a few kilobytes."""
     blame: Blame = Blame.WORKER
-    knock_on: bool = False
+    is_secondary: bool = False
     """The traceback is one that the death of a peer would cause."""
-    provoked: bool = False
+    sent_by_supervisor: bool = False
     """The supervisor itself sent the signal."""
     was_asked: bool = False
     """It had been told to end, so a status of 0 does not mean that its work is done."""
-    order: int = 0
+    onset: int = 0
     """Among the exits on one node, lower means that the trouble showed earlier."""
     unnoticed_s: float = 0.0
 
@@ -75,11 +75,11 @@ class WorkerView(Struct, kw_only=True, omit_defaults=True):
     pid: int | None = None
     gpu: str | None = None
     """As `CUDA_VISIBLE_DEVICES` would name it."""
-    greeted: bool = False
+    has_called_init: bool = False
     """It has called `reknit.init`."""
     report: Report = Report()
     position: Position = Position()
-    entries: Entries | None = None
+    entries: StoreEntries | None = None
     exit: Exit | None = None
 
 
@@ -104,7 +104,7 @@ class NodeView(Struct, kw_only=True):
     """How long its workers have from then."""
     gone: bool = False
     """The supervisor has exited, and this view is its last."""
-    stop: Verdict | None = None
+    stop: JobResult | None = None
     """A request to end the whole job."""
     drains: list[int] = []
     """Workers, on any node, that a person asked to remove."""
@@ -133,7 +133,7 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """For each slot, the workers that were lost to an error of its GPU."""
 
 
-class Part(StrEnum):
+class DesiredState(StrEnum):
     """What is asked of a seated worker."""
 
     WORK = "work"
@@ -145,7 +145,7 @@ class Part(StrEnum):
     """It raises from the loop. Its supervisor kills it if it outlasts the shutdown timeout."""
 
 
-class Seat(Struct, array_like=True):
+class WorkerSpec(Struct, array_like=True):
     """A worker that should be running. Supervisors start each seated worker once, and end any without a seat."""
 
     node: str
@@ -154,14 +154,14 @@ class Seat(Struct, array_like=True):
     """`RANK` at its launch."""
     world_size: int
     """`WORLD_SIZE` at its launch."""
-    founder: bool
+    is_initial: bool
     pid: int | None = None
-    part: Part = Part.WORK
+    desired: DesiredState = DesiredState.WORK
     breaks: int = 0
     """The breaks of a group that were charged to it."""
 
 
-class Loss(Struct, frozen=True):
+class Failure(Struct, frozen=True):
     """A failure, kept in case it turns out to be the one that ends the job."""
 
     status: int
@@ -180,7 +180,7 @@ class Record(Struct, kw_only=True):
     """Unique to the write that stored this record, so that a writer can tell whether a lost request applied."""
 
     nodes: dict[str, Node] = {}
-    refused: dict[str, Verdict] = {}
+    refused: dict[str, JobResult] = {}
     """Nodes that may not take part, and what each tells its user."""
     probe: int = 0
     """Rises to ask every node which of the others it cannot reach."""
@@ -194,27 +194,27 @@ class Record(Struct, kw_only=True):
     healing: bool = False
     """A worker has called `reknit.init`."""
     restarts: int = 0
-    seats: dict[int, Seat] = {}
+    workers: dict[int, WorkerSpec] = {}
     next_worker: int = 0
     membership: Membership = field(default_factory=Membership)
     lead: int | None = None
 
-    order: Order = Order(turn=0, action=Action.REPORT)
+    directive: Directive = Directive(generation=0, action=Action.REPORT)
     trained: bool = False
     """A round was completed, so starting from nothing would lose work."""
     saved: bool = False
     """The members have not trained since they last carried out SAVE."""
     rerun: bool = False
     """The lead was lost after the loop, and one worker is to run that code again."""
-    loss: Loss | None = None
+    failure: Failure | None = None
     """The first failure of the latest incident."""
     incident: bool = False
     """A worker was lost since the last group was ordered to form."""
     struck: bool = False
-    """That incident has been counted in `strikes`."""
+    """That incident has been counted in `round_failures`."""
     suspect: bool = False
     """That incident looks like the script's doing, so the next member to try the round may fall too."""
-    strikes: dict[int, int] = {}
+    round_failures: dict[int, int] = {}
     """Failures of recent rounds, by the number of rounds before each."""
     breaks: tuple[int, int] = (0, 0)
     """A round, and how often a group has broken there with no worker lost."""
@@ -222,34 +222,34 @@ class Record(Struct, kw_only=True):
     uncharged: bool = False
     """That break has yet to be charged to whoever caused it."""
 
-    ending: Verdict | None = None
+    pending_result: JobResult | None = None
     """Decided, and pronounced once the state is saved."""
-    verdict: Verdict | None = None
-    dismissal: Order | None = None
+    result: JobResult | None = None
+    dismissal: Directive | None = None
     """What dismissed workers are told, if it is more than that they are drained."""
 
     seq: int = 0
     decisions: list[Event] = []
     """The latest decisions, oldest first, for every node to log."""
 
-    def order_for(self, worker: int) -> Order:
+    def directive_for(self, worker: int) -> Directive:
         """The order that a seated worker should hold."""
-        part = self.seats[worker].part
-        if part is Part.RELEASED:
-            return Order(turn=_LAST_TURN, action=Action.RELEASE, lead=self.lead)
-        if part is Part.DISMISSED:
+        desired = self.workers[worker].desired
+        if desired is DesiredState.RELEASED:
+            return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead)
+        if desired is DesiredState.DISMISSED:
             return self.dismissal or dismissal("this worker was drained")
-        return self.order
+        return self.directive
 
 
-_LAST_TURN = 2**53
+_LAST_GENERATION = 2**53
 
 
-def dismissal(reason: str, *, misuse: bool = False) -> Order:
-    return Order(turn=_LAST_TURN, action=Action.DISMISS, reason=reason, misuse=misuse)
+def dismissal(reason: str, *, misuse: bool = False) -> Directive:
+    return Directive(generation=_LAST_GENERATION, action=Action.DISMISS, reason=reason, misuse=misuse)
 
 
-class Trouble(Struct, frozen=True):
+class StoreProblem(Struct, frozen=True):
     """The job's record is out of reach."""
 
     reason: str
@@ -259,13 +259,13 @@ class Trouble(Struct, frozen=True):
     """Another job holds the id now, so the record will never come back."""
 
 
-class News(Struct, frozen=True):
+class Update(Struct, frozen=True):
     """What a supervisor learns from the rest of the job, each time it offers its view."""
 
     record: Record | None = None
     """Not to be changed. It is the same object for as long as the record is the same."""
-    entries: Entries | None = None
-    verdict: Verdict | None = None
+    entries: StoreEntries | None = None
+    result: JobResult | None = None
     """This node must end."""
     events: list[Event] = []
     """Each is given once."""

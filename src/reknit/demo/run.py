@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reknit.errors import ReknitError
-from reknit.supervisor.devices import plan_fleet
+from reknit.supervisor.devices import plan_devices
 
-MOST_WORKERS = 4
+MAX_WORKERS = 4
 
 _REKNIT = [sys.executable, "-m", "reknit"]
 
@@ -25,11 +25,11 @@ class Hardware(NamedTuple):
 
 def find_hardware() -> Hardware:
     """A GPU is slower to start than the CPU, and quicker to train."""
-    if plan_fleet(None, None).gpus:  # Importing torch takes seconds, so only if there is a sign of one.
+    if plan_devices(None, None).gpus:  # Importing torch takes seconds, so only if there is a sign of one.
         import torch
 
         if torch.cuda.is_available() and torch.distributed.is_nccl_available():
-            return Hardware(min(torch.cuda.device_count(), MOST_WORKERS), 5.0, 1000)
+            return Hardware(min(torch.cuda.device_count(), MAX_WORKERS), 5.0, 1000)
     return Hardware(0, 1.0, 250)
 
 
@@ -44,7 +44,7 @@ class Run:
         folder.mkdir()
         (folder / "events.jsonl").touch()
         self._log = (folder / "events.jsonl").open(encoding="utf-8")
-        flags = f"--nproc-per-node {workers} --max-workers {MOST_WORKERS} --start-method forkserver"
+        flags = f"--nproc-per-node {workers} --max-workers {MAX_WORKERS} --start-method forkserver"
         flags += f" --heartbeat-timeout {hardware.heartbeat_timeout_s} --backend {'nccl' if hardware.gpus else 'gloo'}"
         script = ["-m", f"{__package__}.train", str(text_file), str(steps), str(folder)]
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if hardware.gpus else {"CUDA_VISIBLE_DEVICES": ""})

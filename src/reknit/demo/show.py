@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from reknit.core.events import count
-from reknit.demo.run import MOST_WORKERS, Run, find_hardware
+from reknit.demo.run import MAX_WORKERS, Run, find_hardware
 from reknit.errors import UsageError
 
 _SHORTEST_TEXT = 100
@@ -31,8 +31,8 @@ class _Fault(NamedTuple):
 
 
 def _grow(run: Run) -> str:
-    run.command("scale", str(MOST_WORKERS))
-    return f"reknit scale {MOST_WORKERS}"
+    run.command("scale", str(MAX_WORKERS))
+    return f"reknit scale {MAX_WORKERS}"
 
 
 _FAULTS = [

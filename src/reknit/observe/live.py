@@ -128,7 +128,7 @@ def panel(state: JobState, now: float) -> RenderableType:
     rows.append(Text("  ·  ".join(figures)))
     if state.workers:
         rows.append(_workers(state.workers))
-    rows += map(_news, state.news)
+    rows += map(_update, state.update)
     return Group(*rows)
 
 
@@ -154,8 +154,8 @@ def _workers(workers: list[RosterRow]) -> Text:
 
     if len(workers) > _NAMED_WORKERS:
         states = Counter(worker.state for worker in workers)
-        tally = ", ".join(f"{number} {state}" for state, number in states.items())
-        return Text.assemble(*map(mark, workers), f"  {tally}", overflow="fold")
+        metrics = ", ".join(f"{number} {state}" for state, number in states.items())
+        return Text.assemble(*map(mark, workers), f"  {metrics}", overflow="fold")
     many_nodes = len({worker.node for worker in workers}) > 1
     cells = []
     for worker in workers:
@@ -165,7 +165,7 @@ def _workers(workers: list[RosterRow]) -> Text:
     return Text("   ").join(cells)
 
 
-def _news(event: Event) -> Text:
+def _update(event: Event) -> Text:
     return Text.assemble(
         (f"{text.clock(event.time)} ", "dim"),
         (text.one_line(event.message), _NEWS_STYLES.get(event.kind, "")),

@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from reknit.core.record import NODE_PROTOCOL, NodeView, Verdict
+from reknit.core.record import NODE_PROTOCOL, JobResult, NodeView
 from reknit.errors import ReknitError
 from reknit.rendezvous.stores.base import Store
 
@@ -38,11 +38,11 @@ class Notice(Struct, frozen=True, kw_only=True):
 class Head(Notice, frozen=True, kw_only=True):
     job: str
     coordinator: str
-    pulse: int = 0
+    beat: int = 0
     """Rises with every write, so no head is ever stored twice. It is the coordinator's heartbeat."""
     record: str
     entries: str | None = None
-    previous: tuple[str, Verdict] | None = None
+    previous: tuple[str, JobResult] | None = None
     """The job that this one replaced and how it ended, for any of its nodes that had yet to hear."""
 
 
@@ -54,7 +54,7 @@ def notice_in(head: bytes) -> Notice:
         return Notice()
 
 
-class Seal:
+class Envelope:
     """Wraps every stored value: it adds a signature, compresses what is large, and enforces a size limit.
 
     A value is `SIGNATURE FORM PAYLOAD`. The signature is `-` in a job with no secret, and the form is `j` for JSON
@@ -93,13 +93,13 @@ class Seal:
         return hmac.digest(self._secret, key.encode() + b"\0" + body, "sha256").hex().encode()
 
 
-class Ledger:
+class JobStore:
     """Typed, signed access to the keys of one id."""
 
-    def __init__(self, store: Store, root: str, seal: Seal) -> None:
+    def __init__(self, store: Store, root: str, envelope: Envelope) -> None:
         self._store = store
         self._root = root
-        self._seal = seal
+        self._envelope = envelope
         self._head_key = f"{root}/head"
 
     def read_head(self) -> bytes | None:
@@ -108,11 +108,11 @@ class Ledger:
     def open_head(self, stored: bytes) -> Head:
         if (protocol := notice_in(stored).protocol) != NODE_PROTOCOL:
             raise Unreadable(f"speaks protocol version {protocol}, and this node's reknit speaks {NODE_PROTOCOL}")
-        return self._seal.unwrap(self._head_key, stored, Head)
+        return self._envelope.unwrap(self._head_key, stored, Head)
 
     def swap_head(self, expected: bytes | None, head: Head) -> bytes | None:
         """Return the head as stored, or None if another node wrote first."""
-        stored = self._seal.wrap(self._head_key, msgspec.json.encode(head))
+        stored = self._envelope.wrap(self._head_key, msgspec.json.encode(head))
         return stored if self._store.swap(self._head_key, expected, stored) else None
 
     def job_prefix(self, job: str) -> str:
@@ -126,10 +126,10 @@ class Ledger:
 
     def read(self, key: str, kind: type[T]) -> T | None:
         stored = self._store.get(key)
-        return None if stored is None else self._seal.unwrap(key, stored, kind)
+        return None if stored is None else self._envelope.unwrap(key, stored, kind)
 
     def write(self, key: str, json: bytes) -> None:
-        self._store.put(key, self._seal.wrap(key, json))
+        self._store.put(key, self._envelope.wrap(key, json))
 
     def delete(self, key: str) -> None:
         self._store.delete(key)
@@ -139,7 +139,7 @@ class Ledger:
         return {key.removeprefix(prefix): stored for key, stored in self._store.scan(prefix).items()}
 
     def open_view(self, job: str, node: str, stored: bytes) -> NodeView:
-        view = self._seal.unwrap(self.view_key(job, node), stored, NodeView)
+        view = self._envelope.unwrap(self.view_key(job, node), stored, NodeView)
         if view.id != node:
             raise Unreadable(f"holds the view of {view.id} under the key of {node}")
         return view

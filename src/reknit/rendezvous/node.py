@@ -11,10 +11,10 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.messages import Entries, Position
-from reknit.core.record import EXIT_FAILED, EXIT_USAGE, News, NodeView, Record, Settings, Trouble, Verdict
-from reknit.rendezvous.job_store import Head, Ledger, TooLarge, Unreadable, notice_in
-from reknit.rendezvous.publisher import Chair, State, beat_interval_s
+from reknit.core.messages import Position, StoreEntries
+from reknit.core.record import EXIT_FAILED, EXIT_USAGE, JobResult, NodeView, Record, Settings, StoreProblem, Update
+from reknit.rendezvous.job_store import Head, JobStore, TooLarge, Unreadable, notice_in
+from reknit.rendezvous.publisher import RecordPublisher, State, beat_interval_s
 from reknit.rendezvous.stores.base import StoreError
 
 _FAST_POLL_S = 0.005
@@ -32,7 +32,7 @@ def snapshot(view: NodeView) -> NodeView:
     return msgspec.msgpack.decode(msgspec.msgpack.encode(view), type=NodeView)
 
 
-def gist(view: NodeView) -> bytes:
+def fingerprint(view: NodeView) -> bytes:
     """What in a view is news. Positions change at every step, so they wait for the next beat."""
     workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
     return msgspec.msgpack.encode(replace(view, beat=0, workers=workers))
@@ -42,22 +42,22 @@ def _random_token() -> str:
     return os.urandom(8).hex()
 
 
-class Participant:
-    def __init__(self, ledger: Ledger, settings: Settings, mint: Callable[[], str] = _random_token) -> None:
-        """`mint` returns hexadecimal text that no node has used before."""
-        self.verdict: Verdict | None = None
+class NodeClient:
+    def __init__(self, job_store: JobStore, settings: Settings, new_token: Callable[[], str] = _random_token) -> None:
+        """`new_token` returns hexadecimal text that no node has used before."""
+        self.result: JobResult | None = None
         """This node must end."""
-        self.trouble: Trouble | None = None
+        self.trouble: StoreProblem | None = None
         """Set while the last step did not reach the job's record."""
         self.launched = False
         """This node has seen its job start workers. Until then it would as soon join another under the same id."""
 
-        self._ledger = ledger
+        self._job_store = job_store
         self._own_settings = settings
-        self._mint = mint
+        self._new_token = new_token
         self._events: list[Event] = []
         self._state: State | None = None
-        self._chair: Chair | None = None
+        self._publisher: RecordPublisher | None = None
         self._admitted = False
         self._over = False
         self._replaced = False
@@ -77,10 +77,10 @@ class Participant:
     def settings(self) -> Settings:
         return self._own_settings if self._state is None else self._state.record.settings
 
-    def take_news(self) -> News:
+    def take_update(self) -> Update:
         events, self._events = self._events, []
         record, entries = (self._state.record, self._state.entries) if self._state else (None, None)
-        return News(record, entries, self.verdict, events)
+        return Update(record, entries, self.result, events)
 
     def pause_s(self, now: float) -> float:
         """How long the next step can wait, if this node's view does not change."""
@@ -94,7 +94,7 @@ class Participant:
             return
         if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
             # Silence proves nothing about the others while this node could not listen.
-            self._chair = None
+            self._publisher = None
             self._still_since = now
         self._stepped_at = now
         try:
@@ -103,10 +103,10 @@ class Participant:
         except (StoreError, Unreadable) as error:
             reason = str(error) if isinstance(error, StoreError) else f"the job there {error}"
             contested = (self.trouble is not None and self.trouble.contested) or self._has_outsiders()
-            self.trouble = Trouble(reason, contested, self._replaced)
+            self.trouble = StoreProblem(reason, contested, self._replaced)
         except TooLarge as error:
-            self._chair = None
-            self.verdict = Verdict(Outcome.FAILED, EXIT_FAILED, str(error))
+            self._publisher = None
+            self.result = JobResult(Outcome.FAILED, EXIT_FAILED, str(error))
 
     def goes_on(self, now: float) -> bool:
         """Whether the job has nodes at work, whatever this node's own verdict is."""
@@ -120,15 +120,15 @@ class Participant:
         if self._state is None:
             return True
         job = self._state.head.job
-        views = self._ledger.read_views(job)
-        return all(node == own or self._ledger.open_view(job, node, stored).gone for node, stored in views.items())
+        views = self._job_store.read_views(job)
+        return all(node == own or self._job_store.open_view(job, node, stored).gone for node, stored in views.items())
 
     def _has_outsiders(self) -> bool:
         if self._state is None:
             return False
         record = self._state.record
-        inside = {record.seats[worker].node for worker in record.order.group if worker in record.seats}
-        return bool((record.nodes.keys() | (self._chair.nodes if self._chair else ())) - inside)
+        inside = {record.workers[worker].node for worker in record.directive.group if worker in record.workers}
+        return bool((record.nodes.keys() | (self._publisher.nodes if self._publisher else ())) - inside)
 
     def _step(self, view: NodeView, now: float) -> None:
         if not self._over:
@@ -139,18 +139,18 @@ class Participant:
         if self._state is not None and self._over:
             view.gone = True  # The node that hosts the store waits for this.
             self._publish(self._state.head.job, view, now)
-        if self.verdict is None and view.leaving and (self._state is None or view.id not in self._state.record.nodes):
-            self.verdict = Verdict(Outcome.STOPPED, 0, "this node has left the job")
+        if self.result is None and view.leaving and (self._state is None or view.id not in self._state.record.nodes):
+            self.result = JobResult(Outcome.STOPPED, 0, "this node has left the job")
 
     def _look(self, view: NodeView, now: float) -> None:
-        stored = self._ledger.read_head()
+        stored = self._job_store.read_head()
         moved = self._has_looked and stored != self._seen
         if moved or not self._has_looked:
             self._still_since = now
         self._seen, self._has_looked = stored, True
         if self._state is not None:
             self._follow(stored, view, now)
-        if self._state is None and self.verdict is None:
+        if self._state is None and self.result is None:
             self._arrive(stored, moved, view, now)
 
     def _arrive(self, stored: bytes | None, moved: bool, view: NodeView, now: float) -> None:
@@ -159,10 +159,10 @@ class Participant:
         if stored is not None:
             notice = notice_in(stored)
             try:
-                head = self._ledger.open_head(stored)
+                head = self._job_store.open_head(stored)
             except Unreadable as error:
                 if moved and not notice.ended:
-                    self.verdict = Verdict(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
+                    self.result = JobResult(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
                     return
             if head is not None and (moved or head.coordinator == view.id):
                 self._adopt(self._load(stored, head), view, now)
@@ -180,25 +180,25 @@ class Participant:
 
     def _found(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
         previous = None
-        litter = set(self._ledger.all_keys())
+        garbage = set(self._job_store.all_keys())
         if old is not None:
             # The old job's nodes may still be on their way out. Their keys go when this job is replaced in turn.
-            litter = {key for key in litter if not key.startswith(self._ledger.job_prefix(old.job))}
-            ended = self._ledger.read(self._ledger.blob_key(old.job, old.record), Record) if old.ended else None
-            if ended is not None and ended.verdict is not None:
-                previous = (old.job, replace(ended.verdict, detail=None))
-        record = Record(job=self._mint(), settings=self._own_settings)
+            garbage = {key for key in garbage if not key.startswith(self._job_store.job_prefix(old.job))}
+            ended = self._job_store.read(self._job_store.blob_key(old.job, old.record), Record) if old.ended else None
+            if ended is not None and ended.result is not None:
+                previous = (old.job, replace(ended.result, detail=None))
+        record = Record(job=self._new_token(), settings=self._own_settings)
         timeout_s = record.settings.heartbeat_timeout_s
         head = Head(timeout_s=timeout_s, job=record.job, coordinator=view.id, record="", previous=previous)
         self._publish(record.job, view, now)
-        chair = Chair(self._ledger, State(stored, head, record), view.id, self._mint, litter)
-        if (state := chair.step(view, now)) is None:
-            self._ledger.delete(self._ledger.view_key(record.job, view.id))
+        publisher = RecordPublisher(self._job_store, State(stored, head, record), view.id, self._new_token, garbage)
+        if (state := publisher.step(view, now)) is None:
+            self._job_store.delete(self._job_store.view_key(record.job, view.id))
             return
         if stored is not None:
             fate = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
             self._warn(f"starting a new job: the earlier one under this id {fate}")
-        self._chair = chair
+        self._publisher = publisher
         self._adopt(state, view, now)
 
     def _follow(self, stored: bytes | None, view: NodeView, now: float) -> None:
@@ -207,8 +207,8 @@ class Participant:
             if not self._admitted and now - self._still_since > self._patience_s(self._state.head.timeout_s):
                 self._state = None
             return
-        self._chair = None
-        head = None if stored is None else self._ledger.open_head(stored)
+        self._publisher = None
+        head = None if stored is None else self._job_store.open_head(stored)
         if stored is not None and head is not None and head.job == self._state.head.job:
             self._adopt(self._load(stored, head), view, now)
         elif head is not None and head.previous is not None and head.previous[0] == self._state.head.job:
@@ -226,14 +226,14 @@ class Participant:
         known = self._state
         record, entries = (None, None) if known is None else (known.record, known.entries)
         if known is None or known.head.record != head.record:
-            record = self._ledger.read(self._ledger.blob_key(head.job, head.record), Record)
+            record = self._job_store.read(self._job_store.blob_key(head.job, head.record), Record)
         if head.entries is None:
             entries = None
         elif known is None or known.head.entries != head.entries:
-            entries = self._ledger.read(self._ledger.blob_key(head.job, head.entries), Entries)
+            entries = self._job_store.read(self._job_store.blob_key(head.job, head.entries), StoreEntries)
         if record is not None and (entries is not None or head.entries is None):
             return State(stored, head, record, entries)
-        if self._ledger.read_head() == stored:
+        if self._job_store.read_head() == stored:
             raise StoreError("it has lost part of this job's record")
         return None
 
@@ -253,23 +253,23 @@ class Participant:
             self._compare_settings(record.settings)
         self.launched |= self._admitted and record.launched
         if view.id in record.refused:
-            self.verdict = record.refused[view.id]
-        if record.verdict is not None:
-            self._conclude(record.verdict)
+            self.result = record.refused[view.id]
+        if record.result is not None:
+            self._conclude(record.result)
 
     def _compare_settings(self, settings: Settings) -> None:
         own, theirs = asdict(self._own_settings), asdict(settings)
         if differences := [f"{name} is {theirs[name]}, not {own[name]}" for name in own if own[name] != theirs[name]]:
             self._warn(f"the flags of the job's first node hold, so {', and '.join(differences)}")
 
-    def _conclude(self, verdict: Verdict) -> None:
+    def _conclude(self, result: JobResult) -> None:
         self._over = True
-        late = f"the job ended before this node could join it: {verdict.reason}"
-        self.verdict = self.verdict or (verdict if self._admitted else replace(verdict, reason=late))
+        late = f"the job ended before this node could join it: {result.reason}"
+        self.result = self.result or (result if self._admitted else replace(result, reason=late))
 
     def _publish(self, job: str, view: NodeView, now: float) -> None:
         """Write the view if it holds news, or a beat is due."""
-        content = (job, gist(view))
+        content = (job, fingerprint(view))
         view.beat = self._beat
         if content == self._published and now < self._beat_due:
             return
@@ -277,7 +277,7 @@ class Participant:
             self._active_at = now
         view.beat = self._beat = self._beat + 1
         self._published = None
-        self._ledger.write(self._ledger.view_key(job, view.id), msgspec.json.encode(view))
+        self._job_store.write(self._job_store.view_key(job, view.id), msgspec.json.encode(view))
         self._published = content
         # A stranger is admitted only once its view has been seen to change.
         knocking = not (view.leaving or view.gone or (self._state and view.id in self._state.record.nodes))
@@ -288,12 +288,12 @@ class Participant:
             return
         if state.head.coordinator != view.id and (view.gone or not self._is_vacant(state, view.id, now)):
             return
-        if self._chair is None:
-            litter = set(self._ledger.blob_keys(state.head.job))
-            self._chair = Chair(self._ledger, state, view.id, self._mint, litter)
-        after = self._chair.step(view, now)
+        if self._publisher is None:
+            garbage = set(self._job_store.blob_keys(state.head.job))
+            self._publisher = RecordPublisher(self._job_store, state, view.id, self._new_token, garbage)
+        after = self._publisher.step(view, now)
         if after is None or after.head.coordinator != view.id:
-            self._chair = None
+            self._publisher = None
         if after is not state:
             self._still_since = now
         self._adopt(after, view, now)
@@ -304,8 +304,8 @@ class Participant:
         overdue_s = now - self._still_since - timeout_s
         if overdue_s < 0 or not self._admitted:
             return False
-        heirs = [node for node in state.record.nodes if node != state.head.coordinator]
-        place = heirs.index(own) if own in heirs else len(heirs)
+        successors = [node for node in state.record.nodes if node != state.head.coordinator]
+        place = successors.index(own) if own in successors else len(successors)
         return overdue_s >= min(place * _TAKE_OVER_STAGGER_S, timeout_s / 2)
 
     def _warn(self, message: str) -> None:

@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import replace
 
 from reknit.core.coordinator.rules import Coordinator
-from reknit.core.messages import Entries
+from reknit.core.messages import StoreEntries
 from reknit.core.record import NodeView, Record, Settings
-from reknit.rendezvous.job_store import Head, Ledger, Unreadable
+from reknit.rendezvous.job_store import Head, JobStore, Unreadable
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,11 @@ class State:
     """The head's bytes, which the next write must expect. For a job not yet stored, those that it replaces."""
     head: Head
     record: Record
-    entries: Entries | None = None
+    entries: StoreEntries | None = None
 
 
 @dataclass
-class _Sighting:
+class _SeenView:
     stored: bytes
     view: NodeView | None
     """None if it is unreadable."""
@@ -37,23 +37,25 @@ def beat_interval_s(settings: Settings) -> float:
     return min(1.0, settings.heartbeat_timeout_s / 5, settings.step_timeout_s / 5)
 
 
-class Chair:
+class RecordPublisher:
     """One unbroken tenure. After a lost race or a failed call it is dropped, with all that it had not stored.
 
     A new chair starts its timers afresh, so time in which the store was away counts against nobody.
     """
 
-    def __init__(self, ledger: Ledger, state: State, node: str, mint: Callable[[], str], litter: set[str]) -> None:
-        """`litter` holds keys that were in the store before the next write, and are useless once it succeeds."""
-        self._ledger = ledger
+    def __init__(
+        self, job_store: JobStore, state: State, node: str, new_token: Callable[[], str], garbage: set[str]
+    ) -> None:
+        """`garbage` holds keys that were in the store before the next write, and are useless once it succeeds."""
+        self._job_store = job_store
         self._state = state
         self._node = node
-        self._mint = mint
-        self._litter = litter
+        self._new_token = new_token
+        self._garbage = garbage
         self._record_json = msgspec.json.encode(state.record)
         self._coordinator = Coordinator(msgspec.json.decode(self._record_json, type=Record))
-        self._sightings: dict[str, _Sighting] = {}
-        self._pulse_due = float("-inf")
+        self._seen: dict[str, _SeenView] = {}
+        self._beat_due = float("-inf")
 
     @property
     def nodes(self) -> set[str]:
@@ -77,16 +79,16 @@ class Chair:
 
     def _read_views(self, now: float) -> None:
         record = self._coordinator.record
-        for node, stored in self._ledger.read_views(record.job).items():
-            earlier = self._sightings.get(node)
+        for node, stored in self._job_store.read_views(record.job).items():
+            earlier = self._seen.get(node)
             if node == self._node or (earlier is not None and earlier.stored == stored):
                 continue
             view = None
             with contextlib.suppress(Unreadable):
-                view = self._ledger.open_view(record.job, node, stored)
+                view = self._job_store.open_view(record.job, node, stored)
             if earlier is not None and earlier.view is not None and (view is None or view.beat <= earlier.view.beat):
                 continue  # A write that timed out can land after its successor.
-            self._sightings[node] = _Sighting(stored, view, now)
+            self._seen[node] = _SeenView(stored, view, now)
             # A stranger's view may have been left by a node that is long dead, so it counts once it has changed.
             if view is not None and (earlier is not None or node in record.nodes):
                 self._coordinator.observe(view, now)
@@ -95,63 +97,63 @@ class Chair:
         """The node to hand the role to, if this one is on its way out."""
         record = self._coordinator.record
         staying = own.id in record.nodes and not own.gone
-        if (staying and not own.leaving) or record.verdict is not None:
+        if (staying and not own.leaving) or record.result is not None:
             return None
         candidates = [
             (not seen.view.leaving, seen.changed_at, node)
-            for node, seen in self._sightings.items()
+            for node, seen in self._seen.items()
             if node in record.nodes and seen.view and not seen.view.gone and not (staying and seen.view.leaving)
         ]
         return max(candidates)[2] if candidates else None
 
-    def _write(self, record: Record, entries: Entries | None, now: float) -> bool:
+    def _write(self, record: Record, entries: StoreEntries | None, now: float) -> bool:
         state = self._state
         changed = msgspec.json.encode(record) != self._record_json
-        if not changed and entries == state.entries and now < self._pulse_due:
+        if not changed and entries == state.entries and now < self._beat_due:
             return True
 
         head = replace(
             state.head,
             coordinator=record.coordinator,
-            pulse=state.head.pulse + 1,
-            ended=record.verdict is not None,
+            beat=state.head.beat + 1,
+            ended=record.result is not None,
         )
         published = state.record
         if changed:
-            record.writer = self._mint()
+            record.writer = self._new_token()
             self._record_json = msgspec.json.encode(record)
             published = msgspec.json.decode(self._record_json, type=Record)
             head = replace(head, record=self._store_blob(record.writer, self._record_json))
         if entries != state.entries:
-            token = None if entries is None else self._store_blob(self._mint(), msgspec.json.encode(entries))
+            token = None if entries is None else self._store_blob(self._new_token(), msgspec.json.encode(entries))
             head = replace(head, entries=token)
-        stored = self._ledger.swap_head(state.stored, head)
+        stored = self._job_store.swap_head(state.stored, head)
         if stored is None:
             for key in self._blobs(head) - self._blobs(state.head):
-                self._ledger.delete(key)
+                self._job_store.delete(key)
             return False
 
         self._state = State(stored, head, published, entries)
-        self._litter = (self._litter | self._blobs(state.head)) - self._blobs(head)
-        self._pulse_due = now + beat_interval_s(record.settings)
+        self._garbage = (self._garbage | self._blobs(state.head)) - self._blobs(head)
+        self._beat_due = now + beat_interval_s(record.settings)
         return True
 
     def _store_blob(self, token: str, json: bytes) -> str:
-        self._ledger.write(self._ledger.blob_key(self._state.head.job, token), json)
+        self._job_store.write(self._job_store.blob_key(self._state.head.job, token), json)
         return token
 
     def _blobs(self, head: Head) -> set[str]:
-        return {self._ledger.blob_key(head.job, token) for token in (head.record, head.entries) if token}
+        return {self._job_store.blob_key(head.job, token) for token in (head.record, head.entries) if token}
 
     def _tidy(self, now: float) -> None:
         """Delete one key a pass: nothing here may hold up a recovery or a heartbeat."""
         record = self._state.record
-        for node, seen in self._sightings.items():
+        for node, seen in self._seen.items():
             if node not in record.nodes and now - seen.changed_at > record.settings.heartbeat_timeout_s:
-                self._ledger.delete(self._ledger.view_key(record.job, node))
-                del self._sightings[node]
+                self._job_store.delete(self._job_store.view_key(record.job, node))
+                del self._seen[node]
                 return
-        if self._litter:
-            key = min(self._litter)
-            self._ledger.delete(key)
-            self._litter.remove(key)
+        if self._garbage:
+            key = min(self._garbage)
+            self._job_store.delete(key)
+            self._garbage.remove(key)

@@ -7,15 +7,15 @@ import time
 import urllib.parse
 from dataclasses import dataclass, replace
 
-from reknit.core.coordinator.offline import Outage
+from reknit.core.coordinator.offline import StoreOutage
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.record import EXIT_USAGE, News, NodeView, Settings, Trouble, Verdict
+from reknit.core.record import EXIT_USAGE, JobResult, NodeView, Settings, StoreProblem, Update
 from reknit.errors import ReknitError, UsageError
 from reknit.rendezvous import network
 from reknit.rendezvous.config import StoreSpec
-from reknit.rendezvous.job_store import Ledger, Seal
+from reknit.rendezvous.job_store import Envelope, JobStore
 from reknit.rendezvous.network import Prober
-from reknit.rendezvous.node import Participant, gist, snapshot
+from reknit.rendezvous.node import NodeClient, fingerprint, snapshot
 from reknit.rendezvous.stores.base import Store, describe
 from reknit.rendezvous.stores.tcp import TcpStore
 
@@ -25,11 +25,11 @@ _HOST_NOTICE_S = 1.0
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _PollResult:
     """What the thread last found."""
 
-    news: News
-    trouble: Trouble | None = None
+    update: Update
+    trouble: StoreProblem | None = None
     needed_as_host: bool = False
 
 
@@ -42,8 +42,8 @@ class RemoteSession:
         self._store = _open_store(spec, self._call_timeout_s)
         prefix = spec.conf.get("etcd_prefix", "/reknit").rstrip("/")
         root = f"{prefix}/{urllib.parse.quote(spec.run_id, safe='')}"
-        seal = Seal(os.fsencode(os.environ.get("REKNIT_SECRET", "")) or None)
-        self._participant = Participant(Ledger(self._store, root, seal), settings)
+        envelope = Envelope(os.fsencode(os.environ.get("REKNIT_SECRET", "")) or None)
+        self._client = NodeClient(JobStore(self._store, root, envelope), settings)
 
         self.address = "127.0.0.1"
         self._prober: Prober | None = None
@@ -56,38 +56,38 @@ class RemoteSession:
         self._thread = threading.Thread(target=self._run, name="reknit-store", daemon=True)
         self._nudge = threading.Event()
         self._lock = threading.Lock()
-        """Guards `_standing` and `_events`."""
-        self._standing = _Standing(News())
+        """Guards `_latest` and `_events`."""
+        self._latest = _PollResult(Update())
         self._events: list[Event] = []
         self._crash: Exception | None = None
         self._offer: tuple[NodeView, float] | None = None
         self._stopped = False
 
-        self._gist = b""
-        self._outage: Outage | None = None
+        self._fingerprint = b""
+        self._outage: StoreOutage | None = None
         self._hosting_since: float | None = None
         self._warned: set[str] = set()
 
-    def exchange(self, view: NodeView, now: float) -> News:
+    def exchange(self, view: NodeView, now: float) -> Update:
         with contextlib.suppress(BlockingIOError):
             os.read(self.wake_fd, 1 << 16)
         if self._crash is not None:
             raise self._crash
         with self._lock:
-            standing, events, self._events = self._standing, self._events, []
+            standing, events, self._events = self._latest, self._events, []
         if (prober := self._prober) is not None:
-            prober.attend(standing.news.record, view.id, now)
+            prober.attend(standing.update.record, view.id, now)
             view.address, view.probe_port = self.address, prober.port
             view.probed, view.unreachable = prober.answer
         self._hand_over(view)
-        news = self._judge(standing, view, now)
-        return replace(news, events=events + news.events)
+        update = self._judge(standing, view, now)
+        return replace(update, events=events + update.events)
 
     def close(self, view: NodeView) -> None:
         if self._thread.is_alive():
             view.gone = True
             self._hand_over(view)
-            self._thread.join(self._participant.settings.heartbeat_timeout_s + 2 * self._call_timeout_s)
+            self._thread.join(self._client.settings.heartbeat_timeout_s + 2 * self._call_timeout_s)
         self._stopped = True
         if self._prober is not None:
             self._prober.close()
@@ -101,37 +101,37 @@ class RemoteSession:
         self._offer = (snapshot(view), time.monotonic())
         if first:
             self._thread.start()
-        if (content := gist(view)) != self._gist:
-            self._gist = content
+        if (content := fingerprint(view)) != self._fingerprint:
+            self._fingerprint = content
             self._nudge.set()
 
-    def _judge(self, standing: _Standing, view: NodeView, now: float) -> News:
+    def _judge(self, standing: _PollResult, view: NodeView, now: float) -> Update:
         """What the supervisor is to act on, given how the store is faring."""
-        news, outage = standing.news, self._outage
-        retreating = outage is not None and outage.is_final
-        out = news.verdict is not None or (standing.needed_as_host and view.leaving)
-        if retreating or (standing.trouble is not None and not out):
-            outage = self._outage = outage or Outage(self._name, self._participant.settings, now)
-            news = outage.step(news, standing.trouble, view, now)
+        update, outage = standing.update, self._outage
+        shutting_down = outage is not None and outage.is_final
+        out = update.result is not None or (standing.needed_as_host and view.leaving)
+        if shutting_down or (standing.trouble is not None and not out):
+            outage = self._outage = outage or StoreOutage(self._name, self._client.settings, now)
+            update = outage.step(update, standing.trouble, view, now)
             self._stopped |= outage.is_final
-            return news
+            return update
 
         self._outage, warnings = None, []
         if outage is not None and outage.announced:
             warnings.append(f"{self._name} answers")
-        stay = standing.needed_as_host and (view.leaving or news.verdict is not None)
-        if stay and news.verdict is not None:
+        stay = standing.needed_as_host and (view.leaving or update.result is not None)
+        if stay and update.result is not None:
             self._hosting_since = now if self._hosting_since is None else self._hosting_since
             if now - self._hosting_since > _HOST_NOTICE_S:
                 warnings += self._once(
                     "this node is out of the job but hosts its store, so it stays until the job ends or another "
                     "signal comes. Without the store, the others train on but cannot regroup"
                 )
-        if news.record is not None and network.is_loopback(self.address):
-            peers = (node.address for node in news.record.nodes.values() if node.address != self.address)
+        if update.record is not None and network.is_loopback(self.address):
+            peers = (node.address for node in update.record.nodes.values() if node.address != self.address)
             if not all(map(network.is_loopback, peers)):
                 warnings += self._once(f"other machines cannot reach this one at {self.address}: set --local-addr")
-        return replace(news, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
+        return replace(update, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
 
     def _once(self, warning: str) -> list[str]:
         fresh = warning not in self._warned
@@ -158,57 +158,57 @@ class RemoteSession:
     def _run(self) -> None:
         try:
             while not self._stopped and self._pass():
-                self._nudge.wait(self._participant.pause_s(time.monotonic()))
+                self._nudge.wait(self._client.pause_s(time.monotonic()))
                 self._nudge.clear()
         except UsageError as error:
-            self._post(_Standing(News(verdict=Verdict(Outcome.FAILED, EXIT_USAGE, str(error)))))
+            self._post(_PollResult(Update(result=JobResult(Outcome.FAILED, EXIT_USAGE, str(error)))))
         except Exception as error:
             self._crash = error
 
     def _pass(self) -> bool:
         """Return whether another is needed."""
         assert self._offer is not None
-        (offered, offered_at), participant, now = self._offer, self._participant, time.monotonic()
-        if now - offered_at > participant.settings.heartbeat_timeout_s:
+        (offered, offered_at), client, now = self._offer, self._client, time.monotonic()
+        if now - offered_at > client.settings.heartbeat_timeout_s:
             return True  # The supervisor is stuck, and the others should notice.
         if self._prober is None:
             try:
                 self._find_address()
             except OSError as error:
-                self._post(_Standing(News(), Trouble(describe(error))))
+                self._post(_PollResult(Update(), StoreProblem(describe(error))))
                 time.sleep(_RETRY_S)
         if not offered.probe_port:
             return not offered.gone
 
-        participant.step(snapshot(offered), now)
+        client.step(snapshot(offered), now)
         hosting = False
         if isinstance(self._store, TcpStore):
-            self._store.may_host &= not participant.launched
+            self._store.may_host &= not client.launched
             hosting = self._store.hosting
-        needed = hosting and participant.goes_on(now)
-        self._post(_Standing(participant.take_news(), participant.trouble, needed))
+        needed = hosting and client.goes_on(now)
+        self._post(_PollResult(client.take_update(), client.trouble, needed))
         if not offered.gone:
             return True
-        if participant.trouble is not None:
+        if client.trouble is not None:
             # One failed call may be one dead etcd member, but there is no time to sit out an outage.
             return self._outage is None and now - offered_at < self._call_timeout_s
         if hosting and not needed:
-            self._wait_for_guests(offered.id, offered_at + participant.settings.heartbeat_timeout_s)
+            self._wait_for_guests(offered.id, offered_at + client.settings.heartbeat_timeout_s)
         return False
 
     def _wait_for_guests(self, own: str, deadline: float) -> None:
         while time.monotonic() < deadline:
             with contextlib.suppress(ReknitError):
-                if self._participant.others_are_gone(own):
+                if self._client.others_are_gone(own):
                     return
             time.sleep(_RETRY_S)
 
-    def _post(self, standing: _Standing) -> None:
-        news, before = standing.news, self._standing.news
+    def _post(self, standing: _PollResult) -> None:
+        update, before = standing.update, self._latest.update
         with self._lock:
-            self._events += news.events
-            self._standing = standing
-        if news.record is not before.record or news.entries is not before.entries or news.verdict != before.verdict:
+            self._events += update.events
+            self._latest = standing
+        if update.record is not before.record or update.entries is not before.entries or update.result != before.result:
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake_writer, b"!")
 

@@ -2,13 +2,13 @@
 
 from typing import Protocol
 
-from reknit.core.record import News, NodeView, Settings
+from reknit.core.record import NodeView, Settings, Update
 from reknit.rendezvous.config import StoreSpec
-from reknit.rendezvous.job_store import Ledger, Seal
-from reknit.rendezvous.node import Participant, snapshot
+from reknit.rendezvous.job_store import Envelope, JobStore
+from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore
 
-__all__ = ["News", "Session", "open_session"]
+__all__ = ["Session", "Update", "open_session"]
 
 
 class Session(Protocol):
@@ -20,7 +20,7 @@ class Session(Protocol):
     def wake_fd(self) -> int | None:
         """Readable when there is news."""
 
-    def exchange(self, view: NodeView, now: float) -> News:
+    def exchange(self, view: NodeView, now: float) -> Update:
         """Offer this node's view, and hear the latest. It never blocks. Call it at least every 50 ms."""
 
     def close(self, view: NodeView) -> None:
@@ -43,11 +43,11 @@ class LocalSession:
     wake_fd = None
 
     def __init__(self, settings: Settings) -> None:
-        self._participant = Participant(Ledger(MemoryStore(), "", Seal()), settings)
+        self._client = NodeClient(JobStore(MemoryStore(), "", Envelope()), settings)
 
-    def exchange(self, view: NodeView, now: float) -> News:
-        self._participant.step(snapshot(view), now)
-        return self._participant.take_news()
+    def exchange(self, view: NodeView, now: float) -> Update:
+        self._client.step(snapshot(view), now)
+        return self._client.take_update()
 
     def close(self, view: NodeView) -> None:
         """There is nobody to tell."""

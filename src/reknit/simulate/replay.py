@@ -16,7 +16,7 @@ from reknit.simulate.trace import TimedEvent
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayedEvent:
     """What an accepted event did. `--json` prints these fields, so their names are public."""
 
     line: int
@@ -34,7 +34,7 @@ class Outcome:
     moved_hashed: int
 
 
-def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) -> Iterator[Outcome]:
+def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) -> Iterator[ReplayedEvent]:
     """The outcome of each accepted event. A refusal is listed on stderr, or raised if `strict`."""
     coordinator = ElasticCoordinator(config)
     blocks = hashed = _owners({})
@@ -49,7 +49,7 @@ def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) 
             continue
         old_blocks, blocks = blocks, _owners(snapshot.assignment)
         old_hashed, hashed = hashed, _owners(hashed_assignment(snapshot.members, config.dataset_shards))
-        yield Outcome(
+        yield ReplayedEvent(
             line=timed.line,
             time_s=timed.time_s,
             event=type(timed.event).__name__.lower(),
@@ -65,12 +65,12 @@ def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) 
         )
 
 
-def print_json(outcomes: Iterable[Outcome]) -> None:
+def print_json(outcomes: Iterable[ReplayedEvent]) -> None:
     for outcome in outcomes:
         print(json.dumps(vars(outcome)))
 
 
-def print_table(outcomes: Iterable[Outcome], trace: Sequence[TimedEvent], config: ElasticConfig) -> None:
+def print_table(outcomes: Iterable[ReplayedEvent], trace: Sequence[TimedEvent], config: ElasticConfig) -> None:
     """Print a row for each outcome as it comes, then a summary."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale cannot encode.

@@ -16,7 +16,7 @@ from reknit.core.elastic import Change, Fail, Join, Leave
 from reknit.core.events import Event, Kind, count
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
-from reknit.core.record import NodeView, Part, Record
+from reknit.core.record import DesiredState, NodeView, Record
 from reknit.observe import text
 
 if TYPE_CHECKING:
@@ -97,11 +97,11 @@ class Chaos:
         """Call this just before the view is published, so that a slot goes with its worker and is not refilled."""
         for worker, slot in list(self._victims.items()):
             seen = self._view.workers.get(worker)
-            if seen is None or seen.exit or worker not in record.seats:
+            if seen is None or seen.exit or worker not in record.workers:
                 del self._victims[worker]
                 if isinstance(self._plan, Replay):
                     self._withdraw(slot)
-        if record.ending or self._view.leaving or self._view.stop or record.order.action is Action.RELEASE:
+        if record.pending_result or self._view.leaving or self._view.stop or record.directive.action is Action.RELEASE:
             return
         if not (record.healing or record.settings.expects_init or self._has_warned):
             self._has_warned = True
@@ -157,7 +157,7 @@ class Chaos:
     def _hit(self, record: Record, worker: int, fault: str) -> None:
         step = self._struck_step = self._view.workers[worker].position.step
         self._blows += 1
-        self._victims[worker] = record.seats[worker].slot
+        self._victims[worker] = record.workers[worker].slot
         message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
         self._log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
         self._send_signal(worker, FAULTS[fault])
@@ -167,16 +167,16 @@ class Chaos:
 
     def _is_calm(self, record: Record) -> bool:
         """Whether a step has been committed since the last fault, ours or not."""
-        if self._victims or record.incident or record.order.action is not Action.TRAIN:
+        if self._victims or record.incident or record.directive.action is not Action.TRAIN:
             return False
-        failed_round = max(record.strikes, default=-1)
+        failed_round = max(record.round_failures, default=-1)
         positions = [self._view.workers[worker].position for worker in self._veterans(record)]
         return any(at.step > self._struck_step and at.round > failed_round for at in positions)
 
     def _can_spare_one(self, record: Record, least: int) -> bool:
         """The lead's node keeps a holder, so the state survives even if every node strikes at the same moment."""
-        nodes = [record.seats[worker].node for worker in self._holders(record)]
-        lead = None if record.lead is None else record.seats.get(record.lead)
+        nodes = [record.workers[worker].node for worker in self._holders(record)]
+        lead = None if record.lead is None else record.workers.get(record.lead)
         others_answer = lead is not None and lead.node != self._view.id and lead.node in nodes
         return len(nodes) > least and (others_answer or nodes.count(self._view.id) > 1)
 
@@ -186,15 +186,15 @@ class Chaos:
 
         def is_sound_here(worker: int) -> bool:
             seen = view.workers.get(worker)
-            return seen is not None and seen.exit is None and record.seats[worker].slot in view.slots
+            return seen is not None and seen.exit is None and record.workers[worker].slot in view.slots
 
         return [
             worker
-            for worker, seat in record.seats.items()
+            for worker, spec in record.workers.items()
             if record.membership.states.get(worker) is WorkerState.ACTIVE
-            and seat.part is Part.WORK
+            and spec.desired is DesiredState.WORK
             and worker not in (*self._victims, *view.drains)
-            and (seat.node != view.id or is_sound_here(worker))
+            and (spec.node != view.id or is_sound_here(worker))
         ]
 
     def _veterans(self, record: Record) -> list[int]:
@@ -203,7 +203,7 @@ class Chaos:
         return [worker for worker in self._holders(record) if worker in own and own[worker].report.committed]
 
     def _is_in(self, record: Record, worker: int, slot: int) -> bool:
-        return (record.seats[worker].node, record.seats[worker].slot) == (self._view.id, slot)
+        return (record.workers[worker].node, record.workers[worker].slot) == (self._view.id, slot)
 
     def _describe(self) -> str:
         plan = self._plan

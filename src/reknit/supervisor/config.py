@@ -9,7 +9,7 @@ from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.chaos import RandomFaults, Replay
-from reknit.supervisor.devices import MOST_WORKERS, Fleet
+from reknit.supervisor.devices import MAX_WORKERS, DevicePlan
 from reknit.supervisor.process.program import Program
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -37,9 +37,9 @@ class Logs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class LaunchConfig:
     program: Program
-    fleet: Fleet
+    devices: DevicePlan
     settings: Settings
     store: StoreSpec
     run_dir: Path | None = None
@@ -60,7 +60,7 @@ class Launch:
     chaos: RandomFaults | Replay | None = None
 
     def __post_init__(self) -> None:
-        settings, size, gpus = self.settings, self.fleet.size, len(self.fleet.gpus)
+        settings, size, gpus = self.settings, self.devices.size, len(self.devices.gpus)
         if settings.max_workers is not None and settings.min_workers > settings.max_workers:
             raise UsageError(f"--min-workers {settings.min_workers} is above --max-workers {settings.max_workers}")
         if self.one_machine:
@@ -72,7 +72,7 @@ class Launch:
                 raise UsageError(f"--lead-rank {settings.lead_rank} lies outside a world of {size}")
         if self.backend == "nccl" and not gpus:
             raise UsageError("--backend nccl needs a GPU, and none is visible")
-        if 0 < gpus < size and self.backend == "auto" and (settings.expects_init or self.fleet.chosen):
+        if 0 < gpus < size and self.backend == "auto" and (settings.expects_init or self.devices.chosen):
             raise UsageError(
                 f"there are more workers ({size}) than GPUs ({gpus}): share them with --backend gloo or nccl, "
                 "or set CUDA_VISIBLE_DEVICES= to train on the CPU"
@@ -82,7 +82,7 @@ class Launch:
     def capacity(self) -> int:
         """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
         may_share = self.backend != "auto" and self.settings.max_workers is not None
-        return MOST_WORKERS if may_share or not self.fleet.gpus else max(len(self.fleet.gpus), self.fleet.size)
+        return MAX_WORKERS if may_share or not self.devices.gpus else max(len(self.devices.gpus), self.devices.size)
 
     @property
     def one_machine(self) -> bool:

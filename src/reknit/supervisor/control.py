@@ -13,10 +13,10 @@ import msgspec
 
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.membership import WorkerState
-from reknit.core.messages import Action, Answer, Command, Drain, Result, Scale, Stop
-from reknit.core.record import NodeView, Part, Record, Verdict
+from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
+from reknit.core.record import DesiredState, JobResult, NodeView, Record
 
-Task = Generator[None, None, Answer]
+PendingCommand = Generator[None, None, Answer]
 
 _NO_INIT = (
     "the script has not called reknit.init, at least so far, so its workers cannot come, go or save while it runs. "
@@ -27,10 +27,10 @@ _PAST_THE_LOOP = (
 )
 _LONGEST_COMMAND = 4096
 _READ_TIMEOUT_S = 10.0
-_MOST_CALLERS = 64
+_MAX_CALLERS = 64
 
 
-class Steering:
+class CommandHandler:
     def __init__(self, view: NodeView, capacity: int, log: Callable[[Event], None]) -> None:
         """`capacity` is the most workers that this node's devices can take."""
         self.record: Record | None = None
@@ -42,58 +42,58 @@ class Steering:
         self._shunned: set[int] = set()
         """Slots that were drained or retired. Their devices may be bad, so they are the last to be used again."""
 
-    def carry_out(self, command: Command) -> Task:
+    def carry_out(self, command: Command) -> PendingCommand:
         while self.record is None and not isinstance(command, Stop):
             yield
         if self.record and not (self.record.healing or self.record.settings.expects_init):
-            return Answer(Result.REFUSED, _NO_INIT)
+            return Answer(CommandStatus.REFUSED, _NO_INIT)
         if isinstance(command, Stop):
             return (yield from self._stop())
         while not self._job.healing:
             yield
         if reason := self._why_too_late():
-            return Answer(Result.REFUSED, reason)
+            return Answer(CommandStatus.REFUSED, reason)
         match command:
             case Scale(workers):
                 return (yield from self._scale(workers))
             case Drain(worker):
                 return (yield from self._drain(worker))
 
-    def _stop(self) -> Task:
-        if self.record and self.record.order.action is Action.RELEASE:
-            return Answer(Result.REFUSED, _PAST_THE_LOOP)
+    def _stop(self) -> PendingCommand:
+        if self.record and self.record.directive.action is Action.RELEASE:
+            return Answer(CommandStatus.REFUSED, _PAST_THE_LOOP)
         if self._view.stop is None:
-            self._view.stop = Verdict(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
+            self._view.stop = JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
             self._note("stopping after this step, as `reknit stop` asks")
         while True:  # The answer is the supervisor's last word: see `last_answer`.
             yield
 
-    def _drain(self, worker: int) -> Task:
+    def _drain(self, worker: int) -> PendingCommand:
         staying = self._staying()
         if worker not in self._working():
-            return Answer(Result.REFUSED, f"there is no worker {worker}: `reknit status` lists the workers")
+            return Answer(CommandStatus.REFUSED, f"there is no worker {worker}: `reknit status` lists the workers")
         if worker in staying:
             if objection := self._objection([node for other, node in staying.items() if other != worker]):
-                return Answer(Result.REFUSED, f"draining worker {worker} {objection}")
+                return Answer(CommandStatus.REFUSED, f"draining worker {worker} {objection}")
             self._note(f"draining worker {worker}, as `reknit drain` asks", worker)
         self._view.drains = [*self._view.drains, worker]
         while worker in self._working() and not self._why_too_late():
             yield
         self._view.drains = [other for other in self._view.drains if other != worker]
         if reason := worker in self._working() and self._why_too_late():
-            return Answer(Result.FAILED, f"worker {worker} was not drained: {reason}")
-        return Answer(Result.DONE, f"worker {worker} has left; {self._size()}")
+            return Answer(CommandStatus.FAILED, f"worker {worker} was not drained: {reason}")
+        return Answer(CommandStatus.DONE, f"worker {worker} has left; {self._size()}")
 
-    def _scale(self, size: int) -> Task:
+    def _scale(self, size: int) -> PendingCommand:
         view = self._view
         if view.id not in self._job.nodes or self._job.nodes[view.id].rank is None:
-            return Answer(Result.REFUSED, f"node {view.name} is standing by, and runs no workers")
+            return Answer(CommandStatus.REFUSED, f"node {view.name} is standing by, and runs no workers")
         elsewhere = [node for node in self._staying().values() if node != view.id]
         objection = self._objection(elsewhere + [view.id] * min(size, self._capacity + 1))
         if size > self._capacity:
             objection = f"is beyond node {view.name}, which can run {self._capacity}"
         if objection:
-            return Answer(Result.REFUSED, f"scaling to {count(size, 'worker')} {objection}")
+            return Answer(CommandStatus.REFUSED, f"scaling to {count(size, 'worker')} {objection}")
         self._note(f"scaling node {view.name} to {count(size, 'worker')}, as `reknit scale` asks")
         self._scalings = mine = self._scalings + 1
 
@@ -108,17 +108,17 @@ class Steering:
                 reason = f"slot {min(lost)} was retired or drained meanwhile (see `reknit status`)"
                 break
             view.slots = sorted(wanted - reopening)
-            own = {seat.slot: worker for worker, seat in self._job.seats.items() if self._is_own_and_working(worker)}
+            own = {spec.slot: worker for worker, spec in self._job.workers.items() if self._is_own_and_working(worker)}
             if own.keys() == wanted and all(map(self._job.membership.is_member, own.values())):
-                return Answer(Result.DONE, self._size())
+                return Answer(CommandStatus.DONE, self._size())
             yield
-        return Answer(Result.FAILED, f"node {view.name} did not reach {count(size, 'worker')}: {reason}")
+        return Answer(CommandStatus.FAILED, f"node {view.name} did not reach {count(size, 'worker')}: {reason}")
 
     def _choose_slots(self, size: int) -> set[int]:
         """The lead's first, then those of other members, then those of workers on their way in."""
         job = self._job
         self._shunned |= self._closed()
-        held = {job.seats[worker].slot: worker for worker, node in self._staying().items() if node == self._view.id}
+        held = {job.workers[worker].slot: worker for worker, node in self._staying().items() if node == self._view.id}
 
         def preference(slot: int) -> tuple[bool, ...]:
             if (worker := held.get(slot)) is None:
@@ -140,9 +140,9 @@ class Steering:
 
     def _why_too_late(self) -> str | None:
         job = self._job
-        if job.order.action is Action.RELEASE or job.rerun:
+        if job.directive.action is Action.RELEASE or job.rerun:
             return "training is complete"
-        if job.ending or job.verdict or self._view.stop:
+        if job.pending_result or job.result or self._view.stop:
             return "the job is ending"
         return f"node {self._view.name} is leaving the job" if self._view.leaving else None
 
@@ -152,29 +152,33 @@ class Steering:
         return self.record
 
     def _working(self) -> list[int]:
-        return [worker for worker, seat in self._job.seats.items() if seat.part in (Part.WORK, Part.STUCK)]
+        return [
+            worker
+            for worker, spec in self._job.workers.items()
+            if spec.desired in (DesiredState.WORK, DesiredState.STUCK)
+        ]
 
     def _is_own_and_working(self, worker: int) -> bool:
-        seat = self._job.seats[worker]
-        return seat.node == self._view.id and seat.part in (Part.WORK, Part.STUCK)
+        spec = self._job.workers[worker]
+        return spec.node == self._view.id and spec.desired in (DesiredState.WORK, DesiredState.STUCK)
 
     def _staying(self) -> dict[int, str]:
         """The node of each worker that nobody has asked to go."""
         job, view = self._job, self._view
         return {
-            worker: job.seats[worker].node
+            worker: job.workers[worker].node
             for worker in self._working()
             if worker not in view.drains
             and job.membership.states.get(worker) is not WorkerState.LEAVING
-            and (job.seats[worker].node != view.id or job.seats[worker].slot in view.slots)
+            and (job.workers[worker].node != view.id or job.workers[worker].slot in view.slots)
         }
 
     def _closed(self) -> set[int]:
         """This node's slots that the coordinator will not fill, or is about to close."""
         job, view = self._job, self._view
-        draining = [worker for worker in view.drains if worker in job.seats and self._is_own_and_working(worker)]
+        draining = [worker for worker in view.drains if worker in job.workers and self._is_own_and_working(worker)]
         closed = job.nodes[view.id].closed if view.id in job.nodes else []
-        return {*closed, *(job.seats[worker].slot for worker in draining)}
+        return {*closed, *(job.workers[worker].slot for worker in draining)}
 
     def _size(self) -> str:
         return f"the job has {count(self._job.membership.size, 'worker')}"
@@ -183,13 +187,13 @@ class Steering:
         self._log(Event(kind=Kind.COMMAND, message=message, worker=worker))
 
 
-def last_answer(command: Command, verdict: Verdict | None) -> Answer:
+def last_answer(command: Command, result: JobResult | None) -> Answer:
     """To a command that is still open when the supervisor ends."""
-    if verdict is None:
-        return Answer(Result.FAILED, "the supervisor has failed")
-    if isinstance(command, Stop) and verdict.outcome is not Outcome.FAILED:
-        return Answer(Result.DONE, f"the job has {verdict.outcome}")
-    return Answer(Result.FAILED, f"the job has {verdict.outcome}: {verdict.reason}")
+    if result is None:
+        return Answer(CommandStatus.FAILED, "the supervisor has failed")
+    if isinstance(command, Stop) and result.outcome is not Outcome.FAILED:
+        return Answer(CommandStatus.DONE, f"the job has {result.outcome}")
+    return Answer(CommandStatus.FAILED, f"the job has {result.outcome}: {result.reason}")
 
 
 @dataclass
@@ -198,16 +202,16 @@ class _Caller:
     since: float
     heard: bytes = b""
     command: Command | None = None
-    task: Task | None = None
+    task: PendingCommand | None = None
 
 
 class ControlSocket:
-    def __init__(self, path: Path, steering: Steering) -> None:
+    def __init__(self, path: Path, steering: CommandHandler) -> None:
         """`path` lies in a folder that only the owner can enter."""
         self.path = path
-        self.verdict: Verdict | None = None
+        self.result: JobResult | None = None
         """How the job ended, for the commands that are still open at `close`."""
-        self._steering = steering
+        self._handler = steering
         self._callers: list[_Caller] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(path))
@@ -217,9 +221,9 @@ class ControlSocket:
 
     def serve(self, record: Record | None, now: float) -> None:
         """Take new commands, and move the open ones on. A command stands even if its caller has hung up."""
-        self._steering.record = record
+        self._handler.record = record
         with suppress(OSError):  # Usually: nobody is calling.
-            while len(self._callers) < _MOST_CALLERS:
+            while len(self._callers) < _MAX_CALLERS:
                 self._callers.append(_Caller(self._listener.accept()[0], now))
         for caller in list(self._callers):
             if caller.task is None:
@@ -233,8 +237,8 @@ class ControlSocket:
     def close(self) -> None:
         self._listener.close()
         for caller in list(self._callers):
-            ended = Answer(Result.REFUSED, "the job has ended")
-            self._answer(caller, last_answer(caller.command, self.verdict) if caller.command else ended)
+            ended = Answer(CommandStatus.REFUSED, "the job has ended")
+            self._answer(caller, last_answer(caller.command, self.result) if caller.command else ended)
 
     def _listen_to(self, caller: _Caller, now: float) -> None:
         try:
@@ -251,9 +255,9 @@ class ControlSocket:
         try:
             caller.command = command = msgspec.json.decode(caller.heard, type=Command)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            self._answer(caller, Answer(Result.REFUSED, f"the supervisor does not know this command: {error}"))
+            self._answer(caller, Answer(CommandStatus.REFUSED, f"the supervisor does not know this command: {error}"))
         else:
-            caller.task = self._steering.carry_out(command)
+            caller.task = self._handler.carry_out(command)
 
     def _answer(self, caller: _Caller, answer: Answer) -> None:
         self._callers.remove(caller)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reknit.errors import UsageError
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 _COUNT_TIMEOUT_S = 120.0
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 """Of NVIDIA's driver, AMD's, WSL's and a Jetson's."""
@@ -18,7 +18,7 @@ _ASK_TORCH = "import torch; print('\\nGPU ' * (torch.cuda.device_count() if torc
 
 
 @dataclass(frozen=True)
-class Fleet:
+class DevicePlan:
     size: int
     """How many workers start."""
     gpus: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class Fleet:
         return self.gpus[slot % len(self.gpus)] if self.gpus else None
 
 
-def plan_fleet(workers: str | None, devices: Sequence[str] | None, backend: str = "auto") -> Fleet:
+def plan_devices(workers: str | None, devices: Sequence[str] | None, backend: str = "auto") -> DevicePlan:
     """From `--nproc-per-node` and `--devices`. The default is one worker for each device named, or else one."""
     wants_gpus = workers in ("auto", "gpu") or backend == "nccl"
     gpus = _visible_gpus(wanted=wants_gpus) if devices is None else _choose(devices)
@@ -51,9 +51,9 @@ def plan_fleet(workers: str | None, devices: Sequence[str] | None, backend: str 
         size = len(gpus)
     elif (size := _index(workers) or 0) < 1:
         raise UsageError(f"--nproc-per-node must be a positive number, gpu, cpu or auto, not {workers!r}")
-    if size > MOST_WORKERS:
-        raise UsageError(f"{size} workers are too many for one machine: the most is {MOST_WORKERS}")
-    return Fleet(size, gpus, chosen=devices is not None and bool(gpus))
+    if size > MAX_WORKERS:
+        raise UsageError(f"{size} workers are too many for one machine: the most is {MAX_WORKERS}")
+    return DevicePlan(size, gpus, chosen=devices is not None and bool(gpus))
 
 
 def _choose(devices: Sequence[str]) -> tuple[str, ...]:

@@ -8,47 +8,49 @@ from pathlib import Path
 from reknit.coordinates import PROTOCOL, VARIABLES, Coordinates
 from reknit.core.record import Record
 from reknit.errors import UsageError
-from reknit.supervisor.config import Launch
+from reknit.supervisor.config import LaunchConfig
 
 
-def shared_environment(launch: Launch) -> dict[str, str]:
+def shared_environment(launch: LaunchConfig) -> dict[str, str]:
     """What is the same for every worker. A fork server needs this much before it imports torch."""
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if launch.fleet.size > 1:
+    if launch.devices.size > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
-    if launch.fleet.chosen:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.fleet.gpus)
+    if launch.devices.chosen:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.devices.gpus)
     if launch.one_machine:
         # Gloo would otherwise look up the host's name, and listen on whatever that gives.
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        if launch.backend == "nccl" and launch.capacity > len(launch.fleet.gpus):
+        if launch.backend == "nccl" and launch.capacity > len(launch.devices.gpus):
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return environment
 
 
-def worker_environment(launch: Launch, record: Record, worker: int, control: Path, error_file: Path) -> dict[str, str]:
-    seat = record.seats[worker]
-    local_rank, gpu = seat.slot, launch.fleet.gpu_index(seat.slot)
+def worker_environment(
+    launch: LaunchConfig, record: Record, worker: int, control: Path, error_file: Path
+) -> dict[str, str]:
+    spec = record.workers[worker]
+    local_rank, gpu = spec.slot, launch.devices.gpu_index(spec.slot)
     variables: dict[str, object] = {}
     if launch.virtual_local_rank:
         local_rank = 0
         if gpu is not None:
-            variables["CUDA_VISIBLE_DEVICES"], gpu = launch.fleet.gpus[gpu], 0
-    if launch.backend == "nccl" and (layer := seat.slot // len(launch.fleet.gpus)):
+            variables["CUDA_VISIBLE_DEVICES"], gpu = launch.devices.gpus[gpu], 0
+    if launch.backend == "nccl" and (layer := spec.slot // len(launch.devices.gpus)):
         # NCCL refuses two ranks on one GPU, unless it takes them for different machines.
-        variables["NCCL_HOSTID"] = f"{record.job}-{seat.node}-{layer}"
+        variables["NCCL_HOSTID"] = f"{record.job}-{spec.node}-{layer}"
     run_id = launch.store.run_id
     variables |= {
-        "RANK": seat.rank,
-        "WORLD_SIZE": seat.world_size,
+        "RANK": spec.rank,
+        "WORLD_SIZE": spec.world_size,
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": sum(other.node == seat.node for other in record.seats.values()),
-        "GROUP_RANK": record.nodes[seat.node].rank or 0,
-        "GROUP_WORLD_SIZE": len({other.node for other in record.seats.values()}),
+        "LOCAL_WORLD_SIZE": sum(other.node == spec.node for other in record.workers.values()),
+        "GROUP_RANK": record.nodes[spec.node].rank or 0,
+        "GROUP_WORLD_SIZE": len({other.node for other in record.workers.values()}),
         "ROLE_NAME": launch.role,
-        "ROLE_RANK": seat.rank,
-        "ROLE_WORLD_SIZE": seat.world_size,
+        "ROLE_RANK": spec.rank,
+        "ROLE_WORLD_SIZE": spec.world_size,
         "MASTER_ADDR": launch.master_addr or record.master[0],
         "MASTER_PORT": record.master[1],
         "TORCHELASTIC_RESTART_COUNT": record.restarts,
@@ -62,10 +64,10 @@ def worker_environment(launch: Launch, record: Record, worker: int, control: Pat
     coordinates = Coordinates(
         protocol=PROTOCOL,
         job=record.job,
-        rank=seat.rank,
-        world_size=seat.world_size,
+        rank=spec.rank,
+        world_size=spec.world_size,
         device="cpu" if gpu is None else f"cuda:{gpu}",
-        lead_rank=min(record.settings.lead_rank, seat.world_size - 1),  # The world may have shrunk.
+        lead_rank=min(record.settings.lead_rank, spec.world_size - 1),  # The world may have shrunk.
         control=str(control),
         worker=worker,
     )

@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 from reknit.core.events import Event, Kind, RosterRow
 from reknit.core.membership import WorkerState
-from reknit.core.record import Part, Record
+from reknit.core.record import DesiredState, Record
 from reknit.errors import UsageError
 from reknit.observe.log import RUNS
-from reknit.supervisor.config import Launch
+from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, lock_folder
 
 
-def make_run_dir(launch: Launch) -> Path:
+def make_run_dir(launch: LaunchConfig) -> Path:
     folder = launch.run_dir or RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
     try:
         folder = folder.absolute()
@@ -40,7 +40,7 @@ def make_run_dir(launch: Launch) -> Path:
     return folder
 
 
-class Journal:
+class EventLog:
     """Stamps events, hands them to the sinks, and writes them to the log once the job holds the run folder."""
 
     def __init__(self, run_dir: Path, node: str | None, sinks: Sequence[Callable[[Event], None]]) -> None:
@@ -111,7 +111,7 @@ class Journal:
     def note_roster(self, record: Record) -> None:
         """The last roster of a job shows who took part, so the emptying at its end is not logged."""
         roster = rows, version = _roster_rows(record), record.membership.version
-        if rows and record.verdict is None and roster != self._roster:
+        if rows and record.result is None and roster != self._roster:
             self._roster = roster
             members = sum(row.rank is not None for row in rows)
             self.log(Event(kind=Kind.ROSTER, workers=rows, version=version, world_size=members))
@@ -175,12 +175,12 @@ def _roster_rows(record: Record) -> list[RosterRow]:
         ranks = {worker: rank for rank, worker in enumerate(record.membership.members)}
         states = record.membership.states
     else:
-        ranks = {worker: seat.rank for worker, seat in record.seats.items()}
-        states = dict.fromkeys(record.seats, WorkerState.ACTIVE)
+        ranks = {worker: spec.rank for worker, spec in record.workers.items()}
+        states = dict.fromkeys(record.workers, WorkerState.ACTIVE)
     return [
         RosterRow(
-            worker, ranks.get(worker), record.nodes[seat.node].name, seat.pid, states[worker], worker == record.lead
+            worker, ranks.get(worker), record.nodes[spec.node].name, spec.pid, states[worker], worker == record.lead
         )
-        for worker, seat in sorted(record.seats.items())
-        if worker in states and seat.part is not Part.DISMISSED
+        for worker, spec in sorted(record.workers.items())
+        if worker in states and spec.desired is not DesiredState.DISMISSED
     ]

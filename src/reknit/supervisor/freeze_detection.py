@@ -20,7 +20,7 @@ class Clock:
         return self.now
 
 
-class Pulse:
+class FreezeDetector:
     """One worker's signs of life, by the supervisor's `Clock`. Only silence that was watched counts."""
 
     def __init__(self) -> None:

@@ -7,49 +7,49 @@ from functools import partial
 from pathlib import Path
 
 from reknit.core.events import Event, Kind
-from reknit.core.messages import WORKER_PROTOCOL, Entries, Hello, Note, Welcome
-from reknit.core.record import NodeView, Part, Record
+from reknit.core.messages import WORKER_PROTOCOL, Hello, LogEvent, StoreEntries, Welcome
+from reknit.core.record import DesiredState, NodeView, Record
 from reknit.errors import UsageError
-from reknit.supervisor.config import Launch, Std
+from reknit.supervisor.config import LaunchConfig, Std
 from reknit.supervisor.environment import worker_environment
-from reknit.supervisor.event_log import Journal
+from reknit.supervisor.event_log import EventLog
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output import tracebacks
-from reknit.supervisor.output.reporter import Narrator
+from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.output.streams import Router
-from reknit.supervisor.process.guard_client import Guard
+from reknit.supervisor.process.guard_client import GuardClient
 from reknit.supervisor.worker import Worker
 from reknit.system.ipc import Channel
 from reknit.system.poll import Poller
 
 _HEAD_START_S = 0.15
 """For the survivors of a fault, before a new interpreter takes their processors for seconds of imports."""
-_CONFESSION_WAIT_S = 1.5
+_FIRST_CAUSE_WAIT_S = 1.5
 """How long after a knock-on error the worker that caused it has to exit with a status of its own."""
 _LOOK_FOR_DYING_S = 0.02
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
-        launch: Launch,
+        launch: LaunchConfig,
         view: NodeView,
         *,
         run_dir: Path,
         folder: Path,
-        guard: Guard,
+        guard: GuardClient,
         router: Router,
         poller: Poller,
         clock: Clock,
-        journal: Journal,
-        narrator: Narrator,
+        event_log: EventLog,
+        reporter: ConsoleReporter,
     ) -> None:
         """`folder` is private to this supervisor. The crew keeps `view.workers` up to date."""
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
         self._launch, self._view, self._run_dir, self._folder = launch, view, run_dir, folder
         self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
-        self._journal, self._narrator = journal, narrator
+        self._event_log, self._reporter = event_log, reporter
         self._record: Record | None = None
         self._looked_for_dying_at = 0.0
         self._is_end_explained = False
@@ -81,7 +81,7 @@ class Crew:
         self._explain_slow_end()
         failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
         is_blamed = any(
-            worker.view.exit and worker.view.exit.knock_on and now - (worker.ended_at or now) > _CONFESSION_WAIT_S
+            worker.view.exit and worker.view.exit.is_secondary and now - (worker.ended_at or now) > _FIRST_CAUSE_WAIT_S
             for worker in failures
         )
         for worker in self.running:
@@ -90,7 +90,7 @@ class Crew:
             if record and self.heals:
                 worker.kill_if_frozen(record.settings.heartbeat_timeout_s)
             if is_blamed:
-                worker.confess()
+                worker.record_printed_error()
             if worker.is_overdue:
                 if worker.view.exit is None:
                     timeout_s = self._launch.shutdown_timeout_s
@@ -100,28 +100,28 @@ class Crew:
                 self._warn(f"pid {worker.view.pid} does not die of SIGKILL: it may be stuck in a driver")
                 self._note_exit(worker, -signal.SIGKILL)
 
-    def reconcile(self, record: Record, entries: Entries | None, *, is_over: bool) -> None:
+    def reconcile(self, record: Record, entries: StoreEntries | None, *, is_over: bool) -> None:
         self._record = record
-        seats = {worker: seat for worker, seat in record.seats.items() if seat.node == self._view.id}
+        specs = {worker: spec for worker, spec in record.workers.items() if spec.node == self._view.id}
         for worker in self.running:  # Orders first: the survivors of a fault are waiting for them.
-            if worker.id in seats:
-                worker.tell(record.order_for(worker.id), entries)
-        for id_, seat in seats.items():
+            if worker.id in specs:
+                worker.tell(record.directive_for(worker.id), entries)
+        for id_, spec in specs.items():
             if id_ not in self.workers:
-                self.workers[id_] = Worker(id_, seat, self._folder, self._guard, self._clock)
-                self.workers[id_].view.gpu = self._launch.fleet.gpu(seat.slot)
+                self.workers[id_] = Worker(id_, spec, self._folder, self._guard, self._clock)
+                self.workers[id_].view.gpu = self._launch.devices.gpu(spec.slot)
         for worker in list(self.workers.values()):
-            part = seats[worker.id].part if worker.id in seats else None
+            desired = specs[worker.id].desired if worker.id in specs else None
             if worker.running:
-                self._steer(worker, None if is_over and part is not Part.DISMISSED else part, record)
-            elif part is None:
+                self._steer(worker, None if is_over and desired is not DesiredState.DISMISSED else desired, record)
+            elif desired is None:
                 del self.workers[worker.id]
             elif worker.view.exit is None:
-                if is_over or self._view.leaving or part is Part.DISMISSED:
+                if is_over or self._view.leaving or desired is DesiredState.DISMISSED:
                     worker.fail_to_start("it is no longer wanted")
                 elif self._may_start(worker):
                     self._start(worker, record)
-        self._view.workers = {id_: self.workers[id_].view for id_ in seats}
+        self._view.workers = {id_: self.workers[id_].view for id_ in specs}
 
     def watch_files(self) -> None:
         for worker in self.running:
@@ -143,34 +143,34 @@ class Crew:
             self._hang_up(channel)
         self._listener.close()
 
-    def _steer(self, worker: Worker, part: Part | None, record: Record) -> None:
-        worker.is_past_the_loop |= part is Part.RELEASED
-        if part is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
+    def _steer(self, worker: Worker, desired: DesiredState | None, record: Record) -> None:
+        worker.is_past_the_loop |= desired is DesiredState.RELEASED
+        if desired is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
             worker.ask_to_end(signal.SIGTERM, self._launch.shutdown_timeout_s, group=True)
         elif worker.view.exit:
             return  # It has crashed and may run its exit handlers, or has been killed.
-        elif part is None or (part is Part.DISMISSED and not worker.has_reached_loop):
+        elif desired is None or (desired is DesiredState.DISMISSED and not worker.has_reached_loop):
             worker.kill()
-        elif part is Part.DISMISSED:
+        elif desired is DesiredState.DISMISSED:
             worker.kill_within(self._launch.shutdown_timeout_s)
-        elif part is Part.STUCK and (stack := worker.kill_as_stuck()):
-            self._narrator.show_stack(worker.id, stack)
+        elif desired is DesiredState.STUCK and (stack := worker.kill_as_stuck()):
+            self._reporter.show_stack(worker.id, stack)
 
     def _may_start(self, worker: Worker) -> bool:
-        is_slow_joiner = self._launch.preload is None and not worker.seat.founder
-        if is_slow_joiner and self._clock.now - worker.seated_at < _HEAD_START_S:
+        is_slow_joiner = self._launch.preload is None and not worker.spec.is_initial
+        if is_slow_joiner and self._clock.now - worker.added_at < _HEAD_START_S:
             return False
-        return self._guard.can_start and all(other.seat.slot != worker.seat.slot for other in self.running)
+        return self._guard.can_start and all(other.spec.slot != worker.spec.slot for other in self.running)
 
     def _start(self, worker: Worker, record: Record) -> None:
         try:
             with ExitStack() as undo:
-                if logs := self._router.folder(record.attempt, worker.seat.slot):
+                if logs := self._router.folder(record.attempt, worker.spec.slot):
                     worker.error_file = logs / "error.json"
                     worker.error_file.unlink(missing_ok=True)
-                stdout = self._router.stream(Std.OUT, worker.id, worker.seat, logs)
+                stdout = self._router.stream(Std.OUT, worker.id, worker.spec, logs)
                 undo.callback(stdout.close)
-                stderr = self._router.stream(Std.ERR, worker.id, worker.seat, logs)
+                stderr = self._router.stream(Std.ERR, worker.id, worker.spec, logs)
                 undo.pop_all()
         except OSError as error:
             worker.fail_to_start(str(error))
@@ -211,7 +211,7 @@ class Crew:
     def _note_exit(self, worker: Worker, returncode: int) -> None:
         if worker.channel:
             self._hear(worker.channel)
-        status = self.exits[worker.seat.rank] = worker.note_exit(
+        status = self.exits[worker.spec.rank] = worker.note_exit(
             returncode, self._causes(), is_stopping=self._view.leaving
         )
         if worker.traceback and not worker.is_ending and not self.heals:
@@ -220,8 +220,8 @@ class Crew:
         self._let_go(worker)
 
     def _causes(self) -> set[str]:
-        verdict = self._record and self._record.verdict
-        return self._raised | ({tracebacks.signature(verdict.detail)} if verdict and verdict.detail else set())
+        result = self._record and self._record.result
+        return self._raised | ({tracebacks.signature(result.detail)} if result and result.detail else set())
 
     def _let_go(self, worker: Worker) -> None:
         if worker.channel:
@@ -237,12 +237,12 @@ class Crew:
         channel.flush()
         for message in channel.receive():
             if (worker := self._channels[channel]) is None:
-                self._channels[channel] = self._greet(channel, message) if isinstance(message, Hello) else None
+                self._channels[channel] = self._handshake(channel, message) if isinstance(message, Hello) else None
                 if self._channels[channel] is None:
                     channel.ended, channel.problem = True, "it is no worker that has yet to call reknit.init"
                     break
-            elif isinstance(message, Note):
-                self._journal.note(message.event, worker.id)
+            elif isinstance(message, LogEvent):
+                self._event_log.note(message.event, worker.id)
             else:
                 worker.hear(message)
         if channel.problem:
@@ -250,16 +250,16 @@ class Crew:
         if channel.ended:
             self._hang_up(channel)
 
-    def _greet(self, channel: Channel, hello: Hello) -> Worker | None:
+    def _handshake(self, channel: Channel, hello: Hello) -> Worker | None:
         record, worker = self._record, self.workers.get(hello.worker)
-        if not (record and worker and worker.running) or worker.view.greeted:
+        if not (record and worker and worker.running) or worker.view.has_called_init:
             return None
         if (hello.protocol, hello.job) != (WORKER_PROTOCOL, record.job):
             return None
         welcome = Welcome(
-            founder=worker.seat.founder,
+            is_initial=worker.spec.is_initial,
             run_dir=str(self._run_dir),
-            gauge=str(worker.gauge_file),
+            status_file=str(worker.status_file),
             stack_file=str(worker.stack_file),
             address=self._view.address,
             backend=self._launch.backend,
@@ -267,7 +267,7 @@ class Crew:
             step_timeout_s=record.settings.step_timeout_s,
             min_workers=max(record.settings.min_workers, record.settings.min_nodes),
         )
-        worker.greet(channel, hello.pid, welcome)
+        worker.handshake(channel, hello.pid, welcome)
         return worker
 
     def _hang_up(self, channel: Channel) -> None:
@@ -277,10 +277,10 @@ class Crew:
         channel.socket.close()
 
     def _log(self, kind: Kind, worker: Worker, status: int | None = None, detail: str | None = None) -> None:
-        rank, node, pid = worker.seat.rank, self._view.name, worker.view.pid
-        self._journal.log(
+        rank, node, pid = worker.spec.rank, self._view.name, worker.view.pid
+        self._event_log.log(
             Event(kind=kind, worker=worker.id, rank=rank, node=node, pid=pid, status=status, detail=detail)
         )
 
     def _warn(self, message: str) -> None:
-        self._journal.log(Event(kind=Kind.WARNING, message=message, node=self._view.name))
+        self._event_log.log(Event(kind=Kind.WARNING, message=message, node=self._view.name))

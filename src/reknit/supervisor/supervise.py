@@ -16,8 +16,8 @@ from reknit.core.record import Settings
 from reknit.errors import ReknitError, UsageError
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor import loop
-from reknit.supervisor.config import Launch
-from reknit.supervisor.devices import Fleet, plan_fleet
+from reknit.supervisor.config import LaunchConfig
+from reknit.supervisor.devices import DevicePlan, plan_devices
 from reknit.supervisor.process.program import Program
 
 
@@ -70,9 +70,9 @@ def supervise(
     arguments = sys.orig_argv[1:]
     if script and sys.argv[0] in arguments and not Path(sys.argv[0]).exists() and Path(script).exists():
         arguments[arguments.index(sys.argv[0])] = script  # The program has changed folder, and this is absolute.
-    launch = Launch(
+    launch = LaunchConfig(
         program=Program("executable", sys.executable, ("-u", *arguments)),
-        fleet=_fleet(devices),
+        devices=_fleet(devices),
         settings=Settings(lead_rank=lead_rank, expects_init=bool(script and Program("script", script).calls_init())),
         store=StoreSpec(),
         run_dir=None if run_dir is None else Path(run_dir),
@@ -82,22 +82,22 @@ def supervise(
         with suppress(OSError, ValueError):
             stream.flush()
     began = time.monotonic()
-    ending = loop.run(launch, pronounce=False)
-    verdict = ending.verdict
+    finished = loop.run(launch, print_result=False)
+    result = finished.result
     report = JobReport(
-        ending.job or "", timedelta(seconds=time.monotonic() - began), dict(sorted(ending.exits.items()))
+        finished.job or "", timedelta(seconds=time.monotonic() - began), dict(sorted(finished.exits.items()))
     )
-    if ending.stopped_by:
-        signal.raise_signal(ending.stopped_by)  # It was meant for the caller too.
-    if verdict.outcome is Outcome.FINISHED:
+    if finished.stopped_by:
+        signal.raise_signal(finished.stopped_by)  # It was meant for the caller too.
+    if result.outcome is Outcome.FINISHED:
         return report
-    error = JobTimedOut if ending.timed_out else JobFailed
-    raise error("\n".join(filter(None, (verdict.reason, verdict.detail))), verdict.status, report)
+    error = JobTimedOut if finished.timed_out else JobFailed
+    raise error("\n".join(filter(None, (result.reason, result.detail))), result.status, report)
 
 
-def _fleet(devices: Sequence[int | str] | None) -> Fleet:
+def _fleet(devices: Sequence[int | str] | None) -> DevicePlan:
     if devices is None:
-        return plan_fleet("auto", None)
+        return plan_devices("auto", None)
     if isinstance(devices, str) or not isinstance(devices, Sequence):
         raise UsageError(f'devices must be a list such as [5, 2] or ["cpu"] * 4, not {devices!r}')
-    return plan_fleet(None, [str(device) for device in devices])
+    return plan_devices(None, [str(device) for device in devices])

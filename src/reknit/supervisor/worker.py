@@ -5,16 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from reknit.core.events import Cause
-from reknit.core.messages import Blame, Crash, Entries, FromWorker, Goodbye, Order, Place, Report, Welcome
-from reknit.core.record import Exit, Seat, WorkerView
-from reknit.supervisor.freeze_detection import Clock, Pulse
+from reknit.core.messages import Blame, Crash, Directive, FromWorker, Goodbye, Place, Report, StoreEntries, Welcome
+from reknit.core.record import Exit, WorkerSpec, WorkerView
+from reknit.supervisor.freeze_detection import Clock, FreezeDetector
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.streams import Stream
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
-from reknit.supervisor.process.guard_client import Guard
+from reknit.supervisor.process.guard_client import GuardClient
 from reknit.system import linux
 from reknit.system.ipc import Channel
-from reknit.system.shared_status import STACK_SIGNAL, Gauge
+from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 
 _KILLED = 128 + signal.SIGKILL
 _LINGER_S = 3.0
@@ -26,8 +26,8 @@ _SLOW_END_S = 3.0
 
 
 class Worker:
-    def __init__(self, id_: int, seat: Seat, folder: Path, guard: Guard, clock: Clock) -> None:
-        self.id, self.seat, self.seated_at = id_, seat, clock.now
+    def __init__(self, id_: int, spec: WorkerSpec, folder: Path, guard: GuardClient, clock: Clock) -> None:
+        self.id, self.spec, self.added_at = id_, spec, clock.now
         self.view = WorkerView()
         self.running = False
         """It was handed to the guard, and has not been reaped."""
@@ -37,14 +37,14 @@ class Worker:
         self.channel: Channel | None = None
         self.streams: tuple[Stream, Stream] | tuple[()] = ()
         self.error_file = folder / f"{id_}.error"
-        self.gauge_file = folder / f"{id_}.gauge"
+        self.status_file = folder / f"{id_}.gauge"
         self.stack_file = folder / f"{id_}.stack"
         self.traceback: str | None = None
         """In full, for the log."""
         self.ended_at: float | None = None
         self._guard, self._clock = guard, clock
-        self._pulse = Pulse()
-        self._gauge: Gauge | None = None
+        self._freeze_detector = FreezeDetector()
+        self._status: SharedStatus | None = None
         self._script_pid: int | None = None
         """The process that called `reknit.init`, which is not ours if a shell script stands between."""
         self._beats = False
@@ -55,20 +55,20 @@ class Worker:
         self._killed_at: float | None = None
         self._stack_asked_at: float | None = None
         self._stack, self._stack_grew_at = "", 0.0
-        self._order: Order | None = None
-        self._entries: Entries | None = None
+        self._directive: Directive | None = None
+        self._entries: StoreEntries | None = None
 
     def start(self, variables: dict[str, str], stdout: Stream, stderr: Stream) -> None:
         self.running, self.streams = True, (stdout, stderr)
         with stdout.write_end, stderr.write_end:
             self._guard.start(self.id, variables, stdout.write_end.fileno(), stderr.write_end.fileno())
 
-    def greet(self, channel: Channel, pid: int, welcome: Welcome) -> None:
+    def handshake(self, channel: Channel, pid: int, welcome: Welcome) -> None:
         self.channel, self._script_pid = channel, pid
-        self._gauge = Gauge(self.gauge_file)
-        self.view.greeted = self._beats = True
+        self._status = SharedStatus(self.status_file)
+        self.view.has_called_init = self._beats = True
         if self.streams:  # From here on a fatal exception comes as a message, so any in stderr is only logged.
-            self.streams[1].trap.armed = False
+            self.streams[1].traceback_filter.armed = False
             self.streams[1].release()
         channel.send(welcome)
 
@@ -76,9 +76,9 @@ class Worker:
         match message:
             case Report():
                 self.view.report = message
-            case Entries():
+            case StoreEntries():
                 # A thread that was left behind in an earlier turn may still write to that turn's store.
-                if self.view.entries is None or message.turn >= self.view.entries.turn:
+                if self.view.entries is None or message.generation >= self.view.entries.generation:
                     self.view.entries = message
             case Goodbye():
                 self._beats = False
@@ -87,11 +87,11 @@ class Worker:
                 self._declare(Cause.RAISED, 1, f"raised {message.summary}", blame=message.blame)
                 self.kill_within(_LINGER_S)
 
-    def tell(self, order: Order, entries: Entries | None) -> None:
-        if self.channel and order != self._order:
-            self._order = order
-            self.channel.send(order)
-        if self.channel and entries and entries != self._entries and self.id in order.group:
+    def tell(self, directive: Directive, entries: StoreEntries | None) -> None:
+        if self.channel and directive != self._directive:
+            self._directive = directive
+            self.channel.send(directive)
+        if self.channel and entries and entries != self._entries and self.id in directive.group:
             self._entries = entries
             self.channel.send(entries)
 
@@ -137,8 +137,8 @@ class Worker:
         return self.view.report.at is not None or self.view.position.place is not Place.OUTSIDE
 
     def read_position(self) -> None:
-        if self._gauge and self.view.exit is None:
-            before, self.view.position = self.view.position, self._gauge.position
+        if self._status and self.view.exit is None:
+            before, self.view.position = self.view.position, self._status.position
             if self.view.position.moves != before.moves:
                 self._moved_at = self._clock.now
 
@@ -156,9 +156,9 @@ class Worker:
     def kill_if_frozen(self, timeout_s: float) -> None:
         if self.view.exit or self.view.pid is None or self._killed_at is not None:
             return
-        beat = self._gauge.last_beat if self._gauge and self._beats else None
+        beat = self._status.last_beat if self._status and self._beats else None
         pid = self._script_pid or self.view.pid
-        if silent_s := self._pulse.frozen_for(pid, beat, timeout_s, self._clock.now):
+        if silent_s := self._freeze_detector.frozen_for(pid, beat, timeout_s, self._clock.now):
             self._declare(Cause.FROZEN, _KILLED, f"was frozen for {timeout_s:g} s", unnoticed_s=silent_s)
             self.kill()
 
@@ -185,17 +185,21 @@ class Worker:
 
     def read_output(self, stream: Stream) -> None:
         if stream.read(self._clock.now) and self.streams and stream is self.streams[0]:
-            self.streams[1].trap.forget()
+            self.streams[1].traceback_filter.forget()
 
     def show_what_waits(self, *, keep_tracebacks: bool) -> None:
         for stream in self.streams:
-            if not keep_tracebacks and stream.trap.is_due(self._clock.now):
+            if not keep_tracebacks and stream.traceback_filter.is_due(self._clock.now):
                 stream.release()
             stream.tick(self._clock.now)
 
-    def confess(self) -> None:
+    def record_printed_error(self) -> None:
         """A peer has lost this worker. If it has printed why, that is its end, however long it takes to exit."""
-        if self.streams and (traceback := self.streams[1].trap.traceback) and not tracebacks.is_knock_on(traceback):
+        if (
+            self.streams
+            and (traceback := self.streams[1].traceback_filter.traceback)
+            and not tracebacks.is_secondary(traceback)
+        ):
             self._declare_raised(1, traceback)
 
     def fail_to_start(self, reason: str) -> None:
@@ -209,8 +213,8 @@ class Worker:
         for stream in self.streams:
             stream.drain(self._clock.now)
         stderr = self.streams[-1] if self.streams else None
-        printed = stderr.trap.traceback if stderr else None
-        had_confessed = self.view.exit is not None
+        printed = stderr.traceback_filter.traceback if stderr else None
+        was_reported = self.view.exit is not None
         if traceback := self._fatal_traceback(returncode):
             self._declare_raised(status, traceback, ", and was killed by SIGABRT" * (returncode == -signal.SIGABRT))
         elif returncode < 0:
@@ -218,13 +222,15 @@ class Worker:
         elif not status and self._has_vanished_behind_a_wrapper():
             self._declare(Cause.EXITED, 1, "ended abruptly, behind a wrapper that exited with status 0")
         else:
-            knock_on = bool(status and printed and tracebacks.is_knock_on(printed))
-            self._declare(Cause.EXITED, status, f"exited with status {status}", knock_on=knock_on)
+            is_secondary = bool(status and printed and tracebacks.is_secondary(printed))
+            self._declare(Cause.EXITED, status, f"exited with status {status}", is_secondary=is_secondary)
         self.traceback = self.traceback or (printed if status else None)
         if stderr and printed:
             # What was held back needs no printing if it is the verdict's, or follows from that.
-            if self.is_ending and not had_confessed:
-                was_cut_off = returncode < 0 and (stderr.trap.is_from_the_top or tracebacks.is_unfinished(printed))
+            if self.is_ending and not was_reported:
+                was_cut_off = returncode < 0 and (
+                    stderr.traceback_filter.is_from_the_top or tracebacks.is_unfinished(printed)
+                )
                 is_told = not is_stopping and (was_cut_off or tracebacks.signature(printed) in causes)
             else:
                 is_told = not is_stopping and self.view.exit is not None and self.view.exit.cause is Cause.RAISED
@@ -235,10 +241,10 @@ class Worker:
     def clean_up(self) -> None:
         for stream in self.streams:
             stream.close()
-        if self._gauge:
-            self._gauge.close()
-        self.streams, self._gauge = (), None
-        for path in (self.gauge_file, self.stack_file):
+        if self._status:
+            self._status.close()
+        self.streams, self._status = (), None
+        for path in (self.status_file, self.stack_file):
             path.unlink(missing_ok=True)
 
     def _has_vanished_behind_a_wrapper(self) -> bool:
@@ -248,16 +254,16 @@ class Worker:
     def _fatal_traceback(self, returncode: int) -> str | None:
         """An uncaught exception exits with 1. An abort often follows, when Gloo's threads outlive the interpreter."""
         if self.streams and returncode in (1, -signal.SIGABRT, -signal.SIGINT):
-            trap = self.streams[1].trap
-            if trap.held or trap.is_from_the_top:
-                return trap.traceback
+            traceback_filter = self.streams[1].traceback_filter
+            if traceback_filter.held or traceback_filter.is_from_the_top:
+                return traceback_filter.traceback
         return tracebacks.recorded(self.error_file) if returncode > 0 or returncode == -signal.SIGABRT else None
 
     def _declare_raised(self, status: int, traceback: str, sequel: str = "") -> None:
         self.traceback = self.traceback or traceback
-        began_at = self.streams[1].trap.since if self.streams else None
+        began_at = self.streams[1].traceback_filter.since if self.streams else None
         summary = f"raised {tracebacks.summarise(traceback)}{sequel}"
-        self._declare(Cause.RAISED, status, summary, knock_on=tracebacks.is_knock_on(traceback), began_at=began_at)
+        self._declare(Cause.RAISED, status, summary, is_secondary=tracebacks.is_secondary(traceback), began_at=began_at)
 
     def _declare(
         self,
@@ -266,7 +272,7 @@ class Worker:
         summary: str,
         *,
         blame: Blame = Blame.WORKER,
-        knock_on: bool = False,
+        is_secondary: bool = False,
         unnoticed_s: float = 0.0,
         began_at: float | None = None,
     ) -> None:
@@ -281,10 +287,10 @@ class Worker:
             summary=summary[:500],
             detail=self.traceback and tracebacks.shorten(self.traceback),
             blame=blame,
-            knock_on=knock_on,
-            provoked=status - 128 in self._signals_sent,
+            is_secondary=is_secondary,
+            sent_by_supervisor=status - 128 in self._signals_sent,
             was_asked=self._asked_at is not None,
-            order=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
+            onset=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
             unnoticed_s=unnoticed_s,
         )
 

@@ -19,7 +19,7 @@ _POSITION = struct.Struct("qqq??qdq")
 _PLACES = list(Place)
 
 
-class Gauge:
+class SharedStatus:
     def __init__(self, path: Path) -> None:
         """Map the file, creating it if need be."""
         size = _BEAT.size + _POSITION.size

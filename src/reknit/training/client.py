@@ -24,37 +24,37 @@ from reknit.core.messages import (
     Action,
     Blame,
     Crash,
-    Entries,
+    Directive,
     FromWorker,
     Goodbye,
     Hello,
-    Note,
-    Order,
+    LogEvent,
     Position,
     Report,
+    StoreEntries,
     ToWorker,
     Welcome,
 )
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
-from reknit.system.shared_status import STACK_SIGNAL, Gauge
+from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 
-_GREETING_TIMEOUT_S = 600.0
+_HANDSHAKE_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
 """Committed steps are sent this often, so that no step wakes the supervisor."""
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-class Link:
+class SupervisorClient:
     """Hears orders and beats the heart in a thread of its own, whatever the script is doing."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.worker = coordinates.worker
-        self.order = Order(turn=0, action=Action.REPORT)
-        self.entries = Entries(0, {})
+        self.directive = Directive(generation=0, action=Action.REPORT)
+        self.entries = StoreEntries(0, {})
         self.changed = threading.Condition()
-        """Notified when `order` or `entries` is replaced."""
-        self.on_new_turn: Callable[[], None] = lambda: None
+        """Notified when `directive` or `entries` is replaced."""
+        self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
         self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
         """Says whether the error that ends the script is the GPU's fault."""
@@ -65,9 +65,9 @@ class Link:
         self._sending = threading.Lock()
         self._unread = b""
         self._socket = socket.socket(socket.AF_UNIX)
-        self.welcome = self._greet(coordinates)
-        self._gauge = Gauge(Path(self.welcome.gauge))
-        self._gauge.beat()
+        self.welcome = self._handshake(coordinates)
+        self._status = SharedStatus(Path(self.welcome.status_file))
+        self._status.beat()
         self._stack_file = Path(self.welcome.stack_file).open("w")  # noqa: SIM115 (open until the process ends)
         faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
         threading.Thread(target=self._listen, name="reknit-link", daemon=True).start()
@@ -78,21 +78,21 @@ class Link:
         with self._sending:
             self._socket.sendall(self._encode_steps() + msgspec.json.encode(message) + b"\n")
 
-    def note(self, event: Event) -> None:
-        self.send(Note(event))
+    def log_event(self, event: Event) -> None:
+        self.send(LogEvent(event))
 
     def log_step(self, row: StepRow) -> None:
         self._steps.append(row)
 
-    def show(self, position: Position) -> None:
-        self._gauge.position = position
+    def publish_position(self, position: Position) -> None:
+        self._status.position = position
 
-    def dismissal(self, order: Order, signal_number: int | None) -> BaseException:
+    def dismissal(self, directive: Directive, signal_number: int | None) -> BaseException:
         """What the loop raises on DISMISS. The job's exit status is the supervisor's business."""
-        return UsageError(order.reason) if order.misuse else Stopped(order.reason)
+        return UsageError(directive.reason) if directive.misuse else Stopped(directive.reason)
 
-    def _greet(self, coordinates: Coordinates) -> Welcome:
-        self._socket.settimeout(_GREETING_TIMEOUT_S)
+    def _handshake(self, coordinates: Coordinates) -> Welcome:
+        self._socket.settimeout(_HANDSHAKE_TIMEOUT_S)
         try:
             self._socket.connect(coordinates.control)
             self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid))
@@ -123,7 +123,7 @@ class Link:
                 *lines, self._unread = self._unread.split(b"\n")
                 for line in lines:
                     self._take(decoder.decode(line))
-                self._gauge.beat()
+                self._status.beat()
                 if self._steps and time.monotonic() - flushed >= _STEP_BATCH_S:
                     flushed = time.monotonic()
                     with self._sending:
@@ -134,21 +134,21 @@ class Link:
             os._exit(1)  # With no supervisor, nobody would ever end a wait.
 
     def _take(self, message: ToWorker) -> None:
-        turn = self.order.turn
+        generation = self.directive.generation
         with self.changed:
-            if isinstance(message, Order):
-                self.order = message
-            elif isinstance(message, Entries):
+            if isinstance(message, Directive):
+                self.directive = message
+            elif isinstance(message, StoreEntries):
                 self.entries = message
             self.changed.notify_all()
-        if self.order.turn != turn:
-            self.on_new_turn()
+        if self.directive.generation != generation:
+            self.on_new_generation()
 
     def _encode_steps(self) -> bytes:
         if not self._steps:
             return b""
         rows = [self._steps.popleft() for _ in range(len(self._steps))]
-        return msgspec.json.encode(Note(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))) + b"\n"
+        return msgspec.json.encode(LogEvent(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))) + b"\n"
 
     def _report_crash(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         """Hand the traceback to the supervisor, which prints it once however many workers raise it."""
@@ -171,7 +171,7 @@ class MismatchNote(str):
 
 
 def _blame(error: BaseException) -> Blame:
-    if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
+    if any(isinstance(log_event, MismatchNote) for log_event in getattr(error, "__notes__", ())):
         return Blame.NODE
     if isinstance(error, ReplicaError):
         return Blame.STATE
@@ -187,49 +187,55 @@ def _summarise(error: BaseException, trace: TracebackType | None) -> str:
     return f"{type(error).__name__}({message[:300]!r}){where}"
 
 
-class SoloLink:
-    """Has the interface of `Link`, but runs the real coordinator in this process, for a world of one."""
+class LocalClient:
+    """Has the interface of `SupervisorClient`, but runs the real coordinator in this process, for a world of one."""
 
     def __init__(self) -> None:
         self.worker = 0
-        self.entries = Entries(0, {})
+        self.entries = StoreEntries(0, {})
         self.changed = threading.Condition()
-        self.on_new_turn: Callable[[], None] = lambda: None
+        self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
         self.welcome = Welcome(
-            founder=True, run_dir="", gauge="", stack_file="", address="", backend="gloo", heartbeat_timeout_s=0.0
+            is_initial=True,
+            run_dir="",
+            status_file="",
+            stack_file="",
+            address="",
+            backend="gloo",
+            heartbeat_timeout_s=0.0,
         )
         self._view = NodeView(id="", name="", address="", slots=[0], attempt=0)
         self._coordinator = Coordinator(Record(job="0", settings=Settings(), coordinator=""))
         self._decide()
 
     @property
-    def order(self) -> Order:
-        return self._coordinator.record.order_for(self.worker)
+    def directive(self) -> Directive:
+        return self._coordinator.record.directive_for(self.worker)
 
     def send(self, message: FromWorker) -> None:
         if isinstance(message, Report):
-            self._view.workers[self.worker] = WorkerView(greeted=True, report=message)
+            self._view.workers[self.worker] = WorkerView(has_called_init=True, report=message)
             self._decide()
 
-    def note(self, event: Event) -> None:
+    def log_event(self, event: Event) -> None:
         if event.kind in (Kind.WARNING, Kind.RESUMED):
             print(f"reknit: {event.message}", file=sys.stderr)
 
     def log_step(self, row: StepRow) -> None:
         """There is no run folder, and so no event log."""
 
-    def show(self, position: Position) -> None:
+    def publish_position(self, position: Position) -> None:
         """Nobody watches."""
 
-    def dismissal(self, order: Order, signal_number: int | None) -> BaseException:
-        verdict = self._coordinator.record.verdict
-        if verdict and verdict.outcome is Outcome.FAILED:
-            return CheckpointError(verdict.reason)
+    def dismissal(self, directive: Directive, signal_number: int | None) -> BaseException:
+        result = self._coordinator.record.result
+        if result and result.outcome is Outcome.FAILED:
+            return CheckpointError(result.reason)
         return Stopped("the job was stopped", 128 + signal_number if signal_number else 0)
 
     def _decide(self) -> None:
         now = time.monotonic()
         self._coordinator.observe(self._view, now)
         for event in self._coordinator.decide(now):
-            self.note(event)
+            self.log_event(event)

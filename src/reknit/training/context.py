@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from reknit.training.client import Link, SoloLink
+from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.rounds import Rounds
-from reknit.training.state.manager import Keeper
+from reknit.training.state.manager import StateManager
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,6 @@ class Context:
     seed: int
     exact: bool
     device: torch.device
-    link: Link | SoloLink
-    keeper: Keeper
+    client: SupervisorClient | LocalClient
+    manager: StateManager
     rounds: Rounds

@@ -13,9 +13,9 @@ from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.training.comm.group import GroupBroken
 from reknit.training.context import Context
-from reknit.training.data.loader import Loader, randomness_kept, seed_all, to_device
-from reknit.training.data.map_style import Fetcher, Task, length_of_dataset
-from reknit.training.metrics import Entry, Tally, as_numbers, as_weight, fetch_numbers
+from reknit.training.data.loader import Loader, fork_rng, seed_all, to_device
+from reknit.training.data.map_style import Fetcher, FetchTask, length_of_dataset
+from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_numbers
 from reknit.training.state.tracked import set_modes
 
 
@@ -36,51 +36,53 @@ class Evaluation:
         self._count = -(-self._length // self._size)
         self._seed = derive_seed(context.seed, Purpose.EVALUATION)
         self._loader = Loader(Fetcher(dataset, collate_fn), num_workers, context.device)
-        self._done: dict[int, Entry] = {}
+        self._done: dict[int, MicroBatchResult] = {}
         """Kept through a regroup, since the weights do not change."""
 
     def run(self, *, together: bool) -> dict[str, float]:
-        with randomness_kept(self._context.device), closing(self._loader):
-            entries = self._in_a_round() if together else self._evaluate(range(self._count), lambda: None)
-        return Tally(entries).means
+        with fork_rng(self._context.device), closing(self._loader):
+            results = self._in_a_round() if together else self._evaluate(range(self._count), lambda: None)
+        return RoundMetrics(results).means
 
-    def _in_a_round(self) -> list[Entry]:
+    def _in_a_round(self) -> list[MicroBatchResult]:
         rounds = self._context.rounds
         while True:
             group = rounds.begin(Place.EVALUATION)
             try:
                 own = self._evaluate(block_partition(range(group.size), self._count)[group.rank], group.check)
-                rounds.show(waiting=True)
-                parts = group.exchange("evaluation", (self._length, self._size, own), tuple[int, int, list[Entry]])
+                rounds.publish_position(waiting=True)
+                parts = group.exchange(
+                    "evaluation", (self._length, self._size, own), tuple[int, int, list[MicroBatchResult]]
+                )
             except GroupBroken as error:
                 rounds.drop(error)
                 continue
             if len({part[:2] for part in parts}) > 1:
                 raise UsageError("members gave job.evaluate different datasets: give each the whole, reknit shares it")
             if rounds.commit(group):
-                rounds.show(place=Place.STEP)
-                return [entry for *_, entries in parts for entry in entries]
+                rounds.publish_position(place=Place.STEP)
+                return [result for *_, results in parts for result in results]
 
-    def _evaluate(self, positions: range, check: Callable[[], None]) -> list[Entry]:
+    def _evaluate(self, positions: range, check: Callable[[], None]) -> list[MicroBatchResult]:
         device = self._context.device
         missing = {position: self._samples_at(position) for position in positions if position not in self._done}
-        tasks = (Task(list(samples), [Span(0, samples)], self._seed) for samples in missing.values())
+        tasks = (FetchTask(list(samples), [Span(0, samples)], self._seed) for samples in missing.values())
         with self._evaluating():
             for (position, samples), data in zip(missing.items(), self._loader.start(tasks), strict=True):
                 check()
                 seed_all(derive_seed(self._seed, Purpose.MICRO_BATCH, position), device)
-                self._done[position] = _as_entry(position, len(samples), self._fn(to_device(data, device)))
-                self._context.rounds.show()
-        entries = [self._done[position] for position in positions]
-        fetch_numbers(entries)
-        return entries
+                self._done[position] = _as_result(position, len(samples), self._fn(to_device(data, device)))
+                self._context.rounds.publish_position()
+        results = [self._done[position] for position in positions]
+        fetch_numbers(results)
+        return results
 
     def _samples_at(self, position: int) -> range:
         return range(self._length)[position * self._size : (position + 1) * self._size]
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        tracked = self._context.keeper.tracked
+        tracked = self._context.manager.tracked
         modes = [
             (part, part.training) for module in tracked.of_type(torch.nn.Module).values() for part in module.modules()
         ]
@@ -93,10 +95,10 @@ class Evaluation:
             set_modes(modes)
 
 
-def _as_entry(position: int, samples: int, result: object) -> Entry:
+def _as_result(position: int, samples: int, result: object) -> MicroBatchResult:
     if not isinstance(result, Mapping):
         raise UsageError(
             f"the fn of job.evaluate must return a dict such as {{'loss': loss}}, not a {type(result).__name__}"
         )
     values = dict(result)
-    return Entry(position, samples, as_weight(values.pop("weight", samples)), values=as_numbers(values))
+    return MicroBatchResult(position, samples, as_weight(values.pop("weight", samples)), values=as_numbers(values))

@@ -19,19 +19,19 @@ from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.system.locks import FolderLock, lock_folder
 from reknit.training import determinism, device_check, tuning
-from reknit.training.client import Link, SoloLink
+from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
-from reknit.training.data.plan import Plan
+from reknit.training.data.plan import BatchPlan
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
-from reknit.training.state.async_save import Saver
-from reknit.training.state.manager import Keeper
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.async_save import CheckpointWriter
+from reknit.training.state.manager import StateManager
+from reknit.training.state.tracked import TrackedObjects
 
 _SOLO_NONCE = uuid.uuid4().hex
 """One for the process, so that a notebook can start over in a folder that it has used."""
-_links: list[Link] = []
+_clients: list[SupervisorClient] = []
 
 
 def init(
@@ -55,19 +55,19 @@ def init(
     elif checkpoint_every <= timedelta(0):
         raise UsageError(f"checkpoint_every must be positive, got {checkpoint_every!r}")
 
-    link: Link | SoloLink
+    client: SupervisorClient | LocalClient
     if (given := coordinates()) is None:
         _refuse_other_launchers()
-        link, nonce, standing = SoloLink(), _SOLO_NONCE, (0, 1, True)
+        client, nonce, standing = LocalClient(), _SOLO_NONCE, (0, 1, True)
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    elif _links:
+    elif _clients:
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
     else:
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
-        _links.append(link := Link(given))
-        standing = given.rank, given.world_size, link.welcome.founder and given.rank == given.lead_rank
-        if link.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
+        _clients.append(client := SupervisorClient(given))
+        standing = given.rank, given.world_size, client.welcome.is_initial and given.rank == given.lead_rank
+        if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
         tuning.stop_scanning_imports()
         if device.type == "cpu":
@@ -76,18 +76,26 @@ def init(
 
     folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
     if folder is None and given is not None:
-        folder = Path(link.welcome.run_dir) / "checkpoints"
+        folder = Path(client.welcome.run_dir) / "checkpoints"
     lock = lock_folder(folder, nonce) if folder else None
     _seed(int(seed))
     if exact:
         determinism.turn_on(device)
     if device.type == "cuda":
-        if isinstance(link, Link):
-            link.blame_device = partial(device_check.blame, device)
+        if isinstance(client, SupervisorClient):
+            client.blame_device = partial(device_check.blame, device)
             device_check.check(device)
         torch.cuda.set_device(device)
-    keeper = Keeper(link, Tracked(), Saver(folder, checkpoint_every, keep_checkpoints, link.note), device, exact)
-    return Job(Context(int(seed), bool(exact), device, link, keeper, Rounds(link, keeper, device, *standing)), lock)
+    manager = StateManager(
+        client,
+        TrackedObjects(),
+        CheckpointWriter(folder, checkpoint_every, keep_checkpoints, client.log_event),
+        device,
+        exact,
+    )
+    return Job(
+        Context(int(seed), bool(exact), device, client, manager, Rounds(client, manager, device, *standing)), lock
+    )
 
 
 class Job:
@@ -123,7 +131,7 @@ class Job:
         """
         if self._steps is not None and self._steps._is_begun:
             raise UsageError("call job.track before the loop: a joiner must have the object to load its state into")
-        self._context.keeper.tracked.add(objects)
+        self._context.manager.tracked.add(objects)
 
     def steps(
         self,
@@ -149,7 +157,7 @@ class Job:
         """
         if self._steps is not None:
             raise UsageError("job.steps was called a second time, but a job has one loop: give it epochs=N")
-        plan = Plan(
+        plan = BatchPlan(
             micro_batch_size=micro_batch_size,
             global_batch_size=global_batch_size,
             micro_batches_per_worker=micro_batches_per_worker,
@@ -179,11 +187,11 @@ class Job:
         It runs under `no_grad` and `eval()`. In the loop every member must call it, and they share the work. Outside
         the loop it runs on this worker alone.
         """
-        trainer = self._steps._trainer if self._steps is not None else None
-        if trainer is not None and trainer.is_inside:
+        runner = self._steps._runner if self._steps is not None else None
+        if runner is not None and runner.is_inside:
             raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
         evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
-        return evaluation.run(together=trainer is not None and not self._context.keeper.is_catching_up)
+        return evaluation.run(together=runner is not None and not self._context.manager.is_catching_up)
 
     def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
         """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""
@@ -193,7 +201,7 @@ class Job:
         return self._context.rounds.allowing(seconds)
 
     def _unlock(self) -> None:
-        self._context.keeper.saver.wait()
+        self._context.manager.writer.wait()
         if self._lock is not None:
             self._lock.close()
 

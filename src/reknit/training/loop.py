@@ -11,11 +11,11 @@ from reknit.errors import UsageError
 from reknit.training.break_detection import find_break, find_loop, raise_in
 from reknit.training.context import Context
 from reknit.training.data.loader import seed_all
-from reknit.training.data.map_style import IndexedFeed
-from reknit.training.data.plan import Plan
-from reknit.training.data.streaming import Shards, StreamFeed
-from reknit.training.metrics import Tally
-from reknit.training.runner import Trainer
+from reknit.training.data.map_style import MapStyleData
+from reknit.training.data.plan import BatchPlan
+from reknit.training.data.streaming import Shards, StreamingData
+from reknit.training.metrics import RoundMetrics
+from reknit.training.runner import StepRunner
 
 _CUT_SHORT = (
     "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
@@ -26,10 +26,10 @@ _CUT_SHORT = (
 class Step:
     """Iterate it once, for this worker's micro-batches. Afterwards `.grad` holds the mean over the whole step."""
 
-    def __init__(self, trainer: Trainer, number: int, epoch: int) -> None:
-        self._trainer, self._number, self._epoch = trainer, number, epoch
+    def __init__(self, runner: StepRunner, number: int, epoch: int) -> None:
+        self._runner, self._number, self._epoch = runner, number, epoch
         self._is_begun = False
-        self._result: tuple[Tally, int, bool] | None = None
+        self._result: tuple[RoundMetrics, int, bool] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         """When a peer is lost, this drops the partial work and yields a new share."""
@@ -38,7 +38,7 @@ class Step:
                 f"step {self._number} was iterated a second time: do all the work for a micro-batch in one inner loop"
             )
         self._is_begun = True
-        self._result = yield from self._trainer.run_step()
+        self._result = yield from self._runner.run_step()
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
         """Add this micro-batch to the step, whose gradient is Σ weight·grad / Σ weight.
@@ -46,11 +46,11 @@ class Step:
         `loss` is the micro-batch's mean, and `weight` is what it is a mean over: by default, its samples. A weight
         of 0 skips the micro-batch, even if its loss is NaN.
         """
-        self._trainer.backward(loss, weight, scaler)
+        self._runner.backward(loss, weight, scaler)
 
     def record(self, **values: float | Tensor) -> None:
         """Note this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""
-        self._trainer.record(values)
+        self._runner.record(values)
 
     @property
     def number(self) -> int:
@@ -64,12 +64,12 @@ class Step:
 
     @property
     def world_size(self) -> int:
-        return self._result[1] if self._result else self._trainer.rounds.world_size
+        return self._result[1] if self._result else self._runner.rounds.world_size
 
     @property
     def ends_epoch(self) -> bool:
         """For a stream this is known only after the inner loop."""
-        if self._result is None and (foreseen := self._trainer.will_end_epoch()) is not None:
+        if self._result is None and (foreseen := self._runner.will_end_epoch()) is not None:
             return foreseen
         return self._after_inner_loop("ends_epoch")[2]
 
@@ -90,7 +90,7 @@ class Step:
     def weight(self) -> float:
         return self._after_inner_loop("weight")[0].weight
 
-    def _after_inner_loop(self, name: str) -> tuple[Tally, int, bool]:
+    def _after_inner_loop(self, name: str) -> tuple[RoundMetrics, int, bool]:
         if self._result is None:
             raise UsageError(f"step.{name} covers the whole step: read it after the inner loop")
         return self._result
@@ -102,15 +102,15 @@ class Step:
 class Steps:
     """The steps of a job. Its length, where that is known, counts over all resumes."""
 
-    def __init__(self, context: Context, dataset: Any, plan: Plan, on_exit: Callable[[], None]) -> None:
+    def __init__(self, context: Context, dataset: Any, plan: BatchPlan, on_exit: Callable[[], None]) -> None:
         self._context, self._plan, self._on_exit = context, plan, on_exit
-        self._feed: IndexedFeed | StreamFeed
+        self._data: MapStyleData | StreamingData
         if isinstance(dataset, Shards):
-            self._feed = StreamFeed(dataset, plan, context.seed, context.device, exact=context.exact)
+            self._data = StreamingData(dataset, plan, context.seed, context.device, exact=context.exact)
         else:
-            self._feed = IndexedFeed(dataset, plan, context.seed, context.device)
+            self._data = MapStyleData(dataset, plan, context.seed, context.device)
         self._is_begun = False
-        self._trainer: Trainer | None = None
+        self._runner: StepRunner | None = None
         """Set while the loop runs."""
 
     def __len__(self) -> int:
@@ -134,45 +134,45 @@ class Steps:
         epochs, max_steps = self._plan.limits
         if epochs is None:
             return max_steps
-        steps = self._feed.steps_in(epochs)
+        steps = self._data.steps_in(epochs)
         return steps if steps is None or max_steps is None else min(steps, max_steps)
 
     def _run(self) -> Iterator[Step]:
-        context, keeper, rounds = self._context, self._context.keeper, self._context.rounds
-        keeper.seal(
-            {"seed": context.seed} | self._feed.describe(),
+        context, manager, rounds = self._context, self._context.manager, self._context.rounds
+        manager.record_settings(
+            {"seed": context.seed} | self._data.describe(),
             {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
         )
-        context.link.total_steps = None if self._plan.order else self._length()
-        self._trainer = trainer = Trainer(context, self._plan, self._feed)
+        context.client.total_steps = None if self._plan.order else self._length()
+        self._runner = runner = StepRunner(context, self._plan, self._data)
         rounds.signals.install()
         try:
             while self._reach_next_step():
-                number = keeper.progress.step + 1
-                rounds.show(step=number)
+                number = manager.progress.step + 1
+                rounds.publish_position(step=number)
                 seed_all(derive_seed(context.seed, Purpose.BEFORE_STEP, number), context.device)
-                trainer.open_step()
+                runner.open_step()
                 loop = find_loop()
                 try:
-                    yield Step(trainer, number, keeper.progress.cursor.epoch)
+                    yield Step(runner, number, manager.progress.cursor.epoch)
                 except GeneratorExit:
                     if frame := find_break():
                         try:
-                            self._break_out(trainer)
+                            self._break_out(runner)
                         except BaseException as error:
                             raise_in(frame, error)
                     elif loop is not None and find_loop() == loop:
-                        trainer.warn(_CUT_SHORT)
+                        runner.warn(_CUT_SHORT)
                     return
-                if keeper.progress.step != number:
-                    raise _incomplete(trainer, number)
-                trainer.close_step()
+                if manager.progress.step != number:
+                    raise _incomplete(runner, number)
+                runner.close_step()
             self._finish()
         finally:
-            self._trainer = None
+            self._runner = None
             rounds.signals.uninstall()
             rounds.close_group()
-            trainer.close()
+            runner.close()
             self._on_exit()
 
     def _reach_next_step(self) -> bool:
@@ -182,19 +182,19 @@ class Steps:
         return not self._is_complete()
 
     def _is_complete(self) -> bool:
-        progress = self._context.keeper.progress
+        progress = self._context.manager.progress
         return progress.broke_out == self._plan.limits or self._plan.is_complete(progress.step, progress.cursor.epoch)
 
-    def _break_out(self, trainer: Trainer) -> None:
-        keeper = self._context.keeper
-        if trainer.is_inside:
-            raise _incomplete(trainer, keeper.progress.step + 1)
-        if keeper.is_catching_up:
+    def _break_out(self, runner: StepRunner) -> None:
+        manager = self._context.manager
+        if runner.is_inside:
+            raise _incomplete(runner, manager.progress.step + 1)
+        if manager.is_catching_up:
             raise UsageError(
-                f"the script left the loop above the inner loop of step {keeper.progress.step + 1}, which the job had "
+                f"the script left the loop above the inner loop of step {manager.progress.step + 1}, which the job had "
                 "already begun: that code has changed tracked state twice. Move it below the inner loop"
             )
-        keeper.progress.broke_out = self._plan.limits
+        manager.progress.broke_out = self._plan.limits
         self._finish()
 
     def _finish(self) -> None:
@@ -203,8 +203,8 @@ class Steps:
         seed_all(derive_seed(context.seed, Purpose.AFTER_LOOP), context.device)
 
 
-def _incomplete(trainer: Trainer, number: int) -> UsageError:
-    if trainer.is_inside:
+def _incomplete(runner: StepRunner, number: int) -> UsageError:
+    if runner.is_inside:
         return UsageError(
             f"the inner loop of step {number} was left early, by a `break` or a caught exception. Let it run to its "
             "end: step.backward(loss, weight=0) skips a micro-batch, and a `break` after it ends the job"

@@ -11,7 +11,7 @@ from torch import Tensor
 from reknit.errors import UsageError
 
 
-class Entry(Struct, array_like=True):
+class MicroBatchResult(Struct, array_like=True):
     """What one micro-batch yielded. Members exchange these, and each adds them up in the same order."""
 
     position: int
@@ -44,30 +44,30 @@ def as_numbers(values: Mapping[str, Any]) -> dict[str, float | Tensor]:
     return {str(name): as_number(name, value) for name, value in values.items()}
 
 
-def fetch_numbers(entries: list[Entry]) -> None:
-    """Turn every tensor in `entries` into a float, waiting for the GPU once."""
+def fetch_numbers(results: list[MicroBatchResult]) -> None:
+    """Turn every tensor in `results` into a float, waiting for the GPU once."""
     tensors = [
-        value for entry in entries for value in (entry.loss, *entry.values.values()) if isinstance(value, Tensor)
+        value for result in results for value in (result.loss, *result.values.values()) if isinstance(value, Tensor)
     ]
     if tensors:
         numbers = iter(torch.stack(tensors).tolist())
-        for entry in entries:
-            entry.loss = next(numbers) if isinstance(entry.loss, Tensor) else entry.loss
-            entry.values = {key: next(numbers) if isinstance(x, Tensor) else x for key, x in entry.values.items()}
+        for result in results:
+            result.loss = next(numbers) if isinstance(result.loss, Tensor) else result.loss
+            result.values = {key: next(numbers) if isinstance(x, Tensor) else x for key, x in result.values.items()}
 
 
-class Tally:
+class RoundMetrics:
     """Totals over all micro-batches of a round. One of weight 0 counts for nothing, even if it yielded a NaN."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        ordered = sorted(entries, key=lambda entry: entry.position)
-        counted = [entry for entry in ordered if entry.weight]
-        self.samples = sum(entry.samples for entry in ordered)
-        self.weight = math.fsum(entry.weight for entry in counted)
-        self.loss = _mean([(entry.weight, entry.loss) for entry in counted])
+    def __init__(self, results: Iterable[MicroBatchResult]) -> None:
+        ordered = sorted(results, key=lambda result: result.position)
+        counted = [result for result in ordered if result.weight]
+        self.samples = sum(result.samples for result in ordered)
+        self.weight = math.fsum(result.weight for result in counted)
+        self.loss = _mean([(result.weight, result.loss) for result in counted])
         self.means = {
-            name: _mean([(entry.weight, entry.values[name]) for entry in counted if name in entry.values])
-            for name in dict.fromkeys(name for entry in ordered for name in entry.values)
+            name: _mean([(result.weight, result.values[name]) for result in counted if name in result.values])
+            for name in dict.fromkeys(name for result in ordered for name in result.values)
         }
 
 

@@ -7,11 +7,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from reknit.errors import UsageError
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 
 
-class OptimizerWatch:
-    def __init__(self, tracked: Tracked) -> None:
+class OptimizerHooks:
+    def __init__(self, tracked: TrackedObjects) -> None:
         self.has_used_gradients = False
         """Since `allow`."""
         self._optimizers = list(tracked.of_type(Optimizer).values())

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32
 """A scaler skips steps until it has found its scale."""
 
 
-class Habits:
-    def __init__(self, tracked: Tracked, warn: Callable[[str], None], *, has_scaler: bool) -> None:
+class UsageChecks:
+    def __init__(self, tracked: TrackedObjects, warn: Callable[[str], None], *, has_scaler: bool) -> None:
         self._warn = warn
         self._is_watching = bool(tracked.of_type(Optimizer))
         self._window = _WINDOW_STEPS_WITH_SCALER if has_scaler else _WINDOW_STEPS
@@ -40,7 +40,7 @@ class Habits:
             self._steps = self._wasted = 0
 
 
-def _find_untracked_schedule(tracked: Tracked) -> str | None:
+def _find_untracked_schedule(tracked: TrackedObjects) -> str | None:
     items = tracked.objects.values()
     parts = [*items, *(part for item in items for part in getattr(item, "__dict__", {}).values())]
     covered = [getattr(part, "optimizer", None) for part in parts if isinstance(part, LRScheduler)]

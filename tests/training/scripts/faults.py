@@ -80,7 +80,7 @@ class Faults:
     def __init__(self, job):
         self.job, self.step, self._last_row = job, None, None
         self._hook(Group, "_connect", before="connect")
-        self._hook(Group, "hand_over", after="transfer", when=self._is_state)
+        self._hook(Group, "send_to", after="transfer", when=self._is_state)
         self._hook(Group, "wait", before="wait")
         self._hook(Group, "exchange", before="reduce", after="exchanged", when=lambda group, topic, *_: topic == "step")
         self._hook(Group, "commit", before="commit", after="committed")
@@ -109,7 +109,7 @@ class Faults:
         _wait_until(lambda: self.job._context.rounds.signals.received)
 
     def _await_pause(self):
-        _wait_until(lambda: self.job._context.link.order.pause)
+        _wait_until(lambda: self.job._context.client.directive.pause)
 
     def _is_last_row_safe(self):
         """A step that only the lost worker had completed is rightly redone, and its row would then be void."""
@@ -132,11 +132,15 @@ class Faults:
 
     def await_replacement(self):
         """Hold a short group until a joiner is ready, or the job would end before one could be."""
-        link, turn = self.job._context.link, self.job._context.link.order.turn
-        while self.job.world_size < OPTIONS["workers"] and link.order.turn == turn and not link.order.pause:
+        client, generation = self.job._context.client, self.job._context.client.directive.generation
+        while (
+            self.job.world_size < OPTIONS["workers"]
+            and client.directive.generation == generation
+            and not client.directive.pause
+        ):
             if (
-                link.order.action != "train"
-                or '"slot_retired"' in Path(link.welcome.run_dir, "events.jsonl").read_text()
+                client.directive.action != "train"
+                or '"slot_retired"' in Path(client.welcome.run_dir, "events.jsonl").read_text()
             ):
                 return
             time.sleep(0.005)

@@ -14,7 +14,7 @@ from reknit.training.comm.nccl import Nccl
 from reknit.training.state import transfer
 
 seen = {"communicators": 0, "state over gloo": 0}
-connect, hand_over = Nccl.connect, Group.hand_over
+connect, send_to = Nccl.connect, Group.send_to
 
 
 def count_communicator(backend):
@@ -24,10 +24,10 @@ def count_communicator(backend):
 
 def count_state(group, tensor, *ranks):
     seen["state over gloo"] += 0 if tensor.is_cuda else tensor.nbytes
-    hand_over(group, tensor, *ranks)
+    send_to(group, tensor, *ranks)
 
 
-Nccl.connect, Group.hand_over = count_communicator, count_state
+Nccl.connect, Group.send_to = count_communicator, count_state
 transfer._CHUNK_BYTES = 300_001  # So that chunks end in the middle of tensors, and of their elements.
 if OPTIONS.get("on gpu 1") and os.environ.get("REKNIT_DEVICE") == "cuda:1":
     exec(OPTIONS["on gpu 1"])

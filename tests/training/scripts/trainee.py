@@ -35,12 +35,12 @@ job = reknit.init(seed=7, exact=OPTIONS.get("exact", True), **OPTIONS.get("init"
 faults = Faults(job)
 dataset = Augmented()
 model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.3), nn.Linear(32, 2))
-# The gradient of `ledger` says how often each sample went into the step that was committed.
-ledger = nn.Embedding(SAMPLES, 1).to(job.device)
+# The gradient of `job_store` says how often each sample went into the step that was committed.
+job_store = nn.Embedding(SAMPLES, 1).to(job.device)
 optimizer = torch.optim.AdamW(model.to(job.device).parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
 counts = {"before": 0, "after": 0}
-job.track(model=model, ledger=ledger, optimizer=optimizer, scheduler=scheduler, counts=counts)
+job.track(model=model, job_store=job_store, optimizer=optimizer, scheduler=scheduler, counts=counts)
 
 source = dataset
 if OPTIONS.get("stream"):
@@ -53,12 +53,12 @@ for step in faults.steps(job.steps(source, **settings)):
         faults.at("forward")
         noise = torch.rand(2 * len(x), 8, device=job.device) / 10
         loss = nn.functional.cross_entropy(model(x.repeat(2, 1) + noise), y.repeat(2))
-        step.backward(loss + ledger(indices).mean())
+        step.backward(loss + job_store(indices).mean())
         faults.at("backward")
     optimizer.step()
     scheduler.step()
     counts["after"] += 1 + random.randrange(100)
-    used = (ledger.weight.grad[:, 0] * step.samples).round().int().tolist()
+    used = (job_store.weight.grad[:, 0] * step.samples).round().int().tolist()
     samples = [index for index, times in enumerate(used) for _ in range(times)]
     validation = None
     if step.ends_epoch:

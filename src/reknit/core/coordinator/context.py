@@ -5,14 +5,14 @@ from typing import Any
 
 from reknit.core.events import Event, Kind
 from reknit.core.messages import Report
-from reknit.core.record import NodeView, Part, Record, Verdict, WorkerView, dismissal
+from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
 _UNSEEN = WorkerView()
 _KEPT_DECISIONS = 64
 """How far a node may fall behind and still log every decision."""
 
 
-class Board:
+class CoordinatorContext:
     def __init__(self, record: Record) -> None:
         self.record = record
         self.settings = record.settings
@@ -42,7 +42,7 @@ class Board:
         """
         return self._now - self._since.setdefault(fact, self._since_before.get(fact, self._now))
 
-    def is_news(self, *fact: Hashable) -> bool:
+    def is_new(self, *fact: Hashable) -> bool:
         """Note that a fact holds now, and return whether it did not in the last pass."""
         self.lasted(*fact)
         return fact not in self._since_before
@@ -56,18 +56,18 @@ class Board:
         )
 
     def log_worker(self, kind: Kind, worker: int, predicate: str, **fields: Any) -> None:
-        seat = self.record.seats[worker]
-        node = self.record.nodes[seat.node].name
-        self.log(kind, f"{self.name(worker)} {predicate}", worker=worker, node=node, pid=seat.pid, **fields)
+        spec = self.record.workers[worker]
+        node = self.record.nodes[spec.node].name
+        self.log(kind, f"{self.name(worker)} {predicate}", worker=worker, node=node, pid=spec.pid, **fields)
 
     def name(self, worker: int) -> str:
-        seat = self.record.seats[worker]
-        who = f"worker {worker}" if self.record.healing else f"rank {seat.rank}"
-        pid = f", pid {seat.pid}" if seat.pid else ""
-        return f"{who} (node {self.record.nodes[seat.node].name}{pid})"
+        spec = self.record.workers[worker]
+        who = f"worker {worker}" if self.record.healing else f"rank {spec.rank}"
+        pid = f", pid {spec.pid}" if spec.pid else ""
+        return f"{who} (node {self.record.nodes[spec.node].name}{pid})"
 
     def view(self, worker: int) -> WorkerView:
-        node = self.views.get(self.record.seats[worker].node)
+        node = self.views.get(self.record.workers[worker].node)
         return node.workers.get(worker, _UNSEEN) if node else _UNSEEN
 
     def report(self, worker: int) -> Report:
@@ -77,37 +77,37 @@ class Board:
         return node in self.views and self.views[node].leaving
 
     def is_working(self, worker: int) -> bool:
-        seat = self.record.seats.get(worker)
-        return seat is not None and seat.part in (Part.WORK, Part.STUCK)
+        spec = self.record.workers.get(worker)
+        return spec is not None and spec.desired in (DesiredState.WORK, DesiredState.STUCK)
 
     def working(self) -> list[int]:
-        return sorted(filter(self.is_working, self.record.seats))
+        return sorted(filter(self.is_working, self.record.workers))
 
     def group(self) -> list[int]:
         """What is left of the workers that the current order addresses. They include every holder of the state."""
-        return list(filter(self.is_working, self.record.order.group))
+        return list(filter(self.is_working, self.record.directive.group))
 
     def has_answered(self, worker: int) -> bool:
         report = self.report(worker)
-        return report.at is not None and report.turn == self.record.order.turn
+        return report.at is not None and report.generation == self.record.directive.generation
 
-    def unseat(self, worker: int) -> None:
-        del self.record.seats[worker]
+    def remove_worker(self, worker: int) -> None:
+        del self.record.workers[worker]
         self.record.membership.forget(worker)
 
-    def plan_end(self, verdict: Verdict) -> None:
+    def plan_end(self, result: JobResult) -> None:
         """End the job once it has saved what it can. The first cause stands."""
-        if self.record.ending is None:
-            self.record.ending = verdict
-            self.log(Kind.ENDING, f"ending the job ({verdict.outcome})", outcome=verdict.outcome)
+        if self.record.pending_result is None:
+            self.record.pending_result = result
+            self.log(Kind.ENDING, f"ending the job ({result.outcome})", outcome=result.outcome)
 
-    def end(self, verdict: Verdict) -> None:
+    def end(self, result: JobResult) -> None:
         """End the job now."""
         record = self.record
-        record.verdict = verdict
-        record.dismissal = record.dismissal or dismissal(verdict.reason)
-        for worker, seat in list(record.seats.items()):
+        record.result = result
+        record.dismissal = record.dismissal or dismissal(result.reason)
+        for worker, spec in list(record.workers.items()):
             if record.healing and self.is_working(worker):
-                seat.part = Part.DISMISSED
-            elif seat.part is not Part.DISMISSED and self.view(worker).exit is None:
-                self.unseat(worker)
+                spec.desired = DesiredState.DISMISSED
+            elif spec.desired is not DesiredState.DISMISSED and self.view(worker).exit is None:
+                self.remove_worker(worker)

@@ -11,16 +11,26 @@ and resume from a checkpoint, so it pauses first.
 import msgspec
 from msgspec.structs import replace
 
-from reknit.core.coordinator.context import Board
+from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.messages import Action, Entries, Order, Place
-from reknit.core.record import EXIT_REQUEUE, News, NodeView, Part, Record, Settings, Trouble, Verdict, WorkerView
+from reknit.core.messages import Action, Directive, Place, StoreEntries
+from reknit.core.record import (
+    EXIT_REQUEUE,
+    DesiredState,
+    JobResult,
+    NodeView,
+    Record,
+    Settings,
+    StoreProblem,
+    Update,
+    WorkerView,
+)
 
 _QUIET_S = 3.0
 """The start of a TCPStore is not worth a message."""
 
 
-class Outage:
+class StoreOutage:
     """One unbroken stretch in which the store does not answer."""
 
     def __init__(self, store: str, settings: Settings, now: float) -> None:
@@ -31,17 +41,17 @@ class Outage:
         self._needed_since: float | None = None
         self._moved: tuple[list[int], float] = ([], now)
         self._paused: Record | None = None
-        self._retreat: _Retreat | None = None
+        self._shutdown: _LocalShutdown | None = None
 
     @property
     def is_final(self) -> bool:
         """This node has acted on its own, and must not go back to the store."""
-        return self._retreat is not None
+        return self._shutdown is not None
 
-    def step(self, last: News, trouble: Trouble | None, view: NodeView, now: float) -> News:
+    def step(self, last: Update, trouble: StoreProblem | None, view: NodeView, now: float) -> Update:
         """Return what to act on, given the last that the store said. `trouble` may be None once this is final."""
-        if self._retreat is not None:
-            return self._retreat.step(view, now)
+        if self._shutdown is not None:
+            return self._shutdown.step(view, now)
         assert trouble is not None
         record = last.record
         if record is None or (record.attempt == 0 and not record.launched):
@@ -56,28 +66,28 @@ class Outage:
             outlook = "Training pauses" if pausing else "Workers carry on, but cannot regroup without it"
             message = f"lost {self._store}: {trouble.reason}. {outlook}"
             events.append(Event(kind=Kind.WARNING, message=message))
-        if self._is_time_to_retreat(record, view, now, hurry=stopping):
-            self._retreat = _Retreat(record, f"lost {self._store} ({trouble.reason})", now)
-            news = self._retreat.step(view, now)
-            return News(news.record, news.entries, news.verdict, events + news.events)
-        if pausing and record.order.action is Action.TRAIN:
-            record = self._paused = self._paused or replace(record, order=replace(record.order, pause=True))
-        return News(record, last.entries, None, events)
+        if self._is_time_to_shut_down(record, view, now, hurry=stopping):
+            self._shutdown = _LocalShutdown(record, f"lost {self._store} ({trouble.reason})", now)
+            update = self._shutdown.step(view, now)
+            return Update(update.record, update.entries, update.result, events + update.events)
+        if pausing and record.directive.action is Action.TRAIN:
+            record = self._paused = self._paused or replace(record, directive=replace(record.directive, pause=True))
+        return Update(record, last.entries, None, events)
 
-    def _before_the_job(self, trouble: str, view: NodeView, now: float) -> News:
+    def _before_the_job(self, trouble: str, view: NodeView, now: float) -> Update:
         timeout_s = self._settings.join_timeout_s
         if view.stop is not None or view.leaving:
-            return News(verdict=view.stop or Verdict(Outcome.STOPPED, 0, f"stopped while waiting for {self._store}"))
+            return Update(result=view.stop or JobResult(Outcome.STOPPED, 0, f"stopped while waiting for {self._store}"))
         if now - self._began > timeout_s:
             reason = f"gave up after waiting {timeout_s:g} s for {self._store}: {trouble}"
-            return News(verdict=Verdict(Outcome.FAILED, EXIT_REQUEUE, reason))
+            return Update(result=JobResult(Outcome.FAILED, EXIT_REQUEUE, reason))
         if self.announced or now - self._began < _QUIET_S:
-            return News()
+            return Update()
         self.announced = True
         message = f"waiting up to {timeout_s:g} s for {self._store}: {trouble}"
-        return News(events=[Event(kind=Kind.WAITING, message=message)])
+        return Update(events=[Event(kind=Kind.WAITING, message=message)])
 
-    def _is_time_to_retreat(self, record: Record, view: NodeView, now: float, *, hurry: bool) -> bool:
+    def _is_time_to_shut_down(self, record: Record, view: NodeView, now: float, *, hurry: bool) -> bool:
         if not self._needs_a_decision(record, view, now, hurry=hurry):
             self._needed_since = None
             return False
@@ -94,9 +104,9 @@ class Outage:
             exits = [worker.exit for worker in workers.values() if worker.exit]
             waiting = any(worker.report.at for worker in workers.values())  # The record has yet to hear that it heals.
             return hurry or waiting or len(exits) == len(workers) or any(exit.status for exit in exits)
-        if record.order.action is Action.RELEASE:
+        if record.directive.action is Action.RELEASE:
             return all(worker.exit for worker in workers.values())
-        members = [worker for key, worker in workers.items() if key in record.order.group]
+        members = [worker for key, worker in workers.items() if key in record.directive.group]
         if not members or any(worker.exit or worker.report.at for worker in members):
             return True
         # A frozen peer breaks nothing, and nobody is left to say that it is stuck.
@@ -107,36 +117,43 @@ class Outage:
         return now - self._moved[1] > self._settings.step_timeout_s + allowance_s
 
 
-class _Retreat:
+class _LocalShutdown:
     """REPORT, SAVE and dismissal, ordered in a copy of the record that only this node's workers ever see."""
 
     def __init__(self, record: Record, cause: str, now: float) -> None:
         self._record = record
         self._cause = cause
         self._began = now
-        self._first_turn = record.order.turn + 1
-        self._verdict: Verdict | None = None
+        self._first_generation = record.directive.generation + 1
+        self._result: JobResult | None = None
 
-    def step(self, view: NodeView, now: float) -> News:
-        events = [] if self._verdict else self._advance(view, now - self._began)
-        order = self._record.order
-        saver = view.workers.get(order.group[0]) if order.action is Action.SAVE else None
-        entries: Entries | None = saver.entries if saver else None
-        return News(self._record, entries if entries and entries.turn == order.turn else None, self._verdict, events)
+    def step(self, view: NodeView, now: float) -> Update:
+        events = [] if self._result else self._advance(view, now - self._began)
+        directive = self._record.directive
+        writer = view.workers.get(directive.group[0]) if directive.action is Action.SAVE else None
+        entries: StoreEntries | None = writer.entries if writer else None
+        return Update(
+            self._record,
+            entries if entries and entries.generation == directive.generation else None,
+            self._result,
+            events,
+        )
 
     def _advance(self, view: NodeView, elapsed_s: float) -> list[Event]:
-        record, order, settings = self._record, self._record.order, self._record.settings
+        record, directive, settings = self._record, self._record.directive, self._record.settings
         workers = _own_workers(record, view)
-        alive = {key: worker for key, worker in workers.items() if key in order.group and not worker.exit}
+        alive = {key: worker for key, worker in workers.items() if key in directive.group and not worker.exit}
         answered = {
-            key: worker.report for key, worker in alive.items() if worker.report.at and worker.report.turn == order.turn
+            key: worker.report
+            for key, worker in alive.items()
+            if worker.report.at and worker.report.generation == directive.generation
         }
-        if order.turn < self._first_turn:
-            if not record.healing or not alive or order.action is Action.RELEASE:
+        if directive.generation < self._first_generation:
+            if not record.healing or not alive or directive.action is Action.RELEASE:
                 self._end(view, "")
             else:
-                self._order(Action.REPORT, list(alive))
-        elif order.action is Action.REPORT:
+                self._directive(Action.REPORT, list(alive))
+        elif directive.action is Action.REPORT:
             if len(answered) < len(alive) and elapsed_s < min(settings.step_timeout_s, settings.join_timeout_s / 8):
                 return []
             fit = [
@@ -147,9 +164,9 @@ class _Retreat:
             if not fit:
                 self._end(view, ", with no worker here at a point where it could save")
                 return []
-            saver = max(fit)[1]
-            self._order(Action.SAVE, [saver])
-            step = answered[saver].step
+            writer = max(fit)[1]
+            self._directive(Action.SAVE, [writer])
+            step = answered[writer].step
             return [Event(kind=Kind.WARNING, message=f"{self._cause}: saving step {step} and leaving", step=step)]
         elif answered:
             (report,) = answered.values()
@@ -159,40 +176,42 @@ class _Retreat:
             self._end(view, ", and could not save in time" if alive else ", and the worker that was saving was lost")
         return []
 
-    def _order(self, action: Action, group: list[int]) -> None:
-        last = self._record.order
-        order = Order(turn=last.turn + 1, action=action, version=last.version, group=tuple(group), lead=group[0])
-        self._record = replace(self._record, order=order)
+    def _directive(self, action: Action, group: list[int]) -> None:
+        last = self._record.directive
+        directive = Directive(
+            generation=last.generation + 1, action=action, version=last.version, group=tuple(group), lead=group[0]
+        )
+        self._record = replace(self._record, directive=directive)
 
     def _end(self, view: NodeView, sequel: str) -> None:
         record = self._record
         failures = [worker.exit for worker in _own_workers(record, view).values() if worker.exit and worker.exit.status]
-        first = min(failures, key=lambda exit: (exit.knock_on, exit.order), default=None)
+        first = min(failures, key=lambda exit: (exit.is_secondary, exit.onset), default=None)
         if view.stop is not None:
-            self._verdict = replace(view.stop, reason=f"{view.stop.reason}; {self._cause}{sequel}")
+            self._result = replace(view.stop, reason=f"{view.stop.reason}; {self._cause}{sequel}")
         elif view.leaving:
-            self._verdict = Verdict(Outcome.STOPPED, 0, f"{self._cause}{sequel}")
+            self._result = JobResult(Outcome.STOPPED, 0, f"{self._cause}{sequel}")
         elif _has_finished(record, view):
-            self._verdict = Verdict(Outcome.FINISHED, 0, f"this node's workers have finished, having {self._cause}")
+            self._result = JobResult(Outcome.FINISHED, 0, f"this node's workers have finished, having {self._cause}")
         else:
             also = f"; a worker here {first.summary}" if first else ""
             detail = first.detail if first else None
-            self._verdict = Verdict(Outcome.FAILED, EXIT_REQUEUE, self._cause + sequel + also, detail)
+            self._result = JobResult(Outcome.FAILED, EXIT_REQUEUE, self._cause + sequel + also, detail)
         self._record = msgspec.json.decode(msgspec.json.encode(record), type=Record)
-        board = Board(self._record)
-        board.views[view.id] = view
-        board.end(self._verdict)
+        ctx = CoordinatorContext(self._record)
+        ctx.views[view.id] = view
+        ctx.end(self._result)
 
 
 def _own_workers(record: Record, view: NodeView) -> dict[int, WorkerView]:
-    return {key: worker for key, worker in view.workers.items() if key in record.seats}
+    return {key: worker for key, worker in view.workers.items() if key in record.workers}
 
 
 def _has_finished(record: Record, view: NodeView) -> bool:
     """Whether this node's workers have all run their script to its end."""
     due = [
         view.workers.get(key)
-        for key, seat in record.seats.items()
-        if seat.node == view.id and (seat.part is Part.RELEASED or not record.healing)
+        for key, spec in record.workers.items()
+        if spec.node == view.id and (spec.desired is DesiredState.RELEASED or not record.healing)
     ]
     return bool(due) and all(worker and worker.exit and worker.exit.status == 0 for worker in due)

@@ -10,73 +10,73 @@ to the present state, whatever changed:
 """
 
 from reknit.core.coordinator import admission, failures, regroup, restart, scheduling
-from reknit.core.coordinator.context import Board
+from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Event, Outcome
-from reknit.core.messages import Action, Entries
-from reknit.core.record import NodeView, Record, Verdict
+from reknit.core.messages import Action, StoreEntries
+from reknit.core.record import JobResult, NodeView, Record
 
 
 class Coordinator:
     def __init__(self, record: Record) -> None:
         self.record = record
-        self._board = Board(record)
+        self._ctx = CoordinatorContext(record)
         self._last_beats: dict[str, int] = {}
 
     def observe(self, view: NodeView, now: float) -> None:
         """Take in a node's newest view. An evicted node returns only with a view that it wrote afterwards."""
         if view.id in self.record.nodes or view.beat != self._last_beats.get(view.id):
-            self._board.views[view.id] = view
+            self._ctx.views[view.id] = view
             self._last_beats[view.id] = view.beat
 
     def evict_unheard(self, node: str) -> None:
         """Remove a node on the caller's word that it has been silent for the heartbeat timeout."""
         timeout_s = self.record.settings.heartbeat_timeout_s
         if node in self.record.nodes:
-            admission.evict(self._board, node, f"was not heard from for {timeout_s:g} s", timeout_s)
+            admission.evict(self._ctx, node, f"was not heard from for {timeout_s:g} s", timeout_s)
 
     def decide(self, now: float) -> list[Event]:
         """Bring the record up to date, and return the decisions that this took."""
-        self._board.begin_pass(now)
-        if self.record.verdict is None:
+        self._ctx.begin_pass(now)
+        if self.record.result is None:
             self._apply_rules()
-        return self._board.end_pass()
+        return self._ctx.end_pass()
 
-    def entries(self) -> Entries | None:
+    def entries(self) -> StoreEntries | None:
         """What the group that is forming has put in its store, once each of its workers has put something."""
-        order, values = self.record.order, {}
-        if order.action not in (Action.TRAIN, Action.SAVE):
+        directive, values = self.record.directive, {}
+        if directive.action not in (Action.TRAIN, Action.SAVE):
             return None
-        for worker in order.group:
-            entries = self._board.view(worker).entries if worker in self.record.seats else None
-            if entries is None or entries.turn != order.turn:
+        for worker in directive.group:
+            entries = self._ctx.view(worker).entries if worker in self.record.workers else None
+            if entries is None or entries.generation != directive.generation:
                 return None
             values.update(entries.values)
-        return Entries(order.turn, values)
+        return StoreEntries(directive.generation, values)
 
     def _apply_rules(self) -> None:
-        board, record = self._board, self.record
-        for worker, seat in record.seats.items():
-            view = board.view(worker)
-            seat.pid = view.pid or seat.pid
-            record.healing |= view.greeted
-        admission.admit(board)
-        admission.evict_silent(board)
-        for node in board.views.values():
+        ctx, record = self._ctx, self.record
+        for worker, spec in record.workers.items():
+            view = ctx.view(worker)
+            spec.pid = view.pid or spec.pid
+            record.healing |= view.has_called_init
+        admission.admit(ctx)
+        admission.evict_silent(ctx)
+        for node in ctx.views.values():
             # A stop that comes too late for the loop must not cut short the code after it.
-            is_moot = node.stop and node.stop.outcome is Outcome.STOPPED and record.order.action is Action.RELEASE
+            is_moot = node.stop and node.stop.outcome is Outcome.STOPPED and record.directive.action is Action.RELEASE
             if node.stop and node.id in record.nodes and not is_moot:
-                board.plan_end(node.stop)
+                ctx.plan_end(node.stop)
 
         if record.healing:
-            failures.note_exits(board)
-            if record.verdict is None:
-                regroup.heal(board)
-        elif record.ending:
-            board.end(record.ending)
+            failures.note_exits(ctx)
+            if record.result is None:
+                regroup.heal(ctx)
+        elif record.pending_result:
+            ctx.end(record.pending_result)
         elif record.launched:
-            restart.supervise(board)
+            restart.supervise(ctx)
         else:
-            scheduling.launch(board)
+            scheduling.launch(ctx)
 
-        if admission.see_off(board) and not record.nodes and record.verdict is None:
-            board.end(record.ending or Verdict(Outcome.STOPPED, 0, "the job was stopped"))
+        if admission.remove_departed(ctx) and not record.nodes and record.result is None:
+            ctx.end(record.pending_result or JobResult(Outcome.STOPPED, 0, "the job was stopped"))

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from reknit.observe import text
-from reknit.observe.report.history import Floats, History, Life, Steps
+from reknit.observe.report.history import Floats, History, StepSeries, WorkerSpan
 
 COLOURS = {
     "active": "#8fb8e8",
@@ -56,7 +56,7 @@ _STYLE = {
 }
 
 
-def draw(history: History, steps: Steps, void: Steps) -> str:
+def draw(history: History, steps: StepSeries, void: StepSeries) -> str:
     """An <svg> element, in which matplotlib has escaped all text."""
     with mpl.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text, not matplotlib's.
@@ -69,7 +69,7 @@ def draw(history: History, steps: Steps, void: Steps) -> str:
     return re.sub(r"^.*?(?=<svg)", "", svg.getvalue(), count=1, flags=re.DOTALL)
 
 
-def _figure(history: History, steps: Steps, void: Steps) -> Figure:
+def _figure(history: History, steps: StepSeries, void: StepSeries) -> Figure:
     lanes = pack(history.lives)
     heights = {"Workers": min(0.3 + 0.2 * len(lanes), max(5.0, 0.03 * len(lanes)), 12.0)}
     if np.isfinite(steps.loss).any():
@@ -108,9 +108,9 @@ def _figure(history: History, steps: Steps, void: Steps) -> Figure:
     return figure
 
 
-def pack(lives: list[Life]) -> list[list[Life]]:
+def pack(lives: list[WorkerSpan]) -> list[list[WorkerSpan]]:
     """The workers of each lane, with the lanes of a node side by side."""
-    lanes: list[list[Life]] = []
+    lanes: list[list[WorkerSpan]] = []
     for _, of_node in groupby(sorted(lives, key=lambda life: _natural(life.node)), key=lambda life: life.node):
         first = len(lanes)
         for life in of_node:
@@ -127,7 +127,7 @@ def _natural(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name), name
 
 
-def _draw_lanes(ax: Axes, lanes: list[list[Life]], history: History) -> None:
+def _draw_lanes(ax: Axes, lanes: list[list[WorkerSpan]], history: History) -> None:
     placed = [(y, life) for y, lane in enumerate(lanes) for life in lane]
     crowded = len(lanes) > _OWN_LANES
     half = 0.5 if len(lanes) > 2 * _OWN_LANES else 0.33  # Thin gaps would shimmer.
@@ -168,7 +168,7 @@ def _draw_lanes(ax: Axes, lanes: list[list[Life]], history: History) -> None:
     ax.set_ylim(max(len(lanes), 1) - 0.4, -0.6)
 
 
-def _lane_labels(lanes: list[list[Life]]) -> dict[int, str]:
+def _lane_labels(lanes: list[list[WorkerSpan]]) -> dict[int, str]:
     nodes: dict[str, int] = {}
     for y, lane in enumerate(lanes):
         nodes.setdefault(lane[0].node, y)
@@ -190,7 +190,7 @@ def _lane_labels(lanes: list[list[Life]]) -> dict[int, str]:
     return spaced
 
 
-def _draw_sizes(ax: Axes, history: History, steps: Steps) -> None:
+def _draw_sizes(ax: Axes, history: History, steps: StepSeries) -> None:
     times, sizes = zip((0.0, 0), *history.sizes, strict=True)
     times, sizes = (*times, history.now), (*sizes, sizes[-1])
     ax.fill_between(times, sizes, step="post", color=COLOURS["join"], alpha=0.1, linewidth=0)

@@ -16,7 +16,7 @@ _SLACK_S = 2.0
 """For the news of a loss to reach the lead, and for clocks that differ."""
 
 
-class Steps(NamedTuple):
+class StepSeries(NamedTuple):
     """One column for each field of `StepRow`, with NaN for None."""
 
     number: Floats
@@ -29,7 +29,7 @@ class Steps(NamedTuple):
 
 
 @dataclass
-class Span:
+class Interval:
     start: float
     end: float
     state: str
@@ -37,12 +37,12 @@ class Span:
 
 
 @dataclass
-class Life:
+class WorkerSpan:
     """One worker, from its first appearance to its last."""
 
     id: int
     node: str
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Interval] = field(default_factory=list)
     joined: float | None = None
     left: float | None = None
     lost: float | None = None
@@ -65,7 +65,7 @@ class History:
     """Times are seconds of running: the wait between the end of a job and its resume is cut out."""
 
     def __init__(self) -> None:
-        self.lives: list[Life] = []
+        self.lives: list[WorkerSpan] = []
         self.incidents: list[Incident] = []
         self.sizes: list[tuple[float, int]] = []
         self.checkpoints: list[tuple[float, Event]] = []
@@ -78,7 +78,7 @@ class History:
         self._job: str | None = None
         self._gap: tuple[float, float] | None = None
         """What to cut out, should the supervisor that has just started turn out to begin a new job."""
-        self._workers: dict[int, Life] = {}
+        self._workers: dict[int, WorkerSpan] = {}
         self._present: set[int] = set()
         self._version = 0
         self._targets: set[int | None] = set()
@@ -98,7 +98,7 @@ class History:
                     self._close_incident("carried on")
             case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
                 self._version = event.version or 0
-                self._seat(event.workers or [])
+                self._add_worker(event.workers or [])
                 self.sizes.append((self.now, event.world_size or 0))
             case Kind.LAUNCHED:
                 self._restarts.append((self._rows, 0))
@@ -124,10 +124,10 @@ class History:
             case Kind.CHECKPOINT:
                 self.checkpoints.append((self.now, event))
 
-    def finish(self) -> tuple[Steps, Steps]:
+    def finish(self) -> tuple[StepSeries, StepSeries]:
         """End the lanes. Returns the steps that stand and those that a resume made void, each once and by time."""
-        self._seat([])
-        rows = np.frombuffer(self._cells).reshape(-1, len(Steps._fields))
+        self._add_worker([])
+        rows = np.frombuffer(self._cells).reshape(-1, len(StepSeries._fields))
         numbers, attempt = rows[:, 0], np.zeros(len(rows))
         void = np.zeros(len(rows), bool)
         for end, step in self._restarts:
@@ -135,11 +135,11 @@ class History:
             if step or end < len(rows):  # A launch that has not got to its state yet voids nothing.
                 void[:end] |= numbers[:end] > step
         _, first = np.unique(attempt * (numbers.max(initial=0) + 1) + numbers, return_index=True)
-        return Steps(*rows[first[~void[first]]].T), Steps(*rows[first[void[first]]].T)
+        return StepSeries(*rows[first[~void[first]]].T), StepSeries(*rows[first[void[first]]].T)
 
     @property
     def _rows(self) -> int:
-        return len(self._cells) // len(Steps._fields)
+        return len(self._cells) // len(StepSeries._fields)
 
     def _set_clock(self, event: Event) -> None:
         if self._origin is None:
@@ -156,7 +156,7 @@ class History:
         assert self._origin is not None
         self.now, began = self._gap or (self.now, self.now)
         self._origin += began - self.now
-        self._seat([])
+        self._add_worker([])
         self.sizes.append((self.now, 0))
         self.relaunches.append(self.now)
         self._workers, self._version, self._incident = {}, 0, None
@@ -191,7 +191,7 @@ class History:
         if self._incident:
             self._incident.sequel, self._incident = sequel, None
 
-    def _seat(self, roster: list[RosterRow]) -> None:
+    def _add_worker(self, roster: list[RosterRow]) -> None:
         for worker in self._present:
             self._workers[worker].spans[-1].end = self.now
         before, self._present = self._present, set()
@@ -199,9 +199,9 @@ class History:
             if row.state == WorkerState.REMOVED:
                 continue
             if (life := self._workers.get(row.id)) is None:
-                life = self._workers[row.id] = Life(row.id, row.node)
+                life = self._workers[row.id] = WorkerSpan(row.id, row.node)
                 self.lives.append(life)
             state = "lead" if row.is_lead and row.state == WorkerState.ACTIVE else row.state
             if row.id not in before or life.spans[-1].state != state:
-                life.spans.append(Span(self.now, self.now, state))
+                life.spans.append(Interval(self.now, self.now, state))
             self._present.add(row.id)

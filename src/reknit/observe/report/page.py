@@ -13,7 +13,7 @@ from reknit.core.events import PHASES, Event, count
 from reknit.observe import text
 from reknit.observe.log import RunLog
 from reknit.observe.report import chart
-from reknit.observe.report.history import History, Steps
+from reknit.observe.report.history import History, StepSeries
 from reknit.observe.state import JobState
 from reknit.observe.status import status_of
 
@@ -22,12 +22,12 @@ _LISTED_EVENTS = 2000
 
 def render_report(run: Path) -> str:
     log, job, history = RunLog(run), JobState(), History()
-    news: deque[Event] = deque(maxlen=_LISTED_EVENTS)
+    update: deque[Event] = deque(maxlen=_LISTED_EVENTS)
     for event in log:
         job.apply(event)
         history.apply(event)
         if event.message:
-            news.append(event)
+            update.append(event)
     status = status_of(run, job, log.writers.values())
     steps, void = history.finish()
 
@@ -46,12 +46,12 @@ def render_report(run: Path) -> str:
         chart=Markup(chart.draw(history, steps, void)),
         colours=chart.COLOURS,
         phases=PHASES,
-        news=news,
+        update=update,
         version=__version__,
     )
 
 
-def time_budget(history: History, steps: Steps, void: Steps) -> dict[str, float]:
+def time_budget(history: History, steps: StepSeries, void: StepSeries) -> dict[str, float]:
     """Where the running time went, in seconds."""
     began = min((rows.time[0] - rows.seconds[0] for rows in (steps, void) if len(rows.time)), default=0.0)
     # A node's log lacks the steps made while it had no member. They stand, and took what the others take.

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from reknit.core.events import Cause, Event, Kind, Outcome
-from reknit.core.record import Verdict
+from reknit.core.record import JobResult
 from reknit.observe.state import ProgressLines
-from reknit.supervisor.config import Launch
+from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.console import Console
 
@@ -32,10 +32,10 @@ class View(Protocol):
     def close(self) -> None: ...
 
 
-class Narrator:
-    def __init__(self, launch: Launch, console: Console, make_view: Callable[[], View] | None) -> None:
+class ConsoleReporter:
+    def __init__(self, launch: LaunchConfig, console: Console, make_view: Callable[[], View] | None) -> None:
         """`make_view` is called if the job turns out to heal, and its view then takes over the terminal."""
-        self.verdict: Verdict | None = None
+        self.result: JobResult | None = None
         self._console, self._make_view, self._quiet = console, make_view, launch.quiet
         self._view: View | None = None
         self._before_view: deque[Event] = deque(maxlen=64)
@@ -83,13 +83,13 @@ class Narrator:
             self._view.close()
         self._view = self._console.diverted = None
 
-    def conclude(self, verdict: Verdict) -> None:
-        if verdict.outcome is not Outcome.FAILED:
+    def conclude(self, result: JobResult) -> None:
+        if result.outcome is not Outcome.FAILED:
             self._show_survived(before_step=math.inf)
-        if verdict.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
-            self._console.say(f"reknit: {verdict.reason}")
-        if verdict.detail and verdict.detail != self._last_stack:
-            self._console.say(verdict.detail)
+        if result.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
+            self._console.say(f"reknit: {result.reason}")
+        if result.detail and result.detail != self._last_stack:
+            self._console.say(result.detail)
 
     def _show_survived(self, before_step: float) -> None:
         for signature, loss in self._survived.items():
@@ -101,5 +101,5 @@ class Narrator:
     def _is_worth_telling(self, event: Event) -> bool:
         if event.kind is Kind.RECOVERED and not self._is_hurt:
             return False  # Joins and drains end in this event too.
-        is_in_verdict = self.verdict is not None and self.verdict.reason.startswith(event.message)
-        return event.kind not in self._untold and not is_in_verdict
+        is_in_result = self.result is not None and self.result.reason.startswith(event.message)
+        return event.kind not in self._untold and not is_in_result

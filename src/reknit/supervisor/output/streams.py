@@ -8,11 +8,11 @@ from pathlib import Path
 from string import Template
 from typing import BinaryIO
 
-from reknit.core.record import Seat
+from reknit.core.record import WorkerSpec
 from reknit.errors import UsageError
-from reknit.supervisor.config import Launch, Std
+from reknit.supervisor.config import LaunchConfig, Std
 from reknit.supervisor.output.console import Console
-from reknit.supervisor.output.tracebacks import Trap
+from reknit.supervisor.output.tracebacks import TracebackFilter
 
 _READ_BYTES = 1 << 16
 _LONGEST_LINE_BYTES = 1 << 20
@@ -31,8 +31,8 @@ class Stream:
         os.set_blocking(self.fd, False)
         self.ended = False
         self.shown = True
-        self.trap = Trap()
-        self.trap.armed = std is Std.ERR
+        self.traceback_filter = TracebackFilter()
+        self.traceback_filter.armed = std is Std.ERR
         self.file: BinaryIO | None = None
         self.duplicate: tuple[BinaryIO, list[bytes]] | None = None
         self._console, self._target, self._tag = console, int(std), tag
@@ -57,7 +57,7 @@ class Stream:
         if newline or not self._unfinished:
             self._unfinished_since = now
         if newline:
-            self._show(self.trap.filter(self._unfinished + lines + newline, now))
+            self._show(self.traceback_filter.filter(self._unfinished + lines + newline, now))
             self._unfinished = b""
         self._unfinished += rest
         if len(self._unfinished) > _LONGEST_LINE_BYTES:
@@ -66,7 +66,7 @@ class Stream:
 
     def tick(self, now: float) -> None:
         """Show an unfinished line if someone may be waiting to see it."""
-        if not self._unfinished or self.trap.held:
+        if not self._unfinished or self.traceback_filter.held:
             return
         is_bar, waited_s = b"\r" in self._unfinished, now - self._unfinished_since
         if self._console.diverted:
@@ -77,7 +77,7 @@ class Stream:
             self._show_unfinished(now)
 
     def release(self) -> None:
-        self._show(self.trap.release())
+        self._show(self.traceback_filter.release())
 
     def drain(self, now: float) -> None:
         """Take what a dead worker left in the pipe. An orphan could write for ever, so take no more than fits there."""
@@ -104,7 +104,7 @@ class Stream:
 
     def _show_unfinished(self, now: float) -> None:
         unfinished, self._unfinished = self._unfinished, b""
-        self._show(self.trap.filter(unfinished, now))
+        self._show(self.traceback_filter.filter(unfinished, now))
 
     def _show(self, data: bytes) -> None:
         if not data or not self.shown:
@@ -126,7 +126,7 @@ class Stream:
 class Router:
     """Makes each worker's streams as the logging flags ask, with files in torchrun's layout."""
 
-    def __init__(self, launch: Launch, run_dir: Path, console: Console) -> None:
+    def __init__(self, launch: LaunchConfig, run_dir: Path, console: Console) -> None:
         self._launch, self._logs, self._console = launch, launch.logs, console
         self._folder: Path | None = None
         logs = launch.logs
@@ -146,26 +146,26 @@ class Router:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def stream(self, std: Std, worker: int, seat: Seat, folder: Path | None) -> Stream:
+    def stream(self, std: Std, worker: int, spec: WorkerSpec, folder: Path | None) -> Stream:
         logs = self._logs
-        redirected, teed = (std in _for_slot(choice, seat.slot) for choice in (logs.redirects, logs.tee))
+        redirected, teed = (std in _for_slot(choice, spec.slot) for choice in (logs.redirects, logs.tee))
         file = (folder / f"{_NAMES[std]}.log").open("ab", buffering=0) if folder and (redirected or teed) else None
         duplicate = None
         if folder and std in logs.duplicates:
             copies = (folder.parent / f"filtered_{_NAMES[std]}.log").open("ab", buffering=0)
             duplicate = copies, [os.fsencode(text) for text in logs.duplicates[std]]
-        stream = Stream(self._console, std, os.fsencode(self._tag(worker, seat)))
+        stream = Stream(self._console, std, os.fsencode(self._tag(worker, spec)))
         stream.file, stream.duplicate = file, duplicate
-        stream.shown = (teed or not redirected) and (logs.shown_slots is None or seat.slot in logs.shown_slots)
+        stream.shown = (teed or not redirected) and (logs.shown_slots is None or spec.slot in logs.shown_slots)
         return stream
 
-    def _tag(self, worker: int, seat: Seat) -> str:
+    def _tag(self, worker: int, spec: WorkerSpec) -> str:
         if (template := self._logs.tag_template) is not None:
             return Template(template).safe_substitute(
-                role_name=self._launch.role, rank=seat.rank, local_rank=seat.slot, hostname=socket.gethostname()
+                role_name=self._launch.role, rank=spec.rank, local_rank=spec.slot, hostname=socket.gethostname()
             )
         # A joiner's rank changes, so it is known by the id that reknit's own messages use.
-        return "" if seat.world_size == 1 else f"[{seat.rank if seat.founder else worker}] "
+        return "" if spec.world_size == 1 else f"[{spec.rank if spec.is_initial else worker}] "
 
 
 def _for_slot(choice: Std | dict[int, Std], slot: int) -> Std:

@@ -16,8 +16,8 @@ _START = re.compile(rb"(?:\[rank\d+\]: )?(?:  \+ Exception Group )?" + re.escape
 _UNPARSED = re.compile(rb'  File "[^\n]*", line \d+\n')
 """How a syntax error in the script itself begins, with no header."""
 _FROM_THE_TOP = re.compile(re.escape(_HEADER) + rb"\n.*, in (?:<module>|_run_module_as_main)\n")
-_MOST_HELD_BYTES = 256 << 10
-_MOST_DETAIL = 6000
+_MAX_HELD_BYTES = 256 << 10
+_MAX_DETAIL = 6000
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _GROUP_PREFIX = re.compile(r"^  [+|] (?:Exception Group )?", re.MULTILINE)
 _LAST = re.compile(r"^Traceback \(most recent call last\):\n?((?:[ \n].*\n?)*)", re.MULTILINE)
@@ -30,7 +30,7 @@ _PEER_GONE = re.compile(
 )
 
 
-class Trap:
+class TracebackFilter:
     """Holds back a stream from the first line of a traceback on."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Trap:
                 return lines
             passed, lines, self.since = lines[: start.start()], lines[start.start() :], now
         self.held += lines
-        return passed + self.release() if len(self.held) > _MOST_HELD_BYTES else passed
+        return passed + self.release() if len(self.held) > _MAX_HELD_BYTES else passed
 
     def is_due(self, now: float) -> bool:
         if self.since is None or now - self.since <= _HOLD_S:
@@ -98,7 +98,7 @@ def summarise(traceback: str) -> str:
     return f"{line} at {Path(own[-1][0]).name}:{own[-1][1]}" if own else line
 
 
-def is_knock_on(traceback: str) -> bool:
+def is_secondary(traceback: str) -> bool:
     """Whether this is what `torch.distributed` raises when a peer dies."""
     error = _last_error(traceback)[1][:1000]
     return bool(_TRANSPORT.search(error) and _PEER_GONE.search(error))
@@ -106,7 +106,7 @@ def is_knock_on(traceback: str) -> bool:
 
 def is_echo(traceback: str) -> bool:
     """Whether it says only that a peer has gone, or that the worker was interrupted."""
-    return is_knock_on(traceback) or summarise(traceback).startswith("KeyboardInterrupt")
+    return is_secondary(traceback) or summarise(traceback).startswith("KeyboardInterrupt")
 
 
 def is_unfinished(traceback: str) -> bool:
@@ -127,10 +127,10 @@ def without_launcher(stack: str) -> str:
 
 def shorten(detail: str) -> str:
     """Cut the middle, since the record that carries a detail has a size limit."""
-    if len(detail) <= _MOST_DETAIL:
+    if len(detail) <= _MAX_DETAIL:
         return detail
-    head = _MOST_DETAIL // 3
-    return f"{detail[:head]}\n  [... cut: the event log has it all ...]\n{detail[head - _MOST_DETAIL :]}"
+    head = _MAX_DETAIL // 3
+    return f"{detail[:head]}\n  [... cut: the event log has it all ...]\n{detail[head - _MAX_DETAIL :]}"
 
 
 def _last_error(traceback: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reknit.supervisor.config import Launch
+from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.environment import shared_environment
 from reknit.supervisor.process import guard
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
@@ -20,8 +20,8 @@ _STARTS_IN_FLIGHT = 16
 """Few enough that neither side can fill the socket and wait for the other."""
 
 
-class Guard:
-    def __init__(self, launch: Launch, folder: Path, output: int) -> None:
+class GuardClient:
+    def __init__(self, launch: LaunchConfig, folder: Path, output: int) -> None:
         """`folder` is removed when the guard ends. What the guard itself prints goes to the pipe `output`."""
         self.ready = False
         self.lost = False

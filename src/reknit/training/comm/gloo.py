@@ -25,7 +25,7 @@ import torch.distributed as dist
 from reknit.core.messages import Welcome
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Collective
-from reknit.training.comm.store import TurnStore
+from reknit.training.comm.store import GroupStore
 
 _CONNECT_TIMEOUT_S = 2.0
 """Counted from when every member has been heard from, so it is long only for a peer that has just died."""
@@ -34,7 +34,7 @@ _QUIET_WAIT_S = 0.005
 
 
 class Gloo:
-    def __init__(self, store: TurnStore, rank: int, size: int, welcome: Welcome, breaks: int) -> None:
+    def __init__(self, store: GroupStore, rank: int, size: int, welcome: Welcome, breaks: int) -> None:
         """Each of the `breaks` before this group doubles the time that connecting may take."""
         self._store, self._rank, self._size, self._welcome = store, rank, size, welcome
         self._attempt_timeout_s = (_CONNECT_TIMEOUT_S + size / 10) * 2**breaks

@@ -11,13 +11,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from reknit.core.messages import Order
-from reknit.training.client import Link, SoloLink
+from reknit.core.messages import Directive
+from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Backend, Collective
 from reknit.training.comm.gloo import Gloo, Transfers
 from reknit.training.comm.nccl import Nccl
-from reknit.training.comm.store import TurnStore
+from reknit.training.comm.store import GroupStore
 
 T = TypeVar("T")
 
@@ -33,9 +33,9 @@ class GroupBroken(Exception):
 class Group:
     """Gloo carries every tensor, except that NCCL carries those on the worker's GPU after `connect_device`."""
 
-    def __init__(self, link: Link | SoloLink, order: Order, device: torch.device) -> None:
-        self.turn, self.members = order.turn, order.group
-        self.rank, self.size = order.group.index(link.worker), len(order.group)
+    def __init__(self, client: SupervisorClient | LocalClient, directive: Directive, device: torch.device) -> None:
+        self.generation, self.members = directive.generation, directive.group
+        self.rank, self.size = directive.group.index(client.worker), len(directive.group)
         self.device = device
         self.aborted = False
         self.failure: str | None = None
@@ -43,8 +43,8 @@ class Group:
         self.is_quiet = True
         self.on_device_collectives: Callable[[int], None] = lambda count: None
         """Hears how many collectives on a GPU have been begun and not yet waited for."""
-        self._welcome, self._breaks = link.welcome, order.breaks
-        self._store = TurnStore(link, order.turn)
+        self._welcome, self._breaks = client.welcome, directive.breaks
+        self._store = GroupStore(client, directive.generation)
         self._backends: dict[torch.device, Backend] = {}
         self._works: list[tuple[Backend, Any]] = []
         """Collectives under way."""
@@ -100,7 +100,7 @@ class Group:
     def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> None:
         self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
 
-    def hand_over(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
+    def send_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
         """Begin to copy a tensor from rank `source` to `receivers`.
 
         For a tensor on the CPU, only those members call this. For one on a GPU all do, since NCCL would have to

@@ -4,16 +4,16 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
-from reknit.core.messages import Entries
-from reknit.training.client import Link, SoloLink
+from reknit.core.messages import StoreEntries
+from reknit.training.client import LocalClient, SupervisorClient
 
 
-class TurnStore(Store):
+class GroupStore(Store):
     """A wait in it ends when the coordinator starts a new generation, which cancels the forming of the group."""
 
-    def __init__(self, link: Link | SoloLink, turn: int) -> None:
+    def __init__(self, client: SupervisorClient | LocalClient, generation: int) -> None:
         super().__init__()
-        self._link, self._turn = link, turn
+        self._client, self._generation = client, generation
         self._own: dict[str, bytes] = {}
         self._all: dict[str, bytes] = {}
 
@@ -27,21 +27,21 @@ class TurnStore(Store):
 
     def set(self, key: str, value: str | bytes) -> None:
         self._own = {**self._own, key: value.encode() if isinstance(value, str) else bytes(value)}
-        self._link.send(Entries(self._turn, self._own))
+        self._client.send(StoreEntries(self._generation, self._own))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
         return self._own[key] if key in self._own else self._all[key]
 
     def check(self, keys: list[str]) -> bool:
-        if (entries := self._link.entries).turn == self._turn:
+        if (entries := self._client.entries).generation == self._generation:
             self._all = entries.values
         return all(key in self._own or key in self._all for key in keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """Ignores `timeout`: if a peer never comes, the coordinator ends the turn."""
-        with self._link.changed:
+        with self._client.changed:
             while not self.check(keys):
-                if self._link.order.turn != self._turn:
+                if self._client.directive.generation != self._generation:
                     raise RuntimeError("the coordinator has called this group off")
-                self._link.changed.wait()
+                self._client.changed.wait()

@@ -15,8 +15,8 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from reknit.core.partition import block_partition
 from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.errors import UsageError
-from reknit.training.data.loader import Loader, MicroBatch, Share, randomness_kept, seed_all
-from reknit.training.data.plan import LaneCursor, Plan, Progress
+from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng, seed_all
+from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.data.token_windows import TokenWindows
 
 _WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
@@ -25,7 +25,7 @@ _PROBES = 4096
 """How many of an epoch's indices go into its fingerprint. An order may be lazy, and have billions."""
 
 
-class Task(NamedTuple):
+class FetchTask(NamedTuple):
     indices: list[int]
     spans: list[Span]
     """Where those indices stand in their epochs."""
@@ -37,7 +37,7 @@ class Fetcher:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
 
-    def __call__(self, task: Task | None) -> Any:
+    def __call__(self, task: FetchTask | None) -> Any:
         if task is None:
             return None
         dataset = self.dataset
@@ -70,8 +70,8 @@ def length_of_dataset(dataset: Any, caller: str) -> int:
     return length
 
 
-class IndexedFeed:
-    def __init__(self, dataset: Any, plan: Plan, seed: int, device: torch.device) -> None:
+class MapStyleData:
+    def __init__(self, dataset: Any, plan: BatchPlan, seed: int, device: torch.device) -> None:
         self._length = length_of_dataset(dataset, "job.steps")
         self._plan, self._seed = plan, seed
         self._loader = Loader(Fetcher(dataset, plan.collate_fn), plan.num_workers, device)
@@ -122,14 +122,14 @@ class IndexedFeed:
         self._results = iter(())
         self._loader.close()
 
-    def _tasks(self, step: int, cursor: Cursor, rank: int, size: int) -> Iterator[Task | None]:
+    def _tasks(self, step: int, cursor: Cursor, rank: int, size: int) -> Iterator[FetchTask | None]:
         """This member's micro-batches from here on, if the world stays as it is. None stands for an empty share."""
         for done in itertools.count(step):
             if self._plan.is_complete(done, cursor.epoch):
                 return
             spans, cursor = self._take(cursor, size)
             own = self._split(spans, rank, size)[1]
-            yield from (Task(self._indices(piece), piece, self._seed) for piece in own.values())
+            yield from (FetchTask(self._indices(piece), piece, self._seed) for piece in own.values())
             if not own:
                 yield None
 
@@ -178,7 +178,7 @@ class Epoch(NamedTuple):
 def ask_each_epoch(order: Callable[[int], Iterable[int]], seed: int, device: torch.device) -> Callable[[int], Epoch]:
     @lru_cache(maxsize=3)
     def ask(epoch: int) -> Epoch:
-        with randomness_kept(device):
+        with fork_rng(device):
             seed_all(derive_seed(seed, Purpose.ORDER, epoch), device)
             indices = _own_copy(order(epoch))
         if not (length := len(indices)):

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from reknit.core.partition import most_held, most_held_in_any_world
+from reknit.core.partition import max_partial_sums, max_partial_sums_in_any_world
 from reknit.core.sampling import Cursor
 from reknit.core.scaling import Ramp, Scaling, require_count
 from reknit.errors import UsageError
 
 
 @dataclass(kw_only=True)
-class Plan:
+class BatchPlan:
     micro_batch_size: int
     global_batch_size: int | None
     micro_batches_per_worker: int | None
@@ -60,11 +60,11 @@ class Plan:
     def batch_size(self, world_size: int) -> int:
         return self.global_batch_size or world_size * (self.micro_batches_per_worker or 1) * self.micro_batch_size
 
-    def most_held(self, min_workers: int) -> int:
+    def max_partial_sums(self, min_workers: int) -> int:
         """The most partial sums that a member holds in exact mode, in any world that may train."""
         if self.global_batch_size is None:
-            return most_held(self.micro_batches_per_worker or 1)
-        return most_held_in_any_world(-(-self.global_batch_size // self.micro_batch_size), min_workers)
+            return max_partial_sums(self.micro_batches_per_worker or 1)
+        return max_partial_sums_in_any_world(-(-self.global_batch_size // self.micro_batch_size), min_workers)
 
     def is_complete(self, steps: int, epochs: int) -> bool:
         return any(

@@ -18,11 +18,11 @@ from reknit.core.partition import block_partition, hashed_assignment
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
 from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, seed_all
-from reknit.training.data.plan import LaneCursor, Plan, Progress
+from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 
 _REMEMBERED = 6
 """Micro-batches that a lane keeps, so that a redone step or a dropped prefetch does not reopen its shard."""
-_BARREN_EPOCHS = 64
+_MAX_EMPTY_EPOCHS = 64
 """How many shuffles in a row may deal a lane only empty shards before it gives a step nothing."""
 
 
@@ -42,7 +42,7 @@ class Shards:
 
 
 class _Lane:
-    def __init__(self, shards: Shards, plan: Plan, seed: int, number: int) -> None:
+    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, number: int) -> None:
         self._shards, self._plan, self._seed, self._number = shards, plan, seed, number
         self._size = min(plan.micro_batch_size, plan.batch_size(1) - number * plan.micro_batch_size)
         self._recent: dict[LaneCursor, tuple[list[Any], LaneCursor]] = {}
@@ -75,11 +75,11 @@ class _Lane:
         return [] if self._plan.drop_last and len(batch) < self._size else batch
 
     def _across_epochs(self, cursor: LaneCursor) -> Iterator[tuple[LaneCursor, Any]]:
-        barren = 0
-        while barren < (_BARREN_EPOCHS if self._plan.shuffle else 1):
-            barren += 1
+        empty_epochs = 0
+        while empty_epochs < (_MAX_EMPTY_EPOCHS if self._plan.shuffle else 1):
+            empty_epochs += 1
             for entry in self._in_epoch(cursor):
-                barren = 0
+                empty_epochs = 0
                 yield entry
             cursor = LaneCursor(cursor.epoch + 1)
 
@@ -119,7 +119,7 @@ class _Read(NamedTuple):
 
 
 class _Fetcher:
-    def __init__(self, shards: Shards, plan: Plan, seed: int) -> None:
+    def __init__(self, shards: Shards, plan: BatchPlan, seed: int) -> None:
         self._shards, self._plan, self._seed = shards, plan, seed
         self._lanes: dict[int, _Lane] = {}
         self._cursors: dict[int, LaneCursor] = {}
@@ -147,8 +147,8 @@ class _Fetcher:
         return _Read(lane, len(samples), data, self._cursors[lane])
 
 
-class StreamFeed:
-    def __init__(self, shards: Shards, plan: Plan, seed: int, device: torch.device, *, exact: bool) -> None:
+class StreamingData:
+    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, *, exact: bool) -> None:
         if plan.global_batch_size is None:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
         if plan.order is not None:
@@ -215,5 +215,5 @@ class StreamFeed:
         )
 
 
-def _lane_count(plan: Plan) -> int:
+def _lane_count(plan: BatchPlan) -> int:
     return -(-plan.batch_size(1) // plan.micro_batch_size)

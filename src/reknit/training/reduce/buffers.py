@@ -9,13 +9,13 @@ from torch import Tensor
 
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import copy_all
 
 
 class Buffers:
-    def __init__(self, tracked: Tracked) -> None:
-        self._homes = tracked.anatomy().buffers
+    def __init__(self, tracked: TrackedObjects) -> None:
+        self._homes = tracked.index().buffers
         self._shapes = [buffer.shape for buffer in self._current()]
         self._initial = self._pack()
         self._first: list[Tensor] | None = None

@@ -22,12 +22,12 @@ class ExactSums:
     """Each micro-batch leaves its own gradient in the buckets. `reduce` leaves the whole step's there.
 
     Fewer members hold more subtrees each. So that a loss cannot make a GPU run out of memory, every step takes what
-    the smallest world would: `most_held` copies of the gradient, and the scratch memory that goes with those.
+    the smallest world would: `max_partial_sums` copies of the gradient, and the scratch memory that goes with those.
     """
 
-    def __init__(self, buckets: list[Bucket], most_held: int) -> None:
+    def __init__(self, buckets: list[Bucket], max_partial_sums: int) -> None:
         self._sums = {bucket: _BucketSum(bucket) for bucket in buckets}
-        self._most_held = most_held
+        self._max_partial_sums = max_partial_sums
         self._leaves = 0
         self._spans: list[list[range]] = []
         """The subtrees that each member ends up with."""
@@ -36,7 +36,7 @@ class ExactSums:
         """Allocate the copies of those `buckets` that are on a GPU."""
         for bucket in buckets:
             if bucket.parameters[0].is_cuda:
-                self._sums[bucket].spares = [torch.empty_like(bucket.flat) for _ in range(self._most_held)]
+                self._sums[bucket].spares = [torch.empty_like(bucket.flat) for _ in range(self._max_partial_sums)]
 
     def begin(self, group: Group, leaves: int) -> None:
         blocks = list(block_partition(range(group.size), leaves).values())
@@ -66,7 +66,7 @@ class ExactSums:
         """The subtrees that are sent, those that arrive, and the last wave's slices. torch's cache keeps the block."""
         if waves and (first := waves[0][0].flat).is_cuda:
             largest = max(sum(bucket.flat.nbytes for bucket in wave) for wave in waves)
-            first.new_empty((2 * (self._most_held + 1) + 1) * largest, dtype=torch.uint8)
+            first.new_empty((2 * (self._max_partial_sums + 1) + 1) * largest, dtype=torch.uint8)
 
     def _reduce_wave(self, group: Group, wave: list[Bucket]) -> None:
         received = [self._swap_subtrees(group, bucket) for bucket in wave]

@@ -11,10 +11,10 @@ from reknit.errors import UsageError
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket, make_buckets
 from reknit.training.reduce.exact import ExactSums
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import copy_all
 
-_MOST_UNCOPIED_BYTES = 25 << 20
+_MAX_UNCOPIED_BYTES = 25 << 20
 
 
 class Gradients:
@@ -26,14 +26,14 @@ class Gradients:
     no bucket is eager.
     """
 
-    def __init__(self, tracked: Tracked, *, exact: bool, most_held: int) -> None:
-        """`most_held` is as for `ExactSums`."""
+    def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
+        """`max_partial_sums` is as for `ExactSums`."""
         self.overlaps = not exact
-        self.is_spoiled = False
+        self.has_late_gradient = False
         """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
         self.refusal: str | None = None
         """Why a backward pass outside the inner loop would now be a mistake."""
-        self._tracked, self._exact, self._most_held = tracked, exact, most_held
+        self._tracked, self._exact, self._max_partial_sums = tracked, exact, max_partial_sums
         self._layout: object = None
         self._buckets: list[Bucket] = []
         self._eager = self._launched = 0
@@ -42,7 +42,7 @@ class Gradients:
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
         """Set from `begin` to `flush`."""
-        self._in_backward = self._in_last_backward = self._is_torn = False
+        self._in_backward = self._in_last_backward = self._backward_failed = False
         self._touched: set[int] = set()
         self._delivered: set[int] = set()
         self._held: list[tuple[nn.Parameter, Tensor]] = []
@@ -52,7 +52,7 @@ class Gradients:
         self._uncopied_bytes = 0
 
     def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
-        names = self._tracked.anatomy().parameters
+        names = self._tracked.index().parameters
         for parameter in names:
             parameter.grad = None
         self._held, self._versions = [], []
@@ -64,7 +64,7 @@ class Gradients:
             bucket.filled = [False] * len(bucket.parameters)
         if self._sums:
             self._sums.begin(group, positions)
-        self._group, self._launched, self._touched, self.is_spoiled = group, 0, set(), False
+        self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
         if may_accumulate and self._buckets:
             # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
             # a second one. With one gradient in place from the start, it shows on the first day instead.
@@ -87,7 +87,7 @@ class Gradients:
         try:
             loss.backward()  # type: ignore[no-untyped-call]
         except BaseException:
-            self._is_torn = True
+            self._backward_failed = True
             raise
         finally:
             self._in_backward = False
@@ -152,7 +152,7 @@ class Gradients:
         self._eager = 0 if self._exact else optimized
         self._buckets += make_buckets(parameter for parameter in trainable if parameter not in updated)
         if self._exact:
-            self._sums = ExactSums(self._buckets, self._most_held)
+            self._sums = ExactSums(self._buckets, self._max_partial_sums)
             self._sums.reserve(self._buckets[:optimized] or self._buckets)
         for place, bucket in enumerate(self._buckets):
             for index, parameter in enumerate(bucket.parameters):
@@ -174,7 +174,7 @@ class Gradients:
             self._move_into_bucket(parameter, gradient, view)
         bucket.filled[index] = True
         self._touched.add(number)
-        self.is_spoiled |= place < self._launched
+        self.has_late_gradient |= place < self._launched
         if self._in_last_backward and number not in self._delivered:
             self._delivered.add(number)
             bucket.awaited -= 1
@@ -189,7 +189,7 @@ class Gradients:
             return
         self._uncopied[parameter] = view
         self._uncopied_bytes += view.nbytes
-        if self._uncopied_bytes >= _MOST_UNCOPIED_BYTES:
+        if self._uncopied_bytes >= _MAX_UNCOPIED_BYTES:
             self._copy_into_buckets()
 
     def _copy_into_buckets(self) -> None:
@@ -211,7 +211,7 @@ class Gradients:
             self._launched += 1
 
     def _require_undisturbed(self) -> None:
-        if self._is_torn:
+        if self._backward_failed:
             raise UsageError(
                 "an error in step.backward was caught, but part of that gradient has already been added. Let it "
                 "through: the worker is replaced, and the step is done again"

@@ -14,20 +14,22 @@ from torch import Tensor
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError
 from reknit.training.state import checkpoint
-from reknit.training.state.checkpoint import Stamp
+from reknit.training.state.checkpoint import CheckpointId
 from reknit.training.tensors import is_plain, map_distinct, strides_when_dense
 
 _ALIGNMENT_BYTES = 64
 
 
-class Saver:
-    def __init__(self, folder: Path | None, every: int | timedelta, keep: int, note: Callable[[Event], None]) -> None:
+class CheckpointWriter:
+    def __init__(
+        self, folder: Path | None, every: int | timedelta, keep: int, log_event: Callable[[Event], None]
+    ) -> None:
         self.folder = folder
         self.problem: str | None = None
         """Why the last checkpoint was not written."""
-        self._every, self._keep, self._note = every, keep, note
+        self._every, self._keep, self._log_event = every, keep, log_event
         self._writer: threading.Thread | None = None
-        self._stage = Stage()
+        self._staging = StagingMemory()
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -40,12 +42,12 @@ class Saver:
             return time.monotonic() - self._since >= self._every.total_seconds()
         return step % self._every == 0
 
-    def save(self, stamp: Stamp, content: dict[str, Any], *, background: bool) -> None:
+    def save(self, stamp: CheckpointId, content: dict[str, Any], *, background: bool) -> None:
         """Write `content`. In the background, that is from a copy, and training waits only for the copying."""
         began = time.monotonic()
         self.wait()
         if background:
-            arguments = (stamp, self._stage.copy(content), time.monotonic() - began)
+            arguments = (stamp, self._staging.copy(content), time.monotonic() - began)
             self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
             self._writer.start()
         else:
@@ -56,7 +58,7 @@ class Saver:
             self._writer.join()
             self._writer = None
 
-    def _write(self, stamp: Stamp, content: dict[str, Any], stall_s: float | None) -> None:
+    def _write(self, stamp: CheckpointId, content: dict[str, Any], stall_s: float | None) -> None:
         if self.folder is None:
             return
         began = time.monotonic()
@@ -64,15 +66,15 @@ class Saver:
             path = checkpoint.write(self.folder, stamp, content, self._keep)
         except CheckpointError as error:
             self.problem = str(error)
-            self._note(Event(kind=Kind.WARNING, message=f"{error}. Earlier checkpoints are kept", step=stamp.step))
+            self._log_event(Event(kind=Kind.WARNING, message=f"{error}. Earlier checkpoints are kept", step=stamp.step))
             return
         self.problem = None
         seconds = time.monotonic() - began if stall_s is None else stall_s
         message = f"saved step {stamp.step} to {path}"
-        self._note(Event(kind=Kind.CHECKPOINT, message=message, step=stamp.step, path=str(path), seconds=seconds))
+        self._log_event(Event(kind=Kind.CHECKPOINT, message=message, step=stamp.step, path=str(path), seconds=seconds))
 
 
-class Stage:
+class StagingMemory:
     """Makes each copy in the memory of the one before, since most of a copy's time goes to touching new pages."""
 
     def __init__(self) -> None:

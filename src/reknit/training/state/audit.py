@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from reknit.errors import ReplicaError, UsageError
 from reknit.training.comm.group import Group
 from reknit.training.state.serialize import as_python
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import is_plain
 
 _TIME_SHARE = 1 / 500
@@ -27,7 +27,7 @@ _SMALL = 1024
 class Auditor:
     """Compares a checksum of every tracked weight, buffer and dict entry."""
 
-    def __init__(self, tracked: Tracked) -> None:
+    def __init__(self, tracked: TrackedObjects) -> None:
         self._tracked = tracked
         self._next = 0.0
 
@@ -54,7 +54,7 @@ class Auditor:
             if isinstance(value, Tensor)
         }
         found: dict[str, list[Tensor]] = defaultdict(list)
-        texts = {name: _spell(value, found[name]) for name, value in _entries(self._tracked)}
+        texts = {name: _canonical_text(value, found[name]) for name, value in _entries(self._tracked)}
         sums = iter(_checksums([*weights.values(), *itertools.chain(*found.values())]))
         of_weights = {name: next(sums) for name in weights}
         return of_weights, {name: _crc(f"{text}{[next(sums) for _ in found[name]]}") for name, text in texts.items()}
@@ -68,9 +68,9 @@ class Auditor:
         )
 
 
-def dict_checksums(tracked: Tracked) -> dict[str, int]:
+def dict_checksums(tracked: TrackedObjects) -> dict[str, int]:
     """A checksum for each entry of each tracked dict, of as much as is cheap to read in every step."""
-    return {name: _crc(_spell(value, None)) for name, value in _entries(tracked)}
+    return {name: _crc(_canonical_text(value, None)) for name, value in _entries(tracked)}
 
 
 def require_same_dicts(members: tuple[int, ...], checksums: list[dict[str, int]], step: int) -> None:
@@ -89,7 +89,7 @@ def _first_difference(members: tuple[int, ...], checksums: list[dict[str, int]])
     return None
 
 
-def _entries(tracked: Tracked) -> Iterator[tuple[str, Any]]:
+def _entries(tracked: TrackedObjects) -> Iterator[tuple[str, Any]]:
     for name, entries in tracked.of_type(dict).items():
         for key, value in entries.items():
             yield f"{name}[{as_python(key)!r}]", value
@@ -99,7 +99,7 @@ def _crc(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def _spell(value: Any, found: list[Tensor] | None) -> str:
+def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
     """Text that is equal for equal values, in whichever process.
 
     Given `found`, it covers the whole value but for the content of its tensors, which it adds to that list.
@@ -113,12 +113,12 @@ def _spell(value: Any, found: list[Tensor] | None) -> str:
         return f"{tuple(value.shape)}{value.dtype}{is_cheap and _checksums([value])}"
     if isinstance(value, Mapping):
         items = sorted(((repr(as_python(key)), item) for key, item in value.items()), key=lambda pair: pair[0])
-        return str([(key, _spell(item, found)) for key, item in items])
+        return str([(key, _canonical_text(item, found)) for key, item in items])
     if isinstance(value, set):
         return str(sorted(repr(as_python(member)) for member in value))
     if isinstance(value, list | tuple):
         # A history that grows with every step is read only at its end, so that no step gets slower.
-        return f"{len(value)}{[_spell(item, found) for item in (value[-16:] if found is None else value)]}"
+        return f"{len(value)}{[_canonical_text(item, found) for item in (value[-16:] if found is None else value)]}"
     return repr(value) if isinstance(value, int | float | complex | str | bytes | None) else type(value).__name__
 
 

@@ -27,15 +27,15 @@ _MARK = b"reknit sha256 "
 _COMMENT_SIZE = len(_MARK) + 64
 
 
-class Stamp(NamedTuple):
+class CheckpointId(NamedTuple):
     """Orders checkpoints. `version` is that of the group that wrote one, and only rises from run to run."""
 
     step: int
     version: int
 
 
-class Found(NamedTuple):
-    stamp: Stamp
+class CheckpointFile(NamedTuple):
+    stamp: CheckpointId
     path: Path
 
 
@@ -54,7 +54,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return state
 
 
-def find_newest(folder: Path, warn: Callable[[str], None]) -> Found | None:
+def find_newest(folder: Path, warn: Callable[[str], None]) -> CheckpointFile | None:
     """The newest checkpoint that is whole, or None if the folder has none at all."""
     damaged = []
     for found in sorted(_list(folder), reverse=True):
@@ -71,7 +71,7 @@ def find_newest(folder: Path, warn: Callable[[str], None]) -> Found | None:
     return None
 
 
-def find_later(folder: Path, step: int) -> Found | None:
+def find_later(folder: Path, step: int) -> CheckpointFile | None:
     """The newest whole checkpoint of a step after `step`."""
     later = sorted((found for found in _list(folder) if found.stamp.step > step), reverse=True)
     return next((found for found in later if not _find_damage(found.path)), None)
@@ -91,7 +91,7 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def write(folder: Path, stamp: Stamp, content: dict[str, Any], keep: int) -> Path:
+def write(folder: Path, stamp: CheckpointId, content: dict[str, Any], keep: int) -> Path:
     """Publish a checkpoint, whole or not at all, and then remove the oldest."""
     path = folder / f"step-{stamp.step:09d}-v{stamp.version}.pt"
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
@@ -116,14 +116,16 @@ def write(folder: Path, stamp: Stamp, content: dict[str, Any], keep: int) -> Pat
     return path
 
 
-def _list(folder: Path, *, partial: bool = False) -> list[Found]:
+def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:
     matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("step-*"))
     return [
-        Found(Stamp(int(name[1]), int(name[2])), path) for name, path in matches if name and bool(name[3]) == partial
+        CheckpointFile(CheckpointId(int(name[1]), int(name[2])), path)
+        for name, path in matches
+        if name and bool(name[3]) == partial
     ]
 
 
-def _remove_abandoned(folder: Path, stamp: Stamp) -> None:
+def _remove_abandoned(folder: Path, stamp: CheckpointId) -> None:
     for found in _list(folder, partial=True):
         if found.stamp.version <= stamp.version or found.stamp.step < stamp.step:
             found.path.unlink(missing_ok=True)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 
-class Anatomy:
+class ModuleIndex:
     def __init__(self, roots: dict[str, nn.Module]) -> None:
         self.parameters: dict[nn.Parameter, str] = {}
         """Each once, under its first name."""

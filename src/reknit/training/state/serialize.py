@@ -64,15 +64,15 @@ _Node = bool | int | float | str | _Tuple | _List | _Dict | _OrderedDict | _Dens
 _DECODER = msgspec.msgpack.Decoder(_Node)
 
 
-def outline(value: Any) -> tuple[bytes, list[Tensor]]:
+def flatten_state(value: Any) -> tuple[bytes, list[Tensor]]:
     """Serialise `value` with a placeholder for each distinct dense tensor, and list those tensors."""
     tensors: dict[object, tuple[int, Tensor]] = {}
     data = msgspec.msgpack.encode(_write(tensors, value))
     return data, [tensor.detach() for _, tensor in tensors.values()]
 
 
-def read_outline(data: bytes, tensors: list[Tensor] | None = None) -> tuple[Any, list[Tensor]]:
-    """Rebuild what `outline` was given, around `tensors` or around blank ones, which it lists.
+def unflatten_state(data: bytes, tensors: list[Tensor] | None = None) -> tuple[Any, list[Tensor]]:
+    """Rebuild what `flatten_state` was given, around `tensors` or around blank ones, which it lists.
 
     A blank for a GPU's tensor is on the meta device, so that the caller can choose its memory.
     """

@@ -9,17 +9,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reknit.errors import UsageError
-from reknit.training.state.module_index import Anatomy, plain
+from reknit.training.state.module_index import ModuleIndex, plain
 from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
 from reknit.training.tensors import identity, is_plain, map_tensors
 
 T = TypeVar("T")
 
 
-class Tracked:
+class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
-        self._anatomy = Anatomy({})
+        self._index = ModuleIndex({})
 
     def add(self, objects: dict[str, Any]) -> None:
         for name, item in objects.items():
@@ -27,19 +27,19 @@ class Tracked:
                 raise UsageError(f"another object is already tracked as {name!r}: give this one a name of its own")
             _check_trackable(name, item)
         self.objects.update(objects)
-        self._anatomy = Anatomy(self.of_type(nn.Module))
+        self._index = ModuleIndex(self.of_type(nn.Module))
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
 
-    def anatomy(self) -> Anatomy:
-        if not self._anatomy.is_current():
-            self._anatomy = Anatomy(self.of_type(nn.Module))
-        return self._anatomy
+    def index(self) -> ModuleIndex:
+        if not self._index.is_current():
+            self._index = ModuleIndex(self.of_type(nn.Module))
+        return self._index
 
     def parameter_groups(self) -> dict[str, list[list[str]]]:
         """For each optimizer, the names of the parameters in each of its groups."""
-        names, optimizers = self.anatomy().parameters, self.of_type(Optimizer)
+        names, optimizers = self.index().parameters, self.of_type(Optimizer)
         for name, optimizer in optimizers.items():
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 if parameter not in names:
@@ -56,7 +56,7 @@ class Tracked:
     def describe(self) -> dict[str, str]:
         """What must be alike in two scripts for one to load the other's state. The keys are `compatibility`'s."""
         facts = {"tracked": ", ".join(sorted(self.objects))}
-        for parameter, name in self.anatomy().parameters.items():
+        for parameter, name in self.index().parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no shape yet: run one forward pass before the loop")
             facts[f"shape/{name}"], facts[f"dtype/{name}"] = str(tuple(parameter.shape)), str(parameter.dtype)
@@ -75,8 +75,8 @@ class Tracked:
             "state": state,
             "on_device": {name: [not tensor.is_cpu for tensor in _tensors_in(state[name])] for name in loose},
             "numpy_types": numpy_types,
-            "frozen": [name for parameter, name in self.anatomy().parameters.items() if not parameter.requires_grad],
-            "evaluating": [name for name, module in self.anatomy().modules if not module.training],
+            "frozen": [name for parameter, name in self.index().parameters.items() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self.index().modules if not module.training],
             "parameter_groups": self.parameter_groups(),
         }
 
@@ -113,19 +113,19 @@ class Tracked:
             state = to_numpy(captured["state"][name], captured["numpy_types"][name])
             _load(item, _placed(state, captured["on_device"].get(name, []), device))
         frozen = set(captured["frozen"])
-        for parameter, name in self.anatomy().parameters.items():
+        for parameter, name in self.index().parameters.items():
             parameter.requires_grad_(name not in frozen)
 
     def _arrange(self, captured: dict[str, Any]) -> None:
         """Take over the parameter groups, and which modules are in training mode."""
-        parameters = {name: parameter for parameter, name in self.anatomy().parameters.items()}
+        parameters = {name: parameter for parameter, name in self.index().parameters.items()}
         for name, optimizer in self.of_type(Optimizer).items():
             groups = captured["parameter_groups"][name]
             del optimizer.param_groups[len(groups) :]
             for added in groups[len(optimizer.param_groups) :]:  # By `add_param_group`, during training.
                 optimizer.add_param_group({"params": [parameters[key] for key in added]})
         evaluating = set(captured["evaluating"])
-        set_modes([(module, name not in evaluating) for name, module in self.anatomy().modules])
+        set_modes([(module, name not in evaluating) for name, module in self.index().modules])
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
@@ -218,9 +218,9 @@ def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
 def _tensors_in(value: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
+    def log_event(tensor: Tensor) -> Tensor:
         tensors.append(tensor)
         return tensor
 
-    map_tensors(note, value)
+    map_tensors(log_event, value)
     return tensors

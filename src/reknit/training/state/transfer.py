@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from reknit.training.comm.group import Group
-from reknit.training.state.serialize import outline, read_outline
-from reknit.training.state.tracked import Tracked
+from reknit.training.state.serialize import flatten_state, unflatten_state
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import copy_all, memory_of
 
 _CHUNK_BYTES = 64 << 20
 
 
 def send(group: Group, content: dict[str, Any], receivers: list[int]) -> None:
-    data, tensors = outline(content)
+    data, tensors = flatten_state(content)
     on_device = [tensor for tensor in tensors if tensor.is_cuda]
     sizes = len(data), sum(tensor.nbytes for tensor in on_device)
     group.exchange("transfer", sizes, tuple[int, int])
-    group.hand_over(torch.frombuffer(bytearray(data), dtype=torch.uint8), group.rank, receivers)
+    group.send_to(torch.frombuffer(bytearray(data), dtype=torch.uint8), group.rank, receivers)
     _move_on_host(group, tensors, group.rank, receivers)
     for chunk, pieces in zip(_chunks(sizes[1], group.device), _pieces(on_device), strict=True):
         copy_all(chunk.split([len(piece) for piece in pieces]), pieces)  # type: ignore[no-untyped-call]
@@ -44,19 +44,19 @@ class Incoming:
 
     def __init__(self, group: Group, source: int, receivers: list[int]) -> None:
         self._group, self._source, self._receivers = group, source, receivers
-        outline_bytes, self._device_bytes = _hear_sizes(group, source)
-        data = bytearray(outline_bytes)
-        group.hand_over(torch.frombuffer(data, dtype=torch.uint8), source, receivers)
+        structure_bytes, self._device_bytes = _hear_sizes(group, source)
+        data = bytearray(structure_bytes)
+        group.send_to(torch.frombuffer(data, dtype=torch.uint8), source, receivers)
         group.wait()
-        self._outline = bytes(data)
-        self.content, self._tensors = read_outline(self._outline)
+        self._structure = bytes(data)
+        self.content, self._tensors = unflatten_state(self._structure)
 
-    def receive(self, tracked: Tracked, *, replaces_all: bool) -> dict[str, Any]:
-        """`replaces_all` is as for `Tracked.make_room`."""
+    def receive(self, tracked: TrackedObjects, *, replaces_all: bool) -> dict[str, Any]:
+        """`replaces_all` is as for `TrackedObjects.make_room`."""
         group, content, tensors = self._group, self.content, self._tensors
         if any(tensor.is_meta for tensor in tensors):
             places = tracked.make_room(content, replaces_all=replaces_all)
-            content, tensors = read_outline(self._outline, _placed(tensors, places, group.device))
+            content, tensors = unflatten_state(self._structure, _placed(tensors, places, group.device))
         _move_on_host(group, tensors, self._source, self._receivers)
         on_device = [tensor for tensor in tensors if tensor.is_cuda]
         for chunk, pieces in zip(_chunks(self._device_bytes, group.device), _pieces(on_device), strict=True):
@@ -69,7 +69,7 @@ class Backup:
     """A copy of the state, to be put back once. The GPU has no room for one, so its part waits in a file."""
 
     def __init__(self, content: dict[str, Any], folder: Path | None) -> None:
-        self._outline, tensors = outline(content)
+        self._structure, tensors = flatten_state(content)
         self._tensors = [torch.empty_like(each, device="meta") if each.is_cuda else each.clone() for each in tensors]
         where = str(folder) if folder else None
         self._file = tempfile.SpooledTemporaryFile(_CHUNK_BYTES // 2, dir=where)  # noqa: SIM115 (`take` closes it)
@@ -77,11 +77,11 @@ class Backup:
             for piece in pieces:
                 self._file.write(piece.cpu().numpy().data)
 
-    def take(self, tracked: Tracked, device: torch.device) -> dict[str, Any]:
-        content, tensors = read_outline(self._outline, self._tensors)
+    def take(self, tracked: TrackedObjects, device: torch.device) -> dict[str, Any]:
+        content, tensors = unflatten_state(self._structure, self._tensors)
         if any(tensor.is_meta for tensor in tensors):
             places = tracked.make_room(content, replaces_all=True)
-            content, tensors = read_outline(self._outline, _placed(tensors, places, device))
+            content, tensors = unflatten_state(self._structure, _placed(tensors, places, device))
         with self._file as file:
             file.seek(0)
             for pieces in _pieces(tensor for tensor in tensors if tensor.is_cuda):
@@ -107,7 +107,7 @@ def _move_on_host(group: Group, tensors: list[Tensor], source: int, receivers: l
     in_flight = 0
     for tensor in tensors:
         if tensor.numel() and not tensor.is_cuda:
-            group.hand_over(memory_of(tensor).cpu(), source, receivers)
+            group.send_to(memory_of(tensor).cpu(), source, receivers)
             in_flight += tensor.nbytes
         if in_flight >= _CHUNK_BYTES:  # Tensors that are not dense are sent from copies.
             group.wait()
@@ -116,7 +116,7 @@ def _move_on_host(group: Group, tensors: list[Tensor], source: int, receivers: l
 
 
 def _move_chunk(group: Group, chunk: Tensor, source: int, receivers: list[int]) -> None:
-    group.hand_over(chunk, source, receivers)
+    group.send_to(chunk, source, receivers)
     group.wait()
 
 
