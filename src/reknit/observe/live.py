@@ -36,7 +36,7 @@ _ACTIVITY_STYLES = {"training": "green", "running": "green", "finished": "green"
 _WORKER_MARKS = {"active": ("●", "green"), "pending": ("○", "yellow"), "leaving": ("◐", "yellow")}
 _LEAD_MARK = "◆"
 _TROUBLE = (Kind.WORKER_LOST, Kind.NODE_LOST, Kind.WORKER_STUCK, Kind.SLOT_RETIRED, Kind.WARNING)
-_NEWS_STYLES = dict.fromkeys(_TROUBLE, "red") | {
+_EVENT_STYLES = dict.fromkeys(_TROUBLE, "red") | {
     Kind.WARNING: "yellow",
     Kind.WAITING: "yellow",
     Kind.CHAOS: "magenta",
@@ -128,7 +128,7 @@ def panel(state: JobState, now: float) -> RenderableType:
     rows.append(Text("  ·  ".join(figures)))
     if state.workers:
         rows.append(_workers(state.workers))
-    rows += map(_update, state.update)
+    rows += map(_event_line, state.latest_events)
     return Group(*rows)
 
 
@@ -154,8 +154,8 @@ def _workers(workers: list[RosterRow]) -> Text:
 
     if len(workers) > _NAMED_WORKERS:
         states = Counter(worker.state for worker in workers)
-        metrics = ", ".join(f"{number} {state}" for state, number in states.items())
-        return Text.assemble(*map(mark, workers), f"  {metrics}", overflow="fold")
+        counts = ", ".join(f"{number} {state}" for state, number in states.items())
+        return Text.assemble(*map(mark, workers), f"  {counts}", overflow="fold")
     many_nodes = len({worker.node for worker in workers}) > 1
     cells = []
     for worker in workers:
@@ -165,10 +165,10 @@ def _workers(workers: list[RosterRow]) -> Text:
     return Text("   ").join(cells)
 
 
-def _update(event: Event) -> Text:
+def _event_line(event: Event) -> Text:
     return Text.assemble(
         (f"{text.clock(event.time)} ", "dim"),
-        (text.one_line(event.message), _NEWS_STYLES.get(event.kind, "")),
+        (text.one_line(event.message), _EVENT_STYLES.get(event.kind, "")),
         no_wrap=True,
         overflow="ellipsis",
     )

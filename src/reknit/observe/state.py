@@ -48,13 +48,13 @@ class JobState:
         """The time that recovering from them took."""
         self._is_hurt = False
         self.checkpoint: Event | None = None
-        self.update: deque[Event] = deque(maxlen=5)
+        self.latest_events: deque[Event] = deque(maxlen=5)
         self._recent: deque[StepRow] = deque(maxlen=_PACE_STEPS)
 
     def apply(self, event: Event) -> list[StepRow]:
         """Returns the steps that the event adds: several workers may report the same one."""
         if event.message and event.kind not in _ROUTINE and (self._is_hurt or event.kind is not Kind.RECOVERED):
-            self.update.append(event)
+            self.latest_events.append(event)
         if event.kind in _ACTIVITY and self.activity != "ending":
             self.activity, self._activity_since = _ACTIVITY[event.kind], event.time
         match event.kind:

@@ -127,7 +127,7 @@ def describe(status: Status, job: JobState) -> str:
     sections = [
         [f"{name:<12}{text.one_line(value)}" for name, value in facts.items() if value],
         _table(status.workers) if status.state == "running" else [],
-        [f"{text.date(event.time)}  {text.one_line(event.message)}" for event in job.update],
+        [f"{text.date(event.time)}  {text.one_line(event.message)}" for event in job.latest_events],
         text.printable(status.detail or "").splitlines(),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)

@@ -98,7 +98,7 @@ class History:
                     self._close_incident("carried on")
             case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
                 self._version = event.version or 0
-                self._add_worker(event.workers or [])
+                self._apply_roster(event.workers or [])
                 self.sizes.append((self.now, event.world_size or 0))
             case Kind.LAUNCHED:
                 self._restarts.append((self._rows, 0))
@@ -126,7 +126,7 @@ class History:
 
     def finish(self) -> tuple[StepSeries, StepSeries]:
         """End the lanes. Returns the steps that stand and those that a resume made void, each once and by time."""
-        self._add_worker([])
+        self._apply_roster([])
         rows = np.frombuffer(self._cells).reshape(-1, len(StepSeries._fields))
         numbers, attempt = rows[:, 0], np.zeros(len(rows))
         void = np.zeros(len(rows), bool)
@@ -156,7 +156,7 @@ class History:
         assert self._origin is not None
         self.now, began = self._gap or (self.now, self.now)
         self._origin += began - self.now
-        self._add_worker([])
+        self._apply_roster([])
         self.sizes.append((self.now, 0))
         self.relaunches.append(self.now)
         self._workers, self._version, self._incident = {}, 0, None
@@ -191,7 +191,7 @@ class History:
         if self._incident:
             self._incident.sequel, self._incident = sequel, None
 
-    def _add_worker(self, roster: list[RosterRow]) -> None:
+    def _apply_roster(self, roster: list[RosterRow]) -> None:
         for worker in self._present:
             self._workers[worker].spans[-1].end = self.now
         before, self._present = self._present, set()

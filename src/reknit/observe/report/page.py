@@ -22,12 +22,12 @@ _LISTED_EVENTS = 2000
 
 def render_report(run: Path) -> str:
     log, job, history = RunLog(run), JobState(), History()
-    update: deque[Event] = deque(maxlen=_LISTED_EVENTS)
+    listed: deque[Event] = deque(maxlen=_LISTED_EVENTS)
     for event in log:
         job.apply(event)
         history.apply(event)
         if event.message:
-            update.append(event)
+            listed.append(event)
     status = status_of(run, job, log.writers.values())
     steps, void = history.finish()
 
@@ -46,7 +46,7 @@ def render_report(run: Path) -> str:
         chart=Markup(chart.draw(history, steps, void)),
         colours=chart.COLOURS,
         phases=PHASES,
-        update=update,
+        listed=listed,
         version=__version__,
     )
 
