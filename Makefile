@@ -10,7 +10,7 @@ VENV := .venv-gpu
 endif
 endif
 
-.PHONY: demo test lint soak bench test-frameworks test-gpu wheels
+.PHONY: demo test test-quick lint soak bench test-frameworks test-gpu wheels
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python -m reknit demo $(ARGS)
@@ -19,6 +19,9 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2
+
+test-quick: .venv/installed
+	$(BIN)/pytest --numprocesses 2 tests/simulation tests/unit
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -44,7 +47,7 @@ wheels: .venv/installed
 	$(BIN)/python tools/own_torch.py wheels $(or $(FOR_PYTHON),$(error give FOR_PYTHON, as in FOR_PYTHON=3.12))
 
 test-frameworks: .venv-frameworks/installed
-	.venv-frameworks/bin/pytest -m frameworks tests/frameworks
+	.venv-frameworks/bin/pytest -m frameworks tests/e2e/frameworks
 
 .venv-frameworks/installed: pyproject.toml constraints.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)

@@ -1,10 +1,10 @@
 import signal
 from contextlib import closing
 
-import devices
 import pytest
 from hypothesis import settings
-from supervisor.launching import Launcher
+from support import devices
+from support.launching import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -1,0 +1,39 @@
+from contextlib import closing
+
+import pytest
+import torch
+from support.jobs import Jobs
+from support.launching import Launcher
+
+
+@pytest.fixture
+def run(launch):
+    return Jobs(launch)
+
+
+@pytest.fixture(scope="session")
+def undisturbed_runs():
+    return {}
+
+
+@pytest.fixture
+def undisturbed_run(device, undisturbed_runs, tmp_path_factory):
+    """Runs a script under plain Python on the test's device, once for all tests."""
+
+    def find(script):
+        if (script, device.name) not in undisturbed_runs:
+            with closing(Launcher(tmp_path_factory.mktemp("undisturbed"), device)) as launcher:
+                undisturbed_runs[script, device.name] = Jobs(launcher).alone(script).succeed()
+        return undisturbed_runs[script, device.name]
+
+    return find
+
+
+@pytest.fixture
+def undisturbed(undisturbed_run):
+    return undisturbed_run("trainee")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    torch.set_num_threads(1)

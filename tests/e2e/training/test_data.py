@@ -1,0 +1,71 @@
+from collections import Counter
+
+import numpy as np
+from support.devices import on_every_device
+from support.jobs import fault
+from support.launching import untagged
+
+from reknit.core import hashed_assignment, window_for_step
+
+FAULTS = [fault("kill", "backward", 6, rank=1), fault("kill", "commit", 21, rank=0)]
+
+
+@on_every_device
+def test_loader_processes_survive_a_regroup_with_more_workers_than_micro_batches(run, undisturbed):
+    job = run("trainee", 8, "", FAULTS, steps={"num_workers": 1}).succeed()
+    assert job.result == undisturbed.result
+    loaders = {}
+    for row in job.rows():
+        loaders.setdefault(row["pid"], set()).update(row["children"])
+    assert {len(pids) for pids in loaders.values()} == {1}
+
+
+def test_a_stream_through_faults(run):
+    calm = run.alone("trainee", stream=True).succeed()
+    expected, samples = calm.result, calm.by_step("samples")
+    for rows in run.folder.glob("rows-*"):
+        rows.unlink()
+    assert Counter(index for each in samples.values() for index in each) == dict.fromkeys(range(100), 15)
+
+    job = run("trainee", 3, "", FAULTS, stream=True, steps={"num_workers": 2}).succeed()
+    assert job.result == expected
+    assert job.by_step("samples") == samples
+
+
+def test_a_resize_reopens_only_the_streams_that_move(run):
+    script = """
+        import reknit
+        from faults import Faults
+        def read(shard):
+            with open("opened", "a") as file:
+                print(os.environ["REKNIT_WORKER"], shard, file=file)
+            return range(100 * shard, 100 * shard + 8)
+        job = reknit.init()
+        if os.environ["REKNIT_WORKER"] == "3":
+            idle()
+        faults = Faults(job)
+        for step in job.steps(reknit.Shards(range(12), read), global_batch_size=12, micro_batch_size=1, epochs=1):
+            faults.step = step.number
+            for x in step:
+                pass
+            faults.write_row(step, samples=step.samples)
+    """
+    job = run(script, 3, "", [fault("kill", "reduce", 4, worker=1)]).succeed()
+    assert job.by_step("samples") == dict.fromkeys(range(1, 9), 12)
+    before, after = hashed_assignment([0, 1, 2], 12), hashed_assignment([0, 2], 12)
+    opened = Counter(line.split()[0] for line in (job.folder / "opened").read_text().splitlines())
+    assert opened == {str(worker): len({*before[worker], *after.get(worker, ())}) for worker in before}
+
+
+def test_a_live_job_reads_the_windows_of_window_for_step(run):
+    np.arange(7 * 4 + 3, dtype=np.uint16).tofile(run.folder / "tokens")
+    script = """
+        import reknit
+        job = reknit.init()
+        windows = reknit.TokenWindows("tokens", 4)
+        for step in job.steps(windows, micro_batches_per_worker=1, micro_batch_size=1, max_steps=6, shuffle=False):
+            for (window,) in step:
+                print(step.number, job.rank, window[0].item() // 4)
+    """
+    seen = [tuple(map(int, line.split())) for line in untagged(run(script, 3).succeed().stdout)]
+    assert seen == [(step, rank, window_for_step(7, 3, rank, step)) for step in range(1, 7) for rank in range(3)]

@@ -1,0 +1,52 @@
+import re
+
+import pytest
+
+ONE_SIDED = """
+    import reknit, torch
+    job = reknit.init()
+    model, state = torch.nn.Linear(1, 1), {{"best": 0}}
+    optimizer = torch.optim.SGD(model.parameters())
+    job.track(model=model, optimizer=optimizer, state=state)
+    data = torch.ones(8, 1)
+    for step in job.steps(data, global_batch_size=4, micro_batch_size=2, epochs=5):
+        for x in step:
+            step.backward(model(x).mean())
+        optimizer.step()
+        if step.number == 3 and job.is_lead:
+            {deed}
+    mark("after the loop")
+"""
+
+
+@pytest.mark.parametrize(
+    ("deed", "complaint"),
+    [
+        ("break", "UsageError: after step 3, .*worker 0 left the loop"),
+        (
+            "job.evaluate(data, lambda x: {}, micro_batch_size=1)",
+            "UsageError: after step 3, .*worker 0 called job.eval",
+        ),
+        (
+            "state['best'] = 1",
+            r"UsageError: at step \d, the tracked state\['best'\] differs between worker 0 and worker 1",
+        ),
+        ("model.bias.data += 1", r"ReplicaError: after step \d+, model.bias differs between worker 0 and worker 1"),
+    ],
+)
+def test_what_only_one_member_does_stops_the_job(run, deed, complaint):
+    job = run(ONE_SIDED.format(deed=deed), 2).end_with(1)
+    assert len(re.findall(complaint, job.stderr)) == 1, job.stderr
+    assert len(job.events("worker_started")) == 2
+    assert not (job.folder / "after the loop").exists()
+    assert not list(job.folder.glob("run/checkpoints/*.pt"))
+
+
+def test_an_order_that_differs_between_members_stops_the_job(run):
+    script = """
+        import numpy, reknit
+        job, order = reknit.init(), lambda epoch: numpy.random.default_rng().permutation(100)
+        for step in job.steps(range(100), global_batch_size=4, micro_batch_size=2, epochs=1, order=order):
+            list(step)
+    """
+    assert "order(0) has given two different orders" in run(script, 2).end_with(1).stderr

@@ -1,0 +1,109 @@
+"""The promises of the round protocol, over thousands of seeded schedules. `simulation` checks agreement as it runs."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+from simulation.one_node import ROUNDS, STEPS, Simulation
+
+from reknit.core.events import Cause, Outcome
+from reknit.core.member import Move, ProtocolError
+
+PLANNED = ["grow", "drain", "signal"]
+EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop"]
+
+
+def schedules(count, kinds, most, **options):
+    for seed in range(count):
+        rng = random.Random(seed)
+        faults = rng.choices(kinds, k=rng.randint(1, most))
+        simulation = Simulation(seed, faults, workers=rng.randint(1, 4), **options)
+        try:
+            yield simulation, simulation.run()
+        except (AssertionError, ProtocolError) as error:
+            error.add_note(f"seed {seed}, faults {faults}")
+            raise
+
+
+def check_promises(simulation, result):
+    world = simulation.world
+    for worker in world.workers.values():
+        first = worker.ran_steps[0] if worker.ran_steps else 0
+        assert worker.ran_steps == list(range(first, first + len(worker.ran_steps))), "a survivor repeated a step"
+        assert not worker.ran_after_loop or len(worker.history) == len(ROUNDS)
+    if result.outcome is Outcome.FINISHED:
+        assert any(worker.ran_after_loop and worker.is_lead and worker.status == 0 for worker in world.workers.values())
+        assert world.checkpoint[0] == STEPS
+
+
+def test_every_schedule_ends_and_keeps_the_promises():
+    outcomes, moves, fired = Counter(), Counter(), Counter()
+    for simulation, result in schedules(2000, EVERYTHING, 5):
+        check_promises(simulation, result)
+        outcomes[result.outcome] += 1
+        moves += simulation.world.stats
+        fired += simulation.fired
+        if result.outcome is Outcome.FAILED:
+            assert "no checkpoint" in result.reason or "3 times" in result.reason
+    assert set(outcomes) == set(Outcome)
+    assert set(fired) == set(EVERYTHING)
+    assert {*Move, "finished alone", "caught up", "kept a group"} - {Move.WAIT} == set(moves)
+
+
+def test_a_job_that_keeps_one_holder_finishes():
+    for simulation, result in schedules(700, ["kill_but_spare_a_holder", "break", "grow"], 2):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
+
+
+def test_a_fault_costs_at_most_the_round_in_flight():
+    for simulation, _ in schedules(300, ["kill_but_spare_a_holder"], 1):
+        assert all(worker.attempts - worker.completions <= 1 for worker in simulation.world.workers.values())
+
+
+def test_joins_and_drains_cost_no_work():
+    for simulation, result in schedules(700, PLANNED, 4):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
+        assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
+
+
+def test_without_a_fault_a_group_connects_only_when_its_members_change():
+    for simulation, _ in schedules(300, [*PLANNED, "stop"], 3):
+        assert all(before != after for before, after in itertools.pairwise(simulation.world.connections.values()))
+
+
+def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
+    evictions = 0
+    for simulation, result in schedules(1000, ["sicken", "break"], 2):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED, result
+        evicted = [
+            simulation.world.workers[event.worker] for event in simulation.events if event.cause is Cause.EVICTED
+        ]
+        assert all(worker.is_sick for worker in evicted)
+        evictions += len(evicted)
+    assert evictions > 100
+
+
+def test_a_stop_saves_every_completed_round():
+    for simulation, result in schedules(300, ["stop"], 1):
+        longest = max((worker.history for worker in simulation.world.workers.values()), key=len, default=())
+        assert result.outcome in (Outcome.STOPPED, Outcome.FINISHED)
+        assert not longest or simulation.world.checkpoint[1] == longest
+
+
+def test_no_step_is_taken_below_the_minimum():
+    for seed in range(300):
+        simulation = Simulation(seed, ["kill_but_spare_a_holder", "signal"], workers=3, min_workers=3)
+        check_promises(simulation, simulation.run())
+        for (generation, nth), names in simulation.world.entered.items():
+            if any(name.startswith("step") for name, _ in names.values()):
+                assert len(simulation.world.entered[generation, 1]) == 3, (seed, generation, nth)
+
+
+def test_the_simulation_catches_the_protocol_without_its_commit():
+    with pytest.raises(ProtocolError, match=r"stands, but worker .* does not hold its sum"):
+        for _ in schedules(300, ["kill_but_spare_a_holder"], 1, commit=False):
+            pass

@@ -1,0 +1,177 @@
+import itertools
+import math
+import time
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.logs import Story, large
+
+from reknit.cli import main
+from reknit.core.events import Kind, Outcome
+from reknit.observe.log import RunLog
+from reknit.observe.report.chart import pack, summarise
+from reknit.observe.report.history import History
+from reknit.observe.report.page import render_report, time_budget
+from reknit.observe.status import read_status
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def history_of(events):
+    history = History()
+    for event in events:
+        history.apply(event)
+    return history, *history.finish()
+
+
+def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path):
+    odd = "<script>$\\x$ {{ 1 }} 节"
+    story = Story().start(command=["python", odd]).launch(3, lambda worker: f"{worker}<img>$\\x$节").train(5)
+    story.lose(0, f"raised {odd}", f"Traceback {odd}").add(3).train(5).end(Outcome.FAILED, 1, odd, odd)
+    assert main(["report", str(story.write(tmp_path))]) == 0
+    page = Page((tmp_path / "report.html").read_text())
+    assert not page.tags & {"script", "img", "link"}
+    assert "#incident-1" in page.links
+    assert all(link.startswith("#") for link in page.links)
+    for expected in (f"raised {odd}", f"Traceback {odd}", "1<img>$\\x$节 · worker 1", "600 ms", "detect 100 ms"):
+        assert expected in page.text
+
+
+def test_a_real_log_of_format_1_stays_readable():
+    """A killed lead, a killed supervisor, a resume from step 10 and an exception."""
+    run = Path(__file__).parents[2] / "support/formats/event-log/1"
+    assert len(list(RunLog(run))) == (run / "events.jsonl").read_text().count("\n")
+    status, _ = read_status(run)
+    assert (status.state, status.step, status.world_size, status.faults) == ("finished", 30, 3, 2)
+    history, steps, void = history_of(RunLog(run))
+    assert (list(steps.number), list(void.number)) == (list(range(1, 31)), list(range(11, 16)))
+    assert [incident.recovery.step for incident in history.incidents] == [4, 22]
+    assert "\nValueError: a bad sample" in Page(render_report(run)).text
+
+
+def test_time_is_accounted_for():
+    history, steps, void = history_of(Story().start().launch(2).train(10).lose(1).add(2).train(10).end().events)
+    budget = time_budget(history, steps, void)
+    assert (budget["committed"], budget["faults"], budget["regrouping"]) == pytest.approx((9.9, 0.6, 0.05))
+    assert sum(budget.values()) == pytest.approx(history.now)
+
+
+def test_steps_that_are_missing_from_the_log_still_count():
+    story = Story().start().launch(2).train(4).train(2)
+    story.events.pop()
+    assert time_budget(*history_of(story.train(4).events))["committed"] == pytest.approx(5)
+
+
+def test_a_resume_voids_later_steps_and_its_wait_is_cut_out():
+    first = Story().start().launch(2).train(10)
+    second = Story("b2", first.now + 86400).start().launch(2).resume(6).train(6).end()
+    history, steps, void = history_of(first.events + second.events)
+    assert list(steps.number) == list(range(1, 13))
+    assert list(void.number) == [7, 8, 9, 10]
+    assert history.now == pytest.approx(8, abs=0.1)
+    assert list(steps.time) == sorted(steps.time)
+    assert [life.id for life in history.lives] == [0, 1, 0, 1]
+
+
+def test_a_launch_voids_everything_only_once_it_trains_from_nothing():
+    first = Story().start().launch(2).train(10)
+    second = Story("b2", first.now).start().launch(2)
+    assert len(history_of(first.events + second.events)[1].number) == 10
+    assert list(history_of(first.events + second.train(2).events)[1].number) == [1, 2]
+
+
+def test_what_two_nodes_both_logged_counts_once(tmp_path):
+    for node in "ab":
+        Story().start(node=node).launch(3).train(5).lose(2).train(5).write(tmp_path, f"events.{node}.jsonl")
+    history, steps, void = history_of(RunLog(tmp_path))
+    assert (len(steps.number), len(void.number), len(history.lives), len(history.incidents)) == (10, 0, 3, 1)
+    assert history.regrouping_s == 0
+
+
+def test_losses_before_one_recovery_are_one_incident():
+    story = Story().start().launch(4).train(1)
+    story.decide(Kind.WORKER_LOST, worker=3)
+    story.tell(Kind.CHAOS, worker=2)
+    history, *_ = history_of(story.lose(2).train(1).lose(1).events)
+    assert [(len(incident.losses), incident.injected) for incident in history.incidents] == [(2, True), (1, False)]
+
+
+def test_the_loss_of_a_joiner_is_not_charged_for_the_next_join():
+    story = Story().start().launch(2).train(1)
+    story.workers[2] = ("n0", "pending")
+    story.roster().decide(Kind.WORKER_LOST, worker=2)
+    del story.workers[2]
+    history, *_ = history_of(story.train(1).add(3).events)
+    assert [(incident.recovery, incident.sequel) for incident in history.incidents] == [(None, "carried on")]
+
+
+def test_replacements_in_a_large_world_share_lanes_without_overlap():
+    history, *_ = history_of(large(workers=256, steps=1000, faults=20).events)
+    lanes = pack(history.lives)
+    assert (len(lanes), sum(map(len, lanes))) == (256, 276)
+    assert [lane[0].node for lane in lanes[::8]] == [f"gpu-{node}" for node in range(32)]
+    for lane in lanes:
+        assert all(a.spans[-1].end <= b.spans[0].start for a, b in itertools.pairwise(lane))
+
+
+def test_one_spike_in_a_million_steps_shows():
+    values = np.ones(1_000_000)
+    values[123_456], values[7] = 50, math.nan
+    _, low, mean, high = summarise(np.arange(1e6), values, 1e6)
+    assert len(mean) < 1000
+    assert (low.min(), high.max()) == (1, 50)
+
+
+@pytest.mark.parametrize(
+    "story",
+    [
+        Story().start(),
+        Story().start().launch(2).end(),
+        Story().start().launch(1).train(1, seconds=0),
+        Story().start().launch(1).train(2000, loss=lambda step: None),
+        Story().start().launch(1).train(2000, loss=lambda step: -float(step)),
+    ],
+    ids=["just started", "a script without steps", "one instant step", "no finite loss", "a negative loss"],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_thin_log_still_makes_a_page(tmp_path, story):
+    assert "World size" in Page(render_report(story.write(tmp_path))).text
+
+
+@pytest.mark.parametrize(("output", "reason"), [("missing/page.html", "cannot write"), ("events.jsonl", "event log")])
+def test_a_bad_output_is_one_line_and_harms_nothing(tmp_path, capsys, output, reason):
+    story = Story().start()
+    assert main(["report", str(story.write(tmp_path)), "-o", str(tmp_path / output)]) == 2
+    assert reason in capsys.readouterr().err
+    assert list(RunLog(tmp_path)) == story.events
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("logs", [1, 32])
+def test_a_million_steps_on_256_workers(tmp_path, logs):
+    large(workers=256, steps=1_000_000, faults=200, batch=1).write(tmp_path)
+    for node in range(1, logs):
+        (tmp_path / f"events.{node}.jsonl").hardlink_to(tmp_path / "events.jsonl")
+    seconds = {}
+    for command in ("report", "status"):
+        began = time.process_time()
+        assert main([command, str(tmp_path)]) == 0
+        seconds[command] = round(time.process_time() - began, 1)
+    sizes = {name: (tmp_path / name).stat().st_size for name in ("events.jsonl", "report.html")}
+    print(f"logs: {logs}, processor seconds: {seconds}, bytes: {sizes}")
+    assert "32,000,000 samples" in (tmp_path / "report.html").read_text()
+    assert sizes["report.html"] < 1 << 20
