@@ -1,6 +1,9 @@
-"""The examples, the demo and the README's code run as a user would run them."""
+"""The examples, the demo and the complete scripts in the manual run as a user would run them."""
 
+import json
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -9,14 +12,33 @@ import pytest
 import torch
 from support.devices import on_every_device, on_gpus
 from support.jobs import Jobs, fault
-from support.launching import REKNIT_RUN
+from support.launching import until
 
+import reknit
 from reknit.cli import main
 from reknit.demo import show
 from reknit.demo.run import Run
 
 ROOT = Path(__file__).parents[2]
 FLAGS = "--nproc-per-node 2 --start-method forkserver"
+THREE_WORKERS = "--nproc-per-node 3 --start-method forkserver"
+
+
+def copy_scripts(launch, page):
+    """Save a page's complete scripts, which begin with a comment that names their file, and return their paths."""
+    paths = []
+    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        paths.append(launch.folder / name)
+        paths[-1].write_text(source)
+    return paths
+
+
+def numbers(pattern, job):
+    return [float(number) for number in re.findall(pattern, job.stdout)]
+
+
+def last_word(job):
+    return job.stdout.split()[-1]
 
 
 def test_the_language_model_learns(launch):
@@ -51,13 +73,85 @@ def test_the_image_classifier_learns(launch):
     assert float(re.findall(r"held out (\S+)", job.stdout)[-1]) > 0.7
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/converting.md"])
-def test_the_loop_in_the_manual_trains(launch, page):
-    (script,) = re.findall(r"```python\n(# train.py\n.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (launch.folder / "train.py").write_text(script)
-    job = launch.start(*REKNIT_RUN, *FLAGS.split(), "train.py").succeed()
+def test_the_script_in_the_readme_trains(launch):
+    job = launch(FLAGS, *copy_scripts(launch, "README.md")).succeed()
     losses = [float(line.split()[-1]) for line in job.stdout.splitlines()]
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_tutorial_ends_on_the_same_weights_after_the_lead_is_killed(launch):
+    (script,) = copy_scripts(launch, "docs/tutorial.md")
+    alone = launch.start(sys.executable, script).succeed()
+    job = launch(THREE_WORKERS, script, "--pause", "0.02")
+    until(lambda: job.events("steps") or job.process.poll() is not None)
+    (lead,) = [worker for worker in job.events("roster")[-1]["workers"] if worker["is_lead"]]
+    os.kill(lead["pid"], signal.SIGKILL)
+    job.succeed()
+    (failure,) = job.events("worker_lost")
+    assert failure["worker"] == lead["id"] and failure["step"] < 200
+    assert last_word(job) == last_word(alone) and re.fullmatch("[0-9a-f]{16}", last_word(job))
+
+
+def test_the_converted_script_computes_what_the_ddp_script_does(launch):
+    weights = []
+    for script in copy_scripts(launch, "docs/how-to/convert-a-ddp-script.md"):
+        script.write_text(script.read_text().replace("shuffle=True", "shuffle=False"))
+        assert len(numbers(r"loss (\S+)", launch(FLAGS, script).succeed())) == 3
+        weights.append(torch.load(launch.folder / "model.pt", weights_only=True))
+        (launch.folder / "model.pt").unlink()
+    before, after = weights
+    torch.testing.assert_close(after, before)
+
+
+def test_the_logging_guide_writes_one_row_for_each_step(launch):
+    launch(FLAGS, *copy_scripts(launch, "docs/how-to/log-metrics.md")).succeed()
+    (log,) = launch.folder.glob("*.jsonl")
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(1, 41))
+    assert rows[0]["accuracy"] < 0.9 < rows[-1]["accuracy"]
+
+
+def test_the_evaluation_guide_stops_two_epochs_after_its_best(launch):
+    job = launch(f"{FLAGS} --run-dir run", *copy_scripts(launch, "docs/how-to/evaluate.md")).succeed()
+    losses, best = numbers(r"loss (\S+),", job), reknit.load_checkpoint(launch.folder / "run")["best"]
+    assert len(losses) == best["epoch"] + 3 < 50
+    assert best["loss"] == pytest.approx(min(losses), abs=1e-4)
+
+
+def test_the_checkpoint_guide_resumes_on_more_workers_and_loads_the_result(launch):
+    train, load = copy_scripts(launch, "docs/how-to/checkpoint-and-resume.md")
+    launch(f"{FLAGS} --run-dir runs/a", train, 50).succeed()
+    resumed = launch(f"{THREE_WORKERS} --run-dir runs/a", train, 80).succeed()
+    assert numbers(r"step (\d+)", resumed) == [60, 70, 80]
+    _, newest = sorted(launch.folder.glob("runs/a/checkpoints/*.pt"))
+    bias = torch.load(newest, weights_only=True)["state"]["model"]["bias"]
+    assert json.loads(launch.start(sys.executable, load).succeed().stdout) == bias.tolist()
+
+
+def test_the_streaming_guide_reads_every_sample_in_each_epoch(launch):
+    make_shards, train = copy_scripts(launch, "docs/how-to/stream-data.md")
+    launch.start(sys.executable, make_shards).succeed()
+    assert numbers(r"(\d+) samples", launch(FLAGS, train).succeed()) == [1080, 2160, 3240]
+
+
+def test_the_exact_mode_guide_prints_one_hash_for_any_number_of_workers(launch):
+    (script,) = copy_scripts(launch, "docs/how-to/get-identical-results.md")
+    alone, three = launch.start(sys.executable, script).succeed(), launch(THREE_WORKERS, script).succeed()
+    assert last_word(three) == last_word(alone) and re.fullmatch("[0-9a-f]{64}", last_word(three))
+
+
+def test_the_growing_batch_guide_scales_the_batch_and_the_rate(launch):
+    job = launch(THREE_WORKERS, *copy_scripts(launch, "docs/how-to/grow-the-batch.md")).succeed()
+    assert numbers(r"(\d+) samples", job) == [192] * 16
+    rates = [row[6] for event in job.events("steps") for row in event["steps"]]
+    assert rates[:5] == pytest.approx([0.15, 0.2, 0.25, 0.3, 0.3])
+
+
+@pytest.mark.parametrize("page", ["python-api.md", "elastic-rules.md"])
+def test_the_scripts_in_the_reference_print_what_their_last_comment_says(launch, page):
+    (script,) = copy_scripts(launch, f"docs/reference/{page}")
+    expected = script.read_text().rpartition("# ")[2]
+    assert launch.start(sys.executable, script).succeed().stdout.endswith(expected)
 
 
 @on_every_device
