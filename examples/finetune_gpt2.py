@@ -31,7 +31,7 @@ dataset = Dataset.from_dict(dict(tokenizer(lines, truncation=True, max_length=12
 def collate(samples: list[dict]) -> dict:
     batch = tokenizer.pad(samples, return_tensors="pt")
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    # Counted here, on the CPU, so that the loop does not wait for the GPU to tell it.
+    # Count the tokens here, on the CPU. Counting them in the loop would make it wait for the GPU.
     return {"inputs": batch, "tokens": int(batch["attention_mask"][:, 1:].sum())}
 
 
@@ -41,7 +41,7 @@ job.track(model=model, optimizer=optimizer)
 
 for step in job.steps(dataset, global_batch_size=8, micro_batch_size=2, max_steps=args.steps, collate_fn=collate):
     for batch in step:
-        # With its weight, a micro-batch of long lines counts for more, as it would in one large batch.
+        # The weight makes a micro-batch with more tokens count for more, as it would in one large batch.
         step.backward(model(**batch["inputs"]).loss, weight=batch["tokens"])
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

@@ -18,7 +18,7 @@ args = parser.parse_args()
 
 
 class Shapes(torch.utils.data.Dataset):
-    """Discs, squares and diamonds. Any map-style dataset, such as torchvision's, can stand in its place."""
+    """Discs, squares and diamonds. Any map-style dataset, such as torchvision's, would work here too."""
 
     def __init__(self, count: int, *, augment: bool) -> None:
         self.labels, self.augment = torch.randint(3, (count,)), augment
@@ -34,7 +34,7 @@ class Shapes(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         image = self.images[index]
-        if self.augment:  # reknit seeds these for each sample, so they do not depend on who loads it.
+        if self.augment:  # reknit seeds torch for each sample, so every worker would augment it in the same way.
             image = image.rot90(int(torch.randint(4, ()))).roll(int(torch.randint(-2, 3, ())), 1)
         return image[None], self.labels[index]
 

@@ -66,7 +66,7 @@ for step in steps:
     scheduler.step()
 
     if step.ends_epoch:
-        # Every member evaluates and gets the same figure, so every member decides alike.
+        # Every worker takes part in the evaluation and gets the same loss, so they all stop in the same step.
         loss = job.evaluate(validation, lambda batch: {"loss": loss_of(batch)}, micro_batch_size=16)["loss"]
         if job.is_lead:
             print(f"epoch {step.epoch}: training loss {step.loss:.4f}, validation loss {loss:.4f}")
