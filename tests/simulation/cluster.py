@@ -1,6 +1,6 @@
-"""One seeded schedule of a job on several machines, through the production participant, chair and outage.
+"""One seeded schedule of a job on several machines, through the production node client, publisher and outage rules.
 
-The workers are those of `core.simulation`. Any store call can be overtaken by the rest of the cluster, fail, apply and
+The workers are those of `one_node`. Any store call can be overtaken by the rest of the cluster, fail, apply and
 then time out, or time out and apply later. A machine hears of decisions only through the store.
 """
 
@@ -9,9 +9,10 @@ import itertools
 import random
 from collections import Counter, defaultdict
 
-from simulation.one_node import Broken, Worker, World
+from simulation.one_node import Worker, World
 
 from reknit.core.coordinator.offline import StoreOutage
+from reknit.core.effects import GroupBroken
 from reknit.core.messages import Action
 from reknit.core.record import DesiredState, NodeView, Record, Settings
 from reknit.rendezvous.job_store import Envelope, JobStore
@@ -57,21 +58,20 @@ class NetworkedWorker(Worker):
     def _collective(self, name, value=None):
         workers = self.cluster.world.workers
         while any(self.cluster.are_apart(self.machine, workers[peer].machine) for peer in self.group.group):
-            self._show(waiting=True)
             yield
             if self.world.rng.random() < 0.1:
-                raise Broken
+                raise GroupBroken("connection timed out")
         return (yield from super()._collective(name, value))
 
-    def _save(self, place):
+    def _save(self, info, version):
         """As in a checkpoint folder, the newest is the one with the highest step and version, whoever wrote last."""
-        world, stamp = self.cluster.world, (self.step, self.group.version)
+        world, stamp = self.cluster.world, (info.step, version)
         if stamp >= world.stamp:
-            world.stamp, world.checkpoint = stamp, self._state(place)
+            world.stamp, world.checkpoint = stamp, self._state(info)
 
 
 class SharedWorld(World):
-    """An evicted worker may hold a round that the job goes on to redo, so only seated workers must agree."""
+    """An evicted worker may hold a round that the job goes on to redo, so only workers in the record must agree."""
 
     def __init__(self, cluster):
         super().__init__(cluster.rng)
@@ -148,11 +148,11 @@ class Machine:
         return update
 
     def _set_apart(self):
-        """The turns of a retreat are this machine's own, and may have the numbers of real ones."""
+        """The generations of a local shutdown are this machine's own, and may have the numbers of real ones."""
         world = copy.copy(self.cluster.world)
         world.entered, world.broken_generations = defaultdict(dict), set()
         for worker in self.running():
-            worker._close()
+            worker.close_group()
             worker.world = world
 
     def _reconcile(self, record):
@@ -162,7 +162,7 @@ class Machine:
             if (worker := self.workers.pop(number)).status is None:
                 worker.end(137)
         for number in specs.keys() - self.workers.keys():
-            assert number not in cluster.world.workers, "an evicted worker has its seat back"
+            assert number not in cluster.world.workers, "an evicted worker is back in the record"
             self.workers[number] = cluster.world.workers[number] = NetworkedWorker(cluster, self, number)
         for number, worker in self.workers.items():
             directive = record.directive_for(number)
@@ -205,7 +205,7 @@ class Cluster:
         self._job_store = JobStore(self._store, "id", Envelope())
         self._tokens = itertools.count()
         self._troubles = {}
-        self._orders = {}
+        self._groups = {}
         self._depth = 0
         self._schedule = sorted((rng.randrange(300), fault) for fault in faults)
         self._faults_from = 0 if early else None
@@ -271,10 +271,10 @@ class Cluster:
         assert record.seq >= before.seq and record.directive.generation >= before.directive.generation, (
             "the record went back"
         )
-        assert before.result in (None, record.result), "a verdict was taken back"
+        assert before.result in (None, record.result), "a result was taken back"
         directive = record.directive
-        assert self._orders.setdefault(directive.generation, directive.group) == directive.group, (
-            "one turn has two groups"
+        assert self._groups.setdefault(directive.generation, directive.group) == directive.group, (
+            "one generation has two groups"
         )
         for event in record.decisions:
             assert self.events.setdefault(event.seq, event) == event, "a decision was made twice"
@@ -296,8 +296,8 @@ class Cluster:
     def _victim(self):
         """The coordinator as often as all the others together."""
         live = [machine for machine in self.machines if not machine.ended]
-        chairs = [machine for machine in live if self.record and machine.name == self.record.coordinator]
-        return self.rng.choice(self.rng.choice([live, chairs or live]))
+        coordinators = [machine for machine in live if self.record and machine.name == self.record.coordinator]
+        return self.rng.choice(self.rng.choice([live, coordinators or live]))
 
     def _afflict(self, machines, *troubles, ticks=None):
         until = self.tick + (ticks or self.rng.randint(1, 4 * HEARTBEAT))

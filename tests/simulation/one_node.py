@@ -1,20 +1,21 @@
-"""Drives the production `Coordinator` and `Member` through one seeded schedule of a job.
+"""Drives the production `Coordinator` and `Member` through one seeded schedule of a job on one machine.
 
-Each worker is a generator that yields wherever a real one could be overtaken or killed. Orders and reports arrive
-late or are overwritten. A collective that everyone has entered may still fail on some members and succeed on others.
-The state is the list of rounds that went into it, each with the turn that summed it, so two states are equal only if
-they have the same history.
+A simulated worker runs a small script, and performs its member's effects on a simulated network and disk. It is a
+generator, which yields wherever a real one could be overtaken or killed. Directives and reports arrive late or are
+overwritten. A collective that everyone has entered may still fail on some members and succeed on others. The state is
+the list of rounds that went into it, each with the generation that summed it, so two states are equal only if they
+have the same history.
 """
 
 import random
 from collections import Counter, defaultdict
 
-from msgspec.structs import replace
-
+from reknit.core import effects
 from reknit.core.coordinator.rules import Coordinator
+from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.events import Cause, Outcome
-from reknit.core.member import Member, Move
-from reknit.core.messages import Action, Directive, Place, Position
+from reknit.core.member import Dismissed, Member
+from reknit.core.messages import Action, Place, Position
 from reknit.core.record import Exit, JobResult, NodeView, Record, Settings, WorkerView
 
 STEPS = 6
@@ -25,19 +26,13 @@ CHECKPOINT_EVERY = 4
 ROUNDS = ["step 1", "step 2", "after 2", "before 3", "step 3", "after 3", "step 4", "step 5", "step 6", "after 6"]
 
 
-class Broken(Exception):
-    pass
-
-
-class Dismissed(Exception):
-    pass
-
-
 class World:
     """What the workers share: collectives and the checkpoint folder. It also checks the promises as they go."""
 
     def __init__(self, rng, *, commit=True):
         self.rng, self.has_commit = rng, commit
+        self.failure_rate = 0.3
+        """The chance, at each look, that a collective of a broken group fails."""
         self.workers = {}
         self.entered = defaultdict(dict)
         self.connections = {}
@@ -62,17 +57,24 @@ class World:
 class Worker:
     def __init__(self, world, number):
         self.world, self.number, self.member = world, number, Member(number)
-        self.directive = Directive(generation=0, action=Action.REPORT)
+        self.directive = self.member.directive
         self.report, self.position = None, Position()
         self.status = None
         self.signalled = self.is_sick = False
-        self.history, self.step, self.catching_up = (), 0, False
-        self.group, self.collectives, self.is_lead = None, 0, False
+        self.history = ()
+        self.group, self.collectives = None, 0
+        """The directive that formed its newest group."""
         self.connection = None
-        """The turn in which its group connected, for as long as it has one."""
+        """The generation in which its group connected, for as long as it has one."""
+        self.inside = None
+        """The name of the collective that it has entered and not left."""
         self.ran_steps, self.ran_after_loop = [], False
         self.attempts = self.completions = 0
         self._life = self._script()
+
+    @property
+    def is_lead(self):
+        return self.member.is_lead
 
     def move(self):
         try:
@@ -82,188 +84,157 @@ class Worker:
 
     def end(self, status):
         self.status = status
-        self._close()
+        self.close_group()
 
-    def _script(self):
-        yield
-        while True:
-            if self.step < STEPS:
-                yield from self._proceed(Place.BOUNDARY)
-            if self.step == STEPS:
-                break
-            number = self.step + 1
-            if number in EVALUATES_BEFORE and not self.catching_up:
-                yield from self._round(Place.EVALUATION, f"before {number}")
-            self.catching_up = False
-            yield from self._round(Place.STEP, f"step {number}")
-            self.step = number
-            self.ran_steps.append(number)
-            yield
-            if number in EVALUATES_AFTER:
-                yield from self._round(Place.EVALUATION, f"after {number}")
-            if number % CHECKPOINT_EVERY == 0 and self.is_lead:
-                self._save(Place.BOUNDARY)
-        while (yield from self._await_directive(Place.END)) is not Move.RELEASE:
-            pass
-        assert self.world.checkpoint[:2] == (STEPS, self.history), "released before the final checkpoint"
-        yield
-        self.ran_after_loop = True
-
-    def _round(self, place, name):
-        while True:
-            yield from self._proceed(place)
-            self._show(place=place)
-            generation, pause = self.group.generation, False
-            self.attempts += 1
-            yield
-            try:
-                yield from self._collective(name)
-            except Broken as error:
-                self._drop(*error.args)
-                continue
-            if self.world.has_commit:
-                self.member.enter_commit()
-                try:
-                    pause = any((yield from self._collective("commit", self.directive.pause or self.signalled)))
-                except Broken as error:
-                    self._drop(*error.args)
-                    if (yield from self._await_directive(place)) is not Move.FINISH:
-                        continue
-                    self.world.stats["finished alone"] += 1
-            else:
-                pause = self.directive.pause
-            self.member.complete_round(pause=pause)
-            self.completions += 1
-            self.history += ((name, generation),)
-            self.world.check_completed(self)
-            self._show(waiting=False)
-            if self.member.grouped:
-                self._send(None)
-            return
-
-    def _collective(self, name, value=None):
-        if self.is_sick and len(self.group.group) > 1:
-            raise Broken("unhandled cuda error")
-        world, generation = self.world, self.connection
-        self.collectives += 1
-        entered = world.entered[generation, self.collectives]
-        entered[self.number] = name, value
-        self._show(waiting=True)
-        while True:
-            yield
-            everyone = len(entered) == len(self.group.group)
-            in_trouble = generation in world.broken_generations or self.directive.generation != self.group.generation
-            # A peer's death may not show here at all; only the coordinator's order is sure to.
-            if in_trouble and (not everyone or len(entered) > 1) and world.rng.random() < 0.3:
-                raise Broken
-            if everyone:
-                assert {name for name, _ in entered.values()} == {name}, "members are in different collectives"
-                return [value for _, value in entered.values()]
-
-    def _proceed(self, place):
-        if self.member.grouped and self.directive.generation != self.group.generation:
-            self._drop()
-        if self.member.must_report(place):
-            yield from self._await_directive(place)
-
-    def _await_directive(self, place):
-        answer = {}
-        while True:
-            here = self._reported_place(place)
-            self._show(place=here, waiting=True, forming=True)
-            self._send(here, **answer)
-            while (move := self.member.obey(directive := self.directive, here)) is Move.WAIT:
-                yield
-                self._send(here, **answer)
-            if not directive.keeps_group:
-                self._close()
-            self.world.stats[move] += 1
-            self._show(waiting=False, forming=move not in (Move.FINISH, Move.ADVANCE, Move.RELEASE))
-            answer = {}
-            if move is Move.DISMISS:
-                raise Dismissed
-            if move is Move.FIND_CHECKPOINT:
-                answer = {"checkpoint": self.world.checkpoint and self.world.checkpoint[0]}
-            elif move is Move.RELEASE:
-                self.is_lead = directive.lead == self.number
-                return move
-            elif move in (Move.FINISH, Move.ADVANCE):
-                return move
-            elif move is not Move.REPORT and (yield from self._form(directive, place)):
-                if move is Move.TRAIN:
-                    self._send(None)
-                    return move
-                yield
-                if self.is_lead:
-                    self._save(self._reported_place(place))
-
-    def _form(self, directive, place):
-        if directive.source == self.number and not self.member.holds_state:
-            assert directive.restore or not self.world.any_round_completed, "started over"
-            self._load(self.world.checkpoint if directive.restore else (0, (), False))
-            self._send(None)
-        self.group = directive
-        try:
-            if directive.keeps_group:
-                assert self.connection is not None, "a member was told to keep a group that it has dropped"
-                self.world.stats["kept a group"] += 1
-            else:
-                self.connection, self.collectives = directive.generation, 0
-                self.world.connections[directive.generation] = directive.group
-                yield from self._collective("connect")
-            if directive.joiners:
-                sent = self._state(self._reported_place(place)) if directive.source == self.number else None
-                (state,) = filter(None, (yield from self._collective("transfer", sent)))
-                if self.number in directive.joiners:
-                    assert not self.member.holds_state, "a holder was sent the state"
-                    self._load(state)
-            states = yield from self._collective("audit", self.history)
-        except Broken as error:
-            self._drop(*error.args)
-            return False
-        assert len(set(states)) == 1, "a group formed among different states"
-        self.is_lead = directive.lead == self.number
-        self.member.formed()
-        self._show(waiting=False, forming=False, place=self._reported_place(place))
-        return True
-
-    def _reported_place(self, place):
-        if not self.member.holds_state:
-            return Place.OUTSIDE
-        return Place.STEP if place is Place.BOUNDARY and self.catching_up else place
-
-    def _state(self, place):
-        assert place is not Place.EVALUATION, "the state was taken half way through a step's code"
-        return self.step, self.history, place is Place.STEP
-
-    def _load(self, state):
-        self.step, self.history, self.catching_up = state
-        self.world.stats["caught up"] += self.catching_up
-        self.member.loaded(len(self.history))
-
-    def _save(self, place):
-        self.world.checkpoint = self._state(place)
-
-    def _drop(self, own_error=None):
-        self.member.lose_group(
-            own_error or ("connection closed" if self.directive.generation == self.group.generation else None)
-        )
-        self._close()
-
-    def _close(self):
+    def close_group(self):
         self.world.broken_generations.add(self.connection)
         self.connection = None
-
-    def _send(self, place, **answer):
-        self.report = replace(self.member.report(place, self.step), leaving=self.signalled, **answer)
-
-    def _show(self, **changes):
-        self.position = replace(self.position, round=self.member.round, moves=self.position.moves + 1, **changes)
 
     def view(self):
         exit = None if self.status is None else Exit(cause=Cause.KILLED, status=self.status, summary="ended")
         seen = {"report": self.report} if self.report else {}
         return WorkerView(pid=self.number + 1, has_called_init=True, position=self.position, exit=exit, **seen)
+
+    def _script(self):
+        member = self.member
+        yield
+        while True:
+            if member.step < STEPS:
+                yield from self._run(member.between_steps())
+            if member.step == STEPS:
+                break
+            number = member.step + 1
+            if number in EVALUATES_BEFORE and not member.mid_step:
+                yield from self._round(Place.EVALUATION, f"before {number}")
+            due = yield from self._round(Place.STEP, f"step {number}")
+            member.complete_step(due)
+            self.ran_steps.append(number)
+            yield
+            if number in EVALUATES_AFTER:
+                yield from self._round(Place.EVALUATION, f"after {number}")
+        yield from self._run(member.finish())
+        assert self.world.checkpoint[1] == self.history, "released before the final checkpoint"
+        yield
+        self.ran_after_loop = True
+
+    def _round(self, place, name):
+        """Returns what the lead has asked for."""
+        member = self.member
+        while True:
+            yield from self._run(member.begin_round(place, place.value))
+            generation = self.group.generation
+            self.attempts += 1
+            yield
+            is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due
+            self.position = member.move(waiting=True).position
+            try:
+                dues = yield from self._collective(name, Maintenance.CHECKPOINT if is_due and self.is_lead else 0)
+            except GroupBroken as error:
+                yield from self._run(member.drop_group(error))
+                continue
+            if (yield from self._run(member.commit())):
+                self.world.stats["finished alone"] += self.connection is None
+                self.completions += 1
+                self.history += ((name, generation),)
+                self.world.check_completed(self)
+                return Maintenance(max(dues))
+
+    def _run(self, protocol):
+        result = None
+        while True:
+            self.member.directive, self.member.is_leaving = self.directive, self.signalled
+            try:
+                effect = protocol.throw(result) if isinstance(result, GroupBroken) else protocol.send(result)
+            except StopIteration as stop:
+                return stop.value
+            self.world.stats[type(effect)] += 1
+            try:
+                result = yield from self._perform(effect)
+            except GroupBroken as error:
+                result = error
+
+    def _perform(self, effect):
+        world = self.world
+        match effect:
+            case effects.Publish(position):
+                self.position = position
+            case effects.Send(report):
+                self.report = report
+            case effects.Wait():
+                while (self.directive, self.signalled) == (self.member.directive, self.member.is_leaving):
+                    yield
+                world.stats[self.directive.action] += 1
+                world.stats["told to advance"] += self.directive.advance
+            case effects.Commit(pause):
+                return any((yield from self._collective("commit", pause))) if world.has_commit else pause
+            case effects.Connect(directive):
+                yield from self._connect(directive)
+            case effects.CloseGroup():
+                self.close_group()
+            case effects.Audit():
+                states = yield from self._collective("audit", self.history)
+                assert len(set(states)) == 1, "a group formed among different states"
+            case effects.Transfer(source, joiners, info):
+                sent = self._state(info) if source == self.number else None
+                (state,) = filter(None, (yield from self._collective("transfer", sent)))
+                if self.number in joiners:
+                    assert not self.member.holds_state, "a holder was sent the state"
+                    return self._load(*state)
+            case effects.FindCheckpoint():
+                return world.checkpoint and world.checkpoint[0].step, None
+            case effects.LoadCheckpoint():
+                return self._load(*world.checkpoint)
+            case effects.SaveCheckpoint(info, version):
+                yield
+                self._save(info._replace(due=Maintenance.NOTHING), version)
+        return None
+
+    def _connect(self, directive):
+        world, self.group = self.world, directive
+        if directive.source == self.number and not self.history:
+            assert directive.restore or not world.any_round_completed, "started over"
+        if directive.keeps_group:
+            assert self.connection is not None, "a member was told to keep a group that it has dropped"
+            world.stats["kept a group"] += 1
+        else:
+            self.connection, self.collectives = directive.generation, 0
+            world.connections[directive.generation] = directive.group
+            yield from self._collective("connect")
+
+    def _collective(self, name, value=None):
+        if self.is_sick and len(self.group.group) > 1:
+            raise GroupBroken("unhandled cuda error")
+        world, generation = self.world, self.connection
+        self.collectives += 1
+        entered = world.entered[generation, self.collectives]
+        entered[self.number], self.inside = (name, value), name
+        try:
+            while True:
+                yield
+                everyone = len(entered) == len(self.group.group)
+                is_aborted = self.directive.generation != self.group.generation
+                may_fail = (is_aborted or generation in world.broken_generations) and (not everyone or len(entered) > 1)
+                # A peer's death may not show here at all; only the coordinator's directive is sure to.
+                if may_fail and world.rng.random() < world.failure_rate:
+                    raise GroupBroken(None if is_aborted else "connection closed")
+                if everyone:
+                    assert {name for name, _ in entered.values()} == {name}, "members are in different collectives"
+                    return [value for _, value in entered.values()]
+        finally:
+            self.inside = None
+
+    def _state(self, info):
+        assert len(self.history) == info.round, "the state was taken in the middle of a round"
+        assert self.position.place is not Place.EVALUATION, "the state was taken half way through a step's code"
+        return info, self.history
+
+    def _load(self, info, history):
+        self.history = history
+        self.world.stats["caught up"] += info.mid_step
+        return info
+
+    def _save(self, info, version):
+        self.world.checkpoint = self._state(info)
 
 
 class Simulation:

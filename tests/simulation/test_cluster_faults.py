@@ -37,7 +37,7 @@ def check_promises(cluster):
         assert not worker.ran_after_loop or len(worker.history) == len(ROUNDS)
     if has_finished(cluster):
         assert any(worker.ran_after_loop and worker.is_lead and worker.status == 0 for worker in workers)
-        assert cluster.world.checkpoint[0] == STEPS
+        assert cluster.world.checkpoint[0].step == STEPS
 
 
 def has_finished(cluster):

@@ -1,14 +1,17 @@
-"""The promises of the round protocol, over thousands of seeded schedules. `simulation` checks agreement as it runs."""
+"""The promises of the round protocol, over thousands of seeded schedules. `one_node` checks agreement as it runs."""
 
 import itertools
 import random
 from collections import Counter
+from typing import get_args
 
 import pytest
 from simulation.one_node import ROUNDS, STEPS, Simulation
 
+from reknit.core.effects import Effect
 from reknit.core.events import Cause, Outcome
-from reknit.core.member import Move, ProtocolError
+from reknit.core.member import ProtocolError
+from reknit.core.messages import Action
 
 PLANNED = ["grow", "drain", "signal"]
 EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop"]
@@ -34,7 +37,7 @@ def check_promises(simulation, result):
         assert not worker.ran_after_loop or len(worker.history) == len(ROUNDS)
     if result.outcome is Outcome.FINISHED:
         assert any(worker.ran_after_loop and worker.is_lead and worker.status == 0 for worker in world.workers.values())
-        assert world.checkpoint[0] == STEPS
+        assert world.checkpoint[0].step == STEPS
 
 
 def test_every_schedule_ends_and_keeps_the_promises():
@@ -48,7 +51,7 @@ def test_every_schedule_ends_and_keeps_the_promises():
             assert "no checkpoint" in result.reason or "3 times" in result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
-    assert {*Move, "finished alone", "caught up", "kept a group"} - {Move.WAIT} == set(moves)
+    assert {*get_args(Effect), *Action, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
 
 
 def test_a_job_that_keeps_one_holder_finishes():

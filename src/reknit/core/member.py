@@ -1,110 +1,266 @@
-"""The worker's side of the round protocol. `healing` is the coordinator's side.
+"""The worker's side of the protocol, and the commit rule. `coordinator.regroup` is the other side.
 
-A round is a step or an evaluation. Its members add up their shares, and each then enters the commit, a
-collective that nobody can leave before everybody has entered. So if one member has left the commit, all hold the
-sum, and the round can stand even though the group broke before the others heard.
+A *round* is one piece of work that the members share, such as a training step or an evaluation. It has three parts:
 
-This class knows what the worker may do next. The worker does it, and says how it went.
+1. `begin_round`: make sure that there is a group. Usually there is, and nobody is asked.
+2. The work: each member computes its share, and collectives give every member the sum.
+3. `commit`: a member that holds the whole sum enters a barrier. It applies the sum only after it has left that.
+
+A worker can die at any moment, and a collective can then succeed on some members and fail on others. They must still
+all apply the round, or all discard it. So after a failure each survivor reports how many rounds it has completed, and
+
+    **a round stands if, and only if, some survivor has left its commit.**
+
+Nobody can leave the barrier until everybody has entered it. So if one survivor has left, every other survivor holds
+the sum, and can complete the round with no help. If no survivor has left, none has applied the round, and they all
+do it again in a new group. It does not matter what the dead worker did, because its state died with it.
+
+`Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
+each result back, or throws `GroupBroken` in, and keeps `directive` and `is_leaving` up to date.
 """
 
-from enum import Enum, auto
+import zlib
+from collections.abc import Generator, Iterable
+from typing import Any, TypeVar
 
-from reknit.core.messages import Action, Directive, Place, Report
+from msgspec.structs import replace
+
+from reknit.core import effects
+from reknit.core.effects import GroupBroken, Maintenance, StateInfo
+from reknit.core.messages import Action, Directive, Place, Position, Report
+
+T = TypeVar("T")
+Effects = Generator[effects.Effect, Any, T]
 
 
-class Move(Enum):
-    """What a waiting worker does on an order."""
+def rounds_that_stand(survivors: Iterable[Report]) -> int:
+    """The commit rule, as the coordinator applies it once every survivor that holds the state has reported."""
+    return max(report.round for report in survivors)
 
-    WAIT = auto()
-    REPORT = auto()
-    """Drop the group, and report again."""
-    FINISH = auto()
-    """Complete the round whose sum it holds, and carry on without a group."""
-    ADVANCE = auto()
-    """Carry on to the next round without a group."""
-    FIND_CHECKPOINT = auto()
-    TRAIN = auto()
-    SAVE = auto()
-    RELEASE = auto()
-    DISMISS = auto()
+
+class Dismissed(Exception):
+    """The coordinator has told this worker to leave the loop."""
 
 
 class ProtocolError(RuntimeError):
-    """A bug in reknit: an order contradicts what this worker knows."""
+    """A bug in reknit: a directive contradicts what this worker knows."""
 
 
 class Member:
-    def __init__(self, worker: int) -> None:
-        self.worker = worker
-        self.generation = 0
-        """The newest turn acted on."""
-        self.round = 0
-        """Rounds completed, counting those inherited with the state."""
+    def __init__(self, worker: int, rank: int = 0, world_size: int = 1, is_lead: bool = False) -> None:
+        self.worker, self.rank, self.world_size, self.is_lead = worker, rank, world_size, is_lead
+        self.directive = Directive(generation=0, action=Action.REPORT)
+        """Input: the newest that has arrived."""
+        self.is_leaving = False
+        """Input: the worker has had a stop signal."""
+        self.position = Position()
+
         self.holds_state = False
-        self.holds_sum = False
-        """From entering a commit until its round is completed or discarded."""
-        self.committed = False
-        self.grouped = False
-        """Rounds can be tried without asking the coordinator."""
-        self.paused = False
-        """A commit asked for a report before the next step."""
-        self.broken: str | None = None
+        self.round = self.step = 0
+        """How many are complete, counting those that came with the state."""
+        self.mid_step = False
+        """The state was taken at a step's inner loop, and this worker's script has yet to get there."""
+        self.due = Maintenance.NOTHING
 
-    def must_report(self, place: Place) -> bool:
-        """Whether the worker waits for an order here before it goes on."""
-        return not self.grouped or place is Place.END or (self.paused and place is not Place.EVALUATION)
+        self._generation = self._version = 0
+        """Of the newest directive that was acted on."""
+        self._label = ""
+        """Of the round that has begun and is not complete."""
+        self._holds_sum = False
+        """True from entering a commit until its round is completed or discarded."""
+        self._has_committed = False
+        self._has_group = False
+        """Rounds can begin without asking the coordinator."""
+        self._is_group_new = False
+        self._is_paused = False
+        """A commit asked all members to report before the next step."""
+        self._failure: str | None = None
+        """Why the last group broke, unless the coordinator ended it."""
 
-    def report(self, place: Place | None, step: int) -> Report:
-        """`place` is where the worker waits, or None if it does not."""
-        return Report(
-            generation=self.generation,
-            at=place,
-            round=self.round,
-            step=step,
-            holds_state=self.holds_state,
-            holds_sum=self.holds_sum,
-            committed=self.committed,
-            broken=self.broken,
-        )
+    def between_steps(self) -> Effects[None]:
+        """Let members come and go if the coordinator wants that. Then audit and checkpoint if the lead does."""
+        while True:
+            yield from self._ensure_group(Place.BOUNDARY)
+            if not (self.due and self._has_group) or self.mid_step:  # In the last two cases the others are past here.
+                return
+            try:
+                yield from self._audit()
+            except GroupBroken as error:
+                yield from self.drop_group(error)
+                continue
+            if self.due is Maintenance.CHECKPOINT and self.is_lead:
+                yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self._version, background=True)
+            self.due = Maintenance.NOTHING
+            return
 
-    def obey(self, directive: Directive, place: Place) -> Move:
-        """Take the newest order while waiting at `place`."""
-        if directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group:
-            return Move[directive.action.name]
-        if directive.generation <= self.generation or self.worker not in directive.group:
-            return Move.WAIT
-        self.generation, self.grouped = directive.generation, False
-        if directive.action is Action.REPORT:
-            return self._catch_up(directive, place)
-        # Every holder is at this round, so no survivor has left the commit of the next: its sum is void.
-        self.holds_sum, self.broken = False, None
-        return Move[directive.action.name]
+    def begin_round(self, place: Place, label: str) -> Effects[None]:
+        """Members that begin rounds with different labels get an error from the coordinator."""
+        self._label = label
+        self.mid_step &= place is not Place.STEP
+        yield from self._ensure_group(place)
+        if not self._has_group:
+            raise ProtocolError(f"worker {self.worker} has no group for its round")
+        yield self.move(place=place, label=zlib.crc32(label.encode()))
 
-    def _catch_up(self, directive: Directive, place: Place) -> Move:
-        if self.holds_state and self.round < directive.standing:
-            if not self.holds_sum or self.round + 1 != directive.standing:
-                raise ProtocolError(
-                    f"round {directive.standing} stands, but worker {self.worker} does not hold its sum"
-                )
-            return Move.FINISH
-        return Move.ADVANCE if directive.advance and place is Place.BOUNDARY else Move.REPORT
-
-    def loaded(self, round_: int) -> None:
-        """The worker holds the whole state as of `round_` rounds."""
-        self.holds_state, self.round = True, round_
-
-    def formed(self) -> None:
-        self.grouped, self.paused = True, False
-
-    def enter_commit(self) -> None:
-        self.holds_sum = True
-
-    def complete_round(self, *, pause: bool = False) -> None:
-        """The worker has left the commit, or was told to FINISH."""
+    def commit(self) -> Effects[bool]:
+        """Call this while holding the whole sum. Returns whether the round stands. If not, begin it again."""
+        self._holds_sum = True
+        try:
+            self._is_paused |= yield effects.Commit(pause=self.directive.pause or self.is_leaving)
+        except GroupBroken as error:
+            yield from self.drop_group(error)
+            directive = yield from self._follow_directives(self.position.place)
+            if not self._is_behind(directive):
+                return False
         self.round += 1
-        self.holds_sum, self.committed = False, True
-        self.paused |= pause
+        self._label, self._holds_sum, self._has_committed = "", False, True
+        yield self.move(waiting=False, label=0)
+        if self._has_group and self._is_group_new:
+            self._is_group_new = False
+            yield self._report(None)
+            yield effects.Recovered()
+        return True
 
-    def lose_group(self, reason: str | None) -> None:
-        """A collective failed: for `reason`, or with None because a new order cut it short."""
-        self.grouped, self.broken = False, reason
+    def complete_step(self, due: Maintenance) -> None:
+        self.step, self.due = self.step + 1, due
+
+    def drop_group(self, error: GroupBroken) -> Effects[None]:
+        """Call this when a round's work raises `GroupBroken`, and then begin the round again."""
+        self._has_group, self._failure = False, error.failure
+        yield effects.CloseGroup(is_broken=True)
+
+    def finish(self) -> Effects[None]:
+        """Returns once the final checkpoint is written and the coordinator lets the script leave the loop."""
+        while (yield from self._follow_directives(Place.END)).action is not Action.RELEASE:
+            pass
+
+    def move(self, **changes: Any) -> effects.Publish:
+        """Every call counts as a sign of progress, for the detection of hangs."""
+        self.position = replace(self.position, round=self.round, moves=self.position.moves + 1, **changes)
+        return effects.Publish(self.position)
+
+    def _ensure_group(self, place: Place) -> Effects[None]:
+        if self._has_group and self.directive.generation != self._generation:
+            yield from self.drop_group(GroupBroken())
+        # At an evaluation the script is half way through a step's code, so a pause has to wait.
+        if not self._has_group or (self._is_paused and place is not Place.EVALUATION):
+            yield from self._follow_directives(place)
+
+    def _follow_directives(self, place: Place) -> Effects[Directive]:
+        """Report, and do as the coordinator says, until a directive lets the script go on. Returns that one."""
+        checkpoint = problem = None
+        while True:
+            directive = yield from self._report_and_wait(self._reported_place(place), checkpoint, problem)
+            checkpoint = problem = None
+            self._generation, self._has_group = directive.generation, False
+            if not directive.keeps_group:
+                yield effects.CloseGroup()
+            if directive.action is not Action.REPORT:
+                # Every survivor is at this round, so none has left the next one's commit, and its sum is discarded.
+                self._holds_sum, self._failure = False, None
+
+            match directive.action:
+                case Action.REPORT if self._is_behind(directive):
+                    break  # To complete the round whose sum this worker holds.
+                case Action.REPORT if directive.advance and self._reported_place(place) is Place.BOUNDARY:
+                    break  # To run on to the next round, where the others are waiting.
+                case Action.FIND_CHECKPOINT:
+                    checkpoint, problem = yield effects.FindCheckpoint()
+                case Action.TRAIN:
+                    if (yield from self._form_group(directive, place)):
+                        return directive
+                case Action.SAVE:
+                    if (yield from self._form_group(directive, place)) and self.is_lead:
+                        problem = yield effects.SaveCheckpoint(self._info(place), self._version, background=False)
+                case Action.RELEASE:
+                    self.is_lead = directive.lead == self.worker
+                    break
+                case Action.DISMISS:
+                    raise Dismissed
+        yield self.move(forming=False)
+        return directive
+
+    def _report_and_wait(self, place: Place, checkpoint: int | None, problem: str | None) -> Effects[Directive]:
+        yield self.move(place=place, waiting=True, forming=True)
+        sent = None
+        while sent is None or not self._is_for_me(directive := self.directive):
+            report = self._report(place, checkpoint, problem)  # It changes if a stop signal comes during the wait.
+            yield effects.Wait() if report == sent else report
+            sent = report
+        yield self.move(waiting=False)
+        return directive
+
+    def _is_for_me(self, directive: Directive) -> bool:
+        is_personal = directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group
+        return is_personal or (directive.generation > self._generation and self.worker in directive.group)
+
+    def _is_behind(self, directive: Directive) -> bool:
+        """Whether a round stands that this worker has not completed."""
+        if not self.holds_state or self.round >= directive.standing:
+            return False
+        if not self._holds_sum or self.round + 1 != directive.standing:
+            raise ProtocolError(f"round {directive.standing} stands, but worker {self.worker} does not hold its sum")
+        return True
+
+    def _form_group(self, directive: Directive, place: Place) -> Effects[bool]:
+        """Connect, copy the state to the joiners, and check the copies. Returns whether the group is ready."""
+        if directive.source == self.worker and not self.holds_state:
+            self._take_state((yield effects.LoadCheckpoint()) if directive.restore else StateInfo())
+            yield self._report(None)
+        try:
+            yield self.move(waiting=True)
+            yield effects.Connect(directive)
+            if directive.source is not None and directive.joiners:
+                info = yield effects.Transfer(directive.source, directive.joiners, self._info(place))
+                if self.worker in directive.joiners:
+                    self._take_state(info)
+            if directive.joiners or directive.action is Action.SAVE:
+                yield from self._audit()
+        except GroupBroken as error:
+            yield from self.drop_group(error)
+            return False
+        self.rank, self.world_size = directive.group.index(self.worker), len(directive.group)
+        self.is_lead, self._version = directive.lead == self.worker, directive.version
+        self._has_group, self._is_group_new, self._is_paused = True, True, False
+        step = max(self.step + self._info(place).mid_step, self.position.step)
+        yield self.move(place=self._reported_place(place), step=step, waiting=False, forming=False)
+        if directive.action is Action.TRAIN:
+            yield self._report(None)
+        return True
+
+    def _audit(self) -> Effects[None]:
+        yield self.move(waiting=True)
+        yield effects.Audit()
+        yield self.move(waiting=False)
+
+    def _take_state(self, info: StateInfo) -> None:
+        self.holds_state = True
+        self.round, self.step, self.mid_step, self.due = info
+
+    def _info(self, place: Place) -> StateInfo:
+        return StateInfo(self.round, self.step, self._reported_place(place) is Place.STEP, self.due)
+
+    def _reported_place(self, place: Place) -> Place:
+        """Where this worker's state is, which may not be where its script is."""
+        if not self.holds_state:
+            return Place.OUTSIDE
+        return Place.STEP if place is Place.BOUNDARY and self.mid_step else place
+
+    def _report(self, place: Place | None, checkpoint: int | None = None, problem: str | None = None) -> effects.Send:
+        """`place` is where the worker waits for a directive, or None if it does not."""
+        return effects.Send(
+            Report(
+                generation=self._generation,
+                at=place,
+                label=self._label,
+                round=self.round,
+                step=self.step,
+                holds_state=self.holds_state,
+                holds_sum=self._holds_sum,
+                committed=self._has_committed,
+                leaving=self.is_leaving,
+                broken=self._failure,
+                checkpoint=checkpoint,
+                problem=problem,
+            )
+        )

@@ -31,8 +31,8 @@ class Place(StrEnum):
 class Action(StrEnum):
     REPORT = "report"
     """Drop the group, and report."""
-    FIND_CHECKPOINT = "seek"
-    """Report the newest valid checkpoint within reach."""
+    FIND_CHECKPOINT = "find_checkpoint"
+    """Report the newest valid checkpoint that this worker can read."""
     TRAIN = "train"
     """Form a group, hand the state to its joiners, and carry on."""
     SAVE = "save"
@@ -44,7 +44,7 @@ class Action(StrEnum):
 
 
 class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directive"):
-    """The coordinator's word. Each new `generation` cancels whatever an earlier one began, unless it `keeps_group`."""
+    """What the coordinator tells workers to do. A new `generation` ends the old group, unless it `keeps_group`."""
 
     generation: int
     action: Action
@@ -66,7 +66,7 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     keeps_group: bool = False
     """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it."""
     pause: bool = False
-    """TRAIN: report before the next step. The one field that changes within a turn."""
+    """TRAIN: report before the next step. The one field that changes within a generation."""
     reason: str = ""
     """DISMISS: why."""
     misuse: bool = False
@@ -77,9 +77,11 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """A worker's state, sent whenever it changes in a way that the coordinator acts on."""
 
     generation: int = 0
-    """The newest turn that the worker has acted on."""
+    """The newest generation that the worker has acted on."""
     at: Place | None = None
-    """Where it waits for an order. None while it works."""
+    """Where it waits for a directive. None while it works."""
+    label: str = ""
+    """Of the round that it has begun, if any."""
     round: int = 0
     """Rounds completed. Steps and evaluations both count."""
     step: int = 0
@@ -92,11 +94,11 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     leaving: bool = False
     """It was sent a stop signal."""
     broken: str | None = None
-    """Why its group failed, if that was not on the coordinator's word."""
+    """Why its group failed, unless the coordinator ended it."""
     checkpoint: int | None = None
-    """After SEEK: the step of the newest valid checkpoint."""
+    """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
     problem: str | None = None
-    """After SEEK: why none of the checkpoints there is readable. After SAVE: why none was written."""
+    """After FIND_CHECKPOINT: why no checkpoint is readable. After SAVE: why none was written."""
 
 
 class Position(Struct, frozen=True, array_like=True):
@@ -116,10 +118,12 @@ class Position(Struct, frozen=True, array_like=True):
     """What `slow_section` adds to the step timeout."""
     collectives: int = 0
     """On a GPU: begun, and not yet waited for. Any call that waits for the GPU may be waiting for these."""
+    label: int = 0
+    """A checksum of the label of the round that it works on, or 0."""
 
 
 class Blame(StrEnum):
-    """What an error says about the job, beyond the loss of the worker that raised it."""
+    """What an error says about the job, beyond the end of the worker that raised it."""
 
     WORKER = "worker"
     """Nothing: a replacement may do better."""
@@ -130,7 +134,7 @@ class Blame(StrEnum):
     NODE = "node"
     """This worker's script or settings differ from the group's."""
     DEVICE = "device"
-    """Its GPU has had an error. That may not happen again."""
+    """Its GPU has had an error, which may have been a one-off."""
     UNFIT_DEVICE = "unfit device"
     """Its GPU has failed the check that comes before training."""
 
@@ -165,7 +169,7 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
 
 
 class StoreEntries(Struct, frozen=True, tag="store_entries"):
-    """The store through which one turn's group forms: Gloo's addresses and NCCL's id.
+    """The store through which one generation's group forms: Gloo's addresses and NCCL's id.
 
     A worker sends all that it has set. It is sent all that its group has set, once each member has set some.
     """

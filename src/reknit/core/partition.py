@@ -1,7 +1,8 @@
-"""How work is split among the members, and the fixed order in which exact mode adds the results up."""
+"""Who computes what: how work is split among the members, and the order in which exact mode adds it up."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
@@ -14,6 +15,27 @@ _MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 # Weights are computed this many at a time, which bounds memory and keeps the work in the processor's cache.
 _WEIGHTS_PER_PASS = 8192
 T = TypeVar("T")
+
+
+Assignment = tuple[Sequence[int], ...]
+"""For each rank, the positions of its micro-batches among those of the round."""
+
+
+class WorkSplit(NamedTuple):
+    """Decides which member computes which micro-batches. Every round takes its assignment from here."""
+
+    members: tuple[int, ...]
+    hashed: bool = False
+    """Keep as many as possible with the same member when the group changes, in place of contiguous blocks."""
+
+    def assign(self, micro_batches: int) -> Assignment:
+        return _assign(self, micro_batches)
+
+
+@lru_cache(maxsize=8)
+def _assign(split: WorkSplit, micro_batches: int) -> Assignment:
+    shares = (hashed_assignment if split.hashed else block_partition)(split.members, micro_batches)
+    return tuple(shares[member] for member in split.members)
 
 
 def mix64(x: int) -> int:

@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from reknit.core.events import Cause, Event, Outcome
+from reknit.core.lifecycle import Lifecycle
 from reknit.core.membership import Membership
 from reknit.core.messages import Action, Blame, Directive, Position, Report, StoreEntries
 
@@ -67,7 +68,7 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     was_asked: bool = False
     """It had been told to end, so a status of 0 does not mean that its work is done."""
     onset: int = 0
-    """Among the exits on one node, lower means that the trouble showed earlier."""
+    """Among the exits on one node, a lower value means that the failure began earlier."""
     unnoticed_s: float = 0.0
 
 
@@ -114,7 +115,7 @@ class NodeView(Struct, kw_only=True):
     """The newest `Record.probe` that `unreachable` answers."""
     unreachable: list[str] = []
     workers: dict[int, WorkerView] = {}
-    """This node's workers that have a seat in the record."""
+    """This node's workers that are in the record."""
 
 
 class Node(Struct, kw_only=True, omit_defaults=True):
@@ -129,12 +130,12 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """Slots that were retired or drained. One opens again once the node has stopped asking for it."""
     failures: dict[int, int] = {}
     """For each slot, the replacements in a row that failed before they completed a round."""
-    device_errors: dict[int, int] = {}
-    """For each slot, the workers that were lost to an error of its GPU."""
+    device_errors: dict[str, int] = {}
+    """For each GPU, how many workers were lost to its errors."""
 
 
 class DesiredState(StrEnum):
-    """What is asked of a seated worker."""
+    """What the record asks of a worker."""
 
     WORK = "work"
     STUCK = "stuck"
@@ -146,7 +147,7 @@ class DesiredState(StrEnum):
 
 
 class WorkerSpec(Struct, array_like=True):
-    """A worker that should be running. Supervisors start each seated worker once, and end any without a seat."""
+    """A worker that should be running. Supervisors start each one once, and end any that the record has dropped."""
 
     node: str
     slot: int
@@ -162,22 +163,36 @@ class WorkerSpec(Struct, array_like=True):
 
 
 class Failure(Struct, frozen=True):
-    """A failure, kept in case it turns out to be the one that ends the job."""
+    """Why a worker was lost, kept in case it turns out to be the one that ends the job."""
 
     status: int
     reason: str
     detail: str | None
 
 
+class Breaks(Struct):
+    """The times in a row that groups have broken in one round with no worker lost."""
+
+    round: int = 0
+    count: int = 0
+    reason: str = ""
+    """Of the last break, like the next two fields."""
+    is_deadlock: bool = False
+    is_new: bool = False
+    """It has yet to be charged to whoever caused it."""
+    reporters: list[int] = []
+    """The workers that saw an error in any of these breaks."""
+
+
 class Record(Struct, kw_only=True):
     job: str
-    """The nonce."""
+    """A random id, which no other job has."""
     settings: Settings
     protocol: int = NODE_PROTOCOL
     coordinator: str | None = None
     """The node that runs the coordinator."""
     writer: str = ""
-    """Unique to the write that stored this record, so that a writer can tell whether a lost request applied."""
+    """The token under which this record is stored. No two writes have the same."""
 
     nodes: dict[str, Node] = {}
     refused: dict[str, JobResult] = {}
@@ -188,7 +203,7 @@ class Record(Struct, kw_only=True):
     attempt: int = 0
     """Rises each time the whole world is to start again."""
     launched: bool = False
-    """This attempt's workers have seats."""
+    """This attempt's workers are in `workers`."""
     master: tuple[str, int] = ("", 0)
     """`MASTER_ADDR` and `MASTER_PORT`."""
     healing: bool = False
@@ -200,40 +215,25 @@ class Record(Struct, kw_only=True):
     lead: int | None = None
 
     directive: Directive = Directive(generation=0, action=Action.REPORT)
-    trained: bool = False
-    """A round was completed, so starting from nothing would lose work."""
-    saved: bool = False
-    """The members have not trained since they last carried out SAVE."""
-    rerun: bool = False
-    """The lead was lost after the loop, and one worker is to run that code again."""
+    lifecycle: Lifecycle = Lifecycle()
     failure: Failure | None = None
     """The first failure of the latest incident."""
-    incident: bool = False
-    """A worker was lost since the last group was ordered to form."""
-    struck: bool = False
-    """That incident has been counted in `round_failures`."""
-    suspect: bool = False
-    """That incident looks like the script's doing, so the next member to try the round may fall too."""
     round_failures: dict[int, int] = {}
-    """Failures of recent rounds, by the number of rounds before each."""
-    breaks: tuple[int, int] = (0, 0)
-    """A round, and how often a group has broken there with no worker lost."""
-    last_break: str = ""
-    uncharged: bool = False
-    """That break has yet to be charged to whoever caused it."""
+    """How often recent rounds have failed, by the number of rounds before each."""
+    breaks: Breaks = field(default_factory=Breaks)
 
     pending_result: JobResult | None = None
-    """Decided, and pronounced once the state is saved."""
+    """How the job is going to end. It becomes `result` once the state is saved."""
     result: JobResult | None = None
     dismissal: Directive | None = None
-    """What dismissed workers are told, if it is more than that they are drained."""
+    """What dismissed workers are told. By default, that they were drained."""
 
     seq: int = 0
     decisions: list[Event] = []
     """The latest decisions, oldest first, for every node to log."""
 
     def directive_for(self, worker: int) -> Directive:
-        """The order that a seated worker should hold."""
+        """The directive that this worker should have."""
         desired = self.workers[worker].desired
         if desired is DesiredState.RELEASED:
             return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from reknit.core.elastic import Change, Fail, Join, Leave
 from reknit.core.events import Event, Kind, count
+from reknit.core.lifecycle import Incident
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
 from reknit.core.record import DesiredState, NodeView, Record
@@ -167,7 +168,11 @@ class Chaos:
 
     def _is_calm(self, record: Record) -> bool:
         """Whether a step has been committed since the last fault, ours or not."""
-        if self._victims or record.incident or record.directive.action is not Action.TRAIN:
+        if (
+            self._victims
+            or record.lifecycle.incident is not Incident.NONE
+            or record.directive.action is not Action.TRAIN
+        ):
             return False
         failed_round = max(record.round_failures, default=-1)
         positions = [self._view.workers[worker].position for worker in self._veterans(record)]

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from reknit.core.events import Event, Kind, Outcome, count
+from reknit.core.lifecycle import Phase
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
 from reknit.core.record import DesiredState, JobResult, NodeView, Record
@@ -140,7 +141,7 @@ class CommandHandler:
 
     def _why_too_late(self) -> str | None:
         job = self._job
-        if job.directive.action is Action.RELEASE or job.rerun:
+        if job.directive.action is Action.RELEASE or job.lifecycle.phase is Phase.RERUN:
             return "training is complete"
         if job.pending_result or job.result or self._view.stop:
             return "the job is ending"

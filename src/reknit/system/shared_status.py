@@ -15,7 +15,7 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 """Makes a worker write its stack to `Welcome.stack_file`."""
 
 _BEAT = struct.Struct("d")
-_POSITION = struct.Struct("qqq??qdq")
+_POSITION = struct.Struct("qqq??qdqq")
 _PLACES = list(Place)
 
 
@@ -44,7 +44,15 @@ class SharedStatus:
     def position(self, at: Position) -> None:
         # One copy of finished bytes: `pack_into` would first blank the memory under the reader's eyes.
         self._memory[_BEAT.size :] = _POSITION.pack(
-            at.round, at.step, _PLACES.index(at.place), at.forming, at.waiting, at.moves, at.allowance_s, at.collectives
+            at.round,
+            at.step,
+            _PLACES.index(at.place),
+            at.forming,
+            at.waiting,
+            at.moves,
+            at.allowance_s,
+            at.collectives,
+            at.label,
         )
 
     def close(self) -> None:

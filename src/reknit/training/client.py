@@ -38,6 +38,8 @@ from reknit.core.messages import (
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
+from reknit.training import failpoints
+from reknit.training.failpoints import Failpoint
 
 _HANDSHAKE_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
@@ -141,6 +143,7 @@ class SupervisorClient:
             elif isinstance(message, StoreEntries):
                 self.entries = message
             self.changed.notify_all()
+        failpoints.reach(Failpoint.DIRECTIVE, self.directive)
         if self.directive.generation != generation:
             self.on_new_generation()
 

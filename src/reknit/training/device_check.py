@@ -3,6 +3,7 @@
 Most CUDA errors are sticky: after one, every call in the process fails, and only a new process can use the GPU.
 """
 
+import re
 import threading
 from concurrent.futures import Future
 
@@ -17,6 +18,10 @@ _SIDE = 512
 
 class UnfitDeviceError(RuntimeError):
     """The GPU has failed its check."""
+
+
+class HungDeviceError(RuntimeError):
+    """Kernels on the GPU do not end."""
 
 
 def check(device: torch.device) -> None:
@@ -48,8 +53,11 @@ def raise_pending_error(device: torch.device) -> None:
 
 def blame(device: torch.device, error: BaseException) -> Blame | None:
     """Whether the GPU is at fault. Libraries report that in many ways, so this asks the GPU, without waiting."""
+    if isinstance(error, HungDeviceError):
+        return Blame.DEVICE
     if isinstance(error, UnfitDeviceError):
-        return Blame.UNFIT_DEVICE
+        # The last worker's memory may not be free yet, so a GPU that is only full or busy gets a second try.
+        return Blame.DEVICE if re.search("out of memory|busy or unavailable", str(error)) else Blame.UNFIT_DEVICE
     try:
         torch.cuda.current_stream(device).record_event().query()
     except RuntimeError as sticky:

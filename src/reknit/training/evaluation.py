@@ -1,17 +1,17 @@
 """`job.evaluate`: weighted means over a dataset, as one round or on this worker alone."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 
+from reknit.core.effects import GroupBroken
 from reknit.core.messages import Place
-from reknit.core.partition import block_partition
+from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
-from reknit.training.comm.group import GroupBroken
 from reknit.training.context import Context
 from reknit.training.data.loader import Loader, fork_rng, seed_all, to_device
 from reknit.training.data.map_style import Fetcher, FetchTask, length_of_dataset
@@ -47,23 +47,23 @@ class Evaluation:
     def _in_a_round(self) -> list[MicroBatchResult]:
         rounds = self._context.rounds
         while True:
-            group = rounds.begin(Place.EVALUATION)
+            group = rounds.begin(Place.EVALUATION, "evaluation")
             try:
-                own = self._evaluate(block_partition(range(group.size), self._count)[group.rank], group.check)
+                own = self._evaluate(WorkSplit(group.members).assign(self._count)[group.rank], group.check)
                 rounds.publish_position(waiting=True)
                 parts = group.exchange(
-                    "evaluation", (self._length, self._size, own), tuple[int, int, list[MicroBatchResult]]
+                    "results", (self._length, self._size, own), tuple[int, int, list[MicroBatchResult]]
                 )
             except GroupBroken as error:
-                rounds.drop(error)
+                rounds.drop_group(error)
                 continue
             if len({part[:2] for part in parts}) > 1:
                 raise UsageError("members gave job.evaluate different datasets: give each the whole, reknit shares it")
-            if rounds.commit(group):
+            if rounds.commit():
                 rounds.publish_position(place=Place.STEP)
                 return [result for *_, results in parts for result in results]
 
-    def _evaluate(self, positions: range, check: Callable[[], None]) -> list[MicroBatchResult]:
+    def _evaluate(self, positions: Sequence[int], check: Callable[[], None]) -> list[MicroBatchResult]:
         device = self._context.device
         missing = {position: self._samples_at(position) for position in positions if position not in self._done}
         tasks = (FetchTask(list(samples), [Span(0, samples)], self._seed) for samples in missing.values())
@@ -82,7 +82,7 @@ class Evaluation:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        tracked = self._context.manager.tracked
+        tracked = self._context.state.tracked
         modes = [
             (part, part.training) for module in tracked.of_type(torch.nn.Module).values() for part in module.modules()
         ]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from reknit.coordinates import coordinates
+from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.system.locks import FolderLock, lock_folder
@@ -25,11 +26,10 @@ from reknit.training.data.plan import BatchPlan
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
-from reknit.training.state.async_save import CheckpointWriter
+from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
-from reknit.training.state.tracked import TrackedObjects
 
-_SOLO_NONCE = uuid.uuid4().hex
+_LOCAL_JOB_ID = uuid.uuid4().hex
 """One for the process, so that a notebook can start over in a folder that it has used."""
 _clients: list[SupervisorClient] = []
 
@@ -58,15 +58,16 @@ def init(
     client: SupervisorClient | LocalClient
     if (given := coordinates()) is None:
         _refuse_other_launchers()
-        client, nonce, standing = LocalClient(), _SOLO_NONCE, (0, 1, True)
+        client, job_id, member = LocalClient(), _LOCAL_JOB_ID, Member(0, is_lead=True)
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     elif _clients:
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
     else:
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
-        nonce, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
+        job_id, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
         _clients.append(client := SupervisorClient(given))
-        standing = given.rank, given.world_size, client.welcome.is_initial and given.rank == given.lead_rank
+        is_lead = client.welcome.is_initial and given.rank == given.lead_rank
+        member = Member(given.worker, given.rank, given.world_size, is_lead)
         if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
         tuning.stop_scanning_imports()
@@ -77,7 +78,7 @@ def init(
     folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
     if folder is None and given is not None:
         folder = Path(client.welcome.run_dir) / "checkpoints"
-    lock = lock_folder(folder, nonce) if folder else None
+    lock = lock_folder(folder, job_id) if folder else None
     _seed(int(seed))
     if exact:
         determinism.turn_on(device)
@@ -86,16 +87,10 @@ def init(
             client.blame_device = partial(device_check.blame, device)
             device_check.check(device)
         torch.cuda.set_device(device)
-    manager = StateManager(
-        client,
-        TrackedObjects(),
-        CheckpointWriter(folder, checkpoint_every, keep_checkpoints, client.log_event),
-        device,
-        exact,
-    )
-    return Job(
-        Context(int(seed), bool(exact), device, client, manager, Rounds(client, manager, device, *standing)), lock
-    )
+    state = StateManager(device, bool(exact), folder)
+    checkpointer = Checkpointer(state, checkpoint_every, keep_checkpoints, client.log_event)
+    rounds = Rounds(member, client, state, checkpointer)
+    return Job(Context(int(seed), bool(exact), device, client, state, checkpointer, rounds), lock)
 
 
 class Job:
@@ -112,16 +107,16 @@ class Job:
     @property
     def rank(self) -> int:
         """Like `world_size` and `is_lead`, this can change in any inner loop."""
-        return self._context.rounds.rank
+        return self._context.rounds.member.rank
 
     @property
     def world_size(self) -> int:
-        return self._context.rounds.world_size
+        return self._context.rounds.member.world_size
 
     @property
     def is_lead(self) -> bool:
         """True on exactly one member. Before the loop, a joiner is never the lead."""
-        return self._context.rounds.is_lead
+        return self._context.rounds.member.is_lead
 
     def track(self, **objects: Any) -> None:
         """Name the state that joiners receive and checkpoints hold. Restored values are there from the first step.
@@ -131,7 +126,7 @@ class Job:
         """
         if self._steps is not None and self._steps._is_begun:
             raise UsageError("call job.track before the loop: a joiner must have the object to load its state into")
-        self._context.manager.tracked.add(objects)
+        self._context.state.tracked.add(objects)
 
     def steps(
         self,
@@ -188,20 +183,20 @@ class Job:
         the loop it runs on this worker alone.
         """
         runner = self._steps._runner if self._steps is not None else None
-        if runner is not None and runner.is_inside:
+        if runner is not None and runner.is_in_step:
             raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
         evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
-        return evaluation.run(together=runner is not None and not self._context.manager.is_catching_up)
+        return evaluation.run(together=runner is not None and not self._context.rounds.member.mid_step)
 
     def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
         """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
         if not isinstance(seconds, int | float) or not (math.isfinite(seconds) and seconds > 0):
             raise UsageError(f"slow_section needs a positive number of seconds or a timedelta, got {timeout!r}")
-        return self._context.rounds.allowing(seconds)
+        return self._context.rounds.slow_section(seconds)
 
     def _unlock(self) -> None:
-        self._context.manager.writer.wait()
+        self._context.checkpointer.wait()
         if self._lock is not None:
             self._lock.close()
 

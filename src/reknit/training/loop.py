@@ -14,8 +14,8 @@ from reknit.training.data.loader import seed_all
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan
 from reknit.training.data.streaming import Shards, StreamingData
-from reknit.training.metrics import RoundMetrics
-from reknit.training.runner import StepRunner
+from reknit.training.runner import Committed, StepRunner
+from reknit.training.state import transfer
 
 _CUT_SHORT = (
     "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
@@ -29,7 +29,7 @@ class Step:
     def __init__(self, runner: StepRunner, number: int, epoch: int) -> None:
         self._runner, self._number, self._epoch = runner, number, epoch
         self._is_begun = False
-        self._result: tuple[RoundMetrics, int, bool] | None = None
+        self._result: Committed | None = None
 
     def __iter__(self) -> Iterator[Any]:
         """When a peer is lost, this drops the partial work and yields a new share."""
@@ -38,7 +38,12 @@ class Step:
                 f"step {self._number} was iterated a second time: do all the work for a micro-batch in one inner loop"
             )
         self._is_begun = True
-        self._result = yield from self._runner.run_step()
+        while self._result is None:
+            for batch in self._runner.begin():
+                with self._runner.micro_batch(batch) as data:
+                    yield data
+            if isinstance(outcome := self._runner.finish(), Committed):
+                self._result = outcome
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
         """Add this micro-batch to the step, whose gradient is Σ weight·grad / Σ weight.
@@ -49,7 +54,7 @@ class Step:
         self._runner.backward(loss, weight, scaler)
 
     def record(self, **values: float | Tensor) -> None:
-        """Note this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""
+        """Record this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""
         self._runner.record(values)
 
     @property
@@ -64,33 +69,33 @@ class Step:
 
     @property
     def world_size(self) -> int:
-        return self._result[1] if self._result else self._runner.rounds.world_size
+        return (self._result or self._runner).world_size
 
     @property
     def ends_epoch(self) -> bool:
         """For a stream this is known only after the inner loop."""
         if self._result is None and (foreseen := self._runner.will_end_epoch()) is not None:
             return foreseen
-        return self._after_inner_loop("ends_epoch")[2]
+        return self._after_inner_loop("ends_epoch").ends_epoch
 
     @property
     def loss(self) -> float:
         """The weighted mean over the whole step, unscaled. NaN if every weight was 0."""
-        return self._after_inner_loop("loss")[0].loss
+        return self._after_inner_loop("loss").metrics.loss
 
     @property
     def metrics(self) -> dict[str, float]:
-        return self._after_inner_loop("metrics")[0].means
+        return self._after_inner_loop("metrics").metrics.means
 
     @property
     def samples(self) -> int:
-        return self._after_inner_loop("samples")[0].samples
+        return self._after_inner_loop("samples").metrics.samples
 
     @property
     def weight(self) -> float:
-        return self._after_inner_loop("weight")[0].weight
+        return self._after_inner_loop("weight").metrics.weight
 
-    def _after_inner_loop(self, name: str) -> tuple[RoundMetrics, int, bool]:
+    def _after_inner_loop(self, name: str) -> Committed:
         if self._result is None:
             raise UsageError(f"step.{name} covers the whole step: read it after the inner loop")
         return self._result
@@ -106,7 +111,7 @@ class Steps:
         self._context, self._plan, self._on_exit = context, plan, on_exit
         self._data: MapStyleData | StreamingData
         if isinstance(dataset, Shards):
-            self._data = StreamingData(dataset, plan, context.seed, context.device, exact=context.exact)
+            self._data = StreamingData(dataset, plan, context.seed, context.device)
         else:
             self._data = MapStyleData(dataset, plan, context.seed, context.device)
         self._is_begun = False
@@ -138,23 +143,26 @@ class Steps:
         return steps if steps is None or max_steps is None else min(steps, max_steps)
 
     def _run(self) -> Iterator[Step]:
-        context, manager, rounds = self._context, self._context.manager, self._context.rounds
-        manager.record_settings(
+        context, state, rounds = self._context, self._context.state, self._context.rounds
+        state.record_settings(
             {"seed": context.seed} | self._data.describe(),
             {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
         )
+        if not context.client.welcome.is_initial:
+            transfer.warm_up(state)
+            rounds.auditor.checksums()
         context.client.total_steps = None if self._plan.order else self._length()
         self._runner = runner = StepRunner(context, self._plan, self._data)
         rounds.signals.install()
         try:
             while self._reach_next_step():
-                number = manager.progress.step + 1
+                number = state.progress.step + 1
                 rounds.publish_position(step=number)
                 seed_all(derive_seed(context.seed, Purpose.BEFORE_STEP, number), context.device)
-                runner.open_step()
+                runner.checks.enter_step()
                 loop = find_loop()
                 try:
-                    yield Step(runner, number, manager.progress.cursor.epoch)
+                    yield Step(runner, number, state.progress.cursor.epoch)
                 except GeneratorExit:
                     if frame := find_break():
                         try:
@@ -162,11 +170,11 @@ class Steps:
                         except BaseException as error:
                             raise_in(frame, error)
                     elif loop is not None and find_loop() == loop:
-                        runner.warn(_CUT_SHORT)
+                        context.warn(_CUT_SHORT)
                     return
-                if manager.progress.step != number:
+                if state.progress.step != number:
                     raise _incomplete(runner, number)
-                runner.close_step()
+                runner.checks.leave_step(number)
             self._finish()
         finally:
             self._runner = None
@@ -182,19 +190,19 @@ class Steps:
         return not self._is_complete()
 
     def _is_complete(self) -> bool:
-        progress = self._context.manager.progress
+        progress = self._context.state.progress
         return progress.broke_out == self._plan.limits or self._plan.is_complete(progress.step, progress.cursor.epoch)
 
     def _break_out(self, runner: StepRunner) -> None:
-        manager = self._context.manager
-        if runner.is_inside:
-            raise _incomplete(runner, manager.progress.step + 1)
-        if manager.is_catching_up:
+        state = self._context.state
+        if runner.is_in_step:
+            raise _incomplete(runner, state.progress.step + 1)
+        if self._context.rounds.member.mid_step:
             raise UsageError(
-                f"the script left the loop above the inner loop of step {manager.progress.step + 1}, which the job had "
+                f"the script left the loop above the inner loop of step {state.progress.step + 1}, which the job had "
                 "already begun: that code has changed tracked state twice. Move it below the inner loop"
             )
-        manager.progress.broke_out = self._plan.limits
+        state.progress.broke_out = self._plan.limits
         self._finish()
 
     def _finish(self) -> None:
@@ -204,7 +212,7 @@ class Steps:
 
 
 def _incomplete(runner: StepRunner, number: int) -> UsageError:
-    if runner.is_inside:
+    if runner.is_in_step:
         return UsageError(
             f"the inner loop of step {number} was left early, by a `break` or a caught exception. Let it run to its "
             "end: step.backward(loss, weight=0) skips a micro-batch, and a `break` after it ends the job"

@@ -18,23 +18,21 @@ class OptimizerHooks:
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
         self._wrapped = [part for item in wrappers for part in vars(item).values() if isinstance(part, Optimizer)]
-        self._refusal: str | None = None
-        self._factor = 1.0
+        self.refusal: str | None = None
+        """Why a step would now be a mistake."""
+        self.lr_factor = 1.0
         self._depth = 0
         self._rates: list[tuple[dict[str, Any], Any]] = []
         self._hooks = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
 
-    def refuse(self, reason: str) -> None:
-        self._refusal = reason
-
-    def allow(self, factor: float) -> None:
-        self._refusal, self._factor, self._depth, self.has_used_gradients = None, factor, 0, False
+    def allow(self) -> None:
+        self.refusal, self._depth, self.has_used_gradients = None, 0, False
 
     def learning_rate(self) -> float | None:
         rate = self._optimizers[0].param_groups[0].get("lr") if self._optimizers else None
         if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu):
             return None
-        return float(rate) * self._factor
+        return float(rate) * self.lr_factor
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -48,14 +46,14 @@ class OptimizerHooks:
                     f"this {type(optimizer).__name__} is not tracked, so a joiner or a resume would lose its state: "
                     "pass it to job.track(optimizer=optimizer) before the loop"
                 )
-            if self._refusal:
-                raise UsageError(self._refusal)
+            if self.refusal:
+                raise UsageError(self.refusal)
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             self.has_used_gradients |= any(parameter.grad is not None for parameter in parameters)
-            if self._factor != 1.0:
+            if self.lr_factor != 1.0:
                 self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
                 for group, rate in self._rates:
-                    group["lr"] = rate * self._factor
+                    group["lr"] = rate * self.lr_factor
         self._depth += 1
 
     def _after(self, *_: object) -> None:

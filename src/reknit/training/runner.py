@@ -1,48 +1,59 @@
-"""The inner loop: one step's round, from this member's share to the commit."""
+"""Runs one training step as explicit calls. `loop.Step` wraps them as the script's inner loop:
 
+while True:
+    for batch in runner.begin():
+        with runner.micro_batch(batch) as data:
+            runner.backward(loss_of(data))
+    if isinstance(outcome := runner.finish(), Committed):
+        break
+"""
+
+import itertools
 import math
 import time
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.optim.lr_scheduler import LRScheduler
 
-from reknit.core.events import Event, Kind, StepRow
+from reknit.core.effects import GroupBroken, Maintenance
+from reknit.core.events import StepRow
 from reknit.core.messages import Place
+from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
-from reknit.training import determinism
+from reknit.training import determinism, failpoints
 from reknit.training.client import SupervisorClient
-from reknit.training.comm.group import Group, GroupBroken
+from reknit.training.comm.group import Group
 from reknit.training.context import Context
-from reknit.training.data.loader import Share, seed_all, to_device
+from reknit.training.data.loader import MicroBatch, Share, seed_all, to_device
 from reknit.training.data.map_style import MapStyleData, require_same_orders
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
+from reknit.training.failpoints import Failpoint
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_numbers
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.buffers import Buffers
 from reknit.training.reduce.gradients import Gradients
-from reknit.training.state.audit import dict_checksums, require_same_dicts
-from reknit.training.state.manager import Maintenance
+from reknit.training.state.audit import require_same_dicts
 from reknit.training.usage_checks import UsageChecks
 
-_TOO_EARLY = (
-    "optimizer.step() was called before the step's gradient was complete. Call it once after the inner loop, "
-    "and do not `break` out of that loop: to skip a micro-batch, use step.backward(loss, weight=0)"
-)
-_BACKWARD_ABOVE = (
-    "backward() was called above the inner loop, which clears the gradients. Add that term to the loss in "
-    "step.backward, or call its backward() after the inner loop"
-)
-_BACKWARD_BELOW = (
-    "backward() was called after an inner loop with no step.backward, so it would train on one micro-batch of each "
-    "member. Write step.backward(loss) inside the inner loop"
-)
+
+class Committed(NamedTuple):
+    """The step stands, and `.grad` holds the mean over its whole batch."""
+
+    metrics: RoundMetrics
+    world_size: int
+    ends_epoch: bool
+
+
+class Retry:
+    """Nothing of the attempt is left. Call `begin` again, which may give another share."""
 
 
 class _Contribution(Struct, array_like=True):
@@ -50,12 +61,15 @@ class _Contribution(Struct, array_like=True):
 
     results: list[MicroBatchResult]
     touched: bytes
+    """A bit for each parameter that it gave a gradient."""
     has_late_gradient: bool
     lanes: dict[int, LaneCursor]
-    orders: dict[int, int]
-    dicts: dict[str, int]
     weight_per_sample: float
     due: Maintenance
+    # The rest are checksums of what must be the same on every member.
+    orders: dict[int, int]
+    dicts: dict[str, int]
+    bucket_layout: int
 
 
 class _Sum(NamedTuple):
@@ -65,134 +79,159 @@ class _Sum(NamedTuple):
     due: Maintenance
 
 
+@dataclass
+class _Attempt:
+    group: Group
+    share: Share
+    buffers: Buffers
+    expected_weight: float
+    """A guess at the step's total weight. Each loss is divided by it, and the sum is corrected afterwards."""
+    results: list[MicroBatchResult] = field(default_factory=list)
+    is_in_micro_batch: bool = False
+    has_backward: bool = False
+
+
 class StepRunner:
     def __init__(self, context: Context, plan: BatchPlan, data: MapStyleData | StreamingData) -> None:
-        self.rounds = context.rounds
-        self.is_inside = False
-        """From the start of an inner loop until it has run to its end."""
-        self._context, self._manager, self._plan, self._data = context, context.manager, plan, data
-        tracked = context.manager.tracked
+        self._context, self._plan, self._data = context, plan, data
+        self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
         self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, plan))
         self._optimizers = OptimizerHooks(tracked)
         self._scalers = [scaler for scaler in tracked.of_type(GradScaler).values() if scaler.is_enabled()]
         for scaler in self._scalers:
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
-        self._checks = UsageChecks(tracked, self.warn, has_scaler=bool(self._scalers))
-        self._current: MicroBatchResult | None = None
-        """The micro-batch that the script is working on."""
-        self._has_backward = self._is_last = self._has_gradient = self._has_had_gradient = False
-        self._expected_weight = 1.0
+        self.checks = UsageChecks(tracked, self._gradients, self._optimizers, context.warn)
+        self._determinism = determinism.Watch(context.device, context.warn) if context.exact else None
+        self._attempt: _Attempt | None = None
         self._last_commit = 0.0
-        self._settings = determinism.Watch(context.device, self.warn) if context.exact else None
 
-    def open_step(self) -> None:
-        self._optimizers.refuse(_TOO_EARLY)
-        self._gradients.refusal = _BACKWARD_ABOVE
+    @property
+    def is_in_step(self) -> bool:
+        """From a step's first `begin` until it is committed."""
+        return self._attempt is not None
 
-    def close_step(self) -> None:
-        self._checks.after_step(wasted=self._has_gradient and not self._optimizers.has_used_gradients)
-        if self._manager.progress.step == 1:  # Most state first appears now, and a mistake has yet to cost anything.
-            self._manager.tracked.require_loadable()
-
-    def warn(self, message: str) -> None:
-        if self.rounds.is_lead:
-            self._context.client.log_event(Event(kind=Kind.WARNING, message=message, step=self._manager.progress.step))
+    @property
+    def world_size(self) -> int:
+        return self._rounds.member.world_size
 
     def will_end_epoch(self) -> bool | None:
-        return self._data.ends_epoch(self._manager.progress, self.rounds.world_size)
+        return self._data.ends_epoch(self._state.progress, self.world_size)
 
-    def run_step(self) -> Generator[Any, None, tuple[RoundMetrics, int, bool]]:
-        """Yield shares until one is committed. Return the totals, the world size and whether it ends an epoch."""
-        self.is_inside = True
-        self._manager.catch_up()
-        if self._settings:
-            self._settings.review()
-        buffers, before = Buffers(self._manager.tracked), self._untouchable_state()
-        while True:
-            buffers.rewind()  # Before `begin`, which may send the state to a joiner or save it.
-            group = self.rounds.begin(Place.STEP)
-            share = self._data.share(self._manager.progress, group.members, group.rank)
-            try:
-                results = yield from self._work(group, share, buffers)
-                total = self._reduce(group, share, results, buffers, before)
-            except GroupBroken as error:
-                self.rounds.drop(error)
-                if not group.is_quiet:
-                    self._gradients.abandon_buckets()
-                continue
-            if total is None:
-                self.rounds.publish_position(waiting=False)
-                continue
-            buffers.rewind()  # Likewise.
-            if self.rounds.commit(group):
-                buffers.publish()
-                return total.metrics, group.size, self._complete(total, group.size)
+    def begin(self) -> Iterator[MicroBatch]:
+        """Begin an attempt at the next step. Returns this member's share, which ends early if the group breaks."""
+        buffers = self._attempt.buffers if self._attempt else self._enter_step()
+        group = self._rounds.begin(Place.STEP, "step")
+        progress = self._state.progress
+        # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
+        split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
+        share = self._data.share(progress, split, group.rank)
+        self._attempt = _Attempt(group, share, buffers, share.expected_samples * progress.weight_per_sample)
+        buffers.begin()
+        most = sum(map(len, share.assignment)) if self._plan.global_batch_size else self._plan.micro_batches_per_worker
+        self._gradients.begin(group, share.assignment, may_accumulate=most != 1)
+        return itertools.takewhile(lambda _: not group.is_broken, share.micro_batches)
 
-    def backward(self, loss: Tensor, weight: float | Tensor | None, scaler: GradScaler | None) -> None:
-        result = self._require_current("backward")
-        if self._has_backward:
+    @contextmanager
+    def micro_batch(self, batch: MicroBatch) -> Iterator[Any]:
+        """Gives the batch's data, on the device. `backward` and `record` belong inside."""
+        attempt, device = self._current_attempt(), self._context.device
+        attempt.buffers.before_micro_batch()
+        seed_all(batch.seed, device)
+        attempt.results.append(MicroBatchResult(batch.position, batch.samples))
+        attempt.is_in_micro_batch, attempt.has_backward = True, False
+        try:
+            yield to_device(batch.data, device)
+        finally:
+            attempt.is_in_micro_batch = False
+        attempt.buffers.after_micro_batch()
+        self._rounds.publish_position()
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
+        attempt = self._require_micro_batch("backward")
+        if attempt.has_backward:
             raise UsageError("step.backward was called twice for one micro-batch: add the losses and call it once")
-        self._check_scaler(scaler)
-        self._has_backward = True
+        self.checks.check_scaler(scaler)
+        attempt.has_backward, result = True, attempt.results[-1]
         result.weight = float(result.samples) if weight is None else as_weight(weight)
         if not result.weight:
             return
         if not isinstance(loss, Tensor):
             raise UsageError(f"step.backward needs the loss as a tensor, not a {type(loss).__name__}")
         result.loss = as_number("the loss", loss)
-        loss = loss * (result.weight / self._expected_weight)
-        self._gradients.backward(scaler.scale(loss) if scaler else loss, result.position, is_last=self._is_last)
+        loss = loss * (result.weight / attempt.expected_weight)
+        is_last = result.position == attempt.share.positions[-1]
+        self._gradients.backward(scaler.scale(loss) if scaler else loss, result.position, is_last=is_last)
 
     def record(self, values: Mapping[str, Any]) -> None:
-        self._require_current("record").values.update(as_numbers(values))
+        self._require_micro_batch("record").results[-1].values.update(as_numbers(values))
+
+    def finish(self) -> Committed | Retry:
+        """Sum what the members have computed, and commit it."""
+        attempt, total = self._current_attempt(), None
+        try:
+            attempt.group.check()
+            total = self._reduce(attempt)
+        except GroupBroken as error:
+            self._rounds.drop_group(error)
+            if not attempt.group.is_quiet:
+                self._gradients.abandon_buckets()
+        # While it waits for the coordinator, a member may send or save its state, which must be the step's initial one.
+        attempt.buffers.rewind()
+        if total is not None and self._rounds.commit():
+            return self._apply(attempt, total)
+        self._rounds.publish_position(waiting=False)
+        return Retry()
 
     def close(self) -> None:
-        self._current, self.is_inside = None, False
+        self._attempt = None
         self._optimizers.close()
         self._gradients.close()
         self._data.close()
 
-    def _work(self, group: Group, share: Share, buffers: Buffers) -> Generator[Any, None, list[MicroBatchResult]]:
-        device, results = self._context.device, []
-        buffers.begin()
-        self._expected_weight = share.expected_samples * self._manager.progress.weight_per_sample
-        most = share.count if self._plan.global_batch_size else self._plan.micro_batches_per_worker
-        self._gradients.begin(group, share.count, may_accumulate=most != 1)
-        for batch in share.micro_batches:
-            group.check()
-            buffers.before_micro_batch()
-            seed_all(batch.seed, device)
-            self._current = MicroBatchResult(batch.position, batch.samples)
-            self._has_backward, self._is_last = False, batch.position == share.positions[-1]
-            results.append(self._current)
-            try:
-                yield to_device(batch.data, device)
-            finally:
-                self._current = None
-            buffers.after_micro_batch()
-            self.rounds.publish_position()
-        return results
+    def _enter_step(self) -> Buffers:
+        self._state.enter_inner_loop()
+        if self._determinism:
+            self._determinism.review()
+        self.checks.enter_inner_loop()
+        return Buffers(self._state.tracked)
 
-    def _reduce(
-        self, group: Group, share: Share, results: list[MicroBatchResult], buffers: Buffers, before: dict[str, int]
-    ) -> _Sum | None:
-        """Return the whole sum, or None if every member must do the step again in another way."""
-        gradients, progress = self._gradients, self._manager.progress
-        touched, step, guess = gradients.flush(), progress.step + 1, progress.weight_per_sample
-        self._require_unchanged(before)
-        fetch_numbers(results)
-        due = self._due_after(step)
+    def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
+        """Returns every member's contribution, in rank order."""
+        group, share, gradients, progress = attempt.group, attempt.share, self._gradients, self._state.progress
+        touched, dicts = gradients.flush(), self.checks.require_unchanged()
+        fetch_numbers(attempt.results)
         own = _Contribution(
-            results, touched, gradients.has_late_gradient, share.lanes, share.orders, before, guess, due
+            attempt.results,
+            touched,
+            gradients.has_late_gradient,
+            share.lanes,
+            progress.weight_per_sample,
+            self._maintenance_after(step),
+            share.orders,
+            dicts,
+            gradients.layout_checksum,
         )
-        self.rounds.publish_position(waiting=True)
-        parts = group.exchange("step", own, _Contribution)
+        self._rounds.publish_position(waiting=True)
+        failpoints.reach(Failpoint.REDUCE)
+        parts = group.exchange("contributions", own, _Contribution)
+        failpoints.reach(Failpoint.EXCHANGED)
         require_same_dicts(group.members, [part.dicts for part in parts], step)
         for orders in (progress.orders, *(part.orders for part in parts)):
             require_same_orders(share.orders, orders)
+        if any(part.bucket_layout != own.bucket_layout for part in parts):
+            raise UsageError(
+                f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
+                "parameter groups alike on every member, and not under `if job.is_lead`"
+            )
+        return parts
+
+    def _reduce(self, attempt: _Attempt) -> _Sum | None:
+        """Return the whole sum, or None if every member must do the step again in another way."""
+        group, gradients, progress = attempt.group, self._gradients, self._state.progress
+        parts = self._exchange(attempt, step := progress.step + 1)
         has_late_gradient = group.size > 1 and any(part.has_late_gradient for part in parts)
-        guesses = {part.weight_per_sample for part in parts}  # They differ if a fault cut short a correction.
+        guesses = {part.weight_per_sample for part in parts}  # They differ if a failure cut short a correction.
         if has_late_gradient or len(guesses) > 1:
             group.wait()
             gradients.overlaps &= not has_late_gradient
@@ -201,88 +240,68 @@ class StepRunner:
         firsts = [(part.results[0].position, rank) for rank, part in enumerate(parts) if part.results]
         if not firsts:
             raise UsageError(f"step {step} has no samples: the shards are empty, or drop_last=True drops them all")
-        total = _Sum(
-            RoundMetrics(result for part in parts for result in part.results),
-            _union(part.touched for part in parts),
-            {lane: cursor for part in parts for lane, cursor in part.lanes.items()},
-            max(part.due for part in parts),
-        )
-        gradients.reduce(group, total.touched)
-        buffers.share(group, min(firsts)[1])
+        metrics, touched = RoundMetrics(result for part in parts for result in part.results), 0
+        for part in parts:
+            touched |= int.from_bytes(part.touched, "little")
+        gradients.reduce(group, touched)
+        attempt.buffers.share(group, min(firsts)[1])
         group.wait()
-        # The first step can only guess its weight. If tokens made it overflow, the scaler must not be blamed.
-        is_underweighed = step == 1 and total.metrics.weight > 2 * self._expected_weight
-        if self._scalers and is_underweighed and not gradients.is_sum_finite(total.touched):
-            progress.weight_per_sample = total.metrics.weight / total.metrics.samples
+        # The first step can only guess its weight. If a low guess made it overflow, the scaler must not be blamed.
+        is_underweighed = step == 1 and metrics.weight > 2 * attempt.expected_weight
+        if self._scalers and is_underweighed and not gradients.is_sum_finite(touched):
+            progress.weight_per_sample = metrics.weight / metrics.samples
             return None
-        return total
+        lanes = {lane: cursor for part in parts for lane, cursor in part.lanes.items()}
+        return _Sum(metrics, touched, lanes, max(part.due for part in parts))
 
-    def _complete(self, total: _Sum, world_size: int) -> bool:
-        """Apply a round that stands. Return whether it ends an epoch."""
-        context, manager, progress, metrics = self._context, self._manager, self._manager.progress, total.metrics
+    def _apply(self, attempt: _Attempt, total: _Sum) -> Committed:
+        context, progress, metrics, world_size = self._context, self._state.progress, total.metrics, attempt.group.size
+        attempt.buffers.publish()
         # Equal but for rounding means equal, which spares a pass over every gradient.
-        as_expected = not metrics.weight or math.isclose(self._expected_weight, metrics.weight, rel_tol=1e-12)
-        self._gradients.publish(total.touched, 1.0 if as_expected else self._expected_weight / metrics.weight)
-        self._has_gradient = bool(total.touched)
-        self._has_had_gradient |= self._has_gradient
-        self._gradients.refusal = None if self._has_had_gradient else _BACKWARD_BELOW
+        as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
+        self._gradients.publish(total.touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)
         epoch = progress.cursor.epoch
         self._data.advance(progress, world_size, total.lanes)
         progress.step += 1
         progress.weight_per_sample = metrics.weight / metrics.samples or progress.weight_per_sample
         progress.ramp = self._plan.lr_scaling.advance(progress.ramp, world_size) if self._plan.lr_scaling else None
-        self._optimizers.allow(progress.ramp.factor if progress.ramp else 1.0)
-        manager.due = total.due
+        self._optimizers.lr_factor = progress.ramp.factor if progress.ramp else 1.0
+        self.checks.leave_inner_loop(has_gradient=bool(total.touched))
+        self._rounds.member.complete_step(total.due)
         if total.due is Maintenance.CHECKPOINT:
-            manager.writer.restart_clock()
+            context.checkpointer.restart_clock()
         self._log(metrics, world_size)
         seed_all(derive_seed(context.seed, Purpose.AFTER_STEP, progress.step), context.device)
-        self.is_inside = False
-        return progress.cursor.epoch > epoch
+        self._attempt = None
+        return Committed(metrics, world_size, progress.cursor.epoch > epoch)
 
-    def _due_after(self, step: int) -> Maintenance:
-        manager = self._manager
-        if not self.rounds.is_lead:
+    def _maintenance_after(self, step: int) -> Maintenance:
+        member = self._rounds.member
+        if not member.is_lead:
             return Maintenance.NOTHING
-        if manager.writer.is_due(step) or manager.due is Maintenance.CHECKPOINT:  # Still due if a fault got in its way.
+        # An earlier checkpoint is still due if a failure got in its way.
+        if self._context.checkpointer.is_due(step) or member.due is Maintenance.CHECKPOINT:
             return Maintenance.CHECKPOINT
-        return Maintenance.AUDIT if self.rounds.world_size > 1 and manager.auditor.is_due() else Maintenance.NOTHING
+        return Maintenance.AUDIT if member.world_size > 1 and self._rounds.auditor.is_due() else Maintenance.NOTHING
 
     def _log(self, metrics: RoundMetrics, world_size: int) -> None:
         now = time.monotonic()
-        seconds, self._last_commit = now - max(self._last_commit, self.rounds.working_since), now
+        seconds, self._last_commit = now - max(self._last_commit, self._rounds.timer.ready_at), now
         loss = metrics.loss if math.isfinite(metrics.loss) else None
-        number, rate = self._manager.progress.step, self._optimizers.learning_rate()
+        number, rate = self._state.progress.step, self._optimizers.learning_rate()
         self._context.client.log_step(
             StepRow(number, round(time.time(), 4), round(seconds, 6), loss, metrics.samples, world_size, rate)
         )
 
-    def _require_current(self, method: str) -> MicroBatchResult:
-        if self._current is None:
+    def _current_attempt(self) -> _Attempt:
+        if self._attempt is None:
+            raise UsageError("the loop has ended, so this step cannot go on")
+        return self._attempt
+
+    def _require_micro_batch(self, method: str) -> _Attempt:
+        if self._attempt is None or not self._attempt.is_in_micro_batch:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step:`")
-        return self._current
-
-    def _check_scaler(self, scaler: GradScaler | None) -> None:
-        if scaler is None and self._scalers:
-            raise UsageError(
-                "a GradScaler is tracked: write step.backward(loss, scaler=scaler), with the loss unscaled"
-            )
-        if scaler is not None and scaler not in self._manager.tracked.of_type(GradScaler).values():
-            raise UsageError("this scaler is not tracked: pass it to job.track(scaler=scaler) before the loop")
-
-    def _untouchable_state(self) -> dict[str, int]:
-        """A fingerprint of the tracked state that habit might change once for each micro-batch."""
-        tracked = self._manager.tracked
-        schedules = {name: int(getattr(each, "last_epoch", 0)) for name, each in tracked.of_type(LRScheduler).items()}
-        return dict_checksums(tracked) | schedules
-
-    def _require_unchanged(self, before: dict[str, int]) -> None:
-        after = self._untouchable_state()
-        if changed := next((name for name in before | after if before.get(name) != after.get(name)), None):
-            raise UsageError(
-                f"the tracked {changed} changed inside the inner loop, which members run different numbers of times. "
-                "Change it after the inner loop; step.record(...) collects numbers from micro-batches"
-            )
+        return self._attempt
 
 
 def _plan_reserve(context: Context, plan: BatchPlan) -> int:
@@ -296,10 +315,3 @@ def _plan_reserve(context: Context, plan: BatchPlan) -> int:
             f"with --min-workers {client.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"
         )
     return copies
-
-
-def _union(bit_sets: Iterable[bytes]) -> int:
-    union = 0
-    for bits in bit_sets:
-        union |= int.from_bytes(bits, "little")
-    return union

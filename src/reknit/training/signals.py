@@ -6,6 +6,9 @@ import threading
 from types import FrameType
 from typing import Any
 
+from reknit.training import failpoints
+from reknit.training.failpoints import Failpoint
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -38,5 +41,6 @@ class StopSignals:
             return
         is_second_interrupt = number == self.received == signal.SIGINT
         self.received = self.received or number
+        failpoints.reach(Failpoint.STOP_SIGNAL)
         if callable(previous) and (previous is not signal.default_int_handler or is_second_interrupt):
             previous(number, frame)

@@ -1,12 +1,18 @@
-"""Tensors inside nested containers: batches and state dicts."""
+"""Tensors inside nested containers, such as batches and state dicts, and the memory behind them.
+
+All walking of containers is done by torch's pytree. It is a private module, so the others import it from here.
+"""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
+
+pytree = _pytree
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -20,24 +26,29 @@ def map_leaves(
     change_key: Callable[[Any], Any] | None = None,
 ) -> Any:
     """A copy of `value`'s containers, each of its own type, with `change` applied to everything of that `kind`."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, Mapping):
-        keys = map(change_key, value) if change_key else value
-        items = {
-            key: map_leaves(change, item, kind, change_key) for key, item in zip(keys, value.values(), strict=True)
-        }
-        return _refilled(value, items, has_new_keys=change_key is not None)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_leaves(change, item, kind, change_key) for item in value))
-    if type(value) in (list, tuple, set):
-        return type(value)(map_leaves(change, item, kind, change_key) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        clone = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(clone, field.name, map_leaves(change, getattr(value, field.name), kind, change_key))
-        return clone
-    return value
+
+    def is_leaf(part: Any) -> bool:
+        """pytree opens these containers. It does not know the others, or would drop their attributes."""
+        if type(part) is dict:
+            return change_key is not None and not all(type(key) in (str, int) for key in part)
+        return isinstance(part, kind) or not (type(part) in (list, tuple) or pytree.is_namedtuple_instance(part))
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, kind):
+            return change(leaf)
+        if isinstance(leaf, Mapping):
+            values = map_leaves(change, list(leaf.values()), kind, change_key)
+            items = dict(zip(map(change_key, leaf) if change_key else leaf, values, strict=True))
+            return _refilled(leaf, items, has_new_keys=change_key is not None)
+        if type(leaf) is set:
+            return set(map_leaves(change, list(leaf), kind, change_key))
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, map_leaves(change, getattr(leaf, field.name), kind, change_key))
+        return leaf
+
+    return pytree.tree_map(visit, value, is_leaf=is_leaf)
 
 
 def _refilled(mapping: Mapping[Any, Any], items: dict[Any, Any], *, has_new_keys: bool) -> Any:
@@ -93,3 +104,18 @@ def memory_of(tensor: Tensor) -> Tensor:
     """
     dense = tensor if strides_when_dense(tensor) == tensor.stride() else torch.empty_like(tensor).copy_(tensor)
     return dense.as_strided((dense.numel(),), (1,))
+
+
+def byte_chunks(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Views of the bytes of `tensors`, in lists that each add up to `size` bytes, except for the last."""
+    pieces, room = [], size
+    for tensor in filter(Tensor.numel, tensors):
+        rest = memory_of(tensor).view(torch.uint8)
+        while len(rest):
+            pieces.append(rest[:room])
+            rest, room = rest[room:], room - len(pieces[-1])
+            if not room:
+                yield pieces
+                pieces, room = [], size
+    if pieces:
+        yield pieces

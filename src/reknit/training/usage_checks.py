@@ -1,43 +1,109 @@
-"""Habits from a plain loop that are probably mistakes here. Each may be meant, so it gets a warning, once."""
+"""Catches patterns from a plain PyTorch loop that would train wrongly here.
+
+A certain mistake raises `UsageError`. A pattern that may be intentional gets one warning.
+"""
 
 from collections.abc import Callable
 
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from reknit.errors import UsageError
+from reknit.training.optimizer_hooks import OptimizerHooks
+from reknit.training.reduce.gradients import Gradients
+from reknit.training.state.audit import dict_checksums
 from reknit.training.state.tracked import TrackedObjects
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32
 """A scaler skips steps until it has found its scale."""
 
+_STEP_TOO_EARLY = (
+    "optimizer.step() was called before the step's gradient was complete. Call it once after the inner loop, "
+    "and do not `break` out of that loop: to skip a micro-batch, use step.backward(loss, weight=0)"
+)
+_BACKWARD_ABOVE = (
+    "backward() was called above the inner loop, which clears the gradients. Add that term to the loss in "
+    "step.backward, or call its backward() after the inner loop"
+)
+_BACKWARD_BELOW = (
+    "backward() was called after an inner loop with no step.backward, so it would train on one micro-batch of each "
+    "member. Write step.backward(loss) inside the inner loop"
+)
+
 
 class UsageChecks:
-    def __init__(self, tracked: TrackedObjects, warn: Callable[[str], None], *, has_scaler: bool) -> None:
-        self._warn = warn
-        self._is_watching = bool(tracked.of_type(Optimizer))
-        self._window = _WINDOW_STEPS_WITH_SCALER if has_scaler else _WINDOW_STEPS
-        self._steps = self._wasted = 0
-        self._untracked_schedule = _find_untracked_schedule(tracked)
+    """The methods are in the order in which a step calls them."""
 
-    def after_step(self, *, wasted: bool) -> None:
-        """`wasted` means that the step had a gradient, and no optimizer used it."""
+    def __init__(
+        self, tracked: TrackedObjects, gradients: Gradients, optimizers: OptimizerHooks, warn: Callable[[str], None]
+    ) -> None:
+        self._tracked, self._gradients, self._optimizers, self._warn = tracked, gradients, optimizers, warn
+        self._has_scaler = any(scaler.is_enabled() for scaler in tracked.of_type(GradScaler).values())
+        self._untracked_schedule = _find_untracked_schedule(tracked)
+        self._before: dict[str, int] = {}
+        self._has_gradient = self._has_had_gradient = False
+        self._watches_waste = bool(tracked.of_type(Optimizer))
+        self._steps = self._wasted = 0
+
+    def enter_step(self) -> None:
+        self._optimizers.refusal, self._gradients.refusal = _STEP_TOO_EARLY, _BACKWARD_ABOVE
+
+    def enter_inner_loop(self) -> None:
+        self._before = self._fingerprint()
+
+    def check_scaler(self, scaler: GradScaler | None) -> None:
+        if scaler is None and self._has_scaler:
+            raise UsageError(
+                "a GradScaler is tracked: write step.backward(loss, scaler=scaler), with the loss unscaled"
+            )
+        if scaler is not None and scaler not in self._tracked.of_type(GradScaler).values():
+            raise UsageError("this scaler is not tracked: pass it to job.track(scaler=scaler) before the loop")
+
+    def require_unchanged(self) -> dict[str, int]:
+        """Returns checksums of the dicts and schedulers, which the inner loop must have left alone."""
+        before, after = self._before, self._fingerprint()
+        if changed := next((name for name in before | after if before.get(name) != after.get(name)), None):
+            raise UsageError(
+                f"the tracked {changed} changed inside the inner loop, which members run different numbers of times. "
+                "Change it after the inner loop; step.record(...) collects numbers from micro-batches"
+            )
+        return after
+
+    def leave_inner_loop(self, *, has_gradient: bool) -> None:
+        self._has_gradient = has_gradient
+        self._has_had_gradient |= has_gradient
+        self._gradients.refusal = None if self._has_had_gradient else _BACKWARD_BELOW
+        self._optimizers.allow()
+
+    def leave_step(self, number: int) -> None:
         if name := self._untracked_schedule:
             self._untracked_schedule = None
             self._warn(
                 f"{name} has a learning-rate scheduler that is not tracked, which a joiner or a resume would start "
                 "over. Pass it to job.track(scheduler=scheduler)"
             )
-        self._steps, self._wasted = self._steps + 1, self._wasted + wasted
-        if self._is_watching and 2 * self._wasted >= self._window:
-            self._is_watching = False
+        self._count_waste(self._has_gradient and not self._optimizers.has_used_gradients)
+        if number == 1:  # Most state first appears now, and a mistake has yet to cost anything.
+            self._tracked.require_loadable()
+
+    def _count_waste(self, is_wasted: bool) -> None:
+        window = _WINDOW_STEPS_WITH_SCALER if self._has_scaler else _WINDOW_STEPS
+        self._steps, self._wasted = self._steps + 1, self._wasted + is_wasted
+        if self._watches_waste and 2 * self._wasted >= window:
+            self._watches_waste = False
             self._warn(
                 f"the gradients of {self._wasted} of the last {self._steps} steps reached no optimizer, and each step "
                 "clears them. Call optimizer.step() after every inner loop, before any zero_grad(); to accumulate, "
                 "raise global_batch_size"
             )
-        if self._steps == self._window:
+        if self._steps == window:
             self._steps = self._wasted = 0
+
+    def _fingerprint(self) -> dict[str, int]:
+        schedulers = self._tracked.of_type(LRScheduler).items()
+        return dict_checksums(self._tracked) | {name: int(getattr(each, "last_epoch", 0)) for name, each in schedulers}
 
 
 def _find_untracked_schedule(tracked: TrackedObjects) -> str | None:

@@ -108,7 +108,7 @@ def test_exact_mode_notices_settings_that_would_change_the_bits(run):
 def test_a_checkpoints_copy_is_pinned_in_blocks_that_waste_little(run):
     script = """
         import torch
-        from reknit.training.state.async_save import StagingMemory
+        from reknit.training.state.staging import StagingMemory
         blocks, empty = [], torch.empty
         def note_block(*size, **options):
             blocks.extend(size if options.get("pin_memory") else ())
@@ -145,10 +145,7 @@ def test_a_gpu_is_retired_at_its_second_error(run, expected):
 
 
 @on_the_stand_in
-@pytest.mark.parametrize(
-    ("switch", "cause"),
-    [("miscomputes", "got a matrix product wrong"), ("error", "ECC error"), ("capacity", "out of memory")],
-)
+@pytest.mark.parametrize(("switch", "cause"), [("miscomputes", "got a matrix product wrong"), ("error", "ECC error")])
 def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, cause):
     run.environment["CUDA_VISIBLE_DEVICES"] = "4,GPU-bad,6"
     job = run(
@@ -157,6 +154,24 @@ def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, 
     assert job.losses() == [("raised", 1)] and cause in messages(job, "worker_lost")[0]
     assert "GPU GPU-bad failed its check" in job.stderr
     assert len(job.events("worker_started")) == 3
+    assert job.result == expected
+
+
+@on_the_stand_in
+@pytest.mark.parametrize(("full_for", "retired"), [("WORKER == 1", 0), ("True", 1)], ids=["once", "for good"])
+def test_a_gpu_that_is_full_at_its_check_gets_a_second_try(run, expected, full_for, retired):
+    job = run("gpu_trainee", 3, **{"on gpu 1": f"import fake_cuda\nif {full_for}: fake_cuda.state.capacity = 1"})
+    assert len(job.succeed().losses()) == 1 + retired and "out of memory" in messages(job, "worker_lost")[0]
+    assert len(job.events("slot_retired")) == retired
+    assert job.result == expected
+
+
+@on_the_stand_in
+def test_the_errors_of_workers_that_share_a_gpu_add_up(run, expected):
+    run.environment["CUDA_VISIBLE_DEVICES"] = "0,1"
+    faults = [fault("ecc", "forward", 4, worker=0), fault("ecc", "forward", 10, worker=2)]
+    job = run("gpu_trainee", 4, "--backend nccl", faults).succeed()
+    assert "GPU 0 has had 2 errors" in messages(job, "slot_retired")[0]
     assert job.result == expected
 
 
@@ -192,6 +207,38 @@ def test_a_gpu_that_hangs_is_found_while_every_member_waits_for_its_own(run):
     options = {"exact": False, "synchronize": True, "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
     job = run("gpu_trainee", 3, "--step-timeout 3", [fault("stall", "last forward", 4, worker=1)], **options).succeed()
     assert [worker for _, worker in job.losses()] == [1]
+
+
+@on_the_stand_in
+def test_a_healthy_member_that_alone_waits_for_its_gpu_is_not_taken_for_stuck(run):
+    options = {"exact": False, "synchronize": [0], "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
+    faults = [fault("stall", "last forward", step, worker=worker) for step, worker in ((4, 1), (10, 3))]
+    job = run("gpu_trainee", 3, "--step-timeout 3", faults, **options).succeed()
+    assert [worker for _, worker in job.losses()] == [1, 3]
+    assert "NCCL did not abort" in messages(job, "worker_lost")[0]
+    assert "GPU 1 has had 2 errors" in messages(job, "slot_retired")[0]
+
+
+@on_gpus
+def test_a_hang_after_the_last_backward_pass_is_found(run):
+    flags, faults = f"--step-timeout {3 * run.device.slowness}", [fault("hang", "last backward", 4, worker=1)]
+    job = run("gpu_trainee", 3, flags, faults, exact=False).succeed()
+    assert job.losses() == [("stuck", 1)] and "hang_in_user_code" in job.stderr
+
+
+@on_the_stand_in
+def test_a_worker_whose_nccl_fails_is_charged_even_if_its_peers_time_out_during_its_abort(run, expected):
+    code = """
+import fake_nccl, time
+def fail():
+    raise RuntimeError("NCCL error: unhandled cuda error")
+if WORKER == 1:
+    fake_nccl.hooks.connect, fake_nccl.hooks.abort = fail, lambda: time.sleep(3)
+"""
+    run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "2"
+    job = run("gpu_trainee", 3, **{"on gpu 1": code}).succeed()
+    assert job.losses() == [("evicted", 1)] and "unhandled cuda error" in messages(job, "worker_lost")[0]
+    assert job.result == expected
 
 
 @on_the_stand_in

@@ -12,9 +12,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from reknit.core.effects import GroupBroken
 from reknit.core.messages import Action, Directive, StoreEntries
 from reknit.training.comm import gloo, nccl
-from reknit.training.comm.group import Group, GroupBroken
+from reknit.training.comm.group import Group
 
 CPU = torch.device("cpu")
 
@@ -110,7 +111,14 @@ def test_an_exchange_carries_values_of_any_size(form, pool):
         assert list(pool.map(lambda group: group.exchange("t", values[group.rank], str), groups)) == [values] * 3
 
 
-def test_forming_ends_when_the_turn_does(pool):
+def test_members_in_rounds_with_different_labels_do_not_get_each_others_bytes(form, pool):
+    groups = form(2)
+    groups[0].label, groups[1].label = "step", "evaluation"
+    exchanges = [pool.submit(group.exchange, "results", "mine", str) for group in groups]
+    assert ["members disagree" in str(exchange.exception(60)) for exchange in exchanges] == [True, True]
+
+
+def test_forming_ends_when_the_generation_does(pool):
     client, _ = links(2)
     group = Group(client, client.directive, CPU)
     forming = pool.submit(group.connect)

@@ -89,3 +89,27 @@ def test_token_weights_do_not_overflow_the_first_step_in_float16(run, workers):
             torch.save(model.bias.grad, "result.pt") if job.is_lead else None
     """
     assert run(script, workers).succeed().result.item() == 1024
+
+
+def test_a_joiner_has_the_buckets_of_members_whose_optimizer_took_on_parameters_before_it_came(run):
+    script = """
+        import reknit, torch
+        from faults import Faults
+        job = reknit.init()
+        faults = Faults(job)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1)
+        job.track(model=model, optimizer=optimizer)
+        for step in faults.steps(job.steps(torch.randn(64, 2), global_batch_size=4, micro_batch_size=2, max_steps=9)):
+            for x in step:
+                step.backward(model(x).square().mean())
+            optimizer.step()
+            if step.number == 2:
+                optimizer.add_param_group({"params": model[1].parameters()})
+        if job.is_lead:
+            torch.save(model.state_dict(), "result.pt")
+    """
+    expected = run.alone(script).succeed().result
+    job = run(script, 2, "", [fault("kill", "reduce", 4, worker=1)]).succeed()
+    assert job.losses() == [("killed", 1)] and job.events("worker_joined")
+    torch.testing.assert_close(job.result, expected)

@@ -50,3 +50,18 @@ def test_an_order_that_differs_between_members_stops_the_job(run):
             list(step)
     """
     assert "order(0) has given two different orders" in run(script, 2).end_with(1).stderr
+
+
+def test_members_that_train_different_parameters_get_an_error_and_not_each_others_gradients(run):
+    script = """
+        import reknit, torch
+        job = reknit.init()
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
+        model.requires_grad_(False)
+        job.track(model=model)
+        for step in job.steps(torch.ones(8, 2), global_batch_size=4, micro_batch_size=2, epochs=1):
+            model[job.rank].requires_grad_(True)
+            for x in step:
+                step.backward(model(x).mean())
+    """
+    assert "members train different parameters" in run(script, 2).end_with(1).stderr

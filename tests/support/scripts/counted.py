@@ -50,7 +50,7 @@ for step in job.steps(TensorDataset(data), global_batch_size=batch, micro_batch_
     counts["step"], before = since(before), counters()
 
 before = counters()
-job._context.manager.auditor.checksums()
+job._context.rounds.auditor.checksums()
 counts["audit"] = since(before)
 if job.is_lead:
     Path("counts.json").write_text(json.dumps(counts))

@@ -1,8 +1,9 @@
 """Lets a test script hurt its own process, with a real signal, at an exact point.
 
-A fault is an `action` at a `point`, in a `step` (or one of a list, or any), on the worker with a given `rank` or
-`worker` id, or on the `lead`. It fires once in the job, unless it is to `repeat`, and leaves a file as proof. Faults
-that are to come `together` wait for each other first, and `after_s` lets the peers get ahead.
+A fault is an `action` at a `point`, which is one of reknit's failpoints or a name that the script gives `Faults.at`.
+It can be limited to a `step` (or a list of them), a `rank`, a `worker` id or the `lead`. It fires once in the job,
+unless it is to `repeat`, and leaves a file as proof. Faults that are to come `together` wait for each other first,
+and `after_s` lets the peers get ahead.
 """
 
 import ctypes
@@ -15,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from reknit.training.comm.group import Group
-from reknit.training.state import checkpoint
+from reknit.training import failpoints
+from reknit.training.failpoints import Failpoint
 
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
 OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))
@@ -72,6 +73,10 @@ def _all_have_fired():
     return all(Path(f"fired{number}").exists() for number, fault in enumerate(FAULTS) if fault.get("together"))
 
 
+def _event_logs():
+    return "".join(log.read_text() for log in Path().glob("*/events.jsonl"))
+
+
 def _fits(value, wanted):
     return value in wanted if isinstance(wanted, list) else wanted in (None, value)
 
@@ -79,12 +84,16 @@ def _fits(value, wanted):
 class Faults:
     def __init__(self, job):
         self.job, self.step, self._last_row = job, None, None
-        self._hook(Group, "_connect", before="connect")
-        self._hook(Group, "send_to", after="transfer", when=self._is_state)
-        self._hook(Group, "wait", before="wait")
-        self._hook(Group, "exchange", before="reduce", after="exchanged", when=lambda group, topic, *_: topic == "step")
-        self._hook(Group, "commit", before="commit", after="committed")
-        self._hook(checkpoint, "_sign", before="save")
+        self._directive, self._is_signalled = None, False
+        failpoints.handlers.append(self._reach)
+
+    def _reach(self, point, subject):
+        if point is Failpoint.DIRECTIVE:
+            self._directive = subject
+        elif point is Failpoint.STOP_SIGNAL:
+            self._is_signalled = True
+        elif point is not Failpoint.TRANSFER or self._is_weight(subject):
+            self.at(point)
 
     def at(self, point):
         here = {"point": point, "step": self.step, "rank": self.job.rank, "worker": WORKER, "lead": self.job.is_lead}
@@ -102,14 +111,14 @@ class Faults:
                 waits = {"await a signal": self._await_signal, "await a pause": self._await_pause}
                 (ACTIONS | waits)[fault["action"]]()
 
-    def _is_state(self, group, tensor, *_):
+    def _is_weight(self, tensor):
         return tensor.is_cuda if self.job.device.type == "cuda" else tensor.is_floating_point()
 
     def _await_signal(self):
-        _wait_until(lambda: self.job._context.rounds.signals.received)
+        _wait_until(lambda: self._is_signalled)
 
     def _await_pause(self):
-        _wait_until(lambda: self.job._context.client.directive.pause)
+        _wait_until(lambda: self._directive.pause)
 
     def _is_last_row_safe(self):
         """A step that only the lost worker had completed is rightly redone, and its row would then be void."""
@@ -132,16 +141,9 @@ class Faults:
 
     def await_replacement(self):
         """Hold a short group until a joiner is ready, or the job would end before one could be."""
-        client, generation = self.job._context.client, self.job._context.client.directive.generation
-        while (
-            self.job.world_size < OPTIONS["workers"]
-            and client.directive.generation == generation
-            and not client.directive.pause
-        ):
-            if (
-                client.directive.action != "train"
-                or '"slot_retired"' in Path(client.welcome.run_dir, "events.jsonl").read_text()
-            ):
+        directive = self._directive
+        while self.job.world_size < OPTIONS["workers"] and self._directive == directive and not directive.pause:
+            if directive.action != "train" or '"slot_retired"' in _event_logs():
                 return
             time.sleep(0.005)
 
@@ -150,16 +152,3 @@ class Faults:
         self._last_row = row
         with Path(f"rows-{os.getpid()}").open("a") as file:
             file.write(json.dumps(row | {"lead": self.job.is_lead}) + "\n")
-
-    def _hook(self, owner, name, before=None, after=None, when=lambda *_: True):
-        original = getattr(owner, name)
-
-        def hooked(*arguments):
-            if before and when(*arguments):
-                self.at(before)
-            result = original(*arguments)
-            if after and when(*arguments):
-                self.at(after)
-            return result
-
-        setattr(owner, name, hooked)

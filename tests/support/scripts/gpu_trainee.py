@@ -9,25 +9,22 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training.comm.group import Group
+from reknit.training import failpoints
 from reknit.training.comm.nccl import Nccl
+from reknit.training.failpoints import Failpoint
 from reknit.training.state import transfer
 
 seen = {"communicators": 0, "state over gloo": 0}
-connect, send_to = Nccl.connect, Group.send_to
 
 
-def count_communicator(backend):
-    seen["communicators"] += 1
-    connect(backend)
+@failpoints.handlers.append
+def count(point, subject):
+    if point is Failpoint.CONNECT:
+        seen["communicators"] += isinstance(subject, Nccl)
+    elif point is Failpoint.TRANSFER:
+        seen["state over gloo"] += 0 if subject.is_cuda else subject.nbytes
 
 
-def count_state(group, tensor, *ranks):
-    seen["state over gloo"] += 0 if tensor.is_cuda else tensor.nbytes
-    send_to(group, tensor, *ranks)
-
-
-Nccl.connect, Group.send_to = count_communicator, count_state
 transfer._CHUNK_BYTES = 300_001  # So that chunks end in the middle of tensors, and of their elements.
 if OPTIONS.get("on gpu 1") and os.environ.get("REKNIT_DEVICE") == "cuda:1":
     exec(OPTIONS["on gpu 1"])
@@ -54,7 +51,8 @@ for step in faults.steps(job.steps(data, global_batch_size=48, micro_batch_size=
     for number, (x, y) in enumerate(step, 1):
         faults.at("last forward" if number * job.world_size == 12 else "forward")
         step.backward((model(x) - y).square().mean(), scaler=scaler)
-        if OPTIONS.get("synchronize"):
+        faults.at("last backward" if number * job.world_size == 12 else "backward")
+        if OPTIONS.get("synchronize") in (True, [WORKER]):
             torch.cuda.synchronize()
     scaler.step(optimizer)
     scaler.update()

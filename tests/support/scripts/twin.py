@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training.comm.group import Group
+from reknit.training import failpoints
+from reknit.training.failpoints import Failpoint
 
 torch.manual_seed(0)
 inputs, targets = torch.randn(240, 16), torch.randn(240, 4)
@@ -26,8 +27,7 @@ if OPTIONS["ddp"]:
         optimizer.step()
     dist.destroy_process_group()
 else:
-    all_reduce = Group.all_reduce
-    Group.all_reduce = lambda group, tensor: (timeline.append("bucket"), all_reduce(group, tensor))
+    failpoints.handlers.append(lambda point, _: point is Failpoint.ALL_REDUCE and timeline.append("bucket"))
     model[0].weight.register_hook(lambda _: timeline.append("first layer"))
     job = reknit.init()
     job.track(model=model, optimizer=optimizer)

@@ -58,6 +58,7 @@ def begun(collectives, **more):
         pytest.param([begun(2), begun(0, allowance_s=5)], 11, ([], False), id="a slow section"),
         pytest.param([begun(0), begun(0)], 11, ([], False), id="nobody waits"),
         pytest.param([begun(2), begun(2)], 11, ([], True), id="all wait for their GPUs"),
+        pytest.param([begun(2), begun(2, waiting=True)], 11, ([], True), id="only one waits in its own code"),
         pytest.param([begun(2), begun(2, allowance_s=5)], 11, ([], False), id="all in a slow section"),
         pytest.param([begun(2)], 11, ([], False), id="alone"),
     ],

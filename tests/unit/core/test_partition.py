@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.core import block_partition, hashed_assignment, window_for_step
-from reknit.core.partition import mix64
+from reknit.core.partition import WorkSplit, mix64
 
 VECTORS = [json.loads(line) for line in (Path(__file__).parent / "vectors/placement.jsonl").read_text().splitlines()]
 
@@ -87,3 +87,11 @@ def test_ranks_take_windows_in_turn_and_wrap():
 def test_window_refusals(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         window_for_step(*arguments)
+
+
+@given(st.sets(st.integers(0, 99), min_size=1, max_size=9), st.integers(0, 40), st.booleans())
+def test_an_assignment_gives_each_micro_batch_to_one_rank_and_is_even(members, count, hashed):
+    assignment = WorkSplit(tuple(sorted(members)), hashed).assign(count)
+    positions = [position for share in assignment for position in share]
+    assert (sorted(positions) if hashed else positions) == list(range(count))
+    assert len(assignment) == len(members) and max(map(len, assignment)) - min(map(len, assignment)) <= 1

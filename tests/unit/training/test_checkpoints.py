@@ -143,7 +143,7 @@ def test_a_write_that_fails_keeps_the_last_good_one_and_is_tried_again(tmp_path,
     script, seen = Script(tmp_path, checkpoint_every=2), []
 
     def after_step(number):
-        script.job._context.manager.writer.wait()
+        script.job._context.checkpointer.wait()
         seen.append(steps_in(tmp_path))
         limit_file_size(2000 if number == 4 else None)
 

@@ -9,7 +9,7 @@ from reknit.core.record import EXIT_USAGE, JobResult, Node, NodeView
 
 
 def admit(ctx: CoordinatorContext) -> None:
-    """Let in every node that shows itself. It stands by until `seating` gives it a rank."""
+    """Let in every node that shows itself. It stands by until `scheduling` gives it a rank."""
     record = ctx.record
     for view in ctx.views.values():
         if view.id in record.nodes or view.id in record.refused or view.leaving or view.gone:

@@ -1,12 +1,13 @@
-"""A group can break although no worker is lost. These rules count that, and charge it to whoever caused it."""
+"""A group can break although no worker is lost. These rules count such breaks, and find out who causes them."""
 
 import re
 
-from reknit.core.coordinator import failures
+from reknit.core.coordinator import admission, failures
 from reknit.core.coordinator.context import CoordinatorContext
-from reknit.core.events import Cause
-from reknit.core.messages import Blame
-from reknit.core.record import EXIT_REQUEUE, Exit
+from reknit.core.coordinator.failures import TRIES
+from reknit.core.events import Cause, Outcome
+from reknit.core.messages import Blame, Report
+from reknit.core.record import EXIT_REQUEUE, Breaks, Exit, JobResult
 
 _SECOND_HAND = re.compile(
     r"peer|remote|connect(ion|FullMesh)|socket|broken pipe|read error|write ?v? error|network|timeout|timed out"
@@ -20,39 +21,59 @@ def is_first_hand(failure: str) -> bool:
     return not _SECOND_HAND.search(failure)
 
 
-def count(ctx: CoordinatorContext, round_: int, reason: str) -> None:
-    """Count a failure that no loss explains so far. A loss that shows later clears the count."""
+def count(ctx: CoordinatorContext, round_: int, reason: str, *, is_deadlock: bool = False) -> None:
+    """Count a break that no lost worker explains so far. If one shows later, that clears the count."""
     record = ctx.record
-    record.breaks = (round_, record.breaks[1] + 1 if record.breaks[0] == round_ else 1)
-    record.last_break, record.uncharged = reason, True
+    earlier = record.breaks if record.breaks.round == round_ else Breaks()
+    record.breaks = Breaks(round_, earlier.count + 1, reason, is_deadlock, is_new=True, reporters=earlier.reporters)
     record.probe += len(record.nodes) > 1
 
 
 def charge(ctx: CoordinatorContext, group: list[int]) -> None:
-    """Call this once all of `group` has reported. A worker is evicted at its third charge."""
-    record = ctx.record
-    if not record.uncharged:
+    """Call this once all of `group` has reported. A worker is evicted when its third break is charged to it."""
+    record, breaks = ctx.record, ctx.record.breaks
+    if not breaks.is_new:
         return
-    record.uncharged = False
-    culprits = _culprits(ctx, group)
+    reports = {worker: ctx.report(worker) for worker in group}
+    errors = {worker: report.broken for worker, report in reports.items() if report.broken}
+    breaks.is_new = breaks.is_deadlock = False
+    breaks.reporters = sorted({*breaks.reporters, *errors})
+    culprits, blame, charges = {worker: each for worker, each in errors.items() if is_first_hand(each)}, Blame.DEVICE, 1
+    if not culprits:
+        culprits, blame = dict.fromkeys(_untried_joiners(reports), breaks.reason), Blame.WORKER
+    if not culprits and breaks.count >= TRIES and len(breaks.reporters) == 1:
+        # A local fault can be worded like a peer's. Then the same member is the only one to see it, every time.
+        culprits, charges = errors, TRIES
     if not (culprits and _can_spare(ctx, group, culprits)):
         return
     # An eviction is the remedy for such breaks, so the job must not give up on the last of them.
-    record.breaks = record.breaks[0], min(record.breaks[1], failures.TRIES - 1)
-    for worker in culprits:
+    breaks.count = min(breaks.count, TRIES - 1)
+    for worker, error in culprits.items():
         if spec := record.workers.get(worker):  # An eviction can take a whole node with it.
-            spec.breaks += 1
-            if spec.breaks >= failures.TRIES:
-                _evict(ctx, worker, culprits[worker])
+            spec.breaks += charges
+            if spec.breaks >= TRIES:
+                _evict(ctx, worker, error, blame if ctx.view(worker).gpu else Blame.WORKER)
 
 
-def _culprits(ctx: CoordinatorContext, group: list[int]) -> dict[int, str]:
-    """Those with an error of their own. Failing that, the joiners, since the others have trained without them."""
-    reports = {worker: ctx.report(worker) for worker in group}
-    own = {worker: each.broken for worker, each in reports.items() if each.broken and is_first_hand(each.broken)}
-    if own or not any(report.committed for report in reports.values()):
-        return own
-    return {worker: ctx.record.last_break for worker, report in reports.items() if not report.holds_state}
+def can_regroup(ctx: CoordinatorContext, round_: int) -> bool:
+    """After a break, first look for nodes that cannot reach each other. After too many, plan the job's end."""
+    record, breaks = ctx.record, ctx.record.breaks
+    if not breaks.count or round_ > breaks.round + 1:
+        return True
+    active = [node for node, entry in record.nodes.items() if entry.rank is not None]
+    if len(active) > 1:
+        is_probing = any(node not in ctx.views or ctx.views[node].probed < record.probe for node in active)
+        if is_probing or admission.set_aside_unreachable(ctx):
+            return False
+    if breaks.count >= TRIES:
+        ctx.plan_end(JobResult(Outcome.FAILED, EXIT_REQUEUE, f"{breaks.reason} ({breaks.count} times in a row)"))
+    return True
+
+
+def _untried_joiners(reports: dict[int, Report]) -> list[int]:
+    """If the others have trained without them, the joiners are the likely cause."""
+    has_trained = any(report.committed for report in reports.values())
+    return [worker for worker, report in reports.items() if has_trained and not report.holds_state]
 
 
 def _can_spare(ctx: CoordinatorContext, group: list[int], culprits: dict[int, str]) -> bool:
@@ -60,12 +81,11 @@ def _can_spare(ctx: CoordinatorContext, group: list[int], culprits: dict[int, st
     others = [worker for worker in group if worker not in culprits]
     if any(ctx.report(worker).holds_state for worker in others):
         return True
-    # A founder that has yet to complete a round holds only the script's initial state, or a checkpoint's.
+    # An initial worker that has yet to complete a round holds only the script's initial state, or a checkpoint's.
     holders = [worker for worker in culprits if ctx.report(worker).holds_state]
     return bool(others) and all(ctx.record.workers[w].is_initial and not ctx.report(w).committed for w in holders)
 
 
-def _evict(ctx: CoordinatorContext, worker: int, failure: str) -> None:
-    summary = f"broke its group {failures.TRIES} times ({failure}), and was evicted"
-    blame = Blame.WORKER if ctx.view(worker).gpu is None else Blame.DEVICE
-    failures.note_failure(ctx, worker, Exit(cause=Cause.EVICTED, status=EXIT_REQUEUE, summary=summary, blame=blame))
+def _evict(ctx: CoordinatorContext, worker: int, error: str, blame: Blame) -> None:
+    summary = f"broke its group {TRIES} times ({error}), and was evicted"
+    failures.handle_failure(ctx, worker, Exit(cause=Cause.EVICTED, status=EXIT_REQUEUE, summary=summary, blame=blame))

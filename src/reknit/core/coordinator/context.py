@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 from reknit.core.events import Event, Kind
-from reknit.core.messages import Report
+from reknit.core.lifecycle import Incident, Trigger
+from reknit.core.messages import Action, Directive, Report
 from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
 _UNSEEN = WorkerView()
@@ -84,12 +85,27 @@ class CoordinatorContext:
         return sorted(filter(self.is_working, self.record.workers))
 
     def group(self) -> list[int]:
-        """What is left of the workers that the current order addresses. They include every holder of the state."""
+        """What is left of the workers that the present directive addresses. They include every holder of the state."""
         return list(filter(self.is_working, self.record.directive.group))
 
     def has_answered(self, worker: int) -> bool:
         report = self.report(worker)
         return report.at is not None and report.generation == self.record.directive.generation
+
+    @property
+    def in_incident(self) -> bool:
+        return self.record.lifecycle.incident is not Incident.NONE
+
+    def fire(self, trigger: Trigger) -> None:
+        self.record.lifecycle = self.record.lifecycle.after(trigger)
+
+    def direct(self, action: Action, group: list[int], **fields: Any) -> None:
+        """Issue the next directive."""
+        record = self.record
+        generation, version = record.directive.generation + 1, record.membership.version
+        record.directive = Directive(
+            generation=generation, action=action, version=version, group=tuple(group), **fields
+        )
 
     def remove_worker(self, worker: int) -> None:
         del self.record.workers[worker]

@@ -1,12 +1,14 @@
-"""What the loss of a worker means for a job that heals: usually a replacement, sometimes the end."""
+"""What the failure of a worker means for a job that heals: usually a replacement, sometimes the end."""
 
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Cause, Kind, Outcome, count
+from reknit.core.lifecycle import Incident, Phase, Trigger
 from reknit.core.messages import Action, Blame, Place
 from reknit.core.record import (
     EXIT_FAILED,
     EXIT_REQUEUE,
     EXIT_USAGE,
+    Breaks,
     DesiredState,
     Exit,
     Failure,
@@ -26,12 +28,12 @@ _FROM_OUTSIDE = (128 + 9, 128 + 15)
 """The statuses of SIGKILL and SIGTERM."""
 
 
-def note_exits(ctx: CoordinatorContext) -> None:
+def handle_exits(ctx: CoordinatorContext) -> None:
     record = ctx.record
     exits = [(exit.onset, worker, exit) for worker in record.workers if (exit := ctx.view(worker).exit)]
     for _, worker, exit in sorted(exits, key=lambda entry: entry[:2]):
         if record.result is None and worker in record.workers:
-            _note_exit(ctx, worker, exit)
+            _handle_exit(ctx, worker, exit)
 
 
 def lose_node(ctx: CoordinatorContext, node: str, reason: str, unnoticed_s: float) -> None:
@@ -43,52 +45,51 @@ def lose_node(ctx: CoordinatorContext, node: str, reason: str, unnoticed_s: floa
         _count_restart(ctx, failure)
     for worker in workers:
         if ctx.is_working(worker):
-            # Its last view may be old, so it may have trained unseen.
-            record.trained |= worker in record.directive.group and record.directive.action is Action.TRAIN
+            if worker in record.directive.group and record.directive.action is Action.TRAIN:
+                ctx.fire(Trigger.ROUND_COMPLETED)  # Its last view may be old, so it may have trained unseen.
             _lose(ctx, worker, exit, failure)
         elif worker == record.lead and record.directive.action is Action.RELEASE:
-            _note_released_exit(ctx, worker, ctx.view(worker).exit or exit)
+            _handle_released_exit(ctx, worker, ctx.view(worker).exit or exit)
         if worker in record.workers:
             ctx.remove_worker(worker)
 
 
-def _note_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
+def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
     record, spec, position = ctx.record, ctx.record.workers[worker], ctx.view(worker).position
-    is_member = record.membership.is_member(worker)
-    record.trained |= position.round > 0
+    is_unwanted = ctx.is_leaving(spec.node) and not record.membership.is_member(worker)
+    if position.round:
+        ctx.fire(Trigger.ROUND_COMPLETED)
     if spec.desired is DesiredState.RELEASED:
-        _note_released_exit(ctx, worker, exit)
+        _handle_released_exit(ctx, worker, exit)
     elif exit.blame is Blame.STATE:
         ctx.end(as_result(_describe(ctx, worker, exit)))
-    elif (
-        spec.desired is DesiredState.DISMISSED or record.pending_result or (ctx.is_leaving(spec.node) and not is_member)
-    ):
+    elif spec.desired is DesiredState.DISMISSED or record.pending_result or is_unwanted:
         ctx.remove_worker(worker)
     elif exit.status == 0 and position.place is Place.OUTSIDE:
         ctx.log_worker(Kind.WORKER_LEFT, worker, "has finished without entering the loop")
         record.nodes[spec.node].closed.append(spec.slot)
         ctx.remove_worker(worker)
     else:
-        note_failure(ctx, worker, exit)
+        handle_failure(ctx, worker, exit)
 
 
-def note_failure(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
+def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
     record, spec, view = ctx.record, ctx.record.workers[worker], ctx.view(worker)
     failure = _describe(ctx, worker, exit)
     if exit.blame in (Blame.JOB, Blame.NODE):
-        holders = [
-            peer for peer in record.workers if record.membership.is_member(peer) or peer == record.directive.source
-        ]
-        is_stranger = bool(holders) and worker not in holders and not view.report.holds_state
-        if is_stranger and all(record.workers[holder].node != spec.node for holder in holders):
+        holders = record.workers.keys() & {*record.membership.members, record.directive.source}
+        is_joiner = bool(holders) and worker not in holders and not view.report.holds_state
+        if is_joiner and all(record.workers[holder].node != spec.node for holder in holders):
             _expel(ctx, spec.node, "was refused", EXIT_USAGE, failure)
             return
-        if spec.is_initial or not is_stranger:
+        if spec.is_initial or not is_joiner:
             ctx.plan_end(as_result(failure))
     if worker in record.directive.group and view.position.place is not Place.OUTSIDE and not view.position.forming:
-        record.suspect |= exit.cause is not Cause.FROZEN and exit.status not in _FROM_OUTSIDE
-        if not record.struck:
-            record.struck = True
+        _open_incident(ctx, failure)
+        if exit.cause is not Cause.FROZEN and exit.status not in _FROM_OUTSIDE:
+            ctx.fire(Trigger.SCRIPT_FAILED)
+        if record.lifecycle.incident is not Incident.COUNTED:
+            ctx.fire(Trigger.ROUND_FAILED)
             _count_round_failure(ctx, view.position.round, failure)
     if not ctx.is_leaving(spec.node):
         _count_restart(ctx, failure)
@@ -100,23 +101,28 @@ def note_failure(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
 def _lose(ctx: CoordinatorContext, worker: int, exit: Exit, failure: Failure) -> None:
     record, membership = ctx.record, ctx.record.membership
     if worker in record.directive.group or not membership.size:
-        if not record.incident:
-            record.incident, record.failure = True, failure
-        record.breaks, record.uncharged = (0, 0), False
+        _open_incident(ctx, failure)
+        record.breaks = Breaks()
     left = membership.size - membership.is_member(worker)
     outlook = f" Continuing with {count(left, 'worker')}." if left and record.pending_result is None else ""
     _log_failure(ctx, worker, exit, outlook)
     ctx.remove_worker(worker)
 
 
-def _note_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
+def _open_incident(ctx: CoordinatorContext, failure: Failure) -> None:
+    if not ctx.in_incident:
+        ctx.record.failure = failure
+    ctx.fire(Trigger.WORKER_LOST)
+
+
+def _handle_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
     record = ctx.record
     decides = worker == record.lead and record.directive.action is Action.RELEASE and record.pending_result is None
     if exit.status == 0:
         if decides:
             ctx.plan_end(JobResult(Outcome.FINISHED, 0, "training is complete"))
-        # The seat stays, to show who finished the job, unless something waits for it to empty.
-        if record.rerun or ctx.is_leaving(record.workers[worker].node):
+        # It stays in the record, to show who finished the job, unless something waits for it to go.
+        if record.lifecycle.phase is Phase.RERUN or ctx.is_leaving(record.workers[worker].node):
             ctx.remove_worker(worker)
         return
     failure = _describe(ctx, worker, exit)
@@ -124,7 +130,8 @@ def _note_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> Non
         _count_round_failure(ctx, _AFTER_THE_LOOP, failure)
         _count_restart(ctx, failure)
     if decides:
-        record.incident, record.failure = True, failure
+        record.failure = failure
+        ctx.fire(Trigger.WORKER_LOST)
     _log_failure(ctx, worker, exit, "")
     ctx.remove_worker(worker)
 
@@ -150,10 +157,10 @@ def _count_against_slot(ctx: CoordinatorContext, spec: WorkerSpec, view: WorkerV
     node, slot = ctx.record.nodes[spec.node], spec.slot
     if exit.blame is Blame.UNFIT_DEVICE:
         return f"GPU {view.gpu} failed its check"
-    if exit.blame is Blame.DEVICE:
-        node.device_errors[slot] = node.device_errors.get(slot, 0) + 1
-        if node.device_errors[slot] >= _DEVICE_ERRORS:
-            return f"GPU {view.gpu} has had {node.device_errors[slot]} errors"
+    if exit.blame is Blame.DEVICE and view.gpu:
+        errors = node.device_errors[view.gpu] = node.device_errors.get(view.gpu, 0) + 1
+        if errors >= _DEVICE_ERRORS:
+            return f"GPU {view.gpu} has had {errors} errors"
     if not spec.is_initial and not view.report.committed:
         node.failures[slot] = node.failures.get(slot, 0) + 1
         if node.failures[slot] >= TRIES:
@@ -179,14 +186,13 @@ def _expel(ctx: CoordinatorContext, node: str, predicate: str, status: int, fail
         ctx.remove_worker(worker)
     del record.nodes[node]
     record.refused[node] = JobResult(Outcome.FAILED, status, reason, failure.detail)
-    record.breaks = (0, 0)
+    record.breaks = Breaks()
     ctx.log(Kind.NODE_LEFT, reason, node=name)
 
 
 def as_result(failure: Failure, consequence: str = "") -> JobResult:
-    return JobResult(
-        Outcome.FAILED, failure.status or EXIT_FAILED, f"{failure.reason}. {consequence}".rstrip(), failure.detail
-    )
+    reason = f"{failure.reason}. {consequence}".rstrip()
+    return JobResult(Outcome.FAILED, failure.status or EXIT_FAILED, reason, failure.detail)
 
 
 def _describe(ctx: CoordinatorContext, worker: int, exit: Exit) -> Failure:

@@ -2,7 +2,7 @@
 
 A group that is healthy needs no store, and trains on. Nothing new can be decided, though: another part of the job
 may have the store, and two parts must never both regroup. So a node whose workers need a decision waits for half the
-join timeout, and then retreats: one of its workers saves the state, and all leave.
+join timeout, and then shuts down: one of its workers saves the state, and all leave.
 
 A group does not train on if the job has nodes outside it. If those have the store, they will take the group for dead
 and resume from a checkpoint, so it pauses first.
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.messages import Action, Directive, Place, StoreEntries
+from reknit.core.messages import Action, Directive, Place
 from reknit.core.record import (
     EXIT_REQUEUE,
     DesiredState,
@@ -48,43 +48,43 @@ class StoreOutage:
         """This node has acted on its own, and must not go back to the store."""
         return self._shutdown is not None
 
-    def step(self, last: Update, trouble: StoreProblem | None, view: NodeView, now: float) -> Update:
-        """Return what to act on, given the last that the store said. `trouble` may be None once this is final."""
+    def step(self, last: Update, problem: StoreProblem | None, view: NodeView, now: float) -> Update:
+        """Return what to act on, given the last that the store said. `problem` may be None once this is final."""
         if self._shutdown is not None:
             return self._shutdown.step(view, now)
-        assert trouble is not None
+        assert problem is not None
         record = last.record
         if record is None or (record.attempt == 0 and not record.launched):
-            return self._before_the_job(trouble.reason, view, now)
+            return self._before_the_job(problem.reason, view, now)
 
         events = []
-        stopping = trouble.hopeless or view.leaving or view.stop is not None
+        stopping = problem.hopeless or view.leaving or view.stop is not None
         lasting = now - self._began > self._settings.heartbeat_timeout_s / 2
-        pausing = stopping or (lasting and trouble.contested)
-        if not self.announced and (lasting or trouble.hopeless):
+        pausing = stopping or (lasting and problem.contested)
+        if not self.announced and (lasting or problem.hopeless):
             self.announced = True
             outlook = "Training pauses" if pausing else "Workers carry on, but cannot regroup without it"
-            message = f"lost {self._store}: {trouble.reason}. {outlook}"
+            message = f"lost {self._store}: {problem.reason}. {outlook}"
             events.append(Event(kind=Kind.WARNING, message=message))
         if self._is_time_to_shut_down(record, view, now, hurry=stopping):
-            self._shutdown = _LocalShutdown(record, f"lost {self._store} ({trouble.reason})", now)
+            self._shutdown = _LocalShutdown(record, f"lost {self._store} ({problem.reason})", now)
             update = self._shutdown.step(view, now)
             return Update(update.record, update.entries, update.result, events + update.events)
         if pausing and record.directive.action is Action.TRAIN:
             record = self._paused = self._paused or replace(record, directive=replace(record.directive, pause=True))
         return Update(record, last.entries, None, events)
 
-    def _before_the_job(self, trouble: str, view: NodeView, now: float) -> Update:
+    def _before_the_job(self, problem: str, view: NodeView, now: float) -> Update:
         timeout_s = self._settings.join_timeout_s
         if view.stop is not None or view.leaving:
             return Update(result=view.stop or JobResult(Outcome.STOPPED, 0, f"stopped while waiting for {self._store}"))
         if now - self._began > timeout_s:
-            reason = f"gave up after waiting {timeout_s:g} s for {self._store}: {trouble}"
+            reason = f"gave up after waiting {timeout_s:g} s for {self._store}: {problem}"
             return Update(result=JobResult(Outcome.FAILED, EXIT_REQUEUE, reason))
         if self.announced or now - self._began < _QUIET_S:
             return Update()
         self.announced = True
-        message = f"waiting up to {timeout_s:g} s for {self._store}: {trouble}"
+        message = f"waiting up to {timeout_s:g} s for {self._store}: {problem}"
         return Update(events=[Event(kind=Kind.WAITING, message=message)])
 
     def _is_time_to_shut_down(self, record: Record, view: NodeView, now: float, *, hurry: bool) -> bool:
@@ -118,7 +118,7 @@ class StoreOutage:
 
 
 class _LocalShutdown:
-    """REPORT, SAVE and dismissal, ordered in a copy of the record that only this node's workers ever see."""
+    """REPORT, SAVE and DISMISS, issued in a copy of the record that only this node's workers ever see."""
 
     def __init__(self, record: Record, cause: str, now: float) -> None:
         self._record = record
@@ -131,13 +131,9 @@ class _LocalShutdown:
         events = [] if self._result else self._advance(view, now - self._began)
         directive = self._record.directive
         writer = view.workers.get(directive.group[0]) if directive.action is Action.SAVE else None
-        entries: StoreEntries | None = writer.entries if writer else None
-        return Update(
-            self._record,
-            entries if entries and entries.generation == directive.generation else None,
-            self._result,
-            events,
-        )
+        entries = writer.entries if writer else None
+        is_current = entries is not None and entries.generation == directive.generation
+        return Update(self._record, entries if is_current else None, self._result, events)
 
     def _advance(self, view: NodeView, elapsed_s: float) -> list[Event]:
         record, directive, settings = self._record, self._record.directive, self._record.settings
@@ -152,7 +148,7 @@ class _LocalShutdown:
             if not record.healing or not alive or directive.action is Action.RELEASE:
                 self._end(view, "")
             else:
-                self._directive(Action.REPORT, list(alive))
+                self._direct(Action.REPORT, list(alive))
         elif directive.action is Action.REPORT:
             if len(answered) < len(alive) and elapsed_s < min(settings.step_timeout_s, settings.join_timeout_s / 8):
                 return []
@@ -165,7 +161,7 @@ class _LocalShutdown:
                 self._end(view, ", with no worker here at a point where it could save")
                 return []
             writer = max(fit)[1]
-            self._directive(Action.SAVE, [writer])
+            self._direct(Action.SAVE, [writer])
             step = answered[writer].step
             return [Event(kind=Kind.WARNING, message=f"{self._cause}: saving step {step} and leaving", step=step)]
         elif answered:
@@ -176,27 +172,27 @@ class _LocalShutdown:
             self._end(view, ", and could not save in time" if alive else ", and the worker that was saving was lost")
         return []
 
-    def _directive(self, action: Action, group: list[int]) -> None:
+    def _direct(self, action: Action, group: list[int]) -> None:
         last = self._record.directive
         directive = Directive(
             generation=last.generation + 1, action=action, version=last.version, group=tuple(group), lead=group[0]
         )
         self._record = replace(self._record, directive=directive)
 
-    def _end(self, view: NodeView, sequel: str) -> None:
+    def _end(self, view: NodeView, suffix: str) -> None:
         record = self._record
         failures = [worker.exit for worker in _own_workers(record, view).values() if worker.exit and worker.exit.status]
         first = min(failures, key=lambda exit: (exit.is_secondary, exit.onset), default=None)
         if view.stop is not None:
-            self._result = replace(view.stop, reason=f"{view.stop.reason}; {self._cause}{sequel}")
+            self._result = replace(view.stop, reason=f"{view.stop.reason}; {self._cause}{suffix}")
         elif view.leaving:
-            self._result = JobResult(Outcome.STOPPED, 0, f"{self._cause}{sequel}")
+            self._result = JobResult(Outcome.STOPPED, 0, f"{self._cause}{suffix}")
         elif _has_finished(record, view):
             self._result = JobResult(Outcome.FINISHED, 0, f"this node's workers have finished, having {self._cause}")
         else:
             also = f"; a worker here {first.summary}" if first else ""
             detail = first.detail if first else None
-            self._result = JobResult(Outcome.FAILED, EXIT_REQUEUE, self._cause + sequel + also, detail)
+            self._result = JobResult(Outcome.FAILED, EXIT_REQUEUE, self._cause + suffix + also, detail)
         self._record = msgspec.json.decode(msgspec.json.encode(record), type=Record)
         ctx = CoordinatorContext(self._record)
         ctx.views[view.id] = view

@@ -1,34 +1,33 @@
-"""The coordinator's side of the round protocol. `member` is the worker's side.
+"""The coordinator's side of the protocol. Read `core.member` first: it is the worker's side, and has the commit rule.
 
     REPORT ──► TRAIN ──► REPORT ──► ... ──► SAVE ──► RELEASE
       │          ▲
-      └─► SEEK ──┘      when nobody holds the state
+      └─► FIND_CHECKPOINT      when no worker holds the state
 
-A fault leads to REPORT. For a join, a drain or a stop, the members pause and report by themselves, as they do at the
-end. Once every surviving member has answered, nothing moves, and `_regroup` decides from the whole picture.
+A failure leads to REPORT. For a join, a drain or a stop, the members pause and report by themselves, as they also do
+after the last step. Once every surviving member has reported, nothing moves, and `_regroup` decides what comes next.
 """
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from reknit.core.coordinator import admission, broken_groups, hangs, scheduling
+from reknit.core.coordinator import broken_groups, hangs, scheduling
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.failures import TRIES, as_result
+from reknit.core.coordinator.scheduling import shortage_among
 from reknit.core.events import Kind, Outcome, count
+from reknit.core.lifecycle import Checkpoint, Phase, Trigger
+from reknit.core.member import rounds_that_stand
 from reknit.core.membership import WorkerState, WorldSizeError
-from reknit.core.messages import Action, Directive, Place
-from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, DesiredState, JobResult, dismissal
+from reknit.core.messages import Action, Place
+from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, dismissal
 
 _PAUSE_WAIT_S = 1.0
-"""Members that pause do so at the same place, and need no call to get there unless the script has diverged."""
+"""Members all pause at the same place. If some take longer than this to get there, they are told to report."""
 _SUCCESSOR_WAIT_SHARE = 2 / 3
-"""Of the shutdown timeout, which must also hold the last step, the checkpoint and the exit."""
-_DIVERGED = {
-    Place.STEP: "went on to a training step",
-    Place.EVALUATION: "called job.evaluate",
-    Place.END: "left the loop",
-}
+"""The share of the shutdown timeout for `_awaits_successor`. The rest is for the last step, the save and the exit."""
+_WHAT_IT_DID = {"step": "went on to a training step", "evaluation": "called job.evaluate", Place.END: "left the loop"}
 
 
 def heal(ctx: CoordinatorContext) -> None:
@@ -36,8 +35,8 @@ def heal(ctx: CoordinatorContext) -> None:
     if record.directive.action is Action.RELEASE:
         _after_release(ctx)
         return
-    _note_arrivals(ctx)
-    leavers = _note_departures(ctx)
+    _admit_joiners(ctx)
+    leavers = _find_leavers(ctx)
     if record.pending_result is None:
         scheduling.fill_slots(ctx)
 
@@ -48,7 +47,7 @@ def heal(ctx: CoordinatorContext) -> None:
         group, answered, action = ctx.group(), [], Action.REPORT
     if len(answered) == len(group):
         if action is Action.SAVE:
-            _note_save(ctx)
+            _finish_save(ctx)
         broken_groups.charge(ctx, group)
         if record.result is None:
             _regroup(ctx, ctx.group(), leavers.intersection(record.workers))
@@ -56,12 +55,13 @@ def heal(ctx: CoordinatorContext) -> None:
         record.directive = replace(record.directive, pause=True)
 
 
-def _note_arrivals(ctx: CoordinatorContext) -> None:
-    """A joiner counts once it has loaded all state, and clears its slot's name once it completes a round."""
+def _admit_joiners(ctx: CoordinatorContext) -> None:
+    """A joiner is a member once it has the state. Once it completes a round, its slot's failures are forgiven."""
     record = ctx.record
     for worker in ctx.group():
         spec, report = record.workers[worker], ctx.report(worker)
-        record.trained |= report.round > 0
+        if report.round:
+            ctx.fire(Trigger.ROUND_COMPLETED)
         if report.holds_state and not record.membership.is_member(worker):
             record.membership.join(worker)
             if not spec.is_initial:
@@ -70,7 +70,7 @@ def _note_arrivals(ctx: CoordinatorContext) -> None:
             record.nodes[spec.node].failures.pop(spec.slot, None)
 
 
-def _note_departures(ctx: CoordinatorContext) -> set[int]:
+def _find_leavers(ctx: CoordinatorContext) -> set[int]:
     """Give notice to the workers that are to go, and return those that must first reach the end of a step."""
     record = ctx.record
     drains = {worker for node in record.nodes if node in ctx.views for worker in ctx.views[node].drains}
@@ -94,10 +94,10 @@ def _note_departures(ctx: CoordinatorContext) -> set[int]:
 
 
 def _interrupt(ctx: CoordinatorContext, group: list[int], answered: list[int]) -> bool:
-    """Call for reports if the group cannot go on as it is."""
-    record = ctx.record
+    """Call for reports if the group cannot go on as it is, and return whether that was so."""
+    directive = ctx.record.directive
     broken = next((worker for worker in answered if ctx.report(worker).broken), None)
-    if len(group) < len(record.directive.group):
+    if len(group) < len(directive.group):
         reason = "a member was lost"
     elif broken is not None:
         reason = f"the group broke: {ctx.report(broken).broken}"
@@ -106,18 +106,14 @@ def _interrupt(ctx: CoordinatorContext, group: list[int], answered: list[int]) -
         return False
     elif hangs.is_deadlocked(ctx, group):
         reason = f"every member has waited for {ctx.settings.step_timeout_s:g} s"
-        broken_groups.count(ctx, ctx.view(group[0]).position.round, reason)
+        broken_groups.count(ctx, ctx.view(group[0]).position.round, reason, is_deadlock=True)
     elif hangs.has_diverged(ctx, group):
         reason = "members disagree on what comes next"
-    elif (
-        answered
-        and record.directive.action is Action.TRAIN
-        and ctx.lasted("pause", record.directive.generation) > _PAUSE_WAIT_S
-    ):
+    elif answered and directive.action is Action.TRAIN and ctx.lasted("pause", directive.generation) > _PAUSE_WAIT_S:
         reason = f"worker {answered[0]} has paused and the others have not"
     else:
         return False
-    _directive(ctx, Action.REPORT, group)
+    ctx.direct(Action.REPORT, group)
     ctx.log(Kind.REGROUPING, f"calling for reports: {reason}")
     return True
 
@@ -125,9 +121,8 @@ def _interrupt(ctx: CoordinatorContext, group: list[int], answered: list[int]) -
 def _should_pause(ctx: CoordinatorContext, leavers: set[int]) -> bool:
     """Whether the group that is training should pause before its next step."""
     group = ctx.record.directive.group
-    return bool(ctx.record.pending_result or leavers & set(group) or _ready_joiners(ctx, leavers, set(group))) or bool(
-        _shortage(ctx, list(group))
-    )
+    changes = leavers & set(group) or _ready_joiners(ctx, leavers, set(group))
+    return bool(ctx.record.pending_result or changes or shortage_among(ctx, list(group)))
 
 
 def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> None:
@@ -138,11 +133,12 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
         _dismiss(ctx, worker)
     if not holders:
         _find_state(ctx)
-    elif _are_aligned(ctx, holders) and _are_connected(ctx, holders):
+    elif _are_aligned(ctx, holders) and broken_groups.can_regroup(ctx, ctx.report(holders[0]).round):
         place = ctx.report(holders[0]).at
         if record.lead not in holders:
             record.lead = min(holders, key=lambda worker: (worker in leavers, worker))
-            record.saved &= ctx.settings.max_nodes == 1  # The checkpoint may have gone with the old lead's disk.
+            if ctx.settings.max_nodes > 1:
+                ctx.fire(Trigger.LEAD_DISK_LOST)
         if place is Place.EVALUATION:
             _within_a_step(ctx, holders)
         elif record.pending_result or place is Place.END:
@@ -154,19 +150,18 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
 def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
     """Groups form only among members at the same place in the same round. Bring them there if they are not."""
     reports = {worker: ctx.report(worker) for worker in holders}
-    newest = max(report.round for report in reports.values())
-    places = {report.at: worker for worker, report in reversed(reports.items()) if report.at}
+    newest = rounds_that_stand(reports.values())
+    places = {report.label or str(report.at): worker for worker, report in reversed(reports.items())}
     if any(report.round < newest for report in reports.values()):
-        # A survivor has left this round's commit, so everyone holds its sum.
-        _directive(ctx, Action.REPORT, holders, standing=newest)
+        ctx.direct(Action.REPORT, holders, standing=newest)
         ctx.log(Kind.REGROUPING, f"round {newest} stands: the members behind it finish it")
     elif len(places) == 1:
         return True
     elif Place.BOUNDARY in places:
-        _directive(ctx, Action.REPORT, holders, advance=True)
+        ctx.direct(Action.REPORT, holders, advance=True)
         ctx.log(Kind.REGROUPING, "the members between two steps catch up with the others")
     else:
-        deeds = " while ".join(f"worker {worker} {_DIVERGED[place]}" for place, worker in places.items())
+        deeds = " while ".join(f"worker {n} {_WHAT_IT_DID.get(at, f'began {at}')}" for at, n in places.items())
         reason = (
             f"after step {reports[holders[0]].step}, {deeds}. Call job.evaluate and `break` on every member alike: "
             "decide by step.loss, step.metrics or tracked state, and not under `if job.is_lead`"
@@ -176,39 +171,18 @@ def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
     return False
 
 
-def _are_connected(ctx: CoordinatorContext, holders: list[int]) -> bool:
-    """After a break with no loss, look for nodes that cannot reach each other, and give up in the end."""
-    record = ctx.record
-    round_, times = record.breaks
-    if not times or ctx.report(holders[0]).round > round_ + 1:
-        return True
-    active = [node for node, entry in record.nodes.items() if entry.rank is not None]
-    if len(active) > 1:
-        if any(node not in ctx.views or ctx.views[node].probed < record.probe for node in active):
-            return False
-        if admission.set_aside_unreachable(ctx):
-            return False
-    if times >= TRIES:
-        ctx.plan_end(JobResult(Outcome.FAILED, EXIT_REQUEUE, f"{record.last_break} ({times} times in a row)"))
-    return True
-
-
 def _within_a_step(ctx: CoordinatorContext, holders: list[int]) -> None:
     """At an evaluation the script is half way through a step's code, so nobody can join, leave or save."""
-    pending_result = ctx.record.pending_result
-    if (
-        pending_result
-        and pending_result.outcome is Outcome.FAILED
-        and (ctx.record.incident or ctx.record.breaks[1] >= TRIES)
-    ):
-        ctx.end(pending_result)
+    result = ctx.record.pending_result
+    if result and result.outcome is Outcome.FAILED and (ctx.in_incident or ctx.record.breaks.count >= TRIES):
+        ctx.end(result)
     else:
         _train(ctx, holders)
 
 
 def _finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> None:
     record = ctx.record
-    if not record.saved:
+    if record.lifecycle.checkpoint is not Checkpoint.CURRENT:
         _save(ctx, holders, "training is complete" if finished else "the job is ending")
     elif record.pending_result:
         ctx.end(record.pending_result)
@@ -217,20 +191,20 @@ def _finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> N
         for worker in ctx.working():
             record.workers[worker].desired = DesiredState.RELEASED if worker in released else DesiredState.DISMISSED
         record.dismissal = dismissal("training was complete before this worker could join")
-        _directive(ctx, Action.RELEASE, holders)
+        ctx.direct(Action.RELEASE, holders)
         step = ctx.report(holders[0]).step
         ctx.log(Kind.RELEASED, f"training is complete after step {step}", step=step, worker=record.lead)
 
 
 def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int]) -> None:
     """Here, and only here, members come and go."""
-    record = ctx.record
+    checkpoint = ctx.record.lifecycle.checkpoint
     staying = [worker for worker in holders if worker not in leavers]
     joiners = _ready_joiners(ctx, leavers, set(holders))
-    shortage = _shortage(ctx, staying + joiners)
+    shortage = shortage_among(ctx, staying + joiners)
     if not staying and not shortage:
         _train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
-    elif not record.saved and (shortage or (record.suspect and len(staying) == 1)):
+    elif checkpoint is not Checkpoint.CURRENT and (shortage or (checkpoint is Checkpoint.NEEDED and len(staying) == 1)):
         reason = "too few members are left" if shortage else "the last member may fail as well"
         _save(ctx, holders, reason if staying else "every member is leaving")
     elif staying or not _awaits_successor(ctx, holders, leavers):
@@ -248,7 +222,7 @@ def _awaits_successor(ctx: CoordinatorContext, holders: list[int], leavers: set[
     homes = {specs[worker].node for worker in holders}
     successors = [worker for worker in ctx.working() if worker not in leavers and specs[worker].node not in homes]
     timeout_s = min((ctx.views[node].shutdown_timeout_s for node in homes if node in ctx.views), default=0.0)
-    return not _shortage(ctx, successors) and ctx.lasted("heir") < _SUCCESSOR_WAIT_SHARE * timeout_s
+    return not shortage_among(ctx, successors) and ctx.lasted("successor") < _SUCCESSOR_WAIT_SHARE * timeout_s
 
 
 def _find_state(ctx: CoordinatorContext) -> None:
@@ -256,17 +230,17 @@ def _find_state(ctx: CoordinatorContext) -> None:
     record, workers = ctx.record, ctx.working()
     if record.pending_result:
         ctx.end(record.pending_result)
-    elif record.incident and record.failure and record.failure.status == 0:
+    elif ctx.in_incident and record.failure and record.failure.status == 0:
         ctx.end(JobResult(Outcome.FINISHED, 0, "the script has exited from inside the loop"))
     elif not record.workers and not any(map(ctx.is_leaving, record.nodes)) and _has_no_open_slot(ctx):
         idle = JobResult(Outcome.FINISHED, 0, "every worker has finished")
-        ctx.end(as_result(record.failure, "No worker is left.") if record.incident and record.failure else idle)
-    elif shortage := _shortage(ctx, workers):
+        ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
+    elif shortage := shortage_among(ctx, workers):
         scheduling.wait_for_more(ctx, shortage)
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
     elif all(ctx.report(worker).at for worker in workers):
-        _directive(ctx, Action.FIND_CHECKPOINT, workers)
+        ctx.direct(Action.FIND_CHECKPOINT, workers)
 
 
 def _has_no_open_slot(ctx: CoordinatorContext) -> bool:
@@ -287,7 +261,7 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
         _train(ctx, [source], [worker for worker in workers if worker != source], restore=True)
     elif problem:
         ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, problem))
-    elif record.trained:
+    elif record.lifecycle.phase is not Phase.FRESH:
         reason = "No worker holds the state, and there is no checkpoint to resume from."
         if ctx.settings.max_nodes > 1:
             reason += " If the run folders are not shared, look in those of the nodes that have left."
@@ -296,12 +270,12 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
         _train(ctx, [lead], [worker for worker in workers if worker != lead])
 
 
-def _note_save(ctx: CoordinatorContext) -> None:
-    """Every member has carried out SAVE. Without the checkpoint, only a job that loses nothing by it goes on."""
+def _finish_save(ctx: CoordinatorContext) -> None:
+    """Every member has carried out SAVE. If the write failed, only a job that can still train goes on."""
     record = ctx.record
-    if record.saved or record.lead is None:
+    if record.lifecycle.checkpoint is Checkpoint.CURRENT or record.lead is None:
         return
-    record.saved = True
+    ctx.fire(Trigger.SAVED)
     report = ctx.report(record.lead)
     states = record.membership.states
     all_leave = all(states[worker] is WorkerState.LEAVING for worker in ctx.group())
@@ -316,18 +290,16 @@ def _after_release(ctx: CoordinatorContext) -> None:
     record = ctx.record
     if record.pending_result is None:
         if record.lead not in record.workers:
-            record.rerun, record.saved = True, False
+            ctx.fire(Trigger.LEAD_LOST_AFTER_LOOP)
             for worker in record.membership.members:
                 record.membership.forget(worker)
-            _directive(ctx, Action.REPORT, [])
+            ctx.direct(Action.REPORT, [])
             ctx.log(Kind.REGROUPING, "the lead was lost after the loop: one worker reruns from the final checkpoint")
         return
     released = [worker for worker, spec in record.workers.items() if spec.desired is DesiredState.RELEASED]
     running = any(ctx.view(worker).exit is None for worker in released)
-    patient = (
-        record.pending_result.outcome is Outcome.FINISHED and ctx.lasted("finished") <= ctx.settings.step_timeout_s
-    )
-    if not (running and patient):
+    is_success = record.pending_result.outcome is Outcome.FINISHED
+    if not (running and is_success and ctx.lasted("finished") <= ctx.settings.step_timeout_s):
         ctx.end(record.pending_result)
 
 
@@ -342,7 +314,6 @@ def _train(
     source = record.lead if record.lead in holders else holders[0]
     report = ctx.report(source)
     step = report.checkpoint if restore else report.step
-    record.saved = record.suspect = False
     _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore)
     message = f"training with {count(len(group), 'worker')} after step {step}; the lead is worker {record.lead}"
     ctx.log(Kind.GROUPED, message, step=step, world_size=len(group), worker=record.lead)
@@ -354,8 +325,8 @@ def _save(ctx: CoordinatorContext, holders: list[int], reason: str) -> None:
     lasting = [worker for worker in holders if not ctx.is_leaving(record.workers[worker].node)]
     if lasting and record.lead not in lasting:
         record.lead = lasting[0]  # The checkpoint belongs on a disk that stays.
-    if record.breaks[1] >= TRIES and record.directive.action is Action.REPORT and record.lead is not None:
-        # They cannot form a group, so the lead saves without comparing notes.
+    if record.breaks.count >= TRIES and record.directive.action is Action.REPORT and record.lead is not None:
+        # They cannot form a group, so the lead saves without an audit.
         for worker in set(holders) - {record.lead}:
             _dismiss(ctx, worker)
         holders = [record.lead]
@@ -365,19 +336,11 @@ def _save(ctx: CoordinatorContext, holders: list[int], reason: str) -> None:
 
 def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: Any) -> None:
     record = ctx.record
-    record.incident = record.struck = False
+    ctx.fire(Trigger.TOLD_TO_TRAIN if action is Action.TRAIN else Trigger.TOLD_TO_SAVE)
     # A group that was formed only to save has no NCCL, so it cannot be kept for training.
     can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
     keeps_group = can_train and record.directive.group == tuple(group)
-    _directive(ctx, action, group, lead=record.lead, breaks=record.breaks[1], keeps_group=keeps_group, **fields)
-
-
-def _directive(ctx: CoordinatorContext, action: Action, group: list[int], **fields: Any) -> None:
-    record = ctx.record
-    version = record.membership.version
-    record.directive = Directive(
-        generation=record.directive.generation + 1, action=action, version=version, group=tuple(group), **fields
-    )
+    ctx.direct(action, group, lead=record.lead, breaks=record.breaks.count, keeps_group=keeps_group, **fields)
 
 
 def _ready_joiners(ctx: CoordinatorContext, leavers: set[int], present: set[int]) -> list[int]:
@@ -385,15 +348,6 @@ def _ready_joiners(ctx: CoordinatorContext, leavers: set[int], present: set[int]
     return [
         worker for worker in ctx.working() if worker not in present and worker not in leavers and ctx.report(worker).at
     ]
-
-
-def _shortage(ctx: CoordinatorContext, workers: list[int]) -> str | None:
-    if ctx.record.rerun and workers:
-        return None
-    node_count = len({ctx.record.workers[worker].node for worker in workers})
-    if ctx.settings.min_nodes == 1:
-        node_count = 1  # Then it is workers that are missing, and the message should say so.
-    return scheduling.describe_shortage(ctx, node_count, len(workers))
 
 
 def _dismiss(ctx: CoordinatorContext, worker: int) -> None:

@@ -3,10 +3,12 @@
 It keeps nothing but the record and its timers, so any node can take it over. Each pass applies the same rules
 to the present state, whatever changed:
 
-- `nodes`: which machines take part
-- `seating`: which workers should run on them
-- `restarting`: what a failure means for a script that does not call `reknit.init`
-- `losses`, `breaks`, `healing` and `watch`: what it means for one that does
+- `admission`: which nodes take part
+- `scheduling`: which workers should run on them
+- `restart`: what a failure means for a script that does not call `reknit.init`
+- `failures`, `regroup`, `hangs` and `broken_groups`: what it means for one that does
+
+`offline` has the rules by which a node acts alone, while it cannot reach the coordinator's store.
 """
 
 from reknit.core.coordinator import admission, failures, regroup, restart, scheduling
@@ -29,7 +31,7 @@ class Coordinator:
             self._last_beats[view.id] = view.beat
 
     def evict_unheard(self, node: str) -> None:
-        """Remove a node on the caller's word that it has been silent for the heartbeat timeout."""
+        """Remove a node that the caller has found to be silent for the heartbeat timeout."""
         timeout_s = self.record.settings.heartbeat_timeout_s
         if node in self.record.nodes:
             admission.evict(self._ctx, node, f"was not heard from for {timeout_s:g} s", timeout_s)
@@ -68,7 +70,7 @@ class Coordinator:
                 ctx.plan_end(node.stop)
 
         if record.healing:
-            failures.note_exits(ctx)
+            failures.handle_exits(ctx)
             if record.result is None:
                 regroup.heal(ctx)
         elif record.pending_result:

@@ -4,17 +4,18 @@ import itertools
 
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome, count
+from reknit.core.lifecycle import Phase
 from reknit.core.membership import Membership
 from reknit.core.record import EXIT_REQUEUE, EXIT_USAGE, JobResult, WorkerSpec
 
 
 def launch(ctx: CoordinatorContext) -> None:
-    """Seat a whole world, once enough nodes are ready for it."""
+    """Add the workers of a whole world, once enough nodes are ready for it."""
     record, settings = ctx.record, ctx.settings
     views = [ctx.views[node] for node in record.nodes if node in ctx.views and not ctx.is_leaving(node)]
     views = sorted(views[: settings.max_nodes], key=lambda view: view.rank or 0)
     slots = [(view.id, slot) for view in views for slot in view.slots][: settings.max_workers]
-    if shortage := describe_shortage(ctx, len(views), len(slots)):
+    if shortage := _describe_shortage(ctx, len(views), len(slots)):
         wait_for_more(ctx, shortage)
         return
     if len(views) < settings.max_nodes and ctx.lasted("last call", record.attempt) < settings.last_call_s:
@@ -48,12 +49,21 @@ def _objection(node_ranks: list[int | None], lead_rank: int, world_size: int) ->
     return None
 
 
-def describe_shortage(ctx: CoordinatorContext, nodes: int, workers: int) -> str | None:
+def _describe_shortage(ctx: CoordinatorContext, nodes: int, workers: int) -> str | None:
     if nodes < ctx.settings.min_nodes:
         return f"{count(nodes, 'node')} present, {ctx.settings.min_nodes} needed"
     if workers < ctx.settings.min_workers:
         return f"{count(workers, 'worker')} present, {ctx.settings.min_workers} needed"
     return None
+
+
+def shortage_among(ctx: CoordinatorContext, workers: list[int]) -> str | None:
+    """Why these workers would be too few to train, if they would."""
+    if ctx.record.lifecycle.phase is Phase.RERUN and workers:
+        return None
+    nodes = {ctx.record.workers[worker].node for worker in workers}
+    # Where one node is enough, it is workers that are missing, and the message should say so.
+    return _describe_shortage(ctx, 1 if ctx.settings.min_nodes == 1 else len(nodes), len(workers))
 
 
 def wait_for_more(ctx: CoordinatorContext, shortage: str) -> None:
@@ -67,7 +77,7 @@ def wait_for_more(ctx: CoordinatorContext, shortage: str) -> None:
 
 
 def fill_slots(ctx: CoordinatorContext) -> None:
-    """In a job that heals, seat a joiner in every open slot that has no worker."""
+    """In a job that heals, add a joiner to every open slot that has no worker."""
     record = ctx.record
     _fill_node_vacancies(ctx)
     taken = {(spec.node, spec.slot) for spec in record.workers.values()}
@@ -81,7 +91,7 @@ def fill_slots(ctx: CoordinatorContext) -> None:
         return
 
     working = ctx.working()
-    limit = 1 if record.rerun else ctx.settings.max_workers
+    limit = 1 if record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
     if limit is not None:
         del empty[max(0, limit - len(working)) :]
     used = {record.workers[worker].rank for worker in working}

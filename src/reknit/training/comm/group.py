@@ -4,6 +4,7 @@ import contextlib
 import re
 import struct
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,23 +12,22 @@ import msgspec
 import torch
 from torch import Tensor
 
+from reknit.core.effects import GroupBroken
 from reknit.core.messages import Directive
+from reknit.training import failpoints
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Backend, Collective
 from reknit.training.comm.gloo import Gloo, Transfers
 from reknit.training.comm.nccl import Nccl
 from reknit.training.comm.store import GroupStore
+from reknit.training.failpoints import Failpoint
 
 T = TypeVar("T")
 
-_HEADER = struct.Struct("<I16s")
-"""Of each member's part in an exchange: its length, and what the member takes the exchange to be for."""
+_HEADER = struct.Struct("<II")
+"""Of each member's part in an exchange: its length, and a checksum of the round's label and the topic."""
 _HOST = torch.device("cpu")
-
-
-class GroupBroken(Exception):
-    """A peer is at fault, or the coordinator has called the group off. The round can be tried again."""
 
 
 class Group:
@@ -37,12 +37,15 @@ class Group:
         self.generation, self.members = directive.generation, directive.group
         self.rank, self.size = directive.group.index(client.worker), len(directive.group)
         self.device = device
+        self.label = ""
+        """Of the newest round. Members whose labels differ get an error from `exchange`, and not each other's bytes."""
         self.aborted = False
         self.failure: str | None = None
         """The first error, if it came before the abort."""
         self.is_quiet = True
+        """After `close`: no collective can still write to its tensors."""
         self.on_device_collectives: Callable[[int], None] = lambda count: None
-        """Hears how many collectives on a GPU have been begun and not yet waited for."""
+        """Is told how many collectives on a GPU have been begun and not yet waited for."""
         self._welcome, self._breaks = client.welcome, directive.breaks
         self._store = GroupStore(client, directive.generation)
         self._backends: dict[torch.device, Backend] = {}
@@ -78,7 +81,7 @@ class Group:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Abort, and give up the backends. Unless `is_quiet`, a collective may still touch its tensors."""
+        """Abort, and give up the backends."""
         self.abort()
         self._bundle_transfers()
         for backend in self._backends.values():
@@ -86,12 +89,17 @@ class Group:
         self._backends, self._works = {}, []
         self._count_device_collectives(0)
 
+    @property
+    def is_broken(self) -> bool:
+        return self.aborted or self.failure is not None
+
     def check(self) -> None:
-        if self.failure or self.aborted:
-            raise GroupBroken(self.failure or "aborted")
+        if self.is_broken:
+            raise GroupBroken(self.failure)
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Begin to sum `tensor` in place. Like the three methods that follow, this never raises: `wait` does."""
+        failpoints.reach(Failpoint.ALL_REDUCE)
         self._start(tensor, lambda group: group.allreduce([_real(tensor)]))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
@@ -118,6 +126,7 @@ class Group:
 
     def wait(self) -> None:
         """Return once all that was begun has finished, on the device too, with no abort asked meanwhile."""
+        failpoints.reach(Failpoint.WAIT)
         self._bundle_transfers()
         self._finish(0)
         self.check()
@@ -128,7 +137,7 @@ class Group:
         self.check()
         if self.size == 1:
             return [value]
-        payload, label = msgspec.msgpack.encode(value), topic.encode().ljust(16)
+        payload, label = msgspec.msgpack.encode(value), zlib.crc32(f"{self.label}/{topic}".encode())
         message = _HEADER.pack(len(payload), label) + payload
         while True:
             parts = self._swap(message[: self._part_size].ljust(self._part_size))
@@ -146,7 +155,10 @@ class Group:
     def commit(self, flag: bool) -> bool:
         """Return, with whether any member raised the flag, only after every member has entered."""
         teardown.sweep()
-        return flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
+        failpoints.reach(Failpoint.COMMIT)
+        flag = flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
+        failpoints.reach(Failpoint.COMMITTED)
+        return flag
 
     def _swap(self, part: bytes) -> list[memoryview]:
         """Send `part` straight to every member: one hop, where a ring would take one for each member."""
@@ -162,7 +174,9 @@ class Group:
         ended: list[Backend] = []
 
         def connect() -> None:
-            self._connect(backend)
+            failpoints.reach(Failpoint.CONNECT, backend)
+            with self._noting_failure(Exception):
+                backend.connect()
             with self._changed:
                 ended.append(backend)
                 self._changed.notify_all()
@@ -174,13 +188,9 @@ class Group:
             self._changed.wait_for(lambda: ended or self.aborted)
         self.check()
 
-    def _connect(self, backend: Backend) -> None:
-        with self._noting_failure(Exception):
-            backend.connect()
-
     def _start(self, tensor: Tensor, collective: Collective) -> None:
         backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
-        if backend is not None and not (self.failure or self.aborted):
+        if backend is not None and not self.is_broken:
             with self._noting_failure():
                 self._works.append((backend, backend.start(collective)))
             if tensor.is_cuda:
@@ -213,7 +223,7 @@ class Group:
         try:
             yield
         except kind as error:
-            if not (self.failure or self.aborted):
+            if not self.is_broken:
                 self.failure = _in_brief(error)
 
 

@@ -19,6 +19,7 @@ from torch._C._distributed_c10d import Store
 
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Collective
+from reknit.training.device_check import HungDeviceError
 
 ABORT_DEADLINE_S = 30.0
 _LONGEST_CALL_S = 5.0
@@ -76,8 +77,12 @@ class Nccl:
                 self._require_live()
                 self._group = group
         except Exception:
-            with contextlib.suppress(RuntimeError):  # The first error has the cause.
-                group.abort()
+            if self._is_aborted:  # The worker has left this thread behind, and a slow abort must not end it.
+                with contextlib.suppress(RuntimeError):
+                    group.abort()
+            else:  # The error must be known before the abort makes the peers fail too.
+                self._group = group
+                self.abort()
             raise
 
     def start(self, collective: Collective) -> _Work:
@@ -86,9 +91,10 @@ class Nccl:
             return _Work(collective(self._group))
 
     def poll(self, work: _Work) -> bool:
-        """torch calls a collective complete once it has finished or failed, and `wait` only orders the streams.
+        """torch calls a collective complete once it has finished or failed. `wait` raises if torch knows of a failure.
 
-        The kernel of one that has failed spins until the abort, so an event behind it tells the two apart.
+        Otherwise `wait` only orders the streams. The kernel of a failed collective spins until the abort, so an event
+        behind it tells the two apart.
         """
         with self._calling:
             # `is_completed` keeps the GIL while it takes a lock that an abort holds, which would stop the heartbeat.
@@ -136,7 +142,7 @@ class Nccl:
 
     def _abort_kernels(self) -> None:
         """Return once no kernel of the group can touch a tensor. If that never comes, end the worker."""
-        deadline = threading.Timer(ABORT_DEADLINE_S, _give_up)
+        deadline = threading.Timer(ABORT_DEADLINE_S, _give_up, [self._device])
         deadline.daemon = True
         deadline.start()
         if self._calling.acquire(timeout=_LONGEST_CALL_S):
@@ -157,6 +163,11 @@ def make_options() -> Any:
     return options
 
 
-def _give_up() -> None:
-    print(f"reknit: NCCL did not abort within {ABORT_DEADLINE_S:g} s, so this worker ends", file=sys.stderr, flush=True)
-    os._exit(1)
+def _give_up(device: torch.device) -> None:
+    """The training thread cannot raise, so report the error as if it had."""
+    try:
+        raise HungDeviceError(f"NCCL did not abort on {device} within {ABORT_DEADLINE_S:g} s")
+    except HungDeviceError:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)

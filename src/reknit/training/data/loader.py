@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_process
 
+from reknit.core.partition import Assignment
 from reknit.training.data.plan import LaneCursor
 from reknit.training.signals import STOP_SIGNALS
 from reknit.training.tensors import map_leaves
@@ -35,8 +36,8 @@ class MicroBatch(NamedTuple):
 class Share(NamedTuple):
     """One member's part of a step."""
 
-    count: int  # type: ignore[assignment]
-    """How many positions the whole step has."""
+    assignment: Assignment
+    """Of the whole step."""
     expected_samples: int
     """In the whole step. The same on every member, but a stream may fall short of it."""
     positions: Sequence[int]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from reknit.core.partition import block_partition
+from reknit.core.partition import Assignment, WorkSplit
 from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.errors import UsageError
 from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng, seed_all
@@ -78,7 +78,7 @@ class MapStyleData:
         self._given = ask_each_epoch(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
-        """The step, and the place in the world, with whose share `_results` goes on."""
+        """The step, cursor and group for which `_results` has prefetched the next share."""
 
     def describe(self) -> dict[str, object]:
         order = "custom" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
@@ -95,14 +95,13 @@ class MapStyleData:
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
 
-    def share(self, progress: Progress, members: tuple[int, ...], rank: int) -> Share:
-        size, step = len(members), progress.step
-        if self._next_up != (step, progress.cursor, rank, size):
-            self._results = self._loader.start(self._tasks(step, progress.cursor, rank, size))
+    def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
+        size, step = len(split.members), progress.step
+        if self._next_up != (step, progress.cursor, split):
+            self._results = self._loader.start(self._tasks(step, progress.cursor, split, rank))
         self._next_up = None
         spans, after = self._take(progress.cursor, size)
-        samples = _count(spans)
-        count, own = self._split(spans, rank, size)
+        assignment, own = self._cut(spans, split, rank)
 
         def micro_batches() -> Iterator[MicroBatch]:
             for position, piece in own.items():
@@ -110,9 +109,9 @@ class MapStyleData:
                 yield MicroBatch(position, _count(piece), seed, next(self._results))
             if not own:
                 next(self._results)
-            self._next_up = (step + 1, after, rank, size)
+            self._next_up = (step + 1, after, split)
 
-        return Share(count, samples, list(own), micro_batches(), {}, self._fingerprints(spans))
+        return Share(assignment, _count(spans), list(own), micro_batches(), {}, self._fingerprints(spans))
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         spans, progress.cursor = self._take(progress.cursor, world_size)
@@ -122,13 +121,13 @@ class MapStyleData:
         self._results = iter(())
         self._loader.close()
 
-    def _tasks(self, step: int, cursor: Cursor, rank: int, size: int) -> Iterator[FetchTask | None]:
+    def _tasks(self, step: int, cursor: Cursor, split: WorkSplit, rank: int) -> Iterator[FetchTask | None]:
         """This member's micro-batches from here on, if the world stays as it is. None stands for an empty share."""
         for done in itertools.count(step):
             if self._plan.is_complete(done, cursor.epoch):
                 return
-            spans, cursor = self._take(cursor, size)
-            own = self._split(spans, rank, size)[1]
+            spans, cursor = self._take(cursor, len(split.members))
+            own = self._cut(spans, split, rank)[1]
             yield from (FetchTask(self._indices(piece), piece, self._seed) for piece in own.values())
             if not own:
                 yield None
@@ -139,12 +138,11 @@ class MapStyleData:
             raise UsageError(f"drop_last=True leaves no step: an epoch has {length} samples and a step takes {batch}")
         return take(cursor, batch, self._length_of, wrap=plan.wraps, drop_last=plan.drop_last)
 
-    def _split(self, spans: list[Span], rank: int, size: int) -> tuple[int, dict[int, list[Span]]]:
-        """How many micro-batches a step has, and this member's, by position."""
+    def _cut(self, spans: list[Span], split: WorkSplit, rank: int) -> tuple[Assignment, dict[int, list[Span]]]:
+        """A step's assignment, and this member's micro-batches by their position."""
         micro = self._plan.micro_batch_size
-        count = -(-_count(spans) // micro)
-        block = block_partition(range(size), count)[rank]
-        return count, {position: cut(spans, position * micro, (position + 1) * micro) for position in block}
+        assignment = split.assign(-(-_count(spans) // micro))
+        return assignment, {at: cut(spans, at * micro, (at + 1) * micro) for at in assignment[rank]}
 
     def _indices(self, spans: list[Span]) -> list[int]:
         indices: list[int] = []

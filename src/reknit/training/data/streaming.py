@@ -1,4 +1,4 @@
-"""Feeds steps from a stream of shards.
+"""Loads each step's micro-batches from a stream of shards.
 
 Each micro-batch position of a step is a lane. What a lane reads depends on its number and its cursor alone, and
 not on the member that holds it.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
-from reknit.core.partition import block_partition, hashed_assignment
+from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
 from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, seed_all
@@ -148,19 +148,18 @@ class _Fetcher:
 
 
 class StreamingData:
-    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, *, exact: bool) -> None:
+    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device) -> None:
         if plan.global_batch_size is None:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
         self._plan, self._seed, self._items = plan, seed, shards.items
         self._lane_count = _lane_count(plan)
-        self._place = block_partition if exact else hashed_assignment
         self._loader = Loader(_Fetcher(shards, plan, seed), plan.num_workers, device)
         self._processes = max(plan.num_workers, 1)
         self._results: Iterator[list[_Read]] = iter(())
         self._next_up: object = None
-        """The step, the epoch and the place in the world, with whose share `_results` goes on."""
+        """The step, epoch and group for which `_results` has prefetched the next share."""
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {
@@ -181,20 +180,20 @@ class StreamingData:
         """Not known until every lane has been read."""
         return None
 
-    def share(self, progress: Progress, members: tuple[int, ...], rank: int) -> Share:
+    def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
         last_epoch = None if self._plan.wraps else progress.cursor.epoch
-        if self._next_up != (progress.step, last_epoch, members):
-            own = self._place(members, self._lane_count)[members[rank]]
-            self._results = self._loader.start(self._tasks(progress, list(own), last_epoch))
+        assignment = split.assign(self._lane_count)
+        if self._next_up != (progress.step, last_epoch, split):
+            self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch))
         reads = sorted(itertools.chain(*itertools.islice(self._results, self._processes)), key=lambda read: read.lane)
-        self._next_up = (progress.step + 1, last_epoch, members)
+        self._next_up = (progress.step + 1, last_epoch, split)
         batches = [
             MicroBatch(lane, samples, derive_seed(self._seed, Purpose.MICRO_BATCH, progress.step, lane), data)
             for lane, samples, data, _ in reads
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        return Share(self._lane_count, self._plan.batch_size(1), positions, iter(batches), lanes, {})
+        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {})
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))

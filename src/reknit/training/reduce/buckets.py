@@ -1,7 +1,9 @@
 """Gradients laid out side by side in flat tensors, so that one collective sums many of them with no copy."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,14 @@ _FIRST_BUCKET_BYTES = 1 << 20
 """Small, so that the first collective starts early in the backward pass."""
 _BUCKET_BYTES = 25 << 20
 _ALIGNMENT_BYTES = 64
+
+
+class ParameterSpec(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    is_optimized: bool
+    """A tracked optimizer updates it."""
 
 
 class Bucket:
@@ -45,19 +55,27 @@ class Bucket:
                     view.zero_()
 
 
-def make_buckets(parameters: Iterable[nn.Parameter]) -> list[Bucket]:
-    """Cut `parameters` into buckets of one dtype and device each, listed in the order in which they fill."""
-    done: list[list[nn.Parameter]] = []
-    filling: dict[object, list[nn.Parameter]] = {}
-    sizes: dict[object, int] = {}
-    for parameter in parameters:
-        kind = parameter.dtype, parameter.device
-        filling.setdefault(kind, []).append(parameter)
-        sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
-        if sizes[kind] >= (_BUCKET_BYTES if done else _FIRST_BUCKET_BYTES):
-            done.append(filling.pop(kind))
-            del sizes[kind]
-    return [Bucket(each) for each in [*done, *filling.values()]]
+def plan_buckets(specs: Sequence[ParameterSpec]) -> list[list[int]]:
+    """The bucket layout: for each bucket, the indices of its parameters. It depends on `specs` alone.
+
+    A bucket has one dtype and device. Those of optimized parameters come first, in the order in which they fill: the
+    backward pass tends to visit parameters in the reverse of the order in which they were defined.
+    """
+    layout: list[list[int]] = []
+    for is_optimized in (True, False):
+        filling: dict[object, list[int]] = {}
+        sizes: Counter[object] = Counter()
+        limit = _FIRST_BUCKET_BYTES
+        for index in reversed(range(len(specs))):
+            if (spec := specs[index]).is_optimized == is_optimized:
+                kind = spec.dtype, spec.device
+                filling.setdefault(kind, []).append(index)
+                sizes[kind] += spec.shape.numel() * spec.dtype.itemsize
+                if sizes[kind] >= limit:
+                    layout.append(filling.pop(kind))
+                    sizes[kind], limit = 0, _BUCKET_BYTES
+        layout += filling.values()
+    return layout
 
 
 def _padded(parameter: nn.Parameter) -> int:

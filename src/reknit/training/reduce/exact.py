@@ -1,4 +1,4 @@
-"""Sums gradients over a step's micro-batches in the fixed order of `core.tree`, whoever computed them.
+"""Sums gradients over a step's micro-batches in the fixed order of `core.partition.TreeSum`, whoever computed them.
 
 Each member adds up its own block of micro-batches as far as the tree allows, which leaves it a few subtrees. Then
 each bucket takes two collectives, at any world size: one gives every member a slice of all the subtrees, and the
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from reknit.core.partition import TreeSum, block_partition, subtrees
+from reknit.core.partition import Assignment, TreeSum, block_partition, subtrees
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket
 
@@ -21,7 +21,7 @@ _WAVE_BYTES = 100 << 20
 class ExactSums:
     """Each micro-batch leaves its own gradient in the buckets. `reduce` leaves the whole step's there.
 
-    Fewer members hold more subtrees each. So that a loss cannot make a GPU run out of memory, every step takes what
+    Fewer members hold more subtrees each. So that a failure cannot make a GPU run out of memory, every step takes what
     the smallest world would: `max_partial_sums` copies of the gradient, and the scratch memory that goes with those.
     """
 
@@ -38,8 +38,10 @@ class ExactSums:
             if bucket.parameters[0].is_cuda:
                 self._sums[bucket].spares = [torch.empty_like(bucket.flat) for _ in range(self._max_partial_sums)]
 
-    def begin(self, group: Group, leaves: int) -> None:
-        blocks = list(block_partition(range(group.size), leaves).values())
+    def begin(self, group: Group, assignment: Assignment) -> None:
+        """Each member must have one contiguous block of micro-batches, and the blocks must be in rank order."""
+        blocks = [range(share[0], share[-1] + 1) if share else range(0) for share in assignment]
+        leaves = sum(map(len, blocks))
         self._leaves, self._spans = leaves, [subtrees(block, leaves) for block in blocks]
         for bucket_sum in self._sums.values():
             bucket_sum.begin(blocks[group.rank], leaves)

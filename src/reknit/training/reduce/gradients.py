@@ -1,5 +1,6 @@
 """Sums the gradients of a step over its micro-batches and its members."""
 
+import zlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from reknit.core.partition import Assignment
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.reduce.buckets import Bucket, make_buckets
+from reknit.training.reduce.buckets import Bucket, ParameterSpec, plan_buckets
 from reknit.training.reduce.exact import ExactSums
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import copy_all
@@ -34,7 +36,10 @@ class Gradients:
         self.refusal: str | None = None
         """Why a backward pass outside the inner loop would now be a mistake."""
         self._tracked, self._exact, self._max_partial_sums = tracked, exact, max_partial_sums
+        self.layout_checksum = 0
+        """Equal on members whose buckets hold the same parameters."""
         self._layout: object = None
+        """All that the present buckets were made from."""
         self._buckets: list[Bucket] = []
         self._eager = self._launched = 0
         """How many of the buckets, from the first, are eager; and how many of those are being summed."""
@@ -51,19 +56,16 @@ class Gradients:
         """Gradients that autograd has left outside their buckets, each with its view."""
         self._uncopied_bytes = 0
 
-    def begin(self, group: Group, positions: int, *, may_accumulate: bool) -> None:
+    def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         names = self._tracked.index().parameters
         for parameter in names:
             parameter.grad = None
         self._held, self._versions = [], []
-        layout = [(id(each), each.dtype, each.device, each.shape) for each in names if each.requires_grad]
-        if layout != self._layout:
-            self._layout = layout
-            self._lay_out(names)
+        self._update_buckets(names)
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.parameters)
         if self._sums:
-            self._sums.begin(group, positions)
+            self._sums.begin(group, assignment)
         self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
         if may_accumulate and self._buckets:
             # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
@@ -140,17 +142,23 @@ class Gradients:
             yield bucket, touched % (1 << len(bucket.parameters))
             touched >>= len(bucket.parameters)
 
-    def _lay_out(self, names: dict[nn.Parameter, str]) -> None:
+    def _update_buckets(self, names: dict[nn.Parameter, str]) -> None:
+        groups = (group for each in self._tracked.of_type(Optimizer).values() for group in each.param_groups)
+        updated = {id(each) for group in groups for each in group["params"]}
+        trainable = [each for each in names if each.requires_grad]
+        layout = [(id(each), each.shape, each.dtype, each.device, id(each) in updated) for each in trainable]
+        if layout == self._layout:
+            return
         self.close()
-        self._sums = None  # Its memory is needed for the next.
-        optimizers = self._tracked.of_type(Optimizer).values()
-        updated = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
-        # The backward pass tends to visit parameters in the reverse of the order in which they were defined.
-        trainable = [parameter for parameter in reversed(names) if parameter.requires_grad]
-        self._buckets = make_buckets(parameter for parameter in trainable if parameter in updated)
-        optimized = len(self._buckets)
+        self._layout, self._sums = layout, None  # The old sums' memory is needed for the new.
+        specs = [ParameterSpec(*entry[1:]) for entry in layout]
+        plan = plan_buckets(specs)
+        self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
+        self.layout_checksum = zlib.crc32(
+            ascii([[names[trainable[index]] for index in each] for each in plan]).encode()
+        )
+        optimized = sum(specs[indices[0]].is_optimized for indices in plan)
         self._eager = 0 if self._exact else optimized
-        self._buckets += make_buckets(parameter for parameter in trainable if parameter not in updated)
         if self._exact:
             self._sums = ExactSums(self._buckets, self._max_partial_sums)
             self._sums.reserve(self._buckets[:optimized] or self._buckets)

@@ -1,4 +1,4 @@
-"""Checks that members hold the same state."""
+"""The audit: checks by checksums that the members hold the same state."""
 
 import itertools
 import time
@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,11 +14,12 @@ from reknit.errors import ReplicaError, UsageError
 from reknit.training.comm.group import Group
 from reknit.training.state.serialize import as_python
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.tensors import is_plain
+from reknit.training.tensors import is_plain, pytree
 
 _TIME_SHARE = 1 / 500
 """How much of the training time the periodic comparison of weights may take."""
 _ROW_BYTES = 8 * 509
+_LIST_TAIL = 16
 _SMALL = 1024
 """Tensors of more elements than this are left to that comparison, and are not read in every step."""
 
@@ -103,23 +103,29 @@ def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
     """Text that is equal for equal values, in whichever process.
 
     Given `found`, it covers the whole value but for the content of its tensors, which it adds to that list.
+    Without it, it covers what is cheap to read. So that no step gets slower, that is only the end of a long list.
     """
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Tensor):
-        if found is not None:
-            found.append(value)
-        is_cheap = found is None and value.is_cpu and value.numel() <= _SMALL
-        return f"{tuple(value.shape)}{value.dtype}{is_cheap and _checksums([value])}"
-    if isinstance(value, Mapping):
-        items = sorted(((repr(as_python(key)), item) for key, item in value.items()), key=lambda pair: pair[0])
-        return str([(key, _canonical_text(item, found)) for key, item in items])
-    if isinstance(value, set):
-        return str(sorted(repr(as_python(member)) for member in value))
-    if isinstance(value, list | tuple):
-        # A history that grows with every step is read only at its end, so that no step gets slower.
-        return f"{len(value)}{[_canonical_text(item, found) for item in (value[-16:] if found is None else value)]}"
-    return repr(value) if isinstance(value, int | float | complex | str | bytes | None) else type(value).__name__
+
+    def is_leaf(part: Any) -> bool:
+        return type(part) not in (list, tuple) or (found is None and len(part) > _LIST_TAIL)
+
+    def describe(leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            if found is not None:
+                found.append(leaf)
+            is_cheap = found is None and leaf.is_cpu and leaf.numel() <= _SMALL
+            return tuple(leaf.shape), leaf.dtype, is_cheap and _checksums([leaf])
+        if isinstance(leaf, Mapping):
+            keys = {repr(as_python(key)): key for key in leaf}
+            return [(name, _canonical_text(leaf[keys[name]], found)) for name in sorted(keys)]
+        if isinstance(leaf, set):
+            return sorted(repr(as_python(member)) for member in leaf)
+        if isinstance(leaf, list | tuple):
+            return len(leaf), _canonical_text(list(leaf[-_LIST_TAIL:] if found is None else leaf), found)
+        leaf = as_python(leaf)
+        return leaf if isinstance(leaf, int | float | complex | str | bytes | None) else type(leaf).__name__
+
+    return repr(describe(value) if is_leaf(value) else pytree.tree_map(describe, value, is_leaf=is_leaf))
 
 
 def _checksums(tensors: list[Tensor]) -> list[int]:

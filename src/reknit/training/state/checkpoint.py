@@ -1,4 +1,4 @@
-"""Checkpoint files: their names, their checksum, and a folder of them.
+"""Writes and reads checkpoint files: their names, their checksum, and a folder of them.
 
 A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 of every byte before it. So
 `torch.load` opens it as it is, and one rename publishes it together with its checksum.
@@ -18,6 +18,8 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from reknit.errors import CheckpointError
+from reknit.training import failpoints
+from reknit.training.failpoints import Failpoint
 from reknit.training.state.compatibility import from_format_1
 
 FORMAT = 2
@@ -35,7 +37,7 @@ class CheckpointId(NamedTuple):
 
 
 class CheckpointFile(NamedTuple):
-    stamp: CheckpointId
+    id: CheckpointId
     path: Path
 
 
@@ -62,7 +64,7 @@ def find_newest(folder: Path, warn: Callable[[str], None]) -> CheckpointFile | N
             damaged.append(f"{found.path}: {damage}")
             continue
         for description in damaged:
-            warn(f"skipping the checkpoint {description}. Falling back to step {found.stamp.step}")
+            warn(f"skipping the checkpoint {description}. Falling back to step {found.id.step}")
         return found
     if damaged:
         raise CheckpointError(
@@ -73,7 +75,7 @@ def find_newest(folder: Path, warn: Callable[[str], None]) -> CheckpointFile | N
 
 def find_later(folder: Path, step: int) -> CheckpointFile | None:
     """The newest whole checkpoint of a step after `step`."""
-    later = sorted((found for found in _list(folder) if found.stamp.step > step), reverse=True)
+    later = sorted((found for found in _list(folder) if found.id.step > step), reverse=True)
     return next((found for found in later if not _find_damage(found.path)), None)
 
 
@@ -91,15 +93,16 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def write(folder: Path, stamp: CheckpointId, content: dict[str, Any], keep: int) -> Path:
+def write(folder: Path, name: CheckpointId, content: dict[str, Any], keep: int) -> Path:
     """Publish a checkpoint, whole or not at all, and then remove the oldest."""
-    path = folder / f"step-{stamp.step:09d}-v{stamp.version}.pt"
+    path = folder / f"step-{name.step:09d}-v{name.version}.pt"
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder, stamp)
+        _remove_abandoned(folder, name)
         with partial.open("w+b") as file:
             torch.save({"format": FORMAT, **content}, file)
+            failpoints.reach(Failpoint.SAVE)
             _sign(file)
             file.flush()
             os.fsync(file.fileno())
@@ -110,7 +113,7 @@ def write(folder: Path, stamp: CheckpointId, content: dict[str, Any], keep: int)
             partial.unlink()
         raise CheckpointError(f"could not write the checkpoint {path}: {_root_cause(error)}") from error
     # Never anything newer: this may be an evicted lead that has woken up.
-    for old in sorted(found for found in _list(folder) if found.stamp <= stamp)[:-keep]:
+    for old in sorted(found for found in _list(folder) if found.id <= name)[:-keep]:
         with contextlib.suppress(OSError):
             old.path.unlink()
     return path
@@ -125,9 +128,9 @@ def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:
     ]
 
 
-def _remove_abandoned(folder: Path, stamp: CheckpointId) -> None:
+def _remove_abandoned(folder: Path, name: CheckpointId) -> None:
     for found in _list(folder, partial=True):
-        if found.stamp.version <= stamp.version or found.stamp.step < stamp.step:
+        if found.id.version <= name.version or found.id.step < name.step:
             found.path.unlink(missing_ok=True)
 
 

@@ -88,10 +88,12 @@ class TrackedObjects:
                     "numbers, strings and None, in lists, tuples and dicts"
                 )
 
-    def make_room(self, captured: dict[str, Any], *, replaces_all: bool) -> dict[Tensor, Tensor]:
-        """For state that is yet to arrive: the tensor of a module's own that each blank in it can be written into.
+    def allocate(
+        self, captured: dict[str, Any], blanks: list[Tensor], device: torch.device, *, free_old: bool
+    ) -> list[Tensor]:
+        """Give memory to the `blanks` in `captured` that are on the meta device: a module's own, where it fits.
 
-        With `replaces_all`, nothing can need the present state again, and optimizers and dicts free theirs at once.
+        With `free_old`, nothing can need the present state again, so optimizers and dicts free theirs first.
         """
         self._arrange(captured)  # First, since a module's `train` may change its weights.
         places: dict[Tensor, Tensor] = {}
@@ -102,10 +104,13 @@ class TrackedObjects:
                 if _can_take(own, blank) and blank not in places and identity(own) not in taken:
                     places[blank] = own
                     taken.add(identity(own))
-        if replaces_all:
+        if free_old:
             for entries in (*(each.state for each in self.of_type(Optimizer).values()), *self.of_type(dict).values()):
                 entries.clear()
-        return places
+        new = {
+            blank: torch.empty_like(blank, device=device) for blank in blanks if blank.is_meta and blank not in places
+        }
+        return [places.get(blank, new.get(blank, blank)) for blank in blanks]
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         self._arrange(captured)

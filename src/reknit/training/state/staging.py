@@ -1,77 +1,15 @@
-"""Decides when a checkpoint is due, copies the state to host memory, and writes the copy in the background."""
+"""Copies the state to host memory, so that a checkpoint can be written while training goes on."""
 
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from reknit.core.events import Event, Kind
-from reknit.errors import CheckpointError
-from reknit.training.state import checkpoint
-from reknit.training.state.checkpoint import CheckpointId
 from reknit.training.tensors import is_plain, map_distinct, strides_when_dense
 
 _ALIGNMENT_BYTES = 64
-
-
-class CheckpointWriter:
-    def __init__(
-        self, folder: Path | None, every: int | timedelta, keep: int, log_event: Callable[[Event], None]
-    ) -> None:
-        self.folder = folder
-        self.problem: str | None = None
-        """Why the last checkpoint was not written."""
-        self._every, self._keep, self._log_event = every, keep, log_event
-        self._writer: threading.Thread | None = None
-        self._staging = StagingMemory()
-        self.restart_clock()
-
-    def restart_clock(self) -> None:
-        self._since = time.monotonic()
-
-    def is_due(self, step: int) -> bool:
-        if self.folder is None:
-            return False
-        if isinstance(self._every, timedelta):
-            return time.monotonic() - self._since >= self._every.total_seconds()
-        return step % self._every == 0
-
-    def save(self, stamp: CheckpointId, content: dict[str, Any], *, background: bool) -> None:
-        """Write `content`. In the background, that is from a copy, and training waits only for the copying."""
-        began = time.monotonic()
-        self.wait()
-        if background:
-            arguments = (stamp, self._staging.copy(content), time.monotonic() - began)
-            self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
-            self._writer.start()
-        else:
-            self._write(stamp, map_distinct(lambda tensor: tensor.detach().cpu(), content), None)
-
-    def wait(self) -> None:
-        if self._writer is not None:
-            self._writer.join()
-            self._writer = None
-
-    def _write(self, stamp: CheckpointId, content: dict[str, Any], stall_s: float | None) -> None:
-        if self.folder is None:
-            return
-        began = time.monotonic()
-        try:
-            path = checkpoint.write(self.folder, stamp, content, self._keep)
-        except CheckpointError as error:
-            self.problem = str(error)
-            self._log_event(Event(kind=Kind.WARNING, message=f"{error}. Earlier checkpoints are kept", step=stamp.step))
-            return
-        self.problem = None
-        seconds = time.monotonic() - began if stall_s is None else stall_s
-        message = f"saved step {stamp.step} to {path}"
-        self._log_event(Event(kind=Kind.CHECKPOINT, message=message, step=stamp.step, path=str(path), seconds=seconds))
 
 
 class StagingMemory:

@@ -1,0 +1,115 @@
+"""What `Member` asks its worker to do. `training.rounds` does these things for real, and the tests simulate them.
+
+Each docstring says what the worker sends back, if anything. Effects that involve the group may raise `GroupBroken`.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from reknit.core.messages import Directive, Position, Report
+
+
+class GroupBroken(Exception):
+    """A collective has failed, or was aborted because the coordinator replaced the group. The round can be retried."""
+
+    def __init__(self, failure: str | None = None) -> None:
+        super().__init__(failure or "aborted")
+        self.failure = failure
+
+
+class Maintenance(IntEnum):
+    """What the lead has asked the group to do before its next step."""
+
+    NOTHING = 0
+    AUDIT = 1
+    CHECKPOINT = 2
+    """An audit, and then a checkpoint."""
+
+
+class StateInfo(NamedTuple):
+    """Where in the job a copy of the state was taken."""
+
+    round: int = 0
+    step: int = 0
+    mid_step: bool = False
+    """The script had already run the code above the next step's inner loop."""
+    due: Maintenance = Maintenance.NOTHING
+
+
+class Publish(NamedTuple):
+    """Show the supervisor where this worker is."""
+
+    position: Position
+
+
+class Send(NamedTuple):
+    report: Report
+
+
+class Wait(NamedTuple):
+    """Block until the newest directive or the stop signal differs from what the member was last given."""
+
+
+class Connect(NamedTuple):
+    """Form the directive's group, or go on with the present one if the directive keeps it."""
+
+    directive: Directive
+
+
+class CloseGroup(NamedTuple):
+    is_broken: bool = False
+    """If so, and this worker's own GPU was the cause, the worker raises that error and ends."""
+
+
+class Commit(NamedTuple):
+    """Enter the commit, and leave it once all have entered. Returns whether any member asked for a pause."""
+
+    pause: bool
+
+
+class Audit(NamedTuple):
+    """Compare checksums of the state with the other members."""
+
+
+class Transfer(NamedTuple):
+    """Take part in copying the state. A joiner gets back the `StateInfo` that the source gave."""
+
+    source: int
+    joiners: tuple[int, ...]
+    info: StateInfo
+
+
+class FindCheckpoint(NamedTuple):
+    """Returns the step of the newest valid checkpoint, and why there is none if the folder has only damaged ones."""
+
+
+class LoadCheckpoint(NamedTuple):
+    """Load the checkpoint that was found. Returns its `StateInfo`."""
+
+
+class SaveCheckpoint(NamedTuple):
+    """Returns why the write failed, or None."""
+
+    info: StateInfo
+    version: int
+    background: bool
+
+
+class Recovered(NamedTuple):
+    """A new group has committed its first round."""
+
+
+Effect = (
+    Publish
+    | Send
+    | Wait
+    | Connect
+    | CloseGroup
+    | Commit
+    | Audit
+    | Transfer
+    | FindCheckpoint
+    | LoadCheckpoint
+    | SaveCheckpoint
+    | Recovered
+)
