@@ -4,6 +4,7 @@ import itertools
 import signal
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bench import systems
 from bench.faults import inject
@@ -27,7 +28,7 @@ def large(runs: int = 2) -> Iterator[Row]:
 
 def _case(label: str, settings: Settings, runs: int) -> Iterator[Row]:
     with systems.reknit_forkserver(settings) as job:
-        with systems.ddp_forkserver(settings) as peer:
+        with systems.ddp_forkserver(replace(settings, sched_batch=not settings.gpus)) as peer:
             ddp, own = (series.map(median_ms) for series in time_steps({"DDP": peer, "reknit": job}, runs).values())
         yield Row(f"{label}, step", ddp, "ms")
         yield Row(f"{label}, step", own, "ms", ddp, paired=True)
@@ -38,7 +39,7 @@ def _case(label: str, settings: Settings, runs: int) -> Iterator[Row]:
 
 
 def _phases(job: Job) -> str:
-    """The median of each phase, over the first recovery after each loss and over those that took a worker in."""
+    """The median of each phase, over the first recovery after each failure and over those that took a worker in."""
     events = job.events("worker_lost", "recovered")
     firsts = [later for earlier, later in itertools.pairwise(events) if "phases" in later and "phases" not in earlier]
     joins = [event for event in events if event.get("phases", {}).get("transfer") and event not in firsts]

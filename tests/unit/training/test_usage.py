@@ -1,4 +1,4 @@
-"""The rules of use: a habit from a plain loop raises, and says what to write instead."""
+"""The rules of use: a pattern from a plain loop raises, and says what to write instead."""
 
 import contextlib
 import itertools
@@ -67,9 +67,9 @@ INSIDE = {
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("habit", INSIDE)
-def test_inside_the_inner_loop(it, habit, exact):
-    act, advice = INSIDE[habit]
+@pytest.mark.parametrize("mistake", INSIDE)
+def test_inside_the_inner_loop(it, mistake, exact):
+    act, advice = INSIDE[mistake]
     it.job = reknit.init(exact=exact)
     it.job.track(model=it.model, optimizer=it.optimizer, scheduler=it.scheduler, state=it.state)
     with pytest.raises(UsageError, match=advice):
@@ -101,9 +101,9 @@ AFTER = {
 }
 
 
-@pytest.mark.parametrize("habit", AFTER)
-def test_after_the_inner_loop(it, habit):
-    act, advice = AFTER[habit]
+@pytest.mark.parametrize("mistake", AFTER)
+def test_after_the_inner_loop(it, mistake):
+    act, advice = AFTER[mistake]
     with pytest.raises(UsageError, match=advice):
         for step in it.steps():
             train(it, step)

@@ -1,4 +1,4 @@
-"""The NCCL backend: torch's private constructor, set up so that the loss of a peer harms no survivor.
+"""The NCCL backend: torch's private constructor, set up so that the death of a peer harms no survivor.
 
 NCCL allows an abort only while no thread is inside one of its calls. So every connection is made in `connect`,
 after which no call waits for a peer, and the abort waits for the call that is under way.

@@ -39,7 +39,7 @@ class GroupStore(Store):
         return all(key in self._own or key in self._all for key in keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """Ignores `timeout`: if a peer never comes, the coordinator ends the turn."""
+        """Ignores `timeout`: if a peer never comes, the coordinator starts a new generation."""
         with self._client.changed:
             while not self.check(keys):
                 if self._client.directive.generation != self._generation:

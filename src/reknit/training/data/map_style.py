@@ -70,12 +70,17 @@ def length_of_dataset(dataset: Any, caller: str) -> int:
     return length
 
 
+class _EpochOrder(NamedTuple):
+    indices: Any
+    fingerprint: int
+
+
 class MapStyleData:
     def __init__(self, dataset: Any, plan: BatchPlan, seed: int, device: torch.device) -> None:
         self._length = length_of_dataset(dataset, "job.steps")
         self._plan, self._seed = plan, seed
         self._loader = Loader(Fetcher(dataset, plan.collate_fn), plan.num_workers, device)
-        self._given = ask_each_epoch(plan.order, seed, device) if plan.order else None
+        self._custom_order = _cache_orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
         """The step, cursor and group for which `_results` has prefetched the next share."""
@@ -147,17 +152,17 @@ class MapStyleData:
     def _indices(self, spans: list[Span]) -> list[int]:
         indices: list[int] = []
         for epoch, positions in spans:
-            if self._given:
-                indices += map(operator.index, self._given(epoch).indices[positions.start : positions.stop])
+            if self._custom_order:
+                indices += map(operator.index, self._custom_order(epoch).indices[positions.start : positions.stop])
             else:
                 indices += shuffled(self._seed, epoch, self._length, positions) if self._plan.shuffle else positions
         return indices
 
     def _length_of(self, epoch: int) -> int:
-        return len(self._given(epoch).indices) if self._given else self._length
+        return len(self._custom_order(epoch).indices) if self._custom_order else self._length
 
     def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
-        return {epoch: self._given(epoch).fingerprint for epoch, _ in spans} if self._given else {}
+        return {epoch: self._custom_order(epoch).fingerprint for epoch, _ in spans} if self._custom_order else {}
 
 
 def _count(spans: list[Span]) -> int:
@@ -168,14 +173,11 @@ def _seed_at(seed: int, purpose: Purpose, spans: list[Span]) -> int:
     return derive_seed(seed, purpose, spans[0].epoch, spans[0].positions.start)
 
 
-class Epoch(NamedTuple):
-    indices: Any
-    fingerprint: int
-
-
-def ask_each_epoch(order: Callable[[int], Iterable[int]], seed: int, device: torch.device) -> Callable[[int], Epoch]:
+def _cache_orders(
+    order: Callable[[int], Iterable[int]], seed: int, device: torch.device
+) -> Callable[[int], _EpochOrder]:
     @lru_cache(maxsize=3)
-    def ask(epoch: int) -> Epoch:
+    def order_of(epoch: int) -> _EpochOrder:
         with fork_rng(device):
             seed_all(derive_seed(seed, Purpose.ORDER, epoch), device)
             indices = _own_copy(order(epoch))
@@ -183,14 +185,14 @@ def ask_each_epoch(order: Callable[[int], Iterable[int]], seed: int, device: tor
             raise UsageError(f"order({epoch}) returned no indices")
         probes = (indices[position] for position in range(0, length, -(-length // _PROBES)))
         try:
-            return Epoch(indices, zlib.crc32(str([length, *map(operator.index, probes)]).encode()))
+            return _EpochOrder(indices, zlib.crc32(str([length, *map(operator.index, probes)]).encode()))
         except TypeError:
             raise UsageError(
                 f"order({epoch}) must return integers, but the first is a {type(indices[0]).__name__}. "
                 "Flatten a batch sampler with itertools.chain.from_iterable"
             ) from None
 
-    return ask
+    return order_of
 
 
 def require_same_orders(first: dict[int, int], second: dict[int, int]) -> None:

@@ -73,8 +73,8 @@ class BatchPlan:
 
     def describe(self) -> dict[str, object]:
         """What the members of one run must agree on."""
-        own_business = ("order", "collate_fn", "num_workers")
-        return {name: value for name, value in vars(self).items() if name not in own_business}
+        may_differ = ("order", "collate_fn", "num_workers")
+        return {name: value for name, value in vars(self).items() if name not in may_differ}
 
 
 class LaneCursor(NamedTuple):

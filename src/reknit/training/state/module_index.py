@@ -1,4 +1,4 @@
-"""The names of all that the tracked modules contain, which every step needs and which are slow to spell out."""
+"""A cache of the names of everything in the tracked modules. Every step needs them, and they are slow to build."""
 
 import operator
 
