@@ -12,6 +12,7 @@ from reknit.errors import ReknitError, UsageError
 from reknit.observe import text
 from reknit.observe.log import RunLog, find_run, is_running
 from reknit.observe.status import read_status
+from reknit.system.ipc import Connection
 
 _SCALE_DESCRIPTION = """\
 Set the number of workers on this node, and return once the job trains with them.
@@ -74,23 +75,21 @@ def stop(argv: list[str]) -> int:
 def send(run: Path, command: Command, *, timeout_s: float, node: str | None = None) -> str:
     """Wait until the command is carried out, and return what came of it."""
     control = _find_control(run, node, any_node=not isinstance(command, Scale))
-    with socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(timeout_s)
+    with socket.socket(socket.AF_UNIX) as unix_socket:
+        unix_socket.settimeout(timeout_s)
+        connection = Connection(unix_socket)
         try:
-            link.connect(control)
-            link.sendall(msgspec.json.encode(command) + b"\n")
-            with link.makefile("rb") as lines:
-                line = lines.readline()
+            unix_socket.connect(control)
+            connection.send(command)
+            answer: Answer = connection.receive(Answer, timeout_s)
+        except (ConnectionResetError, msgspec.DecodeError):
+            raise ReknitError("the supervisor went away without an answer: see `reknit status`") from None
         except PermissionError:
             raise UsageError(f"only the user who started the job in {run} can steer it") from None
         except TimeoutError:
             raise ReknitError(f"not done after {timeout_s:g} s. The request stands: see `reknit status`") from None
         except OSError as error:
             raise ReknitError(f"cannot reach the supervisor at {control}: {error.strerror or error}") from None
-    try:
-        answer = msgspec.json.decode(line, type=Answer)
-    except msgspec.DecodeError:
-        raise ReknitError("the supervisor went away without an answer: see `reknit status`") from None
     message = text.one_line(answer.message)
     if answer.result is not CommandStatus.DONE:
         raise UsageError(message) if answer.result is CommandStatus.REFUSED else ReknitError(message)

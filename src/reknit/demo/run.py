@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from reknit.errors import ReknitError
 from reknit.supervisor.devices import plan_devices
+from reknit.system.lines import LineBuffer
 
 MAX_WORKERS = 4
 
@@ -40,10 +41,10 @@ class Run:
         self.members: list[dict[str, Any]] = []
         self.is_recovering = False
         """From a fault or a join until the next committed step."""
-        self._unread = ""
+        self._buffer = LineBuffer()
         folder.mkdir()
         (folder / "events.jsonl").touch()
-        self._log = (folder / "events.jsonl").open(encoding="utf-8")
+        self._log = (folder / "events.jsonl").open("rb")
         flags = f"--nproc-per-node {workers} --max-workers {MAX_WORKERS} --start-method forkserver"
         flags += f" --heartbeat-timeout {hardware.heartbeat_timeout_s} --backend {'nccl' if hardware.gpus else 'gloo'}"
         script = ["-m", f"{__package__}.train", str(text_file), str(steps), str(folder)]
@@ -58,8 +59,7 @@ class Run:
         return self._process.poll() is None
 
     def new_events(self) -> list[dict[str, Any]]:
-        *lines, self._unread = (self._unread + self._log.read()).split("\n")
-        events = [json.loads(line) for line in lines]
+        events = [json.loads(line) for line in self._buffer.feed(self._log.read())]
         for event in events:
             if event["kind"] == "steps":
                 self.step, _, _, self.loss, *_ = event["steps"][-1]

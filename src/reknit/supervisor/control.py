@@ -3,19 +3,17 @@
 A command is a generator. It changes this node's view, is resumed with each new record, and returns its answer.
 """
 
-import socket
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
 
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
 from reknit.core.record import DesiredState, JobResult, NodeView, Record
+from reknit.system.ipc import Channel, listen
 
 PendingCommand = Generator[None, None, Answer]
 
@@ -26,7 +24,7 @@ _NO_INIT = (
 _PAST_THE_LOOP = (
     "training is complete, and the code after the loop is running. To end that, send SIGTERM to `reknit run`"
 )
-_LONGEST_COMMAND = 4096
+_MAX_COMMAND_BYTES = 4096
 _READ_TIMEOUT_S = 10.0
 _MAX_CALLERS = 64
 
@@ -43,7 +41,7 @@ class CommandHandler:
         self._shunned: set[int] = set()
         """Slots that were drained or retired. Their devices may be bad, so they are the last to be used again."""
 
-    def carry_out(self, command: Command) -> PendingCommand:
+    def execute(self, command: Command) -> PendingCommand:
         while self.record is None and not isinstance(command, Stop):
             yield
         if self.record and not (self.record.healing or self.record.settings.expects_init):
@@ -66,7 +64,7 @@ class CommandHandler:
         if self._view.stop is None:
             self._view.stop = JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
             self._note("stopping after this step, as `reknit stop` asks")
-        while True:  # The answer is the supervisor's last word: see `last_answer`.
+        while True:  # `ControlSocket.close` answers this command when the supervisor ends.
             yield
 
     def _drain(self, worker: int) -> PendingCommand:
@@ -188,79 +186,61 @@ class CommandHandler:
         self._log(Event(kind=Kind.COMMAND, message=message, worker=worker))
 
 
-def last_answer(command: Command, result: JobResult | None) -> Answer:
-    """To a command that is still open when the supervisor ends."""
-    if result is None:
-        return Answer(CommandStatus.FAILED, "the supervisor has failed")
-    if isinstance(command, Stop) and result.outcome is not Outcome.FAILED:
-        return Answer(CommandStatus.DONE, f"the job has {result.outcome}")
-    return Answer(CommandStatus.FAILED, f"the job has {result.outcome}: {result.reason}")
-
-
 @dataclass
 class _Caller:
-    link: socket.socket
+    channel: Channel
     since: float
-    heard: bytes = b""
     command: Command | None = None
-    task: PendingCommand | None = None
+    pending: PendingCommand | None = None
 
 
 class ControlSocket:
-    def __init__(self, path: Path, steering: CommandHandler) -> None:
-        """`path` lies in a folder that only the owner can enter."""
+    def __init__(self, path: Path, handler: CommandHandler) -> None:
+        """`path` must be in a folder that only its owner can enter."""
         self.path = path
         self.result: JobResult | None = None
-        """How the job ended, for the commands that are still open at `close`."""
-        self._handler = steering
+        """How the job ended. `close` answers the commands that are still pending with it."""
+        self._handler = handler
         self._callers: list[_Caller] = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(path))
-        path.chmod(0o600)
-        self._listener.listen()
-        self._listener.setblocking(False)
+        self._listener = listen(path)
 
     def serve(self, record: Record | None, now: float) -> None:
-        """Take new commands, and move the open ones on. A command stands even if its caller has hung up."""
+        """Accept new commands and advance the pending ones. A command is carried out even if its caller disconnects."""
         self._handler.record = record
-        with suppress(OSError):  # Usually: nobody is calling.
+        with suppress(OSError):  # `accept` raises once no more callers are waiting.
             while len(self._callers) < _MAX_CALLERS:
-                self._callers.append(_Caller(self._listener.accept()[0], now))
+                self._callers.append(_Caller(Channel(self._listener.accept()[0], Command, _MAX_COMMAND_BYTES), now))
         for caller in list(self._callers):
-            if caller.task is None:
-                self._listen_to(caller, now)
-            if caller.task is not None:
+            if caller.pending is None:
+                self._read_command(caller, now)
+            if caller.pending is not None:
                 try:
-                    next(caller.task)
+                    next(caller.pending)
                 except StopIteration as done:
                     self._answer(caller, done.value)
 
     def close(self) -> None:
         self._listener.close()
         for caller in list(self._callers):
-            ended = Answer(CommandStatus.REFUSED, "the job has ended")
-            self._answer(caller, last_answer(caller.command, self.result) if caller.command else ended)
+            self._answer(caller, self._final_answer(caller.command))
 
-    def _listen_to(self, caller: _Caller, now: float) -> None:
-        try:
-            more = caller.link.recv(_LONGEST_COMMAND, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            patient = now - caller.since < _READ_TIMEOUT_S
-        except OSError:
-            patient = False
-        else:
-            caller.heard += more
-            patient = bool(more) and len(caller.heard) < _LONGEST_COMMAND
-        if patient and not caller.heard.endswith(b"\n"):
-            return
-        try:
-            caller.command = command = msgspec.json.decode(caller.heard, type=Command)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            self._answer(caller, Answer(CommandStatus.REFUSED, f"the supervisor does not know this command: {error}"))
-        else:
-            caller.task = self._handler.carry_out(command)
+    def _read_command(self, caller: _Caller, now: float) -> None:
+        if commands := caller.channel.receive():
+            caller.command, caller.pending = commands[0], self._handler.execute(commands[0])
+        elif caller.channel.ended or now - caller.since >= _READ_TIMEOUT_S:
+            reason = caller.channel.problem or "it is incomplete"
+            self._answer(caller, Answer(CommandStatus.REFUSED, f"the supervisor does not know this command: {reason}"))
+
+    def _final_answer(self, command: Command | None) -> Answer:
+        if command is None:
+            return Answer(CommandStatus.REFUSED, "the job has ended")
+        if self.result is None:
+            return Answer(CommandStatus.FAILED, "the supervisor has failed")
+        if isinstance(command, Stop) and self.result.outcome is not Outcome.FAILED:
+            return Answer(CommandStatus.DONE, f"the job has {self.result.outcome}")
+        return Answer(CommandStatus.FAILED, f"the job has {self.result.outcome}: {self.result.reason}")
 
     def _answer(self, caller: _Caller, answer: Answer) -> None:
         self._callers.remove(caller)
-        with caller.link, suppress(OSError):
-            caller.link.send(msgspec.json.encode(answer) + b"\n", socket.MSG_DONTWAIT)
+        caller.channel.send(answer)
+        caller.channel.socket.close()

@@ -1,13 +1,12 @@
 """This machine's workers, kept in line with their seats in the record."""
 
 import signal
-import socket
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from reknit.core.events import Event, Kind
-from reknit.core.messages import WORKER_PROTOCOL, Hello, LogEvent, StoreEntries, Welcome
+from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, StoreEntries, Welcome
 from reknit.core.record import DesiredState, NodeView, Record
 from reknit.errors import UsageError
 from reknit.supervisor.config import LaunchConfig, Std
@@ -19,7 +18,7 @@ from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.output.streams import Router
 from reknit.supervisor.process.guard_client import GuardClient
 from reknit.supervisor.worker import Worker
-from reknit.system.ipc import Channel
+from reknit.system.ipc import Channel, listen
 from reknit.system.poll import Poller
 
 _HEAD_START_S = 0.15
@@ -57,10 +56,7 @@ class WorkerPool:
         """The signatures of the errors that have brought a world down."""
         self._channels: dict[Channel, Worker | None] = {}
         self._address = folder / "workers"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self._address))
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
+        self._listener = listen(self._address)
         poller.watch(self._listener.fileno(), self._accept)
         poller.watch(guard.socket.fileno(), self._hear_guard)
 
@@ -231,7 +227,7 @@ class WorkerPool:
         worker.clean_up()
 
     def _accept(self) -> None:
-        self._channels[Channel(self._listener.accept()[0])] = None
+        self._channels[Channel(self._listener.accept()[0], FromWorker)] = None
 
     def _hear(self, channel: Channel) -> None:
         channel.flush()

@@ -1,46 +1,62 @@
-"""Messages over sockets between the processes of one machine."""
+"""Messages between the processes of one machine. Each is sent over a socket as one line of JSON."""
 
+import math
+import select
 import socket
+from collections import deque
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from reknit.core.messages import FromWorker, ToWorker
+from reknit.system.lines import LineBuffer
 
-_DECODER: msgspec.json.Decoder[FromWorker] = msgspec.json.Decoder(FromWorker)
-_LENGTH_BYTES = 4
+_READ_BYTES = 1 << 16
+_LONGEST_POLL_MS = 2**31 - 1
+
+
+def listen(path: Path) -> socket.socket:
+    """Return a listening socket that never blocks, and that only this user can connect to."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o600)
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    """A socket that never blocks, for the supervisor's loop. It receives messages of the type `kind`."""
+
+    def __init__(self, connection: socket.socket, kind: Any, max_line_bytes: float = math.inf) -> None:
         connection.setblocking(False)
         self.socket = connection
         self.ended = False
         self.problem: str | None = None
-        """Why it ended, if the other side spoke nonsense."""
+        """Why the channel ended, if the other side sent something invalid."""
         self.unsent = bytearray()
-        self._received = bytearray()
+        self._decoder = msgspec.json.Decoder(kind)
+        self._max_line_bytes = max_line_bytes
+        self._buffer = LineBuffer()
 
-    def receive(self) -> list[FromWorker]:
-        """All that has arrived, so that a dead worker's last words are not missed."""
-        try:
-            while data := self.socket.recv(1 << 16):
-                self._received += data
-            self.ended = True
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.ended = True
-        *lines, self._received = self._received.split(b"\n")
+    def receive(self) -> list[Any]:
+        """Return every message that has arrived, so that a dead worker's final messages are not missed."""
         messages = []
         try:
-            for line in lines:
-                messages.append(_DECODER.decode(line))
+            while data := self.socket.recv(_READ_BYTES):
+                for line in self._buffer.feed(data):
+                    messages.append(self._decoder.decode(line))
+                if len(self._buffer) > self._max_line_bytes:
+                    raise msgspec.DecodeError("the message is too long")
+        except OSError as error:
+            self.ended |= not isinstance(error, BlockingIOError)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             self.ended, self.problem = True, str(error)
+        else:
+            self.ended = True
         return messages
 
-    def send(self, message: ToWorker) -> None:
+    def send(self, message: object) -> None:
         self.unsent += msgspec.json.encode(message) + b"\n"
         self.flush()
 
@@ -51,34 +67,28 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError:
-            self.unsent.clear()  # The worker is dead, and the guard will say how.
+            self.unsent.clear()  # The other process is gone. If it was a worker, the guard reports how it ended.
 
 
-class Frames:
-    """A message that is cut short by a timeout is completed by the next `receive`."""
+class Connection:
+    """A socket that blocks, for a client that waits for each message."""
 
-    def __init__(self, link: socket.socket) -> None:
-        self._link = link
-        self._buffer = bytearray()
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._buffer = LineBuffer()
+        self._lines: deque[bytes] = deque()
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
 
-    def send(self, message: object, timeout_s: float | None = None) -> None:
-        payload = msgspec.msgpack.encode(message)
-        self._link.settimeout(timeout_s)
-        self._link.sendall(len(payload).to_bytes(_LENGTH_BYTES) + payload)
+    def send(self, *messages: object) -> None:
+        self.socket.sendall(msgspec.json.Encoder().encode_lines(messages))
 
-    def receive(self, timeout_s: float | None = None) -> Any:
-        self._link.settimeout(timeout_s)
-        self._fill(_LENGTH_BYTES)
-        end = _LENGTH_BYTES + int.from_bytes(self._buffer[:_LENGTH_BYTES])
-        self._fill(end)
-        payload, self._buffer = self._buffer[_LENGTH_BYTES:end], self._buffer[end:]
-        return msgspec.msgpack.decode(payload)
-
-    def close(self) -> None:
-        self._link.close()
-
-    def _fill(self, size: int) -> None:
-        while len(self._buffer) < size:
-            if not (chunk := self._link.recv(1 << 16)):
-                raise ConnectionResetError("the other process has exited")
-            self._buffer += chunk
+    def receive(self, kind: Any, timeout_s: float | None = None) -> Any:
+        """Return the next message. If a `TimeoutError` interrupts one, the next call completes it."""
+        while not self._lines:
+            if not self._poll.poll(None if timeout_s is None else min(timeout_s * 1000, _LONGEST_POLL_MS)):
+                raise TimeoutError("timed out")
+            if not (data := self.socket.recv(_READ_BYTES)):
+                raise ConnectionResetError("the connection was closed")
+            self._lines += self._buffer.feed(data)
+        return msgspec.json.decode(self._lines.popleft(), type=kind)

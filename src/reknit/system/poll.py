@@ -7,6 +7,9 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+"""Schedulers send these to every process of a job. The supervisor acts on them, so its helpers must survive them."""
+
 
 class Poller:
     def __init__(self) -> None:

@@ -3,7 +3,6 @@
 import atexit
 import faulthandler
 import os
-import select
 import socket
 import sys
 import threading
@@ -11,10 +10,9 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-
-import msgspec
 
 from reknit.coordinates import Coordinates
 from reknit.core.coordinator.rules import Coordinator
@@ -37,6 +35,7 @@ from reknit.core.messages import (
 )
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
+from reknit.system.ipc import Connection
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
@@ -65,8 +64,7 @@ class SupervisorClient:
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
-        self._unread = b""
-        self._socket = socket.socket(socket.AF_UNIX)
+        self._connection = Connection(socket.socket(socket.AF_UNIX))
         self.welcome = self._handshake(coordinates)
         self._status = SharedStatus(Path(self.welcome.status_file))
         self._status.beat()
@@ -78,7 +76,7 @@ class SupervisorClient:
 
     def send(self, message: FromWorker) -> None:
         with self._sending:
-            self._socket.sendall(self._encode_steps() + msgspec.json.encode(message) + b"\n")
+            self._connection.send(*self._take_steps(), message)
 
     def log_event(self, event: Event) -> None:
         self.send(LogEvent(event))
@@ -94,48 +92,35 @@ class SupervisorClient:
         return UsageError(directive.reason) if directive.misuse else Stopped(directive.reason)
 
     def _handshake(self, coordinates: Coordinates) -> Welcome:
-        self._socket.settimeout(_HANDSHAKE_TIMEOUT_S)
+        self._connection.socket.settimeout(_HANDSHAKE_TIMEOUT_S)
         try:
-            self._socket.connect(coordinates.control)
+            self._connection.socket.connect(coordinates.control)
             self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid))
-            while b"\n" not in self._unread:
-                self._receive()
+            welcome: Welcome = self._connection.receive(Welcome, _HANDSHAKE_TIMEOUT_S)
         except OSError as error:
             raise UsageError(
                 f"the supervisor at {coordinates.control} did not take this process as its worker {self.worker} "
                 f"({error}). It may run another release of reknit. To run on its own, unset the REKNIT_* variables"
             ) from None
-        self._socket.settimeout(None)
-        line, self._unread = self._unread.split(b"\n", 1)
-        return msgspec.json.decode(line, type=Welcome)
-
-    def _receive(self) -> None:
-        if not (data := self._socket.recv(1 << 16)):
-            raise ConnectionResetError("the connection was closed")
-        self._unread += data
+        self._connection.socket.settimeout(None)
+        return welcome
 
     def _listen(self) -> None:
-        decoder = msgspec.json.Decoder(ToWorker)
         interval_s = min(self.welcome.heartbeat_timeout_s / 8, _STEP_BATCH_S)
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
         flushed = time.monotonic()
         try:
             while True:
-                *lines, self._unread = self._unread.split(b"\n")
-                for line in lines:
-                    self._take(decoder.decode(line))
                 self._status.beat()
                 if self._steps and time.monotonic() - flushed >= _STEP_BATCH_S:
                     flushed = time.monotonic()
                     with self._sending:
-                        self._socket.sendall(self._encode_steps())
-                if poller.poll(interval_s * 1000):
-                    self._receive()
+                        self._connection.send(*self._take_steps())
+                with suppress(TimeoutError):
+                    self._handle(self._connection.receive(ToWorker, interval_s))
         except OSError:
             os._exit(1)  # With no supervisor, nobody would ever end a wait.
 
-    def _take(self, message: ToWorker) -> None:
+    def _handle(self, message: ToWorker) -> None:
         generation = self.directive.generation
         with self.changed:
             if isinstance(message, Directive):
@@ -147,11 +132,10 @@ class SupervisorClient:
         if self.directive.generation != generation:
             self.on_new_generation()
 
-    def _encode_steps(self) -> bytes:
-        if not self._steps:
-            return b""
+    def _take_steps(self) -> list[LogEvent]:
+        """Return one message with the steps that have not been sent yet, or no message if there are none."""
         rows = [self._steps.popleft() for _ in range(len(self._steps))]
-        return msgspec.json.encode(LogEvent(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))) + b"\n"
+        return [LogEvent(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))] if rows else []
 
     def _report_crash(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         """Hand the traceback to the supervisor, which prints it once however many workers raise it."""

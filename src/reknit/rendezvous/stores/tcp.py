@@ -5,14 +5,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, cast
 
 from reknit.errors import UsageError
 from reknit.rendezvous import network
 from reknit.rendezvous.config import Endpoint
 from reknit.rendezvous.stores import tcp_server
 from reknit.rendezvous.stores.base import StoreError
-from reknit.system.ipc import Frames
+from reknit.rendezvous.stores.tcp_server import Reply, Request
+from reknit.system.ipc import Connection
 
 _IMPORT_TIMEOUT_S = 300.0
 _HANG_TIMEOUT_S = 10.0
@@ -34,16 +34,16 @@ class TcpStore:
         return (child := self._child) is not None and child.hosting
 
     def get(self, key: str) -> bytes | None:
-        return cast("bytes | None", self._call("get", key))
+        return self._call("get", key).value
 
     def scan(self, prefix: str) -> dict[str, bytes]:
-        return cast("dict[str, bytes]", self._call("scan", prefix))
+        return self._call("scan", prefix).values
 
     def put(self, key: str, value: bytes) -> None:
         self._call("put", key, value)
 
     def swap(self, key: str, expected: bytes | None, value: bytes) -> bool:
-        return cast("bool", self._call("swap", key, expected, value))
+        return self._call("swap", key, value, expected or b"").value == value
 
     def delete(self, key: str) -> None:
         self._call("delete", key)
@@ -53,10 +53,10 @@ class TcpStore:
         if child is not None:
             child.end()
 
-    def _call(self, *request: object) -> Any:
+    def _call(self, method: str, key: str, value: bytes = b"", expected: bytes = b"") -> Reply:
         child = self._child = self._child or _Child(self._endpoint, self._bind())
         try:
-            problem, result = child.call(request, self._timeout_s)
+            reply = child.call((method, key, value, expected), self._timeout_s)
         except TimeoutError:
             if child.is_hung() and not child.hosting:
                 self.close()
@@ -65,12 +65,12 @@ class TcpStore:
             last_words = child.last_words()
             self.close()
             raise StoreError(f"the process that holds the TCPStore has exited{last_words}") from None
-        if problem is None:
-            return result
+        if reply.problem is None:
+            return reply
         if not child.hosting and (listener := self._bind()) is not None:
             self.close()
             self._child = _Child(self._endpoint, listener)
-        raise StoreError(problem)
+        raise StoreError(reply.problem)
 
     def _bind(self) -> socket.socket | None:
         if not self.may_host:
@@ -93,13 +93,14 @@ class _Child:
         self.hosting = listener is not None
         self.ready = False
         ours, theirs = socket.socketpair()
-        self._frames = Frames(ours)
+        ours.settimeout(_HANG_TIMEOUT_S)
+        self._connection = Connection(ours)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._owed_since: float | None = time.monotonic()
         """When the child was asked for an answer that has not come. Its first says that it is ready."""
         passed = [theirs] if listener is None else [theirs, listener]
-        link, *listening = descriptors = [each.fileno() for each in passed]
-        arguments = map(str, (link, *endpoint, *listening))
+        own, *listening = descriptors = [each.fileno() for each in passed]
+        arguments = map(str, (own, *endpoint, *listening))
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", tcp_server.__name__, *arguments],
@@ -115,16 +116,16 @@ class _Child:
             for each in passed:
                 each.close()
 
-    def call(self, request: object, timeout_s: float) -> Any:
+    def call(self, request: Request, timeout_s: float) -> Reply:
         if self._owed_since is not None:
-            self._frames.receive(timeout_s)
+            self._connection.receive(Reply, timeout_s)
             self.ready, self._owed_since = True, None
         try:
-            self._frames.send(request, _HANG_TIMEOUT_S)
+            self._connection.send(request)
         except TimeoutError:
             raise BrokenPipeError from None  # Half a request may have been sent.
         self._owed_since = time.monotonic()
-        reply = self._frames.receive(timeout_s)
+        reply: Reply = self._connection.receive(Reply, timeout_s)
         self._owed_since = None
         return reply
 
@@ -141,5 +142,5 @@ class _Child:
     def end(self) -> None:
         self._process.kill()
         self._process.communicate()
-        self._frames.close()
+        self._connection.socket.close()
         self._errors.close()

@@ -25,11 +25,10 @@ from typing import Any, NoReturn
 from reknit.supervisor.process import forkserver
 from reknit.supervisor.process.program import Program
 from reknit.system import linux
+from reknit.system.lines import LineBuffer
+from reknit.system.poll import SCHEDULER_SIGNALS
 
 REAP_TIMEOUT_S = 10.0
-
-# Schedulers send these to every process of a job. They are the supervisor's business.
-_OUTLIVED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class _Forked(BaseException):
@@ -60,7 +59,7 @@ class _Guard:
         self._folder = folder
         self._forks = False
         self._pids: dict[int, int] = {}
-        self._received = b""
+        self._buffer = LineBuffer()
         self._pipes: deque[int] = deque()
         self._woken, self._wake = os.pipe()
         self._handlers: dict[int, Any] = {}
@@ -91,7 +90,7 @@ class _Guard:
         """Unlike ignoring a signal, catching it is not passed on through `exec`."""
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        for number in (*_OUTLIVED, signal.SIGCHLD):
+        for number in (*SCHEDULER_SIGNALS, signal.SIGCHLD):
             handler = signal.getsignal(number)
             if handler is not _wake_only and (handler != signal.SIG_IGN or number == signal.SIGCHLD):
                 self._handlers[number] = signal.signal(number, _wake_only)
@@ -101,8 +100,7 @@ class _Guard:
         for pipe in pipes:
             os.set_inheritable(pipe, False)
         self._pipes.extend(pipes)
-        *lines, self._received = (self._received + data).split(b"\n")
-        for line in lines:
+        for line in self._buffer.feed(data):
             match json.loads(line):
                 case ["setup", program, preload]:
                     self._set_up(Program(*program), preload)

@@ -14,6 +14,7 @@ from reknit.supervisor.environment import shared_environment
 from reknit.supervisor.process import guard
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
 from reknit.system import linux
+from reknit.system.lines import LineBuffer
 
 _MAIN = f"from {guard.__name__} import {guard.main.__name__} as main; main()"
 _STARTS_IN_FLIGHT = 16
@@ -26,7 +27,7 @@ class GuardClient:
         self.ready = False
         self.lost = False
         self._starts = 0
-        self._received = b""
+        self._buffer = LineBuffer()
         # Should the guard die, the workers die with it and their orphans come here.
         self._strangers = linux.children()
         linux.adopt_orphans()
@@ -61,8 +62,7 @@ class GuardClient:
         except OSError:
             data = b""
         self.lost |= not data
-        *lines, self._received = (self._received + data).split(b"\n")
-        messages = [json.loads(line) for line in lines]
+        messages = [json.loads(line) for line in self._buffer.feed(data)]
         for kind, *_ in messages:
             self.ready |= kind == "ready"
             self._starts -= kind in ("started", "failed")
