@@ -187,8 +187,6 @@ class LogEvent(Struct, frozen=True, tag="log_event"):
 class Crash(Struct, frozen=True, tag="crash"):
     """Worker to supervisor: an exception reached the top of the script. The worker does not print it."""
 
-    summary: str
-    """Such as `ValueError('bad sample') at train.py:42`."""
     traceback: str
     blame: Blame
 

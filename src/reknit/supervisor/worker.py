@@ -84,7 +84,7 @@ class Worker:
                 self._beats = False
             case Crash():
                 self.traceback = message.traceback.rstrip()
-                self._declare(Cause.RAISED, 1, f"raised {message.summary}", blame=message.blame)
+                self._declare(Cause.RAISED, 1, f"raised {tracebacks.summarise(self.traceback)}", blame=message.blame)
                 self.kill_within(_LINGER_S)
 
     def tell(self, directive: Directive, entries: StoreEntries | None) -> None:

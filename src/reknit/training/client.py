@@ -43,7 +43,6 @@ from reknit.training.failpoints import Failpoint
 _HANDSHAKE_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
 """Committed steps are sent this often, so that no step wakes the supervisor."""
-_PACKAGE = str(Path(__file__).parents[1])
 
 
 class SupervisorClient:
@@ -146,7 +145,7 @@ class SupervisorClient:
             error.add_note(hint)
         blame = self.blame_device(error) or _blame(error)
         text = "".join(traceback.format_exception(kind, error, trace))
-        self.send(Crash(_summarise(error, trace), text.encode(errors="replace").decode(), blame))
+        self.send(Crash(text.encode(errors="replace").decode(), blame))
 
     def _say_goodbye(self) -> None:
         if os.getpid() == self._pid:
@@ -163,15 +162,6 @@ def _blame(error: BaseException) -> Blame:
     if isinstance(error, ReplicaError):
         return Blame.STATE
     return Blame.JOB if isinstance(error, UsageError | CheckpointError) else Blame.WORKER
-
-
-def _summarise(error: BaseException, trace: TracebackType | None) -> str:
-    """Name the error and the last line of the user's own code that it passed through."""
-    frames = traceback.extract_tb(trace)
-    own = [frame for frame in frames if not frame.filename.startswith(_PACKAGE) and "-packages" not in frame.filename]
-    where = "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in (own or frames)[-1:])
-    message = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}({message[:300]!r}){where}"
 
 
 class LocalClient:

@@ -1,4 +1,4 @@
-"""The supervisor's side of a job that heals. The workers have a real link and no torch, and never train."""
+"""The supervisor's side of a job that heals. The workers have a real client and no torch, and never train."""
 
 import os
 import pty
@@ -18,13 +18,13 @@ from reknit.core.messages import StoreEntries
 from reknit.core.record import WorkerSpec
 from reknit.supervisor.worker import Worker
 
-LINKED = """
+CONNECTED = """
 from reknit.coordinates import coordinates
 from reknit.core.messages import Place, Position
-from reknit.training.client import Link
-link = Link(coordinates())
-WORKER = link.worker
-link.show(Position(round=4, step=5, place=Place.STEP))
+from reknit.training.client import SupervisorClient
+client = SupervisorClient(coordinates())
+WORKER = client.worker
+client.publish_position(Position(round=4, step=5, place=Place.STEP))
 def idle():
     mark(f"ready{WORKER}", os.getpid())
     while True:
@@ -32,12 +32,12 @@ def idle():
 """
 
 
-def linked(source):
-    return LINKED + textwrap.dedent(source)
+def connected(source):
+    return CONNECTED + textwrap.dedent(source)
 
 
 def test_a_frozen_worker_is_killed_and_replaced(launch):
-    job = launch("--nproc-per-node 2 --heartbeat-timeout 1", linked("idle()"))
+    job = launch("--nproc-per-node 2 --heartbeat-timeout 1", connected("idle()"))
     survivor, frozen = job.ready(2)
     os.kill(frozen, signal.SIGSTOP)
     job.marks("ready2")
@@ -59,13 +59,13 @@ def test_a_worker_frozen_before_it_says_hello_is_replaced_too(launch):
         if os.environ["REKNIT_WORKER"] == "1":
             os.kill(os.getpid(), signal.SIGSTOP)
         """
-    job = launch("--nproc-per-node 2 --heartbeat-timeout 1", textwrap.dedent(source) + linked("idle()"))
+    job = launch("--nproc-per-node 2 --heartbeat-timeout 1", textwrap.dedent(source) + connected("idle()"))
     job.marks("ready2")
     assert [(event["worker"], event["cause"]) for event in job.events("worker_lost")] == [(1, "frozen")]
 
 
 def test_a_killed_worker_counts_as_lost_before_it_is_reaped_but_keeps_its_device_until_then(launch):
-    job = launch("--nproc-per-node 2 --heartbeat-timeout 1h", linked("idle()"))
+    job = launch("--nproc-per-node 2 --heartbeat-timeout 1h", connected("idle()"))
     victim = psutil.Process(job.ready(2)[1])
     guard = victim.parent()
     guard.suspend()
@@ -82,7 +82,7 @@ def test_a_killed_worker_counts_as_lost_before_it_is_reaped_but_keeps_its_device
 
 
 def test_a_wrapper_does_not_hide_that_its_script_has_vanished(launch):
-    script = launch.script(linked("os.kill(os.getpid(), signal.SIGTERM)"))
+    script = launch.script(connected("os.kill(os.getpid(), signal.SIGTERM)"))
     job = launch.start(
         *REKNIT_RUN, "--max-restarts=0", "--no-python", "sh", "-c", '"$0" "$1" | cat', sys.executable, script
     )
@@ -97,13 +97,13 @@ def test_a_call_that_holds_the_gil_is_not_a_freeze(launch):
         signal.alarm(2)
         re.match(r"(a+)+$", "a" * 60 + "b")
         """
-    job = launch("--heartbeat-timeout 0.6", linked(source))
+    job = launch("--heartbeat-timeout 0.6", connected(source))
     job.ready(1)
     assert job.events("worker_lost") == []
 
 
 def test_nobody_is_evicted_after_a_suspension(launch):
-    job = launch("--heartbeat-timeout 1", linked("signal.signal(signal.SIGUSR2, lambda *_: mark('alive')); idle()"))
+    job = launch("--heartbeat-timeout 1", connected("signal.signal(signal.SIGUSR2, lambda *_: mark('alive')); idle()"))
     processes = [psutil.Process(pid) for pid in (job.process.pid, *job.ready(1))]
     job.signal(signal.SIGTSTP)
     until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
@@ -120,10 +120,10 @@ def test_a_stuck_worker_has_its_stack_shown_and_is_replaced(launch):
             idle()
         if WORKER != 1:
             wait_for("ready1")
-            link.show(Position(waiting=True))
+            client.publish_position(Position(waiting=True))
         wait_for_ever()
         """
-    job = launch("--nproc-per-node 2 --step-timeout 0.5", linked(source))
+    job = launch("--nproc-per-node 2 --step-timeout 0.5", connected(source))
     until(lambda: len(job.events("worker_started")) > 2)
     lost = job.events("worker_lost")[0]
     assert (lost["worker"], lost["cause"]) == (1, "stuck")
@@ -133,11 +133,12 @@ def test_a_stuck_worker_has_its_stack_shown_and_is_replaced(launch):
 
 
 def test_a_crash_counts_at_once_though_the_process_lingers(launch):
-    job = launch("--max-restarts 0", linked("import atexit; atexit.register(idle); raise ValueError('bad sample')"))
+    job = launch("--max-restarts 0", connected("import atexit; atexit.register(idle); raise ValueError('bad sample')"))
     assert job.wait() == 1
     kinds = [event["kind"] for event in job.events()]
     assert kinds.index("worker_lost") < kinds.index("worker_exited")
     assert job.stderr.count("Traceback") == 1
+    assert "raised ValueError: bad sample at script.py:" in job.stderr
     assert job.stderr.endswith("ValueError: bad sample\n")
 
 
@@ -151,7 +152,7 @@ def test_sigusr1_stops_the_job_and_spares_the_workers_children(launch):
         signal.signal(signal.SIGUSR1, handle)
         idle()
         """
-    job = launch("", linked(source))
+    job = launch("", connected(source))
     job.ready(1)
     job.signal(signal.SIGUSR1)
     assert job.wait() == 138
@@ -161,8 +162,9 @@ def test_sigusr1_stops_the_job_and_spares_the_workers_children(launch):
 def test_nonsense_on_the_control_socket_costs_only_that_connection(launch):
     source = """
         import socket
-        hello = {"type": "Hello", "protocol": 1, "job": os.environ["REKNIT_JOB"], "worker": 0, "pid": 1}
-        for line in "[", '{"type": "Goodbye"}', json.dumps(hello | {"job": "0"}), json.dumps(hello | {"worker": 9}):
+        from reknit.core.messages import WORKER_PROTOCOL
+        hello = {"type": "hello", "protocol": WORKER_PROTOCOL, "job": os.environ["REKNIT_JOB"], "worker": 0, "pid": 1}
+        for line in "[", '{"type": "goodbye"}', json.dumps(hello | {"job": "0"}), json.dumps(hello | {"worker": 9}):
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(os.environ["REKNIT_CONTROL"])
                 connection.sendall(line.encode() + b"\\n")
@@ -173,7 +175,7 @@ def test_nonsense_on_the_control_socket_costs_only_that_connection(launch):
 
 def test_on_a_terminal_the_live_view_carries_the_output_and_the_verdict_comes_last(launch):
     ours, theirs = pty.openpty()
-    source = linked("print('from the script'); raise ValueError('bad sample')")
+    source = connected("print('from the script'); raise ValueError('bad sample')")
     job = launch("--max-restarts 0", source, stdout=theirs, stderr=theirs, env={"TERM": "xterm", "LC_ALL": "C.UTF-8"})
     os.close(theirs)
     screen = b""
@@ -188,7 +190,7 @@ def test_on_a_terminal_the_live_view_carries_the_output_and_the_verdict_comes_la
 
 def test_a_prompt_shows_under_the_live_view(launch):
     ours, theirs = pty.openpty()
-    job = launch("", linked("input('name? ')"), stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
+    job = launch("", connected("input('name? ')"), stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
     os.close(theirs)
     screen = b""
     with os.fdopen(ours, "r+b", buffering=0) as terminal:
@@ -202,7 +204,7 @@ def test_a_prompt_shows_under_the_live_view(launch):
 
 def test_quiet_leaves_only_the_verdict_while_metrics_see_everything(launch):
     port = free_port()
-    job = launch(f"--nproc-per-node 2 --quiet --metrics-port {port}", linked("idle()"))
+    job = launch(f"--nproc-per-node 2 --quiet --metrics-port {port}", connected("idle()"))
     os.kill(job.ready(2)[1], signal.SIGKILL)
     job.marks("ready2")
     with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as response:

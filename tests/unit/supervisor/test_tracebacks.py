@@ -19,6 +19,8 @@ FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-pa
             f'  + Exception Group {HEADER}  |   File "g.py", line 2\n  | ExceptionGroup: e\n',
             "ExceptionGroup: e at g.py:2",
         ),
+        (f'{HEADER}{FRAMES}  File "{forkserver.__file__}", line 7, in f\nOSError: a\n', "OSError: a at train.py:4"),
+        (f"{HEADER}{FRAMES}ImportError: \nsecond line\n", "ImportError: second line at train.py:4"),
         (HEADER, "an exception"),
     ],
 )

@@ -18,6 +18,8 @@ _UNPARSED = re.compile(rb'  File "[^\n]*", line \d+\n')
 _FROM_THE_TOP = re.compile(re.escape(_HEADER) + rb"\n.*, in (?:<module>|_run_module_as_main)\n")
 _MAX_HELD_BYTES = 256 << 10
 _MAX_DETAIL = 6000
+_MAX_SUMMARY = 330
+_PACKAGE = f"{Path(__file__).parents[2]}/"
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _GROUP_PREFIX = re.compile(r"^  [+|] (?:Exception Group )?", re.MULTILINE)
 _LAST = re.compile(r"^Traceback \(most recent call last\):\n?((?:[ \n].*\n?)*)", re.MULTILINE)
@@ -89,12 +91,12 @@ def recorded(error_file: Path) -> str | None:
 
 
 def summarise(traceback: str) -> str:
-    """Such as `ValueError: bad sample at train.py:42`."""
+    """Name the error and the last line of the user's own code, as in `ValueError: bad sample at train.py:42`."""
     frames, error = _last_error(traceback)
-    line = error.partition("\n")[0].strip() or "an exception"
-    line = line if len(line) <= 200 else f"{line[:200]}..."
+    line = re.sub(r"^(\S+:)\s+", r"\1 ", error).partition("\n")[0].strip() or "an exception"
+    line = line if len(line) <= _MAX_SUMMARY else f"{line[:_MAX_SUMMARY]}..."
     places = _FRAME.findall(frames)
-    own = [place for place in places if "-packages/" not in place[0]] or places
+    own = [place for place in places if "-packages/" not in place[0] and not place[0].startswith(_PACKAGE)] or places
     return f"{line} at {Path(own[-1][0]).name}:{own[-1][1]}" if own else line
 
 
