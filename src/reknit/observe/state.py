@@ -4,6 +4,7 @@ from collections import deque
 
 from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow, count
 from reknit.observe import text
+from reknit.observe.steps import StepDeduplicator
 
 _PACE_STEPS = 200
 _QUIET_S = 10.0
@@ -37,7 +38,7 @@ class JobState:
     def __init__(self) -> None:
         self.activity = "starting"
         self._activity_since = 0.0
-        self.step = 0
+        self._steps = StepDeduplicator()
         self.total_steps: int | None = None
         self.version = 0
         self.world_size = 0
@@ -52,7 +53,8 @@ class JobState:
         self._recent: deque[StepRow] = deque(maxlen=_PACE_STEPS)
 
     def apply(self, event: Event) -> list[StepRow]:
-        """Returns the steps that the event adds: several workers may report the same one."""
+        """Return the steps that the event adds, which leaves out those that were already reported."""
+        rows = self._steps.new_steps(event)
         if event.message and event.kind not in _ROUTINE and (self._is_hurt or event.kind is not Kind.RECOVERED):
             self.latest_events.append(event)
         if event.kind in _ACTIVITY and self.activity != "ending":
@@ -60,9 +62,9 @@ class JobState:
         match event.kind:
             case Kind.STEPS:
                 self.total_steps = event.total_steps
-                return self._advance(event.steps or [])
+                if rows and rows[-1].number == self.step:
+                    self._advance(rows)
             case Kind.LAUNCHED | Kind.RESUMED:
-                self.step = (event.step or 0) if event.kind is Kind.RESUMED else 0
                 self._recent.clear()
             case Kind.ROSTER:
                 self.workers = event.workers or []
@@ -83,7 +85,11 @@ class JobState:
                 self.checkpoint = event
             case Kind.JOB_ENDED if event.outcome:
                 self.activity = event.outcome
-        return []
+        return rows
+
+    @property
+    def step(self) -> int:
+        return self._steps.newest
 
     @property
     def last(self) -> StepRow | None:
@@ -125,17 +131,13 @@ class JobState:
             figures.append(count(self.faults, "fault") + cost)
         return figures
 
-    def _advance(self, rows: list[StepRow]) -> list[StepRow]:
-        fresh = [row for row in rows if row.number > self.step]
-        if fresh:
-            if self.last and self.last.world_size != fresh[-1].world_size:
-                self._recent.clear()  # The pace of another world says little about this one.
-            self._recent.extend(fresh)
-            self.step = fresh[-1].number
-            # The loss of a joiner, or a node that stands by, does not interrupt the group.
-            if self.activity in ("recovering", "waiting") and fresh[-1].time > self._activity_since:
-                self.activity = "training"
-        return fresh
+    def _advance(self, rows: list[StepRow]) -> None:
+        if self.last and self.last.world_size != rows[-1].world_size:
+            self._recent.clear()  # The speed at another world size says little about the speed at this one.
+        self._recent.extend(rows)
+        # Training goes on with no GROUPED event if only a joiner or a standby node has failed.
+        if self.activity in ("recovering", "waiting") and rows[-1].time > self._activity_since:
+            self.activity = "training"
 
 
 class ProgressLines:

@@ -20,6 +20,7 @@ from reknit.core.membership import WorkerState
 from reknit.core.record import DesiredState, Record
 from reknit.errors import UsageError
 from reknit.observe.log import RUNS
+from reknit.observe.steps import StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, lock_folder
 
@@ -51,7 +52,8 @@ class EventLog:
         self._file: BinaryIO | None = None
         self._unwritten = bytearray()
         self._failing = False
-        self._step = self._saved_step = 0
+        self._steps = StepDeduplicator()
+        self._saved_step = 0
         self._checkpoint: str | None = None
         self._last_warning: str | None = None
         self._roster: tuple[list[RosterRow], int] = ([], 0)
@@ -77,9 +79,11 @@ class EventLog:
             raise UsageError(f"cannot write the event log in {self._run_dir}: {error.strerror}") from None
 
     def log(self, event: Event) -> None:
-        event = replace(event, time=time.time())
+        event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
+        if event.kind is Kind.STEPS and not event.steps:
+            return
         if event.kind is Kind.RESUMED:
-            self._step = self._saved_step = event.step or 0
+            self._saved_step = event.step or 0
         elif event.kind is Kind.CHECKPOINT:
             self._saved_step, self._checkpoint = event.step or 0, event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
@@ -92,12 +96,7 @@ class EventLog:
 
     def note(self, event: Event, worker: int) -> None:
         """Log what a worker sent."""
-        if event.kind is Kind.STEPS:
-            # Every member sends the same rows.
-            if not (rows := [row for row in event.steps or () if row.number > self._step]):
-                return
-            self._step, event = rows[-1].number, replace(event, steps=rows)
-        elif event.kind is Kind.WARNING:
+        if event.kind is Kind.WARNING:
             is_repeat, self._last_warning = event.message == self._last_warning, event.message
             if is_repeat:  # Every member looks for a checkpoint, and finds the same damage.
                 return
@@ -119,7 +118,7 @@ class EventLog:
     @property
     def unsaved(self) -> str | None:
         """What ending now would lose, as far as this node knows."""
-        if self._step <= self._saved_step:
+        if self._steps.newest <= self._saved_step:
             return None
         return f"the steps after step {self._saved_step} were not saved" if self._saved_step else "no step was saved"
 

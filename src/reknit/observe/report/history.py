@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from reknit.core.events import Event, Kind, RosterRow
+from reknit.core.events import Event, Kind, RosterRow, StepRow
 from reknit.core.membership import WorkerState
+from reknit.observe.steps import StepDeduplicator
 
 Floats = NDArray[np.float64]
 
@@ -84,18 +85,18 @@ class History:
         self._targets: set[int | None] = set()
         self._incident: Incident | None = None
         self._recoveries: set[tuple[int | None, int | None]] = set()
+        self._steps = StepDeduplicator()
         self._cells = array("d")
         self._restarts: list[tuple[int, int]] = []
         """A count of rows, and the step above which those rows are void."""
 
     def apply(self, event: Event) -> None:
         self._set_clock(event)
+        self._add_steps(self._steps.new_steps(event))
         life = None if event.worker is None else self._workers.get(event.worker)
         match event.kind:
-            case Kind.STEPS:
-                self._add_steps(event)
-                if self._incident and event.steps and event.steps[-1].time > self._incident.losses[-1].time:
-                    self._close_incident("carried on")
+            case Kind.STEPS if self._incident and event.steps and event.steps[-1].time > self._incident.losses[-1].time:
+                self._close_incident("carried on")
             case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
                 self._version = event.version or 0
                 self._apply_roster(event.workers or [])
@@ -134,8 +135,8 @@ class History:
             attempt[end:] += 1
             if step or end < len(rows):  # A launch that has not got to its state yet voids nothing.
                 void[:end] |= numbers[:end] > step
-        _, first = np.unique(attempt * (numbers.max(initial=0) + 1) + numbers, return_index=True)
-        return StepSeries(*rows[first[~void[first]]].T), StepSeries(*rows[first[void[first]]].T)
+        order = np.lexsort((numbers, attempt))
+        return StepSeries(*rows[order[~void[order]]].T), StepSeries(*rows[order[void[order]]].T)
 
     @property
     def _rows(self) -> int:
@@ -163,9 +164,9 @@ class History:
         self._targets.clear()
         self._recoveries.clear()
 
-    def _add_steps(self, event: Event) -> None:
+    def _add_steps(self, rows: list[StepRow]) -> None:
         origin, nan = self._origin or 0.0, np.nan
-        for row in event.steps or []:
+        for row in rows:
             loss, rate = nan if row.loss is None else row.loss, nan if row.learning_rate is None else row.learning_rate
             self._cells.extend((row.number, row.time - origin, row.seconds, loss, row.samples, row.world_size, rate))
 
