@@ -10,7 +10,7 @@ from reknit.cli import Parser, flags
 from reknit.core.messages import Answer, Command, CommandStatus, Drain, Scale, Stop
 from reknit.errors import ReknitError, UsageError
 from reknit.observe import text
-from reknit.observe.log import RunLog, find_run, is_running
+from reknit.observe.log import find_run, is_running, read_writers
 from reknit.observe.status import read_status
 from reknit.system.ipc import Connection
 
@@ -48,7 +48,7 @@ def steering_parser(name: str, description: str, examples: str) -> Parser:
 
 
 def steer(arguments: Namespace, command: Command) -> int:
-    print(send(find_run(arguments.run, to_steer=True), command, timeout_s=arguments.timeout, node=arguments.node))
+    print(send(find_run(arguments.run, must_be_unique=True), command, timeout_s=arguments.timeout, node=arguments.node))
     return 0
 
 
@@ -99,7 +99,7 @@ def send(run: Path, command: Command, *, timeout_s: float, node: str | None = No
 def _find_control(run: Path, node: str | None, *, any_node: bool) -> str:
     # A large job's logs run to gigabytes, so try those that are most likely this machine's first.
     for host in (socket.gethostname(), None):
-        unended = [writer.started for writer in RunLog(run).read_writers(host) if not writer.ended]
+        unended = [writer.started for writer in read_writers(run, host) if not writer.ended]
         if here := {str(event.node): event.start for event in unended if event.start and is_running(event)}:
             break
     else:

@@ -53,7 +53,7 @@ def _read(run: Path) -> tuple[Status, JobState]:
     log, job = RunLog(run), JobState()
     for event in log:
         job.apply(event)
-    return status_of(run, job, log.writers.values()), job
+    return status_of(run, job, log.writers), job
 
 
 def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:

@@ -18,6 +18,7 @@ class Stat(NamedTuple):
     state: str
     parent: int
     cpu_ticks: int
+    start_ticks: int
     is_killed: bool
     """By SIGKILL. This shows at once, while its parent hears only when the kernel has freed all of its memory."""
 
@@ -37,7 +38,7 @@ def stat(pid: int) -> Stat | None:
         # The name, in brackets, may hold anything.
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         is_killed = fields[49:50] == [b"%d" % signal.SIGKILL]  # The exit code, which a sandbox may leave out.
-        return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]), is_killed)
+        return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]), int(fields[19]), is_killed)
     except (OSError, IndexError):
         return None
 

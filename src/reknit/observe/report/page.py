@@ -28,7 +28,7 @@ def render_report(run: Path) -> str:
         history.apply(event)
         if event.message:
             listed.append(event)
-    status = status_of(run, job, log.writers.values())
+    status = status_of(run, job, log.writers)
     steps, void = history.finish()
 
     environment = jinja2.Environment(
