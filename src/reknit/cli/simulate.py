@@ -1,14 +1,20 @@
 """`reknit simulate`."""
 
-import signal
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 
 from reknit.cli import Parser
 from reknit.core import ElasticConfig
-from reknit.simulate.replay import print_json, print_table, replay
+from reknit.errors import UsageError
+from reknit.simulate.replay import print_table, replay
 from reknit.simulate.times import SECONDS_PER_UNIT
 from reknit.simulate.trace import read_trace
+from reknit.system import linux
+
+_BYTES_PER_SHARD = 90
+_MAX_SHARDS = 100_000_000
+"""Placing this many takes about half a minute for each event."""
 
 _DESCRIPTION = """\
 Replay a trace of joins, leaves and crashes, with no processes. Shows the version, the
@@ -27,15 +33,20 @@ examples:
 def main(argv: Sequence[str]) -> int:
     options = _parser().parse_args(argv)
     config = ElasticConfig(**{field.name: getattr(options, field.name) for field in fields(ElasticConfig)})
-    trace = read_trace(options.trace, options.time_unit)
-    outcomes = replay(trace, config, strict=options.strict)
+    if config.dataset_shards > (most := min(_MAX_SHARDS, linux.memory_bytes() // _BYTES_PER_SHARD)):
+        raise UsageError(f"--shards {config.dataset_shards} is too many: this machine can place at most {most:,}")
+    if config.reference_world_size >= 2**64:
+        raise UsageError("--reference-world-size must be below 2**64")
     try:
+        trace = read_trace(options.trace, options.time_unit)
+        events = replay(trace, config, strict=options.strict)
         if options.json:
-            print_json(outcomes)
+            for event in events:
+                print(json.dumps(vars(event)))
         else:
-            print_table(outcomes, trace, config)
-    except BrokenPipeError:  # As under `| head`.
-        return 128 + signal.SIGPIPE
+            print_table(events, trace, config)
+    except MemoryError:
+        raise UsageError("there is not enough memory: use fewer --shards, or a shorter trace") from None
     return 0
 
 

@@ -53,7 +53,7 @@ def _logs(run: Path) -> list[Path]:
 
 def _live_since(log: Path) -> float | None:
     """Return the start time of the supervisor that is writing `log`, if it is running on this machine."""
-    with suppress(UsageError, ValueError):
+    with suppress(UsageError, ValueError, msgspec.DecodeError):
         if (data := _Reader(log).data) and b'{"kind":"job_ended"' not in data[data.rfind(b"\n", 0, -1) + 1 :]:
             data.seek(data.rfind(b'{"kind":"job_started"'))
             started = _EVENT.decode(data.readline())
@@ -185,7 +185,7 @@ class _Reader:
 
     def _refuse_newer_format(self, line: bytes) -> None:
         """Every format has `start.format` in a supervisor's first line, whatever else changes."""
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, LookupError, TypeError, RecursionError):
             if (found := msgspec.json.decode(line)["start"]["format"]) > LOG_FORMAT:
                 raise UsageError(
                     f"{self._log} has log format {found}, and this reknit reads up to {LOG_FORMAT}: upgrade reknit"

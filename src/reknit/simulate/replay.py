@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +34,7 @@ class ReplayedEvent:
 
 
 def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) -> Iterator[ReplayedEvent]:
-    """The outcome of each accepted event. A refusal is listed on stderr, or raised if `strict`."""
+    """Yield what each accepted event did. A refused event is listed on stderr, or raised if `strict`."""
     coordinator = ElasticCoordinator(config)
     blocks = hashed = _owners({})
     for timed in trace:
@@ -65,13 +64,8 @@ def replay(trace: Iterable[TimedEvent], config: ElasticConfig, *, strict: bool) 
         )
 
 
-def print_json(outcomes: Iterable[ReplayedEvent]) -> None:
-    for outcome in outcomes:
-        print(json.dumps(vars(outcome)))
-
-
-def print_table(outcomes: Iterable[ReplayedEvent], trace: Sequence[TimedEvent], config: ElasticConfig) -> None:
-    """Print a row for each outcome as it comes, then a summary."""
+def print_table(events: Iterable[ReplayedEvent], trace: Sequence[TimedEvent], config: ElasticConfig) -> None:
+    """Print a row for each event as it comes, then a summary."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale cannot encode.
     time_width = max(len("time"), *(len(_clock(timed.time_s)) for timed in trace))
@@ -85,23 +79,14 @@ def print_table(outcomes: Iterable[ReplayedEvent], trace: Sequence[TimedEvent], 
 
     sizes: list[tuple[float, int]] = []
     moved_block = moved_hashed = 0
-    for outcome in outcomes:
-        print(
-            row.format(
-                _clock(outcome.time_s),
-                outcome.event,
-                outcome.name,
-                outcome.version,
-                outcome.world_size,
-                f"{outcome.learning_rate:.4g}",
-                f"{outcome.moved_block:,}",
-                f"{outcome.moved_hashed:,}",
-                f"{outcome.warmup_learning_rate:.4g}",
-            )
-        )
-        sizes.append((outcome.time_s, outcome.world_size))
-        moved_block += outcome.moved_block
-        moved_hashed += outcome.moved_hashed
+    for event in events:
+        subject = _clock(event.time_s), event.event, event.name
+        rate, first_rate = f"{event.learning_rate:.4g}", f"{event.warmup_learning_rate:.4g}"
+        moved = f"{event.moved_block:,}", f"{event.moved_hashed:,}"
+        print(row.format(*subject, event.version, event.world_size, rate, *moved, first_rate))
+        sizes.append((event.time_s, event.world_size))
+        moved_block += event.moved_block
+        moved_hashed += event.moved_hashed
 
     duration = _clock(trace[-1].time_s - trace[0].time_s)
     print(f"\nevents        {len(sizes):,} accepted and {len(trace) - len(sizes):,} refused in {duration}")

@@ -1,7 +1,9 @@
 """Finds the time, event and worker of each row in the text of a CSV or JSON Lines trace."""
 
 import csv
+import functools
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -32,11 +34,22 @@ _UNITS = {
 _UNIT_OF = {word: unit for unit, words in _UNITS.items() for word in words}
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 1000
+_MAX_LINES = 10_000_000
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+DATE = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+)?"
+    r"(?:(?P<numbers>\d{1,4}(?P<mark>[-/.] ?)\d\d?(?P=mark)\d{1,4})(?!\d)|\d{8}(?=T)"
+    rf"|\d{{1,4}}(?:st|nd|rd|th)?\W+{_MONTH}\W+\d+|{_MONTH}\W+\d\d?(?:st|nd|rd|th)?\W+\d+)",
+    re.IGNORECASE,
+)
+"""The start of a time that has a day and a month. dateutil alone would make a date of almost any number."""
 
 
 class LineError(UsageError):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
+        self.line = line
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,8 @@ class Row:
     time: str
     event: str
     worker: str
-    unit: str | None
-    """The unit that the time's heading names, as `time_ms` does."""
+    heading: str
+    """The heading of the time, or empty. It may name a unit, as `time_ms` does."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,9 @@ class Table:
 
 
 def read_table(text: str) -> Table:
-    lines = io.StringIO(text, newline=None).readlines()
+    lines = list(itertools.islice(io.StringIO(text, newline=None), _MAX_LINES + 1))
+    if len(lines) > _MAX_LINES:
+        raise LineError(len(lines), f"a trace may have {_MAX_LINES:,} lines. Replay a part of it.")
     if any(re.match(r"[\s\[]*\{", line) for line in lines):
         return Table(list(_json_rows(lines)), point_is_decimal=True)
     delimiter = _delimiter(lines)
@@ -81,7 +96,7 @@ def _json_rows(lines: list[str]) -> Iterator[Row]:
             if field not in columns or not isinstance(pairs[columns[field]][1], str):
                 raise LineError(number, f'"{field}" is missing, or is neither text nor a number')
         time, event, worker = (pairs[columns[field]][1].strip() for field in _HEADINGS)
-        yield Row(number, time, event, worker, _unit(keys[columns["time"]]))
+        yield Row(number, time, event, worker, keys[columns["time"]])
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -111,12 +126,12 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
                 continue
             if len(named) < len(_HEADINGS) and not _looks_like_data(cells):
                 # A header in another language may still name its unit.
-                has_unit = not named and len(cells) >= len(_HEADINGS) and _unit(cells[0])
+                has_unit = not named and len(cells) >= len(_HEADINGS) and unit_of(cells[0])
                 if has_unit or len(_named_columns(number, cells)) >= max(1, len(named)):
                     header = cells
                 continue
             columns = _columns(number, header, cells)
-            stems = [_stem(heading) for heading in header]
+            stems = [stem_of(heading) for heading in header]
         if cells == header:
             continue
         if any(cells[max(len(header), max(columns.values()) + 1) :]):
@@ -124,7 +139,7 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
         time, event, worker = (_cell(cells, columns[field]) for field in _HEADINGS)
         if "date" in stems and stems.index("date") != columns["time"] and re.match(r"\d\d?:", time):
             time = f"{_cell(cells, stems.index('date'))} {time}"
-        yield Row(number, time, event, worker, _unit(_cell(header, columns["time"])))
+        yield Row(number, time, event, worker, _cell(header, columns["time"]))
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -146,7 +161,7 @@ def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]
 def _uncommented(line: str, delimiter: str) -> str:
     """A header may be written as a comment, and a comment may follow the values."""
     if comment := re.match(r"\s*#(\s|$)", line):
-        stems = [_stem(cell) for cell in line[comment.end() :].split(delimiter)]
+        stems = [stem_of(cell) for cell in line[comment.end() :].split(delimiter)]
         is_header = len(stems) == len(_HEADINGS) and all(set(stems) & set(names) for names in _HEADINGS.values())
         return line[comment.end() :] if is_header else "\n"
     return re.sub(r'\s+#\s[^"\n]*$', "", line)
@@ -160,14 +175,15 @@ def _looks_like_data(cells: list[str]) -> bool:
     if len(values) == 2 and re.fullmatch(r"(19|20)\d\d", values[0]) and values[1].casefold() not in EVENTS:
         return False  # A title that opens with a year.
     starts_with_time = bool(re.fullmatch(r"[-+]?\.?\d[-+\d.,:TZeE ]*(m?s|min|h)?", values[0]))
-    return starts_with_time or sum(value.casefold() in EVENTS for value in values) == 1
+    starts_with_date = len(values) > 2 and DATE.match(values[0]) is not None
+    return starts_with_time or starts_with_date or sum(value.casefold() in EVENTS for value in values) == 1
 
 
 def _columns(line: int, header: list[str], first: list[str]) -> dict[str, int]:
     """Where each field is: under its heading, or else in the order time, event, worker."""
     named = _named_columns(line, header)
     if len(named) == len(_HEADINGS):
-        stems = [_stem(heading) for heading in header]
+        stems = [stem_of(heading) for heading in header]
         if "rank" in stems and stems[named["worker"]] not in ("rank", "worker"):
             raise LineError(line, "both a machine and a rank are given. Name the one that comes and goes `worker`.")
         return named
@@ -177,7 +193,7 @@ def _columns(line: int, header: list[str], first: list[str]) -> dict[str, int]:
             line, f"expected 3 values, found {len(used)}. Give time, event and worker, or name them in a header row."
         )
     unit = re.search(r"[(\[](.*)[)\]]", _cell(header, used[0]))
-    if unit and len(named) > 1 and not _unit(unit[1]) and unit[1].casefold() != "utc":
+    if unit and len(named) > 1 and not unit_of(unit[1]) and unit[1].casefold() != "utc":
         raise LineError(line, f"the unit {unit[1]!r} is not one of {', '.join(_UNITS)}")
     in_order = dict(zip(_HEADINGS, used, strict=True))
     # One known word may be part of a title. Two make a header, and a header must not be overruled.
@@ -188,7 +204,7 @@ def _columns(line: int, header: list[str], first: list[str]) -> dict[str, int]:
 
 
 def _named_columns(line: int, headings: Sequence[str]) -> dict[str, int]:
-    stems = [_stem(heading) for heading in headings]
+    stems = [stem_of(heading) for heading in headings]
     columns = {}
     for field, names in _HEADINGS.items():
         if name := next((name for name in names if name in stems), None):
@@ -198,14 +214,15 @@ def _named_columns(line: int, headings: Sequence[str]) -> dict[str, int]:
     return columns
 
 
-def _stem(heading: str) -> str:
+def stem_of(heading: str) -> str:
     """A heading without its unit or qualifier: `Time (ms)` is `time`, and `workerId` is `worker`."""
     first, *rest = _words(heading) or [""]
     qualifiers = (*_QUALIFIERS, "type") if first in _HEADINGS["event"] else _QUALIFIERS  # A `node type` is no node.
     return " ".join([first, *(word for word in rest if word not in _UNIT_OF and word not in qualifiers)])
 
 
-def _unit(heading: str) -> str | None:
+@functools.lru_cache
+def unit_of(heading: str) -> str | None:
     return next((_UNIT_OF[word] for word in _words(heading) if word in _UNIT_OF), None)
 
 

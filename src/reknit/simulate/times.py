@@ -2,10 +2,12 @@
 
 import math
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timedelta, timezone
 from fractions import Fraction
 
-from reknit.simulate.rows import LineError, Row, Table
+import dateutil.parser
+
+from reknit.simulate.rows import DATE, LineError, Row, Table, stem_of, unit_of
 
 SECONDS_PER_UNIT = {
     "ns": Fraction(1, 10**9),
@@ -19,19 +21,30 @@ SECONDS_PER_UNIT = {
 
 _CLOCK = re.compile(r"(\d{1,9}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _THOUSANDS_SEPARATORS = {".": r"[,\s'\u2019]", ",": r"[.\s'\u2019]"}  # By decimal mark.
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_FIELD_ORDERS = (("year", "month", "day"), ("day", "month", "year"), ("month", "day", "year"))
+_CLOCK_WITH_DASHES = re.compile(r"T\d\d-\d\d-| \d\d?-\d\d")
+"""dateutil would take the minutes of 10-15-00 for a time zone."""
+_SERIAL_DAYS = (36526, 54789)
+"""The years 2000 to 2049, as a spreadsheet stores dates: in days since 1900."""
 
 
 def read_times(table: Table, unit: str | None) -> list[float]:
     """Each row's time. The first row says whether they are dates, clock times or numbers; none may go back."""
     rows = table.rows
-    if _DATE.match(rows[0].time):
+    if DATE.match(rows[0].time):
         times = _dates(rows)
     elif _CLOCK.fullmatch(rows[0].time):
         times = [_clock(row) for row in rows]
     else:
         marks = _decimal_marks(table)
-        times = [_in_seconds(row, _amount(row, marks), unit) for row in rows]
+        amounts = [_amount(row, marks) for row in rows]
+        if not (unit or unit_of(rows[0].heading)) and _may_be_serials(amounts, stem_of(rows[0].heading)):
+            raise LineError(
+                rows[0].line,
+                f"time {rows[0].time} is ambiguous: it could be seconds, or a spreadsheet's date in days. "
+                "Give --time-unit s or --time-unit d (with `reknit run`, --chaos-time-unit).",
+            )
+        times = [_in_seconds(row, amount, unit) for row, amount in zip(rows, amounts, strict=True)]
     for index, row in enumerate(rows[1:]):
         if times[index + 1] < times[index]:
             raise LineError(row.line, f"time {row.time} is before the {rows[index].time} above. Sort the rows by time.")
@@ -39,16 +52,66 @@ def read_times(table: Table, unit: str | None) -> list[float]:
 
 
 def _dates(rows: list[Row]) -> list[float]:
+    """Try each order of day, month and year. All the orders that fit every row must give the same times."""
+    readings, errors = [], []
+    for order in _FIELD_ORDERS:
+        try:
+            readings.append(_seconds_since_first(rows, order))
+        except LineError as error:
+            errors.append(error)
+    if not readings:
+        raise max(errors, key=lambda error: error.line)
+    for row, *times in zip(rows, *readings, strict=True):
+        if len(set(times)) > 1:
+            problem = "is ambiguous: no row shows which number is the day and which the month or year"
+            raise LineError(row.line, f"the date {row.time} {problem}. Write dates like 2025-01-31.")
+    return readings[0]
+
+
+def _seconds_since_first(rows: list[Row], order: tuple[str, ...]) -> list[float]:
     moments: list[datetime] = []
     for row in rows:
-        try:
-            moments.append(datetime.fromisoformat(re.sub(r" (?=\d:)", " 0", row.time.upper())))
-        except ValueError:
-            raise LineError(row.line, f"time {row.time!r} is not a date like 2025-01-31 14:05:00") from None
-        if (moments[-1].tzinfo is None) != (moments[0].tzinfo is None):
+        if (moment := _date(row.time, order)) is None:
+            like = "the one above" if moments else "2025-01-31 14:05:00"
+            raise LineError(row.line, f"time {row.time!r} is not a date with a year, month and day, like {like}")
+        moments.append(moment)
+        if (moment.tzinfo is None) != (moments[0].tzinfo is None):
             raise LineError(row.line, "only some dates have a time zone. Give it on all or on none.")
-    moments = [moment.replace(tzinfo=moment.tzinfo or UTC) for moment in moments]
+        if moment.tzname() != moments[0].tzname():
+            raise LineError(row.line, "the time zone changes, and its name is ambiguous. Write offsets like +01:00.")
     return [(moment - moments[0]).total_seconds() for moment in moments]
+
+
+def _date(text: str, order: tuple[str, ...]) -> datetime | None:
+    # dateutil would read GMT+1 as one hour behind GMT, as POSIX does.
+    text = re.sub(r"(UTC|GMT)(?=[-+])|_", " ", text.upper())
+    if not (match := DATE.match(text)) or _CLOCK_WITH_DASHES.match(text, match.end()):
+        return None
+    numbers = dict(zip(order, map(int, re.findall(r"\d+", match["numbers"] or "")), strict=False))
+    first = next(iter(numbers), None)
+    try:
+        moment = dateutil.parser.parse(
+            text, default=datetime.min, dayfirst=first == "day", yearfirst=first == "year", tzinfos=_time_zone
+        )
+    except (ValueError, ArithmeticError):
+        return None
+    # dateutil takes a missing year from the default, and swaps fields that do not fit the order it was given.
+    is_in_order = all(getattr(moment, field) % 100 == number % 100 for field, number in numbers.items())
+    return moment if is_in_order and moment.year != datetime.min.year else None
+
+
+def _time_zone(name: str | None, offset_s: int | None) -> timezone | None:
+    """A name such as CST has several meanings. It is kept as a label, which must be the same in every row."""
+    if offset_s is not None:
+        return timezone(timedelta(seconds=offset_s), "")
+    return timezone(timedelta(), name) if name else None
+
+
+def _may_be_serials(amounts: list[float], heading: str) -> bool:
+    """Whole numbers are taken for seconds, unless their heading suggests dates."""
+    if heading in ("elapsed", "t") or not all(_SERIAL_DAYS[0] <= amount < _SERIAL_DAYS[1] for amount in amounts):
+        return False
+    return heading not in ("", "time") or not all(amount.is_integer() for amount in amounts)
 
 
 def _clock(row: Row) -> float:
@@ -93,9 +156,10 @@ def _number(text: str, mark: str) -> float | None:
 
 
 def _in_seconds(row: Row, amount: float, unit: str | None) -> float:
-    if unit and row.unit and unit != row.unit:
-        raise LineError(row.line, f"the heading says that times are in {row.unit}, but --time-unit says {unit}")
-    scale = SECONDS_PER_UNIT[unit or row.unit or "s"]
+    named = unit_of(row.heading)
+    if unit and named and unit != named:
+        raise LineError(row.line, f"the heading says that times are in {named}, but --time-unit says {unit}")
+    scale = SECONDS_PER_UNIT[unit or named or "s"]
     seconds = amount * scale.numerator / scale.denominator
     if not math.isfinite(seconds):
         raise LineError(row.line, f"time {row.time} is too large")

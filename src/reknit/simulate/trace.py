@@ -1,18 +1,21 @@
 """Reads a trace file into timed events."""
 
-import codecs
 import itertools
+import math
 import os
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+import charset_normalizer
+
 from reknit.core.elastic import Change
 from reknit.errors import UsageError
 from reknit.simulate.rows import EVENTS, LineError, Row, read_table
 from reknit.simulate.times import read_times
 
+_MAX_BYTES = 256 << 20
 _PLACEHOLDERS = ("", "-", "n/a", "#n/a", "nan", "null", "none")
 # Not taken for a name: a spreadsheet that saved long ids as 4.19E+11 may have merged two workers.
 _OTHER_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d+)?")
@@ -55,16 +58,18 @@ def read_trace(path: str | os.PathLike[str], time_unit: str | None = None) -> li
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the trace {path}: {error.strerror}") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8")
-    except UnicodeDecodeError:
-        # Some Windows code page. Names only have to stay distinct, and Latin-1 keeps every byte distinct.
-        text = data.decode("latin-1")
-    if "\0" in text:
+    if len(data) > _MAX_BYTES:
+        raise UsageError(f"{path} is too large: a trace may have {_MAX_BYTES >> 20} MiB. Replay a part of it.")
+    # A trace has too few words for guessing a language, so the thresholds turn that off. Latin-1 stands in for
+    # every Windows code page: names only have to stay distinct, and it keeps every byte distinct.
+    decoded = charset_normalizer.from_bytes(
+        data, cp_isolation=["utf_8", "utf_16", "latin_1"], threshold=math.inf, language_threshold=math.inf
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
         raise UsageError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
     # Files joined with `cat` have byte-order marks in the middle too, and DOS tools end a file with Ctrl-Z.
     return re.sub("[\ufeff\u200b]", "", text).removesuffix("\x1a")

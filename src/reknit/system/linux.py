@@ -74,6 +74,14 @@ def end_descendants(timeout_s: float, spared: Container[int] = ()) -> set[int]:
     return doomed
 
 
+def memory_bytes() -> int:
+    """The memory of this machine, or of this container if that is limited to less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         zero = ctypes.c_ulong(0)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from reknit.cli import main
+from reknit.system import linux
 
 TRACE = "time,event,worker\n0,join,1\n0,join,4\n30,join,4\n60,leave,1\n90,leave,4\n120,fail,4\n"
 
@@ -73,11 +74,33 @@ def test_strict_stops_at_the_first_refusal_and_names_the_worker_as_the_trace_doe
     assert err == "reknit: line 3: worker elm cannot join: the world is at its maximum of 1\n"
 
 
-@pytest.mark.parametrize(("flags", "cause"), [([], "No such file"), (["--lr", "nan"], "base_learning_rate")])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "No such file"),
+        (["--lr", "nan"], "base_learning_rate"),
+        (["--shards", "999999999"], "--shards 999999999 is too many"),
+        (["--reference-world-size", "9" * 400], "--reference-world-size"),
+    ],
+)
 def test_bad_input_gets_one_line(tmp_path, capsys, flags, cause):
     assert main(["simulate", str(tmp_path / "gone.csv"), *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_the_limit_on_shards_follows_the_machines_memory(trace, capsys, monkeypatch):
+    monkeypatch.setattr(linux, "memory_bytes", lambda: 900_000)
+    assert [main(["simulate", str(trace), "--shards", shards]) for shards in ("10000", "10001")] == [0, 2]
+    assert capsys.readouterr().err.endswith("at most 10,000\n")
+
+
+def test_a_limit_on_the_address_space_gets_one_line(trace):
+    command = ["sh", "-c", 'ulimit -v 600000; exec "$@"', "sh", sys.executable, "-m", "reknit", "simulate", trace]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run([*command, "--shards", "20000000"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "--shards" in done.stderr
 
 
 def test_it_needs_neither_torch_nor_a_unicode_locale(trace):
