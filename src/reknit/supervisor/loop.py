@@ -130,7 +130,7 @@ class _Supervisor:
         self._poller = resources.enter_context(closing(Poller()))
         self._clock = Clock()
         self._guard_output = resources.enter_context(closing(Stream(console, Std.ERR)))
-        self._guard_output.traceback_filter.armed = False
+        self._guard_output.traceback_filter.enabled = False
         with self._guard_output.write_end as pipe:
             self._guard = GuardClient(launch, folder, pipe.fileno())
         resources.callback(self._guard.close)

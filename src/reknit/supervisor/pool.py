@@ -12,6 +12,7 @@ from reknit.errors import UsageError
 from reknit.supervisor.config import LaunchConfig, Std
 from reknit.supervisor.environment import worker_environment
 from reknit.supervisor.event_log import EventLog
+from reknit.supervisor.exits import shell_status
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.reporter import ConsoleReporter
@@ -207,15 +208,14 @@ class WorkerPool:
     def _note_exit(self, worker: Worker, returncode: int) -> None:
         if worker.channel:
             self._hear(worker.channel)
-        status = self.exits[worker.spec.rank] = worker.note_exit(
-            returncode, self._causes(), is_stopping=self._view.leaving
-        )
+        worker.note_exit(returncode, self._known_errors(), is_stopping=self._view.leaving)
+        status = self.exits[worker.spec.rank] = shell_status(returncode)
         if worker.traceback and not worker.is_ending and not self.heals:
             self._raised.add(tracebacks.signature(worker.traceback))
         self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
         self._let_go(worker)
 
-    def _causes(self) -> set[str]:
+    def _known_errors(self) -> set[str]:
         result = self._record and self._record.result
         return self._raised | ({tracebacks.signature(result.detail)} if result and result.detail else set())
 

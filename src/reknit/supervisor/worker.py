@@ -4,19 +4,22 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from reknit.core.events import Cause
-from reknit.core.messages import Blame, Crash, Directive, FromWorker, Goodbye, Place, Report, StoreEntries, Welcome
+from reknit.core.messages import Crash, Directive, FromWorker, Goodbye, Place, Report, StoreEntries, Welcome
 from reknit.core.record import Exit, WorkerSpec, WorkerView
+from reknit.supervisor import exits
 from reknit.supervisor.freeze_detection import Clock, FreezeDetector
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.streams import Stream
+from reknit.supervisor.output.tracebacks import TracebackFilter
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
 from reknit.supervisor.process.guard_client import GuardClient
 from reknit.system import linux
 from reknit.system.ipc import Channel
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 
-_KILLED = 128 + signal.SIGKILL
 _LINGER_S = 3.0
 """What a worker that has crashed gets for its exit handlers."""
 _STACK_WAIT_S = 5.0
@@ -35,14 +38,16 @@ class Worker:
         """It was told or made to end, so its exit is no news."""
         self.is_past_the_loop = False
         self.channel: Channel | None = None
-        self.streams: tuple[Stream, Stream] | tuple[()] = ()
+        self.streams: tuple[Stream, ...] = ()
+        """Its stdout and stderr, while it is running."""
         self.error_file = folder / f"{id_}.error"
-        self.status_file = folder / f"{id_}.gauge"
+        self.status_file = folder / f"{id_}.status"
         self.stack_file = folder / f"{id_}.stack"
         self.traceback: str | None = None
         """In full, for the log."""
         self.ended_at: float | None = None
         self._guard, self._clock = guard, clock
+        self._stderr = TracebackFilter()
         self._freeze_detector = FreezeDetector()
         self._status: SharedStatus | None = None
         self._script_pid: int | None = None
@@ -59,7 +64,7 @@ class Worker:
         self._entries: StoreEntries | None = None
 
     def start(self, variables: dict[str, str], stdout: Stream, stderr: Stream) -> None:
-        self.running, self.streams = True, (stdout, stderr)
+        self.running, self.streams, self._stderr = True, (stdout, stderr), stderr.traceback_filter
         with stdout.write_end, stderr.write_end:
             self._guard.start(self.id, variables, stdout.write_end.fileno(), stderr.write_end.fileno())
 
@@ -67,9 +72,8 @@ class Worker:
         self.channel, self._script_pid = channel, pid
         self._status = SharedStatus(self.status_file)
         self.view.has_called_init = self._beats = True
-        if self.streams:  # From here on a fatal exception comes as a message, so any in stderr is only logged.
-            self.streams[1].traceback_filter.armed = False
-            self.streams[1].release()
+        self._stderr.enabled = False  # From now on a fatal exception arrives as a message, not through stderr.
+        self.streams[1].release()
         channel.send(welcome)
 
     def hear(self, message: FromWorker) -> None:
@@ -84,7 +88,8 @@ class Worker:
                 self._beats = False
             case Crash():
                 self.traceback = message.traceback.rstrip()
-                self._declare(Cause.RAISED, 1, f"raised {tracebacks.summarise(self.traceback)}", blame=message.blame)
+                summary = f"raised {tracebacks.summarise(self.traceback)}"
+                self._set_exit(Exit(cause=Cause.RAISED, status=1, summary=summary, blame=message.blame))
                 self.kill_within(_LINGER_S)
 
     def tell(self, directive: Directive, entries: StoreEntries | None) -> None:
@@ -98,7 +103,7 @@ class Worker:
     def signal(self, number: int, *, group: bool) -> None:
         if self.running:
             self._signals_sent.add(number)
-            self._guard.signal(self.id, number, None if group else self._script_pid or self.view.pid)
+            self._guard.signal(self.id, number, None if group else self._pid)
 
     def ask_to_end(self, number: int, timeout_s: float, *, group: bool) -> None:
         """Signal it once, however often this is called."""
@@ -144,22 +149,20 @@ class Worker:
 
     @property
     def is_dying(self) -> bool:
-        """Killed, but not yet reaped. A large process stays so for seconds, with its sockets open."""
-        pid = self._script_pid or self.view.pid
-        stat = linux.stat(pid) if pid and self.view.exit is None else None
+        """Whether it was killed but not yet reaped. A large process stays so for seconds, with its sockets open."""
+        stat = linux.stat(self._pid) if self._pid and self.view.exit is None else None
         return stat is not None and stat.is_killed
 
     def note_dying(self) -> None:
-        self._declare(Cause.KILLED, _KILLED, "was killed by SIGKILL")
+        self._set_exit(exits.killed("was killed by SIGKILL"))
         self.kill_within(_LINGER_S)
 
     def kill_if_frozen(self, timeout_s: float) -> None:
-        if self.view.exit or self.view.pid is None or self._killed_at is not None:
+        if self.view.exit or self._pid is None or self._killed_at is not None:
             return
         beat = self._status.last_beat if self._status and self._beats else None
-        pid = self._script_pid or self.view.pid
-        if silent_s := self._freeze_detector.frozen_for(pid, beat, timeout_s, self._clock.now):
-            self._declare(Cause.FROZEN, _KILLED, f"was frozen for {timeout_s:g} s", unnoticed_s=silent_s)
+        if silent_s := self._freeze_detector.frozen_for(self._pid, beat, timeout_s, self._clock.now):
+            self._set_exit(exits.killed(f"was frozen for {timeout_s:g} s", Cause.FROZEN, silent_s))
             self.kill()
 
     def kill_as_stuck(self) -> str | None:
@@ -179,13 +182,13 @@ class Worker:
         if self._beats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
             return None
         self.traceback = tracebacks.without_launcher(self._stack) or None
-        self._declare(Cause.STUCK, _KILLED, "was stuck", unnoticed_s=self._clock.now - self._moved_at)
+        ending = self._set_exit(exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at))
         self.kill()
-        return self.view.exit.detail if self.view.exit else None
+        return ending.detail
 
     def read_output(self, stream: Stream) -> None:
-        if stream.read(self._clock.now) and self.streams and stream is self.streams[0]:
-            self.streams[1].traceback_filter.forget()
+        if stream.read(self._clock.now) and stream is self.streams[0]:
+            self._stderr.forget()
 
     def show_what_waits(self, *, keep_tracebacks: bool) -> None:
         for stream in self.streams:
@@ -194,49 +197,33 @@ class Worker:
             stream.tick(self._clock.now)
 
     def record_printed_error(self) -> None:
-        """A peer has lost this worker. If it has printed why, that is its end, however long it takes to exit."""
-        if (
-            self.streams
-            and (traceback := self.streams[1].traceback_filter.traceback)
-            and not tracebacks.is_secondary(traceback)
-        ):
-            self._declare_raised(1, traceback)
+        """A peer's connection to some worker broke. If this one has printed an error, do not wait for it to exit."""
+        if (traceback := self._stderr.traceback) and not tracebacks.is_secondary(traceback):
+            self._set_exit(exits.raised(traceback, self._stderr))
 
     def fail_to_start(self, reason: str) -> None:
         self.running = False
-        self._declare(Cause.NOT_STARTED, 127, f"could not be started ({reason})")
+        self._set_exit(Exit(cause=Cause.NOT_STARTED, status=127, summary=f"could not be started ({reason})"))
 
-    def note_exit(self, returncode: int, causes: set[str], *, is_stopping: bool) -> int:
-        """Returns the status as a shell would show it. `causes` are the signatures of errors told elsewhere."""
+    def note_exit(self, returncode: int, known_errors: set[str], *, is_stopping: bool) -> None:
+        """`known_errors` are the signatures of the errors that the user is shown anyway."""
         self.running = False
-        status = 128 - returncode if returncode < 0 else returncode
         for stream in self.streams:
             stream.drain(self._clock.now)
-        stderr = self.streams[-1] if self.streams else None
-        printed = stderr.traceback_filter.traceback if stderr else None
-        was_reported = self.view.exit is not None
-        if traceback := self._fatal_traceback(returncode):
-            self._declare_raised(status, traceback, ", and was killed by SIGABRT" * (returncode == -signal.SIGABRT))
-        elif returncode < 0:
-            self._declare(Cause.KILLED, status, f"was killed by {_signal_name(-returncode)}")
-        elif not status and self._has_vanished_behind_a_wrapper():
-            self._declare(Cause.EXITED, 1, "ended abruptly, behind a wrapper that exited with status 0")
-        else:
-            is_secondary = bool(status and printed and tracebacks.is_secondary(printed))
-            self._declare(Cause.EXITED, status, f"exited with status {status}", is_secondary=is_secondary)
-        self.traceback = self.traceback or (printed if status else None)
-        if stderr and printed:
-            # What was held back needs no printing if it is the verdict's, or follows from that.
-            if self.is_ending and not was_reported:
-                was_cut_off = returncode < 0 and (
-                    stderr.traceback_filter.is_from_the_top or tracebacks.is_unfinished(printed)
-                )
-                is_told = not is_stopping and (was_cut_off or tracebacks.signature(printed) in causes)
-            else:
-                is_told = not is_stopping and self.view.exit is not None and self.view.exit.cause is Cause.RAISED
-            if not status or not (is_told or (self.is_ending and tracebacks.is_echo(printed))):
-                stderr.release()
-        return status
+        was_stopped = self.is_ending and self.view.exit is None
+        # A wrapper such as `python train.py | tee log` has the status of `tee`, whatever happens to the script.
+        if not returncode and self._beats and self._script_pid != self.view.pid and not self.is_past_the_loop:
+            summary = "ended abruptly, behind a wrapper that exited with status 0"
+            self._set_exit(Exit(cause=Cause.EXITED, status=1, summary=summary))
+        ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file))
+        if returncode and (printed := self._stderr.traceback):
+            self.traceback = self.traceback or printed
+            # A traceback that was held back is dropped if the job's result will show it, or its cause.
+            is_reported = ending.cause is Cause.RAISED
+            is_redundant = exits.adds_nothing(self._stderr, returncode, known_errors) if was_stopped else is_reported
+            if (is_redundant and not is_stopping) or (self.is_ending and tracebacks.is_side_effect(printed)):
+                return
+        self.streams[1].release()
 
     def clean_up(self) -> None:
         for stream in self.streams:
@@ -247,56 +234,22 @@ class Worker:
         for path in (self.status_file, self.stack_file):
             path.unlink(missing_ok=True)
 
-    def _has_vanished_behind_a_wrapper(self) -> bool:
-        """As in `python train.py | tee log`, which has the status of `tee`."""
-        return self._beats and self._script_pid != self.view.pid and not self.is_past_the_loop
+    @property
+    def _pid(self) -> int | None:
+        return self._script_pid or self.view.pid
 
-    def _fatal_traceback(self, returncode: int) -> str | None:
-        """An uncaught exception exits with 1. An abort often follows, when Gloo's threads outlive the interpreter."""
-        if self.streams and returncode in (1, -signal.SIGABRT, -signal.SIGINT):
-            traceback_filter = self.streams[1].traceback_filter
-            if traceback_filter.held or traceback_filter.is_from_the_top:
-                return traceback_filter.traceback
-        return tracebacks.recorded(self.error_file) if returncode > 0 or returncode == -signal.SIGABRT else None
-
-    def _declare_raised(self, status: int, traceback: str, sequel: str = "") -> None:
-        self.traceback = self.traceback or traceback
-        began_at = self.streams[1].traceback_filter.since if self.streams else None
-        summary = f"raised {tracebacks.summarise(traceback)}{sequel}"
-        self._declare(Cause.RAISED, status, summary, is_secondary=tracebacks.is_secondary(traceback), began_at=began_at)
-
-    def _declare(
-        self,
-        cause: Cause,
-        status: int,
-        summary: str,
-        *,
-        blame: Blame = Blame.WORKER,
-        is_secondary: bool = False,
-        unnoticed_s: float = 0.0,
-        began_at: float | None = None,
-    ) -> None:
-        """Set the exit that the coordinator sees. The first one stands."""
-        if self.view.exit:
-            return
-        self.read_position()
-        self.ended_at = self._clock.now
-        self.view.exit = Exit(
-            cause=cause,
-            status=status,
-            summary=summary[:500],
-            detail=self.traceback and tracebacks.shorten(self.traceback),
-            blame=blame,
-            is_secondary=is_secondary,
-            sent_by_supervisor=status - 128 in self._signals_sent,
-            was_asked=self._asked_at is not None,
-            onset=round(1e6 * (self._clock.now - unnoticed_s if began_at is None else began_at)),
-            unnoticed_s=unnoticed_s,
-        )
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    def _set_exit(self, ending: Exit) -> Exit:
+        """Publish the exit to the coordinator and return it. If one was published before, that one is kept."""
+        self.traceback = self.traceback or ending.detail
+        if self.view.exit is None:
+            self.read_position()
+            self.ended_at = self._clock.now
+            self.view.exit = replace(
+                ending,
+                summary=ending.summary[:500],
+                detail=self.traceback and tracebacks.shorten(self.traceback),
+                sent_by_supervisor=ending.status - 128 in self._signals_sent,
+                was_asked=self._asked_at is not None,
+                onset=ending.onset or round(1e6 * (self._clock.now - ending.unnoticed_s)),
+            )
+        return self.view.exit

@@ -95,7 +95,7 @@ class ConsoleReporter:
         for signature, loss in self._survived.items():
             if loss and (loss.step or 0) < before_step:
                 self._survived[signature] = None
-                if not tracebacks.is_echo(loss.detail or ""):
+                if not tracebacks.is_side_effect(loss.detail or ""):
                     self._console.say(f"reknit: the job went on after this error:\n{loss.detail}")
 
     def _is_worth_telling(self, event: Event) -> bool:

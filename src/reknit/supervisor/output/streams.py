@@ -32,7 +32,7 @@ class Stream:
         self.ended = False
         self.shown = True
         self.traceback_filter = TracebackFilter()
-        self.traceback_filter.armed = std is Std.ERR
+        self.traceback_filter.enabled = std is Std.ERR
         self.file: BinaryIO | None = None
         self.duplicate: tuple[BinaryIO, list[bytes]] | None = None
         self._console, self._target, self._tag = console, int(std), tag

@@ -36,7 +36,7 @@ class TracebackFilter:
     """Holds back a stream from the first line of a traceback on."""
 
     def __init__(self) -> None:
-        self.armed = True
+        self.enabled = True
         self.since: float | None = None
         """When the traceback that is held, or was the last thing shown, began."""
         self.held = b""
@@ -47,7 +47,7 @@ class TracebackFilter:
         passed = b""
         if not self.held:
             self.forget()
-            start = (_START.search(lines) if _HEADER in lines else _UNPARSED.match(lines)) if self.armed else None
+            start = (_START.search(lines) if _HEADER in lines else _UNPARSED.match(lines)) if self.enabled else None
             if start is None:
                 return lines
             passed, lines, self.since = lines[: start.start()], lines[start.start() :], now
@@ -106,7 +106,7 @@ def is_secondary(traceback: str) -> bool:
     return bool(_TRANSPORT.search(error) and _PEER_GONE.search(error))
 
 
-def is_echo(traceback: str) -> bool:
+def is_side_effect(traceback: str) -> bool:
     """Whether it says only that a peer has gone, or that the worker was interrupted."""
     return is_secondary(traceback) or summarise(traceback).startswith("KeyboardInterrupt")
 
