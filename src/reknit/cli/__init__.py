@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from reknit import __version__
@@ -66,20 +67,20 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+def run_folder_parser(command: str, description: str, *examples: str) -> Parser:
+    """A parser for a command that acts on a run folder. Each example is what follows the command's name."""
+    lines = [f"  reknit {command} {example}".rstrip() for example in examples]
+    parser = Parser(f"reknit {command}", description, "\n".join(["examples:", *lines]))
+    parser.add_argument("run", nargs="?", type=Path, metavar="DIR", help="a run folder (default: the newest)")
+    return parser
+
+
 def _parse_command(word: str) -> str:
     if word.endswith(".py") or word.startswith(("--nproc", "--nnodes", "--standalone")):
         raise UsageError(f"to launch a script, write `reknit run {word} ...`")
-    command: str = _parser().parse_args(["--help" if word == "help" else word]).command
-    return command
-
-
-def _parser() -> Parser:
     listing = "\n".join(f"  {name:<12}{purpose}" for name, (_, purpose) in _COMMANDS.items())
-    parser = Parser(
-        "reknit",
-        f"Elastic, fault-tolerant data-parallel training for PyTorch.\n\ncommands:\n{listing}",
-        _EXAMPLES,
-    )
+    description = f"Elastic, fault-tolerant data-parallel training for PyTorch.\n\ncommands:\n{listing}"
+    parser = Parser("reknit", description, _EXAMPLES)
     parser.add_argument("--version", action="version", version=f"reknit {__version__}")
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the commands above")
-    return parser
+    return str(parser.parse_args(["--help" if word == "help" else word]).command)

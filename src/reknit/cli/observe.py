@@ -4,24 +4,15 @@ from pathlib import Path
 
 import msgspec
 
-from reknit.cli import Parser
+from reknit.cli import run_folder_parser
 from reknit.errors import UsageError
 from reknit.observe.log import find_run
 from reknit.observe.status import describe, read_status
 
-_STATUS_EXAMPLES = """\
-examples:
-  reknit status
-  reknit status runs/llama --json | jq .step"""
-_REPORT_EXAMPLES = """\
-examples:
-  reknit report
-  reknit report runs/llama -o llama.html"""
-
 
 def status(argv: list[str]) -> int:
-    parser = Parser("reknit status", "Show the state of a live, finished or crashed job.", _STATUS_EXAMPLES)
-    parser.add_argument("run", nargs="?", type=Path, metavar="DIR", help="a run folder (default: the newest)")
+    description = "Show the state of a live, finished or crashed job."
+    parser = run_folder_parser("status", description, "", "runs/llama --json | jq .step")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
     status, job = read_status(find_run(arguments.run))
@@ -30,8 +21,8 @@ def status(argv: list[str]) -> int:
 
 
 def report(argv: list[str]) -> int:
-    parser = Parser("reknit report", "Write one self-contained HTML page about a run, live or over.", _REPORT_EXAMPLES)
-    parser.add_argument("run", nargs="?", type=Path, metavar="DIR", help="a run folder (default: the newest)")
+    description = "Write one self-contained HTML page about a run, live or over."
+    parser = run_folder_parser("report", description, "", "runs/llama -o llama.html")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder")
     arguments = parser.parse_args(argv)
     run = find_run(arguments.run)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reknit.cli import Parser, flags, rehearsal
 from reknit.core.record import Settings
@@ -15,9 +15,6 @@ from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
 from reknit.supervisor.devices import plan_devices
 from reknit.supervisor.process.program import Program
-
-if TYPE_CHECKING:
-    from reknit.supervisor.output.reporter import View
 
 _DESCRIPTION = """\
 Launch a training script. A script that calls reknit.init heals in place; any other runs as under torchrun.
@@ -43,17 +40,10 @@ def main(argv: Sequence[str]) -> int:
     with ExitStack() as stack:
         sinks = []
         if options.metrics_port is not None:
-            from reknit.observe.metrics import serve_metrics
+            from reknit.observe.metrics import MetricsServer
 
-            sinks.append(stack.enter_context(closing(serve_metrics(options.metrics_host, options.metrics_port))).event)
-        is_watched = os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet
-        return loop.run(launch, sinks=sinks, make_view=_live_view if is_watched else None).result.status
-
-
-def _live_view() -> "View":
-    from reknit.observe.live import LiveView
-
-    return LiveView()
+            sinks.append(stack.enter_context(closing(MetricsServer(options.metrics_host, options.metrics_port))).event)
+        return loop.run(launch, sinks=sinks).result.status
 
 
 class _CommandLine:
@@ -236,6 +226,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
             tag_template=options.log_line_prefix_template,
         ),
         quiet=options.quiet,
+        live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=rehearsal.plan(options),
     )
 

@@ -11,23 +11,14 @@ from reknit.observe.state import JobState
 _STEP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
-def serve_metrics(host: str, port: int) -> "MetricsServer":
-    """Serve `/metrics` from a background thread until `close`."""
-    try:
-        return MetricsServer(host, port)
-    except ImportError:
-        raise UsageError("--metrics-port needs prometheus_client: pip install 'reknit[metrics]'") from None
-    except (OSError, OverflowError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise UsageError(f"cannot serve metrics on {host}:{port}: {reason}") from None
-
-
 class MetricsServer:
-    def __init__(self, host: str, port: int) -> None:
-        import prometheus_client as prometheus
+    """Serves `/metrics` from a background thread until it is closed."""
 
-        if not 0 <= port <= 65535:  # The resolver would wrap it around.
-            raise OverflowError("a port lies between 0 and 65535")
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            import prometheus_client as prometheus
+        except ImportError:
+            raise UsageError("--metrics-port needs prometheus_client: pip install 'reknit[metrics]'") from None
         registry = prometheus.CollectorRegistry()
 
         def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
@@ -57,7 +48,13 @@ class MetricsServer:
             unknown.set(math.nan)
         for cause in Cause:
             self._faults.labels(cause)  # `increase()` misses the first fault of a series that did not start at 0.
-        self._server, self._thread = prometheus.start_http_server(port, host, registry)
+        try:
+            if not 0 <= port <= 65535:  # The resolver would wrap it around.
+                raise OverflowError("a port lies between 0 and 65535")
+            self._server, self._thread = prometheus.start_http_server(port, host, registry)
+        except (OSError, OverflowError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise UsageError(f"cannot serve metrics on {host}:{port}: {reason}") from None
 
     @property
     def port(self) -> int:

@@ -131,6 +131,10 @@ class JobState:
             figures.append(count(self.faults, "fault") + cost)
         return figures
 
+    def summary(self, seconds_left: float | None) -> str:
+        parts = [self.progress(), *self.figures()] if self.step else self.figures()
+        return ", ".join([*parts, f"{text.duration(seconds_left)} left"] if seconds_left else parts)
+
     def _advance(self, rows: list[StepRow]) -> None:
         if self.last and self.last.world_size != rows[-1].world_size:
             self._recent.clear()  # The speed at another world size says little about the speed at this one.
@@ -159,4 +163,4 @@ class ProgressLines:
         # The first steps include warming up, so they would foretell nonsense.
         left = state.seconds_left if self._written is not None else None
         self._written = event.time
-        return ", ".join([state.progress(), *state.figures(), *([f"{text.duration(left)} left"] if left else [])])
+        return state.summary(left)

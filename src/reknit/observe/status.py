@@ -111,9 +111,6 @@ def describe(status: Status, job: JobState) -> str:
         state += f", but no step for {text.duration(status.seconds_stalled)}"
     if status.exit_status:
         state += f", exit status {status.exit_status}"
-    progress = [job.progress(), *job.figures()] if job.step else job.figures()
-    if status.seconds_left:
-        progress.append(f"{text.duration(status.seconds_left)} left")
     facts = {
         "state": state,
         "reason": status.reason,
@@ -121,7 +118,7 @@ def describe(status: Status, job: JobState) -> str:
         "command": text.command(status.command),
         "started": _when(status.started),
         "last event": _when(status.updated),
-        "progress": ", ".join(progress),
+        "progress": job.summary(status.seconds_left),
         "checkpoint": status.checkpoint,
     }
     sections = [

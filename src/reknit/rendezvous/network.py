@@ -90,7 +90,7 @@ class Prober:
     """Listens for other nodes' probes, and makes this node's own in the background."""
 
     def __init__(self, address: str) -> None:
-        self._listener = socket.create_server((address, 0), family=family_of(address), backlog=4096)
+        self._listener = socket.create_server((address, 0), family=family_of(address), backlog=_BACKLOG)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self.answer: tuple[int, list[str]] = (0, [])

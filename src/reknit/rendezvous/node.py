@@ -4,8 +4,9 @@ There is no clock or thread here, so a simulation can drive it as a live job doe
 """
 
 import copy
-import os
+import secrets
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -25,6 +26,7 @@ _NODES_AT_FULL_RATE = 32
 """Beyond this many nodes, each polls less often, so that the store's load stays level."""
 _TAKE_OVER_STAGGER_S = 0.1
 _NOWHERE = Position()
+_RANDOM_TOKEN = partial(secrets.token_hex, 8)
 
 
 def snapshot(view: NodeView) -> NodeView:
@@ -38,12 +40,8 @@ def fingerprint(view: NodeView) -> bytes:
     return msgspec.msgpack.encode(replace(view, beat=0, workers=workers))
 
 
-def _random_token() -> str:
-    return os.urandom(8).hex()
-
-
 class NodeClient:
-    def __init__(self, job_store: JobStore, settings: Settings, new_token: Callable[[], str] = _random_token) -> None:
+    def __init__(self, job_store: JobStore, settings: Settings, new_token: Callable[[], str] = _RANDOM_TOKEN) -> None:
         """`new_token` returns hexadecimal text that no node has used before."""
         self.result: JobResult | None = None
         """This node must end."""

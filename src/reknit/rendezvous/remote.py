@@ -46,11 +46,12 @@ class RemoteSession:
         self._client = NodeClient(JobStore(self._store, root, envelope), settings)
 
         self.address = "127.0.0.1"
+        """The numeric address at which peers reach this machine. It is final once a record has arrived."""
         self._prober: Prober | None = None
         with contextlib.suppress(OSError):  # The store's name may not resolve yet. The thread keeps trying.
             self._find_address()
 
-        self.wake_fd, self._wake_writer = os.pipe()
+        self.wake_fd, self._wake_writer = os.pipe()  # It is readable when there is a new update.
         os.set_blocking(self.wake_fd, False)
         os.set_blocking(self._wake_writer, False)
         self._thread = threading.Thread(target=self._run, name="reknit-store", daemon=True)
@@ -69,6 +70,7 @@ class RemoteSession:
         self._warned: set[str] = set()
 
     def exchange(self, view: NodeView, now: float) -> Update:
+        """Offer this node's view and return the latest update, without blocking. Call it at least every 50 ms."""
         with contextlib.suppress(BlockingIOError):
             os.read(self.wake_fd, 1 << 16)
         if self._crash is not None:
@@ -84,6 +86,7 @@ class RemoteSession:
         return replace(update, events=events + update.events)
 
     def close(self, view: NodeView) -> None:
+        """Notify the other nodes that this one is gone, within a deadline."""
         if self._thread.is_alive():
             view.gone = True
             self._hand_over(view)
@@ -116,27 +119,23 @@ class RemoteSession:
             self._stopped |= outage.is_final
             return update
 
-        self._outage, warnings = None, []
-        if outage is not None and outage.announced:
-            warnings.append(f"{self._name} answers")
+        self._outage, once = None, []
         stay = standing.needed_as_host and (view.leaving or update.result is not None)
         if stay and update.result is not None:
             self._hosting_since = now if self._hosting_since is None else self._hosting_since
             if now - self._hosting_since > _HOST_NOTICE_S:
-                warnings += self._once(
+                once.append(
                     "this node is out of the job but hosts its store, so it stays until the job ends or another "
                     "signal comes. Without the store, the others train on but cannot regroup"
                 )
         if update.record is not None and network.is_loopback(self.address):
             peers = (node.address for node in update.record.nodes.values() if node.address != self.address)
             if not all(map(network.is_loopback, peers)):
-                warnings += self._once(f"other machines cannot reach this one at {self.address}: set --local-addr")
+                once.append(f"other machines cannot reach this one at {self.address}: set --local-addr")
+        warnings = [f"{self._name} answers"] if outage is not None and outage.announced else []
+        warnings += [warning for warning in once if warning not in self._warned]
+        self._warned.update(once)
         return replace(update, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])
-
-    def _once(self, warning: str) -> list[str]:
-        fresh = warning not in self._warned
-        self._warned.add(warning)
-        return [warning] if fresh else []
 
     def _find_address(self) -> None:
         if (chosen := self._spec.local_host) is None:

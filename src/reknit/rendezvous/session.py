@@ -1,6 +1,6 @@
-"""A supervisor's link to its job. `open_session` is the way in."""
+"""How a supervisor exchanges its view for the job's record. Start with `open_session`."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from reknit.core.record import NodeView, Settings, Update
 from reknit.rendezvous.config import StoreSpec
@@ -8,36 +8,21 @@ from reknit.rendezvous.job_store import Envelope, JobStore
 from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore
 
-__all__ = ["Session", "Update", "open_session"]
+if TYPE_CHECKING:
+    from reknit.rendezvous.remote import RemoteSession
 
 
-class Session(Protocol):
-    @property
-    def address(self) -> str:
-        """The numeric address at which peers reach this machine. It is settled once a record has arrived."""
-
-    @property
-    def wake_fd(self) -> int | None:
-        """Readable when there is news."""
-
-    def exchange(self, view: NodeView, now: float) -> Update:
-        """Offer this node's view, and hear the latest. It never blocks. Call it at least every 50 ms."""
-
-    def close(self, view: NodeView) -> None:
-        """Tell the other nodes that this one is gone, within a deadline."""
-
-
-def open_session(spec: StoreSpec, settings: Settings) -> Session:
+def open_session(spec: StoreSpec, settings: Settings) -> "LocalSession | RemoteSession":
     if spec.backend == "memory":
         return LocalSession(settings)
-    # Sockets, TLS and threads would cost a job of one machine memory and start-up time.
+    # Sockets, TLS and threads would cost a job on one machine memory and start-up time.
     from reknit.rendezvous.remote import RemoteSession
 
     return RemoteSession(spec, settings)
 
 
 class LocalSession:
-    """A job of one machine. Each answer already reflects the view that was offered."""
+    """`RemoteSession`'s interface, for a job on one machine. Each update already reflects the view just offered."""
 
     address = "127.0.0.1"
     wake_fd = None
@@ -50,4 +35,4 @@ class LocalSession:
         return self._client.take_update()
 
     def close(self, view: NodeView) -> None:
-        """There is nobody to tell."""
+        """There are no other nodes to notify."""

@@ -22,6 +22,7 @@ from reknit.observe import text
 
 if TYPE_CHECKING:
     from reknit.simulate.trace import TimedEvent
+    from reknit.supervisor.event_log import EventLog
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
 _LONGEST_LIKELY_S = 30 * 86400
@@ -77,12 +78,12 @@ class Chaos:
         plan: RandomFaults | Replay,
         view: NodeView,
         send_signal: Callable[[int, signal.Signals], None],
-        log: Callable[[Event], None],
+        event_log: "EventLog",
     ) -> None:
         self._plan = plan
         self._view = view
         self._send_signal = send_signal
-        self._log = log
+        self._event_log = event_log
         self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)
         self._timelines = scale_trace(plan.trace, len(view.slots)) if isinstance(plan, Replay) else []
         self._since: float | None = None
@@ -106,15 +107,13 @@ class Chaos:
             return
         if not (record.healing or record.settings.expects_init or self._has_warned):
             self._has_warned = True
-            self._log(
-                Event(kind=Kind.WARNING, message="chaos: no fault is injected unless the script calls reknit.init")
-            )
+            self._event_log.warn("chaos: no fault is injected unless the script calls reknit.init")
         if self._since is None:
             own = [worker for worker in self._holders(record) if worker in self._view.workers]
             if not own or own != self._veterans(record):
                 return
             self._since = now
-            self._log(Event(kind=Kind.CHAOS, message=f"chaos: {self._describe()}"))
+            self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: {self._describe()}"))
         if isinstance(self._plan, Replay):
             self._replay(record, (now - self._since) * self._plan.speed)
         elif now - self._since >= self._plan.every_s and self._is_calm(record) and self._can_spare_one(record, 1):
@@ -129,7 +128,7 @@ class Chaos:
             message += f", {self._changes - sum(map(len, self._timelines))} of {self._changes} changes replayed"
         elif not self._blows:
             message += ": it takes two workers that train for longer than --chaos-every"
-        self._log(Event(kind=Kind.CHAOS if self._blows else Kind.WARNING, message=message))
+        self._event_log.log(Event(kind=Kind.CHAOS if self._blows else Kind.WARNING, message=message))
 
     def _replay(self, record: Record, trace_s: float) -> None:
         view = self._view
@@ -142,13 +141,13 @@ class Chaos:
             if change is Join:
                 if slot not in view.slots:
                     view.slots = sorted([*view.slots, slot])
-                    self._log(Event(kind=Kind.CHAOS, message=f"chaos: the trace brings slot {slot} back"))
+                    self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: the trace brings slot {slot} back"))
             elif worker is not None and not self._can_spare_one(record, record.settings.min_workers):
                 if len(timeline) == 1 or timeline[1][0] > trace_s:
                     continue  # It goes as soon as it can be spared, unless its successor is due by then.
             elif worker is None or change is not Fail:
                 self._withdraw(slot)
-                self._log(Event(kind=Kind.CHAOS, message=f"chaos: the trace takes slot {slot} away"))
+                self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: the trace takes slot {slot} away"))
             elif calm and worker in self._veterans(record):
                 self._hit(record, worker, "kill")
             else:
@@ -160,7 +159,7 @@ class Chaos:
         self._blows += 1
         self._victims[worker] = record.workers[worker].slot
         message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
-        self._log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
+        self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
         self._send_signal(worker, FAULTS[fault])
 
     def _withdraw(self, slot: int) -> None:

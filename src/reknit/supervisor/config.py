@@ -57,6 +57,8 @@ class LaunchConfig:
     """This and `master_addr` are the user's choice for a job of one machine."""
     logs: Logs = field(default_factory=Logs)
     quiet: bool = False
+    live_view: bool = False
+    """Whether a live panel takes over the terminal, once the job turns out to heal."""
     chaos: RandomFaults | Replay | None = None
 
     def __post_init__(self) -> None:

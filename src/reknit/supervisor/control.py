@@ -12,7 +12,7 @@ from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
-from reknit.core.record import DesiredState, JobResult, NodeView, Record
+from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerSpec
 from reknit.system.ipc import Channel, listen
 
 PendingCommand = Generator[None, None, Answer]
@@ -107,7 +107,7 @@ class CommandHandler:
                 reason = f"slot {min(lost)} was retired or drained meanwhile (see `reknit status`)"
                 break
             view.slots = sorted(wanted - reopening)
-            own = {spec.slot: worker for worker, spec in self._job.workers.items() if self._is_own_and_working(worker)}
+            own = {spec.slot: worker for worker, spec in self._working().items() if spec.node == view.id}
             if own.keys() == wanted and all(map(self._job.membership.is_member, own.values())):
                 return Answer(CommandStatus.DONE, self._size())
             yield
@@ -150,34 +150,27 @@ class CommandHandler:
         assert self.record is not None
         return self.record
 
-    def _working(self) -> list[int]:
-        return [
-            worker
-            for worker, spec in self._job.workers.items()
-            if spec.desired in (DesiredState.WORK, DesiredState.STUCK)
-        ]
-
-    def _is_own_and_working(self, worker: int) -> bool:
-        spec = self._job.workers[worker]
-        return spec.node == self._view.id and spec.desired in (DesiredState.WORK, DesiredState.STUCK)
+    def _working(self) -> dict[int, WorkerSpec]:
+        states = (DesiredState.WORK, DesiredState.STUCK)
+        return {worker: spec for worker, spec in self._job.workers.items() if spec.desired in states}
 
     def _staying(self) -> dict[int, str]:
         """The node of each worker that nobody has asked to go."""
         job, view = self._job, self._view
         return {
-            worker: job.workers[worker].node
-            for worker in self._working()
+            worker: spec.node
+            for worker, spec in self._working().items()
             if worker not in view.drains
             and job.membership.states.get(worker) is not WorkerState.LEAVING
-            and (job.workers[worker].node != view.id or job.workers[worker].slot in view.slots)
+            and (spec.node != view.id or spec.slot in view.slots)
         }
 
     def _closed(self) -> set[int]:
         """This node's slots that the coordinator will not fill, or is about to close."""
         job, view = self._job, self._view
-        draining = [worker for worker in view.drains if worker in job.workers and self._is_own_and_working(worker)]
+        draining = [spec for worker, spec in self._working().items() if worker in view.drains and spec.node == view.id]
         closed = job.nodes[view.id].closed if view.id in job.nodes else []
-        return {*closed, *(job.workers[worker].slot for worker in draining)}
+        return {*closed, *(spec.slot for spec in draining)}
 
     def _size(self) -> str:
         return f"the job has {count(self._job.membership.size, 'worker')}"

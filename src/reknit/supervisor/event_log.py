@@ -94,6 +94,9 @@ class EventLog:
         for sink in self._sinks:
             sink(event)
 
+    def warn(self, message: str, node: str | None = None) -> None:
+        self.log(Event(kind=Kind.WARNING, message=message, node=node))
+
     def note(self, event: Event, worker: int) -> None:
         """Log what a worker sent."""
         if event.kind is Kind.WARNING:
@@ -136,7 +139,7 @@ class EventLog:
             self._unwritten[:] = b"\n"  # What is written next must not run on from a torn line.
             if not self._failing:
                 self._failing = True
-                self.log(Event(kind=Kind.WARNING, message=f"the event log is losing events: {error.strerror}"))
+                self.warn(f"the event log is losing events: {error.strerror}")
 
     def close(self) -> None:
         self.flush()

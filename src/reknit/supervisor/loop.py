@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -31,7 +32,7 @@ from reknit.supervisor.environment import MasterPort
 from reknit.supervisor.event_log import EventLog, make_run_dir
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output.console import Console
-from reknit.supervisor.output.reporter import ConsoleReporter, View
+from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.output.streams import Router, Stream
 from reknit.supervisor.pool import WorkerPool
 from reknit.supervisor.process.guard_client import GuardClient
@@ -48,7 +49,7 @@ _LONGEST_TMPDIR = 64
 
 @dataclass(frozen=True)
 class SupervisorResult:
-    job: str | None
+    job: str
     result: JobResult
     """With the status for this process to exit with."""
     stopped_by: signal.Signals | None
@@ -58,18 +59,14 @@ class SupervisorResult:
 
 
 def run(
-    launch: LaunchConfig,
-    *,
-    sinks: Sequence[Callable[[Event], None]] = (),
-    make_view: Callable[[], View] | None = None,
-    print_result: bool = True,
+    launch: LaunchConfig, *, sinks: Sequence[Callable[[Event], None]] = (), print_result: bool = True
 ) -> SupervisorResult:
     """Supervise this machine's part of a job to its end. With `print_result`, the last lines say how it ended."""
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
         caught = {*launch.stop_signals, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP}
         signals = stack.enter_context(closing(Signals(caught)))
-        reporter = ConsoleReporter(launch, console, make_view)
+        reporter = ConsoleReporter(launch, console)
         stack.callback(reporter.close_view)
         with ExitStack() as resources:
             finished = _Supervisor(launch, console, reporter, signals, sinks, resources).run()
@@ -117,11 +114,10 @@ class _Supervisor:
             port=port,
             shutdown_timeout_s=launch.shutdown_timeout_s,
         )
-        resources.callback(self._leave_session)
+        resources.callback(self._session.close, self._view)
         self._run_dir = make_run_dir(launch)
-        self._event_log = EventLog(
-            self._run_dir, None if launch.one_machine else self._view.name, [reporter.event, *sinks]
-        )
+        node = None if launch.one_machine else self._view.name
+        self._event_log = EventLog(self._run_dir, node, [reporter.event, *sinks])
         resources.callback(self._event_log.close)
         router = Router(launch, self._run_dir, console)
 
@@ -147,11 +143,10 @@ class _Supervisor:
             reporter=reporter,
         )
         resources.callback(self._pool.close)
-        self._control = ControlSocket(
-            folder / "control", CommandHandler(self._view, launch.capacity, self._event_log.log)
-        )
+        handler = CommandHandler(self._view, launch.capacity, self._event_log.log)
+        self._control = ControlSocket(folder / "control", handler)
         last_of_all.callback(self._control.close)  # When `reknit stop` returns, the run folder is free.
-        self._chaos = Chaos(launch.chaos, self._view, self._inject, self._event_log.log) if launch.chaos else None
+        self._chaos = Chaos(launch.chaos, self._view, self._inject, self._event_log) if launch.chaos else None
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
             self._poller.watch(self._session.wake_fd, lambda: None)
@@ -178,9 +173,8 @@ class _Supervisor:
         self._log_end(result)
         self._control.result = result
         timed_out = self._view.stop is not None and result.status == EXIT_TIMEOUT
-        return SupervisorResult(
-            self._record.job if self._record else None, result, self._stopped_by, timed_out, self._pool.exits
-        )
+        job = self._record.job if self._record else ""
+        return SupervisorResult(job, result, self._stopped_by, timed_out, self._pool.exits)
 
     def _reconcile(self) -> bool:
         """Returns whether it changed the view in a way that the coordinator is waiting for."""
@@ -225,9 +219,10 @@ class _Supervisor:
         launch, now = self._launch, self._clock.now
         is_timed_out = self._view.stop is not None and self._view.stop.status == EXIT_TIMEOUT
         if launch.timeout_s is not None and now >= launch.timeout_s and not (self._result or is_timed_out):
-            self._stop_job(
-                JobResult(Outcome.FAILED, EXIT_TIMEOUT, f"the job ran past its timeout of {launch.timeout_s:g} s")
-            )
+            reason = f"the job ran past its timeout of {launch.timeout_s:g} s"
+            self._view.stop = JobResult(Outcome.FAILED, EXIT_TIMEOUT, reason)
+            for worker in self._pool.running:  # This node's workers end even if the coordinator never answers.
+                worker.kill_within(launch.shutdown_timeout_s)
         if self._guard.lost:
             self._pool.abandon()
             if not self._view.leaving:
@@ -235,33 +230,26 @@ class _Supervisor:
         elif not self._guard.ready and now > _IMPORTS_S:
             self._give_up(f"the fork server has not finished its imports in {_IMPORTS_S:g} s")
 
-    def _stop_job(self, result: JobResult) -> None:
-        """Ask for the end of the whole job, and see to it that this node's part ends whatever the answer."""
-        self._view.stop = result
-        for worker in self._pool.running:
-            worker.kill_within(self._launch.shutdown_timeout_s)
-
     def _give_up(self, reason: str) -> None:
         self._result = self._result or JobResult(Outcome.FAILED, EXIT_REQUEUE, reason)
 
     def _take_signals(self) -> None:
         pool = self._pool
         for number in self._signals.take():
+            is_stop = number in self._launch.stop_signals
             if self._view.leaving or self._result:
-                self._is_hurried |= number is signal.SIGINT or (
-                    number in self._launch.stop_signals and not pool.running
-                )
+                self._is_hurried |= number is signal.SIGINT or (is_stop and not pool.running)
             if number is signal.SIGTSTP:
                 self._suspend()
             elif number is signal.SIGINT and self._view.leaving:
-                self._log_signal(number, "killing the workers")
+                self._log(Kind.SIGNAL, f"{number.name}: killing the workers")
                 for worker in pool.running:
                     worker.kill()
                 self._idle_since = self._clock.now - _LAST_WORD_S
-            elif number in self._launch.stop_signals or (number is signal.SIGUSR1 and pool.heals):
+            elif is_stop or (number is signal.SIGUSR1 and pool.heals):
                 self._leave(number)
             else:
-                self._log_signal(number, "passing it on")
+                self._log(Kind.SIGNAL, f"{number.name}: passing it on")
                 for worker in pool.running:
                     worker.signal(number, group=not pool.heals)
 
@@ -274,7 +262,7 @@ class _Supervisor:
         timeout_s, heals = self._launch.shutdown_timeout_s, self._pool.heals
         plan = "stopping after this step" if heals else "stopping the workers"
         hint = "; Ctrl-C again forces" if number is signal.SIGINT else ""
-        self._log_signal(number, f"{plan} (within {timeout_s:g} s{hint})")
+        self._log(Kind.SIGNAL, f"{number.name}: {plan} (within {timeout_s:g} s{hint})")
         for worker in self._pool.running:
             # A worker that heals finishes its step, for which it needs its DataLoader's processes.
             worker.ask_to_end(number, timeout_s, group=not heals)
@@ -309,10 +297,6 @@ class _Supervisor:
             result = replace(result, reason=f"{result.reason} (and SIGKILL has not ended pid {pids})")
         return result
 
-    def _leave_session(self) -> None:
-        self._view.gone = True
-        self._session.close(self._view)
-
     def _log_start(self) -> None:
         start = Start(
             format=LOG_FORMAT,
@@ -322,42 +306,28 @@ class _Supervisor:
             host=_text(socket.gethostname()),
             process=identity(os.getpid()) or "",
         )
-        message = f"the run folder is {self._run_dir}"
-        self._event_log.log(
-            Event(kind=Kind.JOB_STARTED, message=message, node=self._view.name, pid=os.getpid(), start=start)
-        )
+        self._log(Kind.JOB_STARTED, f"the run folder is {self._run_dir}", pid=os.getpid(), start=start)
 
-    def _log_signal(self, number: signal.Signals, response: str) -> None:
-        self._event_log.log(Event(kind=Kind.SIGNAL, message=f"{number.name}: {response}", node=self._view.name))
+    def _log(self, kind: Kind, message: str, **fields: Any) -> None:
+        self._event_log.log(Event(kind=kind, message=message, node=self._view.name, **fields))
 
     def _log_lost_output(self) -> None:
         if self._console.loss and not self._has_told_of_lost_output:
             self._has_told_of_lost_output = True
-            self._event_log.log(Event(kind=Kind.WARNING, message=f"output is being lost: {self._console.loss}"))
+            self._event_log.warn(f"output is being lost: {self._console.loss}")
 
     def _log_what_is_kept(self) -> None:
         event_log = self._event_log
         if self._launch.one_machine and event_log.unsaved:  # Only the lead's node hears of checkpoints.
-            event_log.log(Event(kind=Kind.WARNING, message=event_log.unsaved))
+            event_log.warn(event_log.unsaved)
         if self._launch.run_dir is None and event_log.has_checkpoint_in_run_dir:
-            event_log.log(
-                Event(kind=Kind.WARNING, message=f"to resume, add --run-dir {shlex.quote(str(self._run_dir))}")
-            )
+            event_log.warn(f"to resume, add --run-dir {shlex.quote(str(self._run_dir))}")
 
     def _log_end(self, result: JobResult) -> None:
         if not self._event_log.is_open:
             with suppress(UsageError):  # The folder is another job's, whose log must not tell of this one.
                 self._event_log.open(self._view.id)
-        self._event_log.log(
-            Event(
-                kind=Kind.JOB_ENDED,
-                message=result.reason,
-                node=self._view.name,
-                outcome=result.outcome,
-                status=result.status,
-                detail=result.detail,
-            )
-        )
+        self._log(Kind.JOB_ENDED, result.reason, outcome=result.outcome, status=result.status, detail=result.detail)
 
 
 def _make_private_folder() -> Path:

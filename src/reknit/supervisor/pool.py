@@ -4,6 +4,7 @@ import signal
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from reknit.core.events import Event, Kind
 from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, StoreEntries, Welcome
@@ -74,7 +75,10 @@ class WorkerPool:
         record, now = self._record, self._clock.now
         if record and record.healing and now - self._looked_for_dying_at >= _LOOK_FOR_DYING_S:
             self._looked_for_dying_at = now
-            self._note_the_dying()
+            for worker in self.running:
+                if worker.is_dying:
+                    self._hear(worker.channel)
+                    worker.note_dying()
         self._explain_slow_end()
         failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
         is_blamed = any(
@@ -198,16 +202,8 @@ class WorkerPool:
             self._warn(f"waiting for pid {pids} to exit after SIGTERM, up to --shutdown-timeout ({timeout_s:g} s)")
         self._is_end_explained = bool(slow)
 
-    def _note_the_dying(self) -> None:
-        for worker in self.running:
-            if worker.is_dying:
-                if worker.channel:
-                    self._hear(worker.channel)
-                worker.note_dying()
-
     def _note_exit(self, worker: Worker, returncode: int) -> None:
-        if worker.channel:
-            self._hear(worker.channel)
+        self._hear(worker.channel)
         worker.note_exit(returncode, self._known_errors(), is_stopping=self._view.leaving)
         status = self.exits[worker.spec.rank] = shell_status(returncode)
         if worker.traceback and not worker.is_ending and not self.heals:
@@ -229,7 +225,9 @@ class WorkerPool:
     def _accept(self) -> None:
         self._channels[Channel(self._listener.accept()[0], FromWorker)] = None
 
-    def _hear(self, channel: Channel) -> None:
+    def _hear(self, channel: Channel | None) -> None:
+        if channel is None:
+            return
         channel.flush()
         for message in channel.receive():
             if (worker := self._channels[channel]) is None:
@@ -272,11 +270,9 @@ class WorkerPool:
         self._poller.forget(channel.socket.fileno())
         channel.socket.close()
 
-    def _log(self, kind: Kind, worker: Worker, status: int | None = None, detail: str | None = None) -> None:
+    def _log(self, kind: Kind, worker: Worker, **fields: Any) -> None:
         rank, node, pid = worker.spec.rank, self._view.name, worker.view.pid
-        self._event_log.log(
-            Event(kind=kind, worker=worker.id, rank=rank, node=node, pid=pid, status=status, detail=detail)
-        )
+        self._event_log.log(Event(kind=kind, worker=worker.id, rank=rank, node=node, pid=pid, **fields))
 
     def _warn(self, message: str) -> None:
-        self._event_log.log(Event(kind=Kind.WARNING, message=message, node=self._view.name))
+        self._event_log.warn(message, self._view.name)

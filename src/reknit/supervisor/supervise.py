@@ -72,7 +72,7 @@ def supervise(
         arguments[arguments.index(sys.argv[0])] = script  # The program has changed folder, and this is absolute.
     launch = LaunchConfig(
         program=Program("executable", sys.executable, ("-u", *arguments)),
-        devices=_fleet(devices),
+        devices=_plan_devices(devices),
         settings=Settings(lead_rank=lead_rank, expects_init=bool(script and Program("script", script).calls_init())),
         store=StoreSpec(),
         run_dir=None if run_dir is None else Path(run_dir),
@@ -84,9 +84,7 @@ def supervise(
     began = time.monotonic()
     finished = loop.run(launch, print_result=False)
     result = finished.result
-    report = JobReport(
-        finished.job or "", timedelta(seconds=time.monotonic() - began), dict(sorted(finished.exits.items()))
-    )
+    report = JobReport(finished.job, timedelta(seconds=time.monotonic() - began), dict(sorted(finished.exits.items())))
     if finished.stopped_by:
         signal.raise_signal(finished.stopped_by)  # It was meant for the caller too.
     if result.outcome is Outcome.FINISHED:
@@ -95,7 +93,7 @@ def supervise(
     raise error("\n".join(filter(None, (result.reason, result.detail))), result.status, report)
 
 
-def _fleet(devices: Sequence[int | str] | None) -> DevicePlan:
+def _plan_devices(devices: Sequence[int | str] | None) -> DevicePlan:
     if devices is None:
         return plan_devices("auto", None)
     if isinstance(devices, str) or not isinstance(devices, Sequence):

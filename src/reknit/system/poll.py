@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 """Schedulers send these to every process of a job. The supervisor acts on them, so its helpers must survive them."""
@@ -41,18 +42,25 @@ class Poller:
 
 
 class Signals:
+    """Turns signals into bytes on the pipe `fd`, so that no logic runs in a signal handler."""
+
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
-        """Catch `numbers`, except those that are ignored, as under `nohup`. Only the main thread can catch any."""
         self.fd, self._wake = os.pipe()
         os.set_blocking(self.fd, False)
         os.set_blocking(self._wake, False)
         self._earlier_wake: int | None = None
-        self._earlier_handlers = {}
-        if threading.current_thread() is threading.main_thread():
-            self._earlier_wake = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-            for number in numbers:
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    self._earlier_handlers[number] = signal.signal(number, lambda *_: None)
+        self._earlier_handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():  # No other thread can catch signals.
+            self._earlier_wake = signal.set_wakeup_fd(-1)
+            self.catch(numbers)
+
+    def catch(self, numbers: Iterable[signal.Signals]) -> None:
+        """Ignored signals stay ignored, as `nohup` expects. SIGCHLD does not, since that would discard exit codes."""
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in numbers:
+            handler = signal.getsignal(number)
+            if handler is not _do_nothing and (handler != signal.SIG_IGN or number == signal.SIGCHLD):
+                self._earlier_handlers[number] = signal.signal(number, _do_nothing)
 
     def take(self) -> list[signal.Signals]:
         """What has arrived, each once: `timeout` and its like signal both a process and its group."""
@@ -68,3 +76,7 @@ class Signals:
             signal.set_wakeup_fd(self._earlier_wake)
         os.close(self.fd)
         os.close(self._wake)
+
+
+def _do_nothing(*_: object) -> None:
+    pass

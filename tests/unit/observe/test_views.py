@@ -17,7 +17,7 @@ from reknit.core.events import Kind
 from reknit.errors import UsageError
 from reknit.observe import text
 from reknit.observe.live import LiveView, panel
-from reknit.observe.metrics import serve_metrics
+from reknit.observe.metrics import MetricsServer
 from reknit.observe.state import JobState, ProgressLines
 
 
@@ -160,7 +160,7 @@ def test_durations_round_into_the_next_unit(seconds, written):
 
 
 def test_prometheus_can_scrape_the_job():
-    with closing(serve_metrics("127.0.0.1", 0)) as metrics:
+    with closing(MetricsServer("127.0.0.1", 0)) as metrics:
         events = troubled().events
         for event in [*events, events[-1]]:
             metrics.event(event)
@@ -184,9 +184,9 @@ def test_prometheus_can_scrape_the_job():
 
 def test_metrics_that_cannot_be_served_say_why(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="already in use"):
-        serve_metrics(*taken.getsockname())
+        MetricsServer(*taken.getsockname())
     with pytest.raises(UsageError, match="between 0 and 65535"):
-        serve_metrics("127.0.0.1", 70000)
+        MetricsServer("127.0.0.1", 70000)
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(UsageError, match=r"reknit\[metrics\]"):
-        serve_metrics("127.0.0.1", 0)
+        MetricsServer("127.0.0.1", 0)

@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from reknit.core.events import Cause, Event, Kind, Outcome
 from reknit.core.record import JobResult
@@ -11,6 +10,9 @@ from reknit.observe.state import ProgressLines
 from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.console import Console
+
+if TYPE_CHECKING:
+    from reknit.observe.live import LiveView
 
 # Routine, or soon followed by a line that says more.
 _NEVER_TOLD = {
@@ -26,18 +28,11 @@ _NEVER_TOLD = {
 }
 
 
-class View(Protocol):
-    def event(self, event: Event) -> None: ...
-    def output(self, line: bytes, is_stderr: bool) -> None: ...
-    def close(self) -> None: ...
-
-
 class ConsoleReporter:
-    def __init__(self, launch: LaunchConfig, console: Console, make_view: Callable[[], View] | None) -> None:
-        """`make_view` is called if the job turns out to heal, and its view then takes over the terminal."""
+    def __init__(self, launch: LaunchConfig, console: Console) -> None:
         self.result: JobResult | None = None
-        self._console, self._make_view, self._quiet = console, make_view, launch.quiet
-        self._view: View | None = None
+        self._console, self._wants_view, self._quiet = console, launch.live_view, launch.quiet
+        self._view: LiveView | None = None
         self._before_view: deque[Event] = deque(maxlen=64)
         self._progress = ProgressLines()
         self._healing = False
@@ -54,8 +49,10 @@ class ConsoleReporter:
             return
         self._healing = True
         self._untold.add(Kind.REGROUPING)  # It no longer means a restart.
-        if self._make_view:
-            self._view = self._make_view()
+        if self._wants_view:
+            from reknit.observe.live import LiveView  # Only a job on a terminal pays for importing rich.
+
+            self._view = LiveView()
             self._console.diverted = self._view.output
             for event in self._before_view:
                 self._view.event(event)

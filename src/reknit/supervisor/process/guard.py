@@ -20,15 +20,17 @@ import socket
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from reknit.supervisor.process import forkserver
 from reknit.supervisor.process.program import Program
 from reknit.system import linux
 from reknit.system.lines import LineBuffer
-from reknit.system.poll import SCHEDULER_SIGNALS
+from reknit.system.poll import SCHEDULER_SIGNALS, Signals
 
 REAP_TIMEOUT_S = 10.0
+_CAUGHT = (*SCHEDULER_SIGNALS, signal.SIGCHLD)
+"""They are caught rather than ignored, because a worker would inherit ignoring them through `exec`."""
 
 
 class _Forked(BaseException):
@@ -61,39 +63,28 @@ class _Guard:
         self._pids: dict[int, int] = {}
         self._buffer = LineBuffer()
         self._pipes: deque[int] = deque()
-        self._woken, self._wake = os.pipe()
-        self._handlers: dict[int, Any] = {}
+        self._signals = Signals(_CAUGHT)
 
     def serve(self) -> None:
         """Returns when the supervisor has closed its end, however that came about."""
         linux.adopt_orphans()
-        self._catch_signals()
         poll = select.poll()
         poll.register(self._supervisor, select.POLLIN)
-        poll.register(self._woken, select.POLLIN)
+        poll.register(self._signals.fd, select.POLLIN)
         with suppress(ConnectionError):
             while True:
                 ready = dict(poll.poll())
-                if self._woken in ready:
-                    os.read(self._woken, 4096)
+                if self._signals.fd in ready:
+                    self._signals.take()
                     self._reap()
                 if self._supervisor.fileno() in ready and not self._receive():
                     return
 
     def finish(self) -> None:
         for pid in self._pids.values():
-            _kill_group(pid)
+            _signal(pid, signal.SIGKILL)
         linux.end_descendants(REAP_TIMEOUT_S)
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _catch_signals(self) -> None:
-        """Unlike ignoring a signal, catching it is not passed on through `exec`."""
-        os.set_blocking(self._wake, False)
-        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        for number in (*SCHEDULER_SIGNALS, signal.SIGCHLD):
-            handler = signal.getsignal(number)
-            if handler is not _wake_only and (handler != signal.SIG_IGN or number == signal.SIGCHLD):
-                self._handlers[number] = signal.signal(number, _wake_only)
 
     def _receive(self) -> bool:
         data, pipes, _, _ = socket.recv_fds(self._supervisor, 1 << 16, 16)
@@ -122,7 +113,7 @@ class _Guard:
             problem = forkserver.prepare(program, preload)
             linux.signal_on_parent_death(0)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            self._catch_signals()  # A module may have installed handlers, which are meant for the workers.
+            self._signals.catch(_CAUGHT)  # A module may have installed handlers, which are meant for the workers.
             if problem:
                 self._send("refused", problem)
                 return
@@ -166,13 +157,11 @@ class _Guard:
         if os.getppid() != guard:
             os._exit(1)
         linux.adopt_orphans()
-        signal.set_wakeup_fd(-1)
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._signals.close()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         self._supervisor.close()
-        for descriptor in (stdout, stderr, self._woken, self._wake, *self._pipes):
+        for descriptor in (stdout, stderr, *self._pipes):
             os.close(descriptor)
         os.environ.update(variables)
         if not self._forks:
@@ -188,24 +177,16 @@ class _Guard:
                 pid, status = reaped
                 if pid in workers:
                     # At once: a DataLoader's processes would keep the dead worker's sockets open.
-                    _kill_group(pid)
+                    _signal(pid, signal.SIGKILL)
                     del self._pids[workers[pid]]
                     self._send("exited", workers[pid], os.waitstatus_to_exitcode(status))
         linux.kill_children(spared=self._pids.values())
 
 
-def _wake_only(*_: object) -> None:
-    pass
-
-
-def _signal(leader: int, number: int, pid: int | None) -> None:
+def _signal(leader: int, number: int, pid: int | None = None) -> None:
     """Signal a worker's process group, or one process of its session."""
     with suppress(OSError):
         if pid is None:
             os.killpg(leader, number)
         else:
             os.kill(pid if os.getsid(pid) == leader else leader, number)
-
-
-def _kill_group(leader: int) -> None:
-    _signal(leader, signal.SIGKILL, None)
