@@ -5,7 +5,9 @@ import os
 import threading
 import time
 import urllib.parse
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from reknit.core.coordinator.offline import StoreOutage
 from reknit.core.events import Event, Kind, Outcome
