@@ -7,6 +7,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
@@ -16,6 +17,8 @@ from reknit.simulate.rows import EVENTS, LineError, Row, read_table
 from reknit.simulate.times import read_times
 
 _MAX_BYTES = 256 << 20
+_NO_GUESSING: dict[str, Any] = {"threshold": math.inf, "language_threshold": math.inf, "preemptive_behaviour": False}
+"""A trace has too few words to guess its language from, so the first encoding that can decode it is taken."""
 _PLACEHOLDERS = ("", "-", "n/a", "#n/a", "nan", "null", "none")
 # Not taken for a name: a spreadsheet that saved long ids as 4.19E+11 may have merged two workers.
 _OTHER_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d+)?")
@@ -64,11 +67,8 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"cannot read the trace {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise UsageError(f"{path} is too large: a trace may have {_MAX_BYTES >> 20} MiB. Replay a part of it.")
-    # A trace has too few words for guessing a language, so the thresholds turn that off. Latin-1 stands in for
-    # every Windows code page: names only have to stay distinct, and it keeps every byte distinct.
-    decoded = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "latin_1"], threshold=math.inf, language_threshold=math.inf
-    ).best()
+    # Latin-1 stands in for every Windows code page: names only have to stay distinct, and it keeps bytes distinct.
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "latin_1"], **_NO_GUESSING).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise UsageError(f"{path} is not a text file. Unpack it, or save it as CSV in UTF-8.")
     # Files joined with `cat` have byte-order marks in the middle too, and DOS tools end a file with Ctrl-Z.

@@ -207,7 +207,7 @@ def test_numbers_that_are_not_in_doubt_are_read(read, heading, times, unit, seco
 )
 def test_names_survive_the_encoding(read, case):
     name, encoding = case
-    assert [timed.name for timed in read(f"0,join,{name}\n".encode(encoding))] == [name]
+    assert [timed.name for timed in read(f"# coding: latin-1\n0,join,{name}\n".encode(encoding))] == [name]
 
 
 @pytest.mark.parametrize(("module", "limit"), [(trace, "_MAX_BYTES"), (rows, "_MAX_LINES")])
