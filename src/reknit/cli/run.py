@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reknit.cli import Parser, flags, rehearsal
+from reknit.cli import Parser, chaos, flags
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.config import StoreSpec
@@ -31,7 +31,8 @@ torchrun's flags may also be spelled with underscores, shortened, or set as PET_
 
 def main(argv: Sequence[str]) -> int:
     options = _CommandLine().parse(argv)
-    if Path(os.environ.get("REKNIT_CONTROL", "")).is_socket():  # Coordinates that lead nowhere are merely stale.
+    # If the socket is gone, the variable is left over from an old job.
+    if Path(os.environ.get("REKNIT_CONTROL", "")).is_socket():
         raise UsageError("this process is a worker of a running job, and cannot launch another")
     launch = _launch(options)
 
@@ -56,7 +57,7 @@ class _CommandLine:
         self._declare_faults()
         self._declare_machines()
         self._declare_output()
-        rehearsal.declare(self._group("rehearsal, for a script that calls reknit.init")[1])
+        chaos.declare(self._group("fault injection, for a script that calls reknit.init")[1])
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Find the script first: argparse would look into its arguments, and drop a `--` among them."""
@@ -80,7 +81,7 @@ class _CommandLine:
         if flag in self._takes_value:
             return flag
         matches = [known for known in self._takes_value if flag.startswith("--") and known.startswith(flag)]
-        # A prefix that is clear to torchrun must stay so.
+        # An abbreviation that torchrun accepts must keep its meaning.
         matches = [match for match in matches if match in self._torchrun_flags] or matches
         if len(matches) != 1:
             self._parser.error(f"{spelled} could be {' or '.join(matches)}" if matches else f"unknown flag {spelled}")
@@ -227,7 +228,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         ),
         quiet=options.quiet,
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
-        chaos=rehearsal.plan(options),
+        chaos=chaos.plan(options),
     )
 
 
@@ -270,7 +271,7 @@ def _preload(options: argparse.Namespace, program: Program) -> tuple[str, ...] |
 
 
 def _settings(options: argparse.Namespace, conf: dict[str, str], program: Program) -> Settings:
-    """Takes from `conf` the keys that concern the job and not its store."""
+    """Build the job's settings. This removes from `conf` the keys that concern the job and not its store."""
 
     def taken(key: str, default_s: float) -> float:
         try:
@@ -301,7 +302,8 @@ def _store(options: argparse.Namespace, conf: dict[str, str]) -> StoreSpec:
     if backend == "static" and options.node_rank >= most:
         raise UsageError(f"--node-rank {options.node_rank} lies outside --nnodes {most}")
     if options.standalone or most == 1:
-        StoreSpec(backend=backend, endpoint="localhost", conf=conf)  # There is no store, but a mistake is still one.
+        # No store is used, but its options are still validated.
+        StoreSpec(backend=backend, endpoint="localhost", conf=conf)
         return StoreSpec(run_id=options.rdzv_id, local_addr=options.local_addr)
     endpoint = options.rdzv_endpoint
     if backend == "static" and not endpoint:

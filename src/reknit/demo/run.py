@@ -1,4 +1,4 @@
-"""One run of the demo's script, started, watched and steered as a user would: by the commands and the event log."""
+"""One run of the demo's script. It is controlled as a user would do it: with commands and the event log."""
 
 import json
 import os
@@ -21,7 +21,7 @@ class Hardware(NamedTuple):
     gpus: int
     heartbeat_timeout_s: float
     steps: int
-    """Enough for every fault to come in its turn."""
+    """Enough steps for all the faults to be injected, one after another."""
 
 
 def find_hardware() -> Hardware:
@@ -69,8 +69,8 @@ class Run:
                 self.is_recovering = event["kind"] == "worker_joined"
         return events
 
-    def strike(self, number: signal.Signals, *, lead: bool) -> str:
-        """Signal a member that will not survive it, and return its name."""
+    def signal_member(self, number: signal.Signals, *, lead: bool) -> str:
+        """Send a member a signal that it will not survive, and return its name."""
         worker = next(worker for worker in self.members if worker["is_lead"] == lead)
         os.kill(worker["pid"], number)
         self.members.remove(worker)

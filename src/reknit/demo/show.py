@@ -1,4 +1,4 @@
-"""The demo's programme: what happens to the second run, and what the audience is told."""
+"""The demo's schedule of faults for the second run, and what it prints."""
 
 import re
 import signal
@@ -23,7 +23,7 @@ _LONGEST_TEXT = 5_000_000
 
 class _Fault(NamedTuple):
     due: float
-    """As a share of the steps."""
+    """When to inject it, as a fraction of the steps."""
     members: int
     """How many must be present, so that the job has recovered from the fault before."""
     inject: Callable[[Run], str]
@@ -36,11 +36,11 @@ def _grow(run: Run) -> str:
 
 
 _FAULTS = [
-    _Fault(0.10, 3, lambda run: f"SIGKILL to {run.strike(signal.SIGKILL, lead=False)}"),
-    _Fault(0.25, 3, lambda run: f"SIGSTOP to {run.strike(signal.SIGSTOP, lead=False)}"),
-    _Fault(0.35, 3, lambda run: f"a CUDA error on {run.strike(signal.SIGUSR2, lead=True)}", needs_gpu=True),
+    _Fault(0.10, 3, lambda run: f"SIGKILL to {run.signal_member(signal.SIGKILL, lead=False)}"),
+    _Fault(0.25, 3, lambda run: f"SIGSTOP to {run.signal_member(signal.SIGSTOP, lead=False)}"),
+    _Fault(0.35, 3, lambda run: f"a CUDA error on {run.signal_member(signal.SIGUSR2, lead=True)}", needs_gpu=True),
     _Fault(0.45, 3, _grow),
-    _Fault(0.60, 4, lambda run: f"SIGKILL to {run.strike(signal.SIGKILL, lead=True)}"),
+    _Fault(0.60, 4, lambda run: f"SIGKILL to {run.signal_member(signal.SIGKILL, lead=True)}"),
 ]
 
 
@@ -60,21 +60,21 @@ def show(data: Path | None, steps: int | None, folder: Path) -> int:
     console.print("\n1. Undisturbed, on 2 workers", style="bold")
     with closing(Run(folder / "undisturbed", hardware, 2, text_file, steps)) as run:
         _watch(console, run, steps, [])
-        calm = run.result()
+        undisturbed = run.result()
 
     timeout = f"heartbeat timeout: {hardware.heartbeat_timeout_s:g} s"
     console.print(f"\n2. Through faults, from 3 workers ({timeout})", style="bold")
     with closing(Run(folder / "disturbed", hardware, 3, text_file, steps)) as run:
         _watch(console, run, steps, [fault for fault in _FAULTS if hardware.gpus or not fault.needs_gpu])
-        stormy = run.result()
+        disturbed = run.result()
         report = folder / "report.html"
         has_report = run.command("report", "-o", str(report)).wait() == 0
 
     console.print("\nA sample from the model that went through the faults:", style="bold")
-    console.print(textwrap.indent(textwrap.fill(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", stormy["sample"]), 76), "  "))
+    console.print(textwrap.indent(textwrap.fill(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", disturbed["sample"]), 76), "  "))
     console.print("\nSHA-256 of the final weights:", style="bold")
-    console.print(f"  undisturbed  {calm['hash']}\n  with faults  {stormy['hash']}")
-    if is_same := calm["hash"] == stormy["hash"]:
+    console.print(f"  undisturbed  {undisturbed['hash']}\n  with faults  {disturbed['hash']}")
+    if is_same := undisturbed["hash"] == disturbed["hash"]:
         console.print("The weights are identical, bit for bit.", style="bold green")
     else:
         console.print("The weights differ. This is a bug in reknit.", style="bold red")
@@ -102,7 +102,7 @@ def _read_text(data: Path | None) -> str:
 
 def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None:
     columns = TextColumn("  step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
-    quarters_told = 0
+    quarters_shown = 0
     with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as progress:
         bar = progress.add_task("starting", total=steps)
         is_running = True
@@ -114,11 +114,12 @@ def _watch(console: Console, run: Run, steps: int, faults: list[_Fault]) -> None
                     console.print(f"      {line}")
             state = f"loss {run.loss:.3f}, {len(run.members)} workers" if run.step else "starting"
             progress.update(bar, completed=run.step, description=state)
-            if not console.is_terminal and 4 * run.step // steps > quarters_told:
-                quarters_told = 4 * run.step // steps
+            if not console.is_terminal and 4 * run.step // steps > quarters_shown:
+                quarters_shown = 4 * run.step // steps
                 console.print(f"  step {run.step}/{steps}: {state}")
             is_short = bool(faults) and len(run.members) != faults[0].members
-            run.slow_down(is_short and not run.is_recovering)  # A recovery is timed.
+            # Slow steps would distort the measured time of a recovery.
+            run.slow_down(is_short and not run.is_recovering)
             is_ready = faults and not (is_short or run.is_recovering)
             if is_ready and is_running and faults[0].due * steps <= run.step < 0.9 * steps:
                 console.print(f"  step {run.step}: {faults.pop(0).inject(run)}", style="yellow")

@@ -20,17 +20,17 @@ CONTEXT, WIDTH, HEADS, LAYERS = 32, 64, 4, 2
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.project = nn.Linear(WIDTH, WIDTH)
-        self.think = nn.Sequential(
+        self.mlp = nn.Sequential(
             nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH), nn.Dropout(0.05)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.attend(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.project(attended.transpose(1, 2).flatten(2))
-        return x + self.think(x)  # type: ignore[no-any-return]
+        return x + self.mlp(x)  # type: ignore[no-any-return]
 
 
 class Transformer(nn.Module):

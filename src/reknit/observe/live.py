@@ -35,8 +35,8 @@ _OTHER_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x0
 _ACTIVITY_STYLES = {"training": "green", "running": "green", "finished": "green", "failed": "red", "ending": "red"}
 _WORKER_MARKS = {"active": ("●", "green"), "pending": ("○", "yellow"), "leaving": ("◐", "yellow")}
 _LEAD_MARK = "◆"
-_TROUBLE = (Kind.WORKER_LOST, Kind.NODE_LOST, Kind.WORKER_STUCK, Kind.SLOT_RETIRED, Kind.WARNING)
-_EVENT_STYLES = dict.fromkeys(_TROUBLE, "red") | {
+_PROBLEMS = (Kind.WORKER_LOST, Kind.NODE_LOST, Kind.WORKER_STUCK, Kind.SLOT_RETIRED, Kind.WARNING)
+_EVENT_STYLES = dict.fromkeys(_PROBLEMS, "red") | {
     Kind.WARNING: "yellow",
     Kind.WAITING: "yellow",
     Kind.CHAOS: "magenta",
@@ -49,7 +49,7 @@ class LiveView:
     """Only its own thread writes to the terminal, so `event` and `output` never wait for one that is slow."""
 
     def __init__(self, terminal: TextIO | None = None) -> None:
-        # A file object of its own: a thread that is blocked in `sys.stdout` would hold up the interpreter's exit.
+        # Use a separate file object, because a thread blocked in `sys.stdout` would delay the interpreter's exit.
         self._file = terminal or os.fdopen(
             os.dup(sys.stdout.fileno()), "w", encoding=sys.stdout.encoding, errors="replace"
         )
@@ -66,7 +66,7 @@ class LiveView:
     def event(self, event: Event) -> None:
         with self._lock:
             self._state.apply(event)
-        if event.kind in _TROUBLE:  # The panel forgets, and the scrollback does not.
+        if event.kind in _PROBLEMS:  # The panel shows only the latest events, so problems also go to the scrollback.
             self.output(
                 f"reknit: {text.clock(event.time)} {text.one_line(event.message)}".encode(errors="replace"), True
             )
@@ -88,7 +88,7 @@ class LiveView:
     def _run(self) -> None:
         live = Live(console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         with suppress(OSError), live:  # The terminal may hang up, and the job goes on.
-            self._console.show_cursor(True)  # After SIGKILL, nobody could bring it back.
+            self._console.show_cursor(True)  # A hidden cursor would stay hidden if the supervisor were killed.
             while not self._closing.wait(_FRAME_S):
                 self._draw(live)
             self._draw(live)
@@ -107,7 +107,7 @@ class LiveView:
 
 
 def _scrolled(line: bytes, *, colour: bool) -> str:
-    """What the line would leave on a screen. Moving the cursor would wreck the panel, so only colours pass."""
+    """Return what the line would leave on a screen. Only colour codes are kept, as cursor moves break the panel."""
     shown = line.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
     if "\x1b" not in shown:
         return text.printable(shown) + "\n"
@@ -133,17 +133,17 @@ def panel(state: JobState, now: float) -> RenderableType:
 
 
 def _progress(state: JobState, now: float, style: str) -> RenderableType:
-    outlook = Text()
+    estimate = Text()
     if silence := state.stalled_for(now):
-        outlook = Text(f"no step for {text.duration(silence)}", "yellow")
+        estimate = Text(f"no step for {text.duration(silence)}", "yellow")
     elif state.activity == "training" and (left := state.seconds_left):
-        outlook = Text(f"{text.duration(left)} left")
+        estimate = Text(f"{text.duration(left)} left")
     row = Table.grid(padding=(0, 2), expand=True)
     row.add_column(no_wrap=True)
     row.add_column(ratio=1)
     row.add_column(no_wrap=True, justify="right", min_width=12)
     bar = ProgressBar(state.total_steps, state.step, complete_style=style, finished_style=style)
-    row.add_row(Text(state.progress(), "bold"), bar if state.total_steps else "", outlook)
+    row.add_row(Text(state.progress(), "bold"), bar if state.total_steps else "", estimate)
     return row
 
 

@@ -1,4 +1,4 @@
-"""What is true of a job now, folded from its events in constant memory."""
+"""The current state of a job, computed from its events in constant memory."""
 
 from collections import deque
 
@@ -6,9 +6,9 @@ from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow, count
 from reknit.observe import text
 from reknit.observe.steps import StepDeduplicator
 
-_PACE_STEPS = 200
-_QUIET_S = 10.0
-"""How late a step must be before that is news."""
+_RECENT_STEPS = 200
+_STALL_S = 10.0
+"""How late a step must be before the job is shown as stalled."""
 
 # Few events are shown at a time, and these would crowd out the ones that matter.
 _ROUTINE = {
@@ -47,15 +47,15 @@ class JobState:
         """Workers lost, over every resume."""
         self.lost_s = 0.0
         """The time that recovering from them took."""
-        self._is_hurt = False
+        self._is_recovering = False
         self.checkpoint: Event | None = None
         self.latest_events: deque[Event] = deque(maxlen=5)
-        self._recent: deque[StepRow] = deque(maxlen=_PACE_STEPS)
+        self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
 
     def apply(self, event: Event) -> list[StepRow]:
         """Return the steps that the event adds, which leaves out those that were already reported."""
         rows = self._steps.new_steps(event)
-        if event.message and event.kind not in _ROUTINE and (self._is_hurt or event.kind is not Kind.RECOVERED):
+        if event.message and event.kind not in _ROUTINE and (self._is_recovering or event.kind is not Kind.RECOVERED):
             self.latest_events.append(event)
         if event.kind in _ACTIVITY and self.activity != "ending":
             self.activity, self._activity_since = _ACTIVITY[event.kind], event.time
@@ -71,15 +71,15 @@ class JobState:
                 self.version = event.version or 0
                 self.world_size = event.world_size or 0
             case Kind.WORKER_STARTED if self.activity == "starting":
-                # All that can be said of a script that does not call `reknit.init`.
+                # Nothing more is known about a script that does not call `reknit.init`.
                 self.activity = "running"
             case Kind.JOB_STARTED if self.activity in ("ending", *Outcome):
                 self.activity = "starting"
             case Kind.WORKER_LOST:
                 self.faults += 1
-                self._is_hurt = True
-            case Kind.RECOVERED if self._is_hurt:  # Joins and drains end in this event too.
-                self._is_hurt = False
+                self._is_recovering = True
+            case Kind.RECOVERED if self._is_recovering:  # Joins and drains end in this event too.
+                self._is_recovering = False
                 self.lost_s += event.seconds or 0.0
             case Kind.CHECKPOINT:
                 self.checkpoint = event
@@ -111,7 +111,7 @@ class JobState:
         if self.activity != "training" or self.last is None:
             return None
         silence = now - self.last.time
-        return silence if silence > _QUIET_S + 3 * self.last.seconds else None
+        return silence if silence > _STALL_S + 3 * self.last.seconds else None
 
     def progress(self) -> str:
         if not self.total_steps:
@@ -119,12 +119,12 @@ class JobState:
         return f"step {self.step:,}/{self.total_steps:,} ({100 * self.step // self.total_steps}%)"
 
     def figures(self) -> list[str]:
-        """The loss, the pace, the world size and what faults have cost, as far as each is known."""
+        """The loss, the speed, the world size and what faults have cost, as far as each is known."""
         figures = []
         if self.last:
             figures.append("loss not finite" if self.last.loss is None else f"loss {self.last.loss:.4g}")
-        if pace := self.samples_per_second:
-            figures.append(f"{text.rate(pace)} samples/s")
+        if speed := self.samples_per_second:
+            figures.append(f"{text.rate(speed)} samples/s")
         figures.append(count(self.world_size, "worker"))
         if self.faults:
             cost = f" ({text.duration(self.lost_s)} lost)" if self.lost_s else ""
@@ -160,7 +160,7 @@ class ProgressLines:
         # `abs`, so that a clock that was set back does not silence the log.
         if self._written is not None and abs(event.time - self._written) < self._every_s:
             return None
-        # The first steps include warming up, so they would foretell nonsense.
+        # The first steps include the warm-up, so an estimate from them would be far off.
         left = state.seconds_left if self._written is not None else None
         self._written = event.time
         return state.summary(left)

@@ -1,4 +1,4 @@
-"""The state of a job, whether it is live, over, or died without a word."""
+"""The status of a job, whether it is running, has ended, or crashed without logging its end."""
 
 import time
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from reknit.observe import text
 from reknit.observe.log import RunLog, Writer, is_running
 from reknit.observe.state import JobState
 
-_HEARD_LATELY_S = 120.0
+_RECENT_S = 120.0
 
 
 class Status(Struct, kw_only=True):
@@ -45,7 +45,7 @@ class Status(Struct, kw_only=True):
 
 def read_status(run: Path) -> tuple[Status, JobState]:
     status, job = _read(run)
-    # A supervisor can end properly between our reading its log and our looking for it. Now the log is final.
+    # The supervisor may have ended normally after its log was read, so read the log again now that it is final.
     return _read(run) if status.state == "crashed" else (status, job)
 
 
@@ -60,7 +60,7 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
     if not writers:
         raise UsageError(f"the event log in {run} does not show a job starting")
     latest = max(writers, key=lambda writer: writer.last.time)
-    state, reason = _judge(latest, writers)
+    state, reason = _state_and_reason(latest, writers)
     running = state == "running"
     ended = None if running else latest.ended
     is_over = state not in ("running", "unknown")
@@ -89,14 +89,14 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
     )
 
 
-def _judge(latest: Writer, writers: Collection[Writer]) -> tuple[str, str | None]:
+def _state_and_reason(latest: Writer, writers: Collection[Writer]) -> tuple[str, str | None]:
     unended = [(writer, is_running(writer.started)) for writer in writers if not writer.ended]
     if any(running for _, running in unended):
         return "running", None
     if latest.ended:
         return latest.ended.outcome or "unknown", latest.ended.message or None
     now = time.time()
-    if any(running is None and now - writer.last.time < _HEARD_LATELY_S for writer, running in unended):
+    if any(running is None and now - writer.last.time < _RECENT_S for writer, running in unended):
         return "running", None
     who = f"the supervisor (node {latest.started.node}, pid {latest.started.pid})"
     if is_running(latest.started) is None:

@@ -1,4 +1,4 @@
-"""Where a job's store is: the rendezvous flags, checked."""
+"""Parses and validates the rendezvous flags, which say where a job's store is."""
 
 import ipaddress
 import math

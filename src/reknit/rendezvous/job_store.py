@@ -1,7 +1,7 @@
 """How one `--rdzv-id` is laid out in a store.
 
     head                  small; polled by every node; the only key that is changed by compare-and-set
-    JOB/blobs/TOKEN       records and group entries; written once, and in force only while the head names them
+    JOB/blobs/TOKEN       records and group entries; written once, and valid only while the head names them
     JOB/views/NODE        written by that node alone, and read by the coordinator alone
 
 A blob is stored before the head that names it, so one compare-and-set publishes a record whatever its size,
@@ -39,7 +39,7 @@ class Envelope:
     """Wraps every stored value: it adds a signature, compresses what is large, and enforces a size limit.
 
     A value is `SIGNATURE FORM PAYLOAD`. The signature is `-` in a job with no secret, and the form is `j` for JSON
-    or `z` for JSON under zlib. Nodes of every protocol version must be able to open it, so this never changes.
+    or `z` for JSON under zlib. Nodes of every protocol version must be able to read it, so this never changes.
     """
 
     def __init__(self, secret: bytes | None = None) -> None:
@@ -82,16 +82,16 @@ def peek(value: bytes, kind: type[T]) -> T:
         raise Unreadable(f"holds a value that reknit did not write ({error})") from error
 
 
-class Notice(Struct, frozen=True, kw_only=True):
+class CommonHead(Struct, frozen=True, kw_only=True):
     """The part of the head that is the same in every protocol version."""
 
     protocol: int = NODE_PROTOCOL
     timeout_s: float = 0.0
-    """A head that stays the same for this long has lost its coordinator."""
+    """If the head does not change for this long, its coordinator is taken to be dead."""
     ended: bool = False
 
 
-class Head(Notice, frozen=True, kw_only=True):
+class Head(CommonHead, frozen=True, kw_only=True):
     job: str
     coordinator: str
     beat: int = 0
@@ -99,15 +99,15 @@ class Head(Notice, frozen=True, kw_only=True):
     record: str
     entries: str | None = None
     previous: tuple[str, JobResult] | None = None
-    """The job that this one replaced and how it ended, for any of its nodes that had yet to hear."""
+    """The job that this one replaced and how it ended, for any of its nodes that have not seen its result yet."""
 
 
-def notice_in(head: bytes) -> Notice:
-    """What can be told about a job from a head that this node may not be able to verify."""
+def common_head(head: bytes) -> CommonHead:
+    """Decode the common part of a head, even if this node cannot verify or fully understand it."""
     try:
-        return peek(head, Notice)
+        return peek(head, CommonHead)
     except Unreadable:
-        return Notice()
+        return CommonHead()
 
 
 class JobStore:
@@ -123,7 +123,7 @@ class JobStore:
         return self._store.get(self._head_key)
 
     def open_head(self, stored: bytes) -> Head:
-        if (protocol := notice_in(stored).protocol) != NODE_PROTOCOL:
+        if (protocol := common_head(stored).protocol) != NODE_PROTOCOL:
             raise Unreadable(f"speaks protocol version {protocol}, and this node's reknit speaks {NODE_PROTOCOL}")
         return self._envelope.unwrap(self._head_key, stored, Head)
 

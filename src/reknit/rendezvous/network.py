@@ -20,8 +20,8 @@ from reknit.rendezvous.config import Endpoint
 
 _SIOCGIFADDR = 0x8915
 _BACKLOG = 4096
-_AT_ONCE = 256
-"""Sockets, well within the usual limit on descriptors."""
+_MAX_SOCKETS = 256
+"""How many probe sockets are open at a time. This is well within the usual limit on file descriptors."""
 _MIN_TIMEOUT_S = 1.5
 """Long enough for one lost SYN to be sent again."""
 _REPEAT_S = 0.5
@@ -66,7 +66,8 @@ def listen(endpoint: Endpoint) -> socket.socket:
     try:
         return socket.create_server((address, endpoint.port), family=family, backlog=_BACKLOG)
     except OSError as error:
-        raise OSError(error.errno, os.strerror(error.errno or 0)) from None  # Its own text repeats the address.
+        # The original error's text repeats the address.
+        raise OSError(error.errno, os.strerror(error.errno or 0)) from None
 
 
 def _is_alias_of_loopback(host: str, address: str) -> bool:
@@ -98,7 +99,7 @@ class Prober:
         self._thread: threading.Thread | None = None
         self._repeat_at = 0.0
 
-    def attend(self, record: Record | None, own: str, now: float) -> None:
+    def poll(self, record: Record | None, own: str, now: float) -> None:
         """Start a probe if the record calls for one. It never blocks."""
         with contextlib.suppress(OSError):
             while True:
@@ -117,8 +118,8 @@ class Prober:
         peers = {key: (node.address, node.probe_port) for key, node in record.nodes.items() if key != own}
         timeout_s = max(_MIN_TIMEOUT_S, record.settings.heartbeat_timeout_s / 4)
         keys, reached = list(peers), set[str]()
-        for start in range(0, len(keys), _AT_ONCE):
-            reached |= _reach({key: peers[key] for key in keys[start : start + _AT_ONCE]}, timeout_s)
+        for start in range(0, len(keys), _MAX_SOCKETS):
+            reached |= _reach({key: peers[key] for key in keys[start : start + _MAX_SOCKETS]}, timeout_s)
         self.answer = (record.probe, sorted(peers.keys() - reached))
 
 

@@ -1,4 +1,4 @@
-"""One node's dealings with the store: find the job, publish a view, follow the record, take over when needed.
+"""One node's side of the rendezvous: find the job, publish a view, follow the record, and coordinate when needed.
 
 There is no clock or thread here, so a simulation can drive it as a live job does.
 """
@@ -14,18 +14,18 @@ from msgspec.structs import asdict, replace
 from reknit.core.events import Event, Kind, Outcome
 from reknit.core.messages import Position, StoreEntries
 from reknit.core.record import EXIT_FAILED, EXIT_USAGE, JobResult, NodeView, Record, Settings, StoreProblem, Update
-from reknit.rendezvous.job_store import Head, JobStore, TooLarge, Unreadable, notice_in
+from reknit.rendezvous.job_store import Head, JobStore, TooLarge, Unreadable, common_head
 from reknit.rendezvous.publisher import RecordPublisher, State, beat_interval_s
 from reknit.rendezvous.stores.base import StoreError
 
 _FAST_POLL_S = 0.005
 _SLOW_POLL_S = 0.05
 _FAST_FOR_S = 1.0
-"""One change is soon followed by the next while nodes gather or a group forms."""
+"""How long to poll quickly after a change, since more follow while nodes gather or a group forms."""
 _NODES_AT_FULL_RATE = 32
 """Beyond this many nodes, each polls less often, so that the store's load stays level."""
 _TAKE_OVER_STAGGER_S = 0.1
-_NOWHERE = Position()
+_NO_POSITION = Position()
 _RANDOM_TOKEN = partial(secrets.token_hex, 8)
 
 
@@ -35,8 +35,8 @@ def snapshot(view: NodeView) -> NodeView:
 
 
 def fingerprint(view: NodeView) -> bytes:
-    """What in a view is news. Positions change at every step, so they wait for the next beat."""
-    workers = {key: replace(worker, position=_NOWHERE) for key, worker in view.workers.items()}
+    """The part of a view whose change is published at once. Positions change at every step, so they wait for a beat."""
+    workers = {key: replace(worker, position=_NO_POSITION) for key, worker in view.workers.items()}
     return msgspec.msgpack.encode(replace(view, beat=0, workers=workers))
 
 
@@ -44,11 +44,11 @@ class NodeClient:
     def __init__(self, job_store: JobStore, settings: Settings, new_token: Callable[[], str] = _RANDOM_TOKEN) -> None:
         """`new_token` returns hexadecimal text that no node has used before."""
         self.result: JobResult | None = None
-        """This node must end."""
+        """Set once this node must end."""
         self.trouble: StoreProblem | None = None
         """Set while the last step did not reach the job's record."""
         self.launched = False
-        """This node has seen its job start workers. Until then it would as soon join another under the same id."""
+        """This node has seen its job start workers. Until then, it may switch to another job with the same id."""
 
         self._job_store = job_store
         self._own_settings = settings
@@ -61,8 +61,8 @@ class NodeClient:
         self._replaced = False
 
         self._seen: bytes | None = None
-        self._has_looked = False
-        self._still_since = 0.0
+        self._has_read_head = False
+        self._unchanged_since = 0.0
         """Since when the head has been `_seen`, with the store answering throughout."""
         self._stepped_at = float("-inf")
         self._active_at = float("-inf")
@@ -87,41 +87,41 @@ class NodeClient:
         return min(pause_s * max(1.0, nodes / _NODES_AT_FULL_RATE), beat_interval_s(self.settings))
 
     def step(self, view: NodeView, now: float) -> None:
-        """Make one pass over the store. `view` becomes this object's to keep."""
+        """Make one pass over the store. This object keeps `view`, so the caller must not change it afterwards."""
         if self._replaced:
             return
         if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
-            # Silence proves nothing about the others while this node could not listen.
+            # This node could not read the store for a while, so it restarts its timeouts for the other nodes.
             self._publisher = None
-            self._still_since = now
+            self._unchanged_since = now
         self._stepped_at = now
         try:
             self._step(view, now)
             self.trouble = None
         except (StoreError, Unreadable) as error:
             reason = str(error) if isinstance(error, StoreError) else f"the job there {error}"
-            contested = (self.trouble is not None and self.trouble.contested) or self._has_outsiders()
+            contested = (self.trouble is not None and self.trouble.contested) or self._has_nodes_outside_group()
             self.trouble = StoreProblem(reason, contested, self._replaced)
         except TooLarge as error:
             self._publisher = None
             self.result = JobResult(Outcome.FAILED, EXIT_FAILED, str(error))
 
-    def goes_on(self, now: float) -> bool:
-        """Whether the job has nodes at work, whatever this node's own verdict is."""
+    def job_is_active(self, now: float) -> bool:
+        """Whether the job still has working nodes, even if this node has ended its own part."""
         state = self._state
         if state is None or self._over or not state.record.nodes:
             return False
-        return now - self._still_since < self._patience_s(state.head.timeout_s)
+        return now - self._unchanged_since < self._dead_after_s(state.head.timeout_s)
 
     def others_are_gone(self, own: str) -> bool:
-        """Whether every other node that has shown itself has said that it needs the store no more."""
+        """Whether every other node that has published a view has marked itself as gone."""
         if self._state is None:
             return True
         job = self._state.head.job
         views = self._job_store.read_views(job)
         return all(node == own or self._job_store.open_view(job, node, stored).gone for node, stored in views.items())
 
-    def _has_outsiders(self) -> bool:
+    def _has_nodes_outside_group(self) -> bool:
         if self._state is None:
             return False
         record = self._state.record
@@ -130,57 +130,57 @@ class NodeClient:
 
     def _step(self, view: NodeView, now: float) -> None:
         if not self._over:
-            self._look(view, now)
+            self._read_head(view, now)
         if self._state is not None and not self._over:
             self._publish(self._state.head.job, view, now)
-            self._preside(self._state, view, now)
+            self._coordinate(self._state, view, now)
         if self._state is not None and self._over:
             view.gone = True  # The node that hosts the store waits for this.
             self._publish(self._state.head.job, view, now)
         if self.result is None and view.leaving and (self._state is None or view.id not in self._state.record.nodes):
             self.result = JobResult(Outcome.STOPPED, 0, "this node has left the job")
 
-    def _look(self, view: NodeView, now: float) -> None:
+    def _read_head(self, view: NodeView, now: float) -> None:
         stored = self._job_store.read_head()
-        moved = self._has_looked and stored != self._seen
-        if moved or not self._has_looked:
-            self._still_since = now
-        self._seen, self._has_looked = stored, True
+        changed = self._has_read_head and stored != self._seen
+        if changed or not self._has_read_head:
+            self._unchanged_since = now
+        self._seen, self._has_read_head = stored, True
         if self._state is not None:
             self._follow(stored, view, now)
         if self._state is None and self.result is None:
-            self._arrive(stored, moved, view, now)
+            self._join_or_create(stored, changed, view, now)
 
-    def _arrive(self, stored: bytes | None, moved: bool, view: NodeView, now: float) -> None:
-        """Join the job under this id once it shows life. Start a new one if it has ended or shows none."""
+    def _join_or_create(self, stored: bytes | None, changed: bool, view: NodeView, now: float) -> None:
+        """Join the job with this id once its head changes. Start a new job if the old one has ended or seems dead."""
         head = None
         if stored is not None:
-            notice = notice_in(stored)
+            common = common_head(stored)
             try:
                 head = self._job_store.open_head(stored)
             except Unreadable as error:
-                if moved and not notice.ended:
+                if changed and not common.ended:
                     self.result = JobResult(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
                     return
-            if head is not None and (moved or head.coordinator == view.id):
+            if head is not None and (changed or head.coordinator == view.id):
                 self._adopt(self._load(stored, head), view, now)
                 return
-            if not notice.ended and now - self._still_since < self._patience_s(notice.timeout_s):
+            if not common.ended and now - self._unchanged_since < self._dead_after_s(common.timeout_s):
                 if head is not None:
                     self._publish(head.job, view, now)
                 return
         if not (view.leaving or view.gone):
-            self._found(stored, head, view, now)
+            self._create_job(stored, head, view, now)
 
-    def _patience_s(self, timeout_s: float) -> float:
-        """How long a head must stand still to show that no node is left to take over."""
+    def _dead_after_s(self, timeout_s: float) -> float:
+        """How long a head must stay unchanged to show that no node is left to take over."""
         return 2 * (timeout_s or self._own_settings.heartbeat_timeout_s)
 
-    def _found(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
+    def _create_job(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
         previous = None
         garbage = set(self._job_store.all_keys())
         if old is not None:
-            # The old job's nodes may still be on their way out. Their keys go when this job is replaced in turn.
+            # The old job's nodes may still be exiting, so their keys are only deleted when this job is replaced too.
             garbage = {key for key in garbage if not key.startswith(self._job_store.job_prefix(old.job))}
             ended = self._job_store.read(self._job_store.blob_key(old.job, old.record), Record) if old.ended else None
             if ended is not None and ended.result is not None:
@@ -194,15 +194,15 @@ class NodeClient:
             self._job_store.delete(self._job_store.view_key(record.job, view.id))
             return
         if stored is not None:
-            fate = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
-            self._warn(f"starting a new job: the earlier one under this id {fate}")
+            why = f"is over ({previous[1].reason.rstrip('.')})" if previous else "shows no sign of life"
+            self._warn(f"starting a new job: the earlier one under this id {why}")
         self._publisher = publisher
         self._adopt(state, view, now)
 
     def _follow(self, stored: bytes | None, view: NodeView, now: float) -> None:
         assert self._state is not None
         if stored == self._state.stored:
-            if not self._admitted and now - self._still_since > self._patience_s(self._state.head.timeout_s):
+            if not self._admitted and now - self._unchanged_since > self._dead_after_s(self._state.head.timeout_s):
                 self._state = None
             return
         self._publisher = None
@@ -210,7 +210,7 @@ class NodeClient:
         if stored is not None and head is not None and head.job == self._state.head.job:
             self._adopt(self._load(stored, head), view, now)
         elif head is not None and head.previous is not None and head.previous[0] == self._state.head.job:
-            self._conclude(head.previous[1])
+            self._finish(head.previous[1])
         elif not self.launched:
             self._state, self._admitted = None, False
         elif head is None:
@@ -220,7 +220,7 @@ class NodeClient:
             raise StoreError("another job has taken over this id")
 
     def _load(self, stored: bytes, head: Head) -> State | None:
-        """None if the head has moved on since it was read, and its blobs are gone."""
+        """Fetch the blobs that `head` names. Return None if they are gone because a newer head has replaced it."""
         known = self._state
         record, entries = (None, None) if known is None else (known.record, known.entries)
         if known is None or known.head.record != head.record:
@@ -239,7 +239,7 @@ class NodeClient:
         if state is None:
             return
         known, self._state = self._state, state
-        self._seen, self._has_looked = state.stored, True
+        self._seen, self._has_read_head = state.stored, True
         record = state.record
         if known is not None and record is known.record and state.entries is known.entries:
             return
@@ -253,20 +253,20 @@ class NodeClient:
         if view.id in record.refused:
             self.result = record.refused[view.id]
         if record.result is not None:
-            self._conclude(record.result)
+            self._finish(record.result)
 
     def _compare_settings(self, settings: Settings) -> None:
         own, theirs = asdict(self._own_settings), asdict(settings)
         if differences := [f"{name} is {theirs[name]}, not {own[name]}" for name in own if own[name] != theirs[name]]:
             self._warn(f"the flags of the job's first node hold, so {', and '.join(differences)}")
 
-    def _conclude(self, result: JobResult) -> None:
+    def _finish(self, result: JobResult) -> None:
         self._over = True
         late = f"the job ended before this node could join it: {result.reason}"
         self.result = self.result or (result if self._admitted else replace(result, reason=late))
 
     def _publish(self, job: str, view: NodeView, now: float) -> None:
-        """Write the view if it holds news, or a beat is due."""
+        """Write the view if it has changed, or if a heartbeat is due."""
         content = (job, fingerprint(view))
         view.beat = self._beat
         if content == self._published and now < self._beat_due:
@@ -277,14 +277,14 @@ class NodeClient:
         self._published = None
         self._job_store.write(self._job_store.view_key(job, view.id), msgspec.json.encode(view))
         self._published = content
-        # A stranger is admitted only once its view has been seen to change.
-        knocking = not (view.leaving or view.gone or (self._state and view.id in self._state.record.nodes))
-        self._beat_due = now + beat_interval_s(self.settings) / (10 if knocking else 1)
+        # A new node is admitted only once its view has been seen to change, so it beats faster until then.
+        is_joining = not (view.leaving or view.gone or (self._state and view.id in self._state.record.nodes))
+        self._beat_due = now + beat_interval_s(self.settings) / (10 if is_joining else 1)
 
-    def _preside(self, state: State, view: NodeView, now: float) -> None:
+    def _coordinate(self, state: State, view: NodeView, now: float) -> None:
         if state.stored != self._seen or view.id in state.record.refused:
             return
-        if state.head.coordinator != view.id and (view.gone or not self._is_vacant(state, view.id, now)):
+        if state.head.coordinator != view.id and (view.gone or not self._should_take_over(state, view.id, now)):
             return
         if self._publisher is None:
             garbage = set(self._job_store.blob_keys(state.head.job))
@@ -293,13 +293,13 @@ class NodeClient:
         if after is None or after.head.coordinator != view.id:
             self._publisher = None
         if after is not state:
-            self._still_since = now
+            self._unchanged_since = now
         self._adopt(after, view, now)
 
-    def _is_vacant(self, state: State, own: str, now: float) -> bool:
-        """Whether it is this node's turn to replace a silent coordinator. Turns differ, so that few race."""
+    def _should_take_over(self, state: State, own: str, now: float) -> bool:
+        """Whether this node should replace a silent coordinator now. Each waits a different time, so that few race."""
         timeout_s = state.head.timeout_s
-        overdue_s = now - self._still_since - timeout_s
+        overdue_s = now - self._unchanged_since - timeout_s
         if overdue_s < 0 or not self._admitted:
             return False
         successors = [node for node in state.record.nodes if node != state.head.coordinator]

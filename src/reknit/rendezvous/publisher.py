@@ -38,9 +38,9 @@ def beat_interval_s(settings: Settings) -> float:
 
 
 class RecordPublisher:
-    """One unbroken tenure. After a lost race or a failed call it is dropped, with all that it had not stored.
+    """One term as coordinator. After a lost race or a failed call it is discarded, with anything it had not stored.
 
-    A new chair starts its timers afresh, so time in which the store was away counts against nobody.
+    A new publisher restarts its timers, so that no node is blamed for the time in which the store was unreachable.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class RecordPublisher:
 
     @property
     def nodes(self) -> set[str]:
-        """With any that were admitted by a write whose answer was lost."""
+        """The job's nodes, including any that were admitted by a write whose answer was lost."""
         return set(self._coordinator.record.nodes)
 
     def step(self, own: NodeView, now: float) -> State | None:
@@ -74,7 +74,7 @@ class RecordPublisher:
         record.coordinator = self._successor(own) or self._node
         if not self._write(record, self._coordinator.entries(), now):
             return None
-        self._tidy(now)
+        self._collect_garbage(now)
         return self._state
 
     def _read_views(self, now: float) -> None:
@@ -89,12 +89,12 @@ class RecordPublisher:
             if earlier is not None and earlier.view is not None and (view is None or view.beat <= earlier.view.beat):
                 continue  # A write that timed out can land after its successor.
             self._seen[node] = _SeenView(stored, view, now)
-            # A stranger's view may have been left by a node that is long dead, so it counts once it has changed.
+            # The view of an unknown node may be left over from a dead one, so it only counts once it has changed.
             if view is not None and (earlier is not None or node in record.nodes):
                 self._coordinator.observe(view, now)
 
     def _successor(self, own: NodeView) -> str | None:
-        """The node to hand the role to, if this one is on its way out."""
+        """The node that takes over as coordinator, if this one is leaving."""
         record = self._coordinator.record
         staying = own.id in record.nodes and not own.gone
         if (staying and not own.leaving) or record.result is not None:
@@ -145,8 +145,8 @@ class RecordPublisher:
     def _blobs(self, head: Head) -> set[str]:
         return {self._job_store.blob_key(head.job, token) for token in (head.record, head.entries) if token}
 
-    def _tidy(self, now: float) -> None:
-        """Delete one key a pass: nothing here may hold up a recovery or a heartbeat."""
+    def _collect_garbage(self, now: float) -> None:
+        """Delete at most one key in each pass, so that cleaning up never delays a recovery or a heartbeat."""
         record = self._state.record
         for node, seen in self._seen.items():
             if node not in record.nodes and now - seen.changed_at > record.settings.heartbeat_timeout_s:

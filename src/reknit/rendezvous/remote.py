@@ -23,12 +23,12 @@ from reknit.rendezvous.stores.tcp import TcpStore
 
 _RETRY_S = 0.05
 _HOST_NOTICE_S = 1.0
-"""When every node is stopped at once, the host is through before it has anything to explain."""
+"""The delay before a host explains why it stays. If all nodes are stopped at once, it has exited by then."""
 
 
 @dataclass(frozen=True)
 class _PollResult:
-    """What the thread last found."""
+    """What the thread found when it last polled the store."""
 
     update: Update
     trouble: StoreProblem | None = None
@@ -57,7 +57,7 @@ class RemoteSession:
         os.set_blocking(self.wake_fd, False)
         os.set_blocking(self._wake_writer, False)
         self._thread = threading.Thread(target=self._run, name="reknit-store", daemon=True)
-        self._nudge = threading.Event()
+        self._view_changed = threading.Event()
         self._lock = threading.Lock()
         """Guards `_latest` and `_events`."""
         self._latest = _PollResult(Update())
@@ -78,20 +78,20 @@ class RemoteSession:
         if self._crash is not None:
             raise self._crash
         with self._lock:
-            standing, events, self._events = self._latest, self._events, []
+            polled, events, self._events = self._latest, self._events, []
         if (prober := self._prober) is not None:
-            prober.attend(standing.update.record, view.id, now)
+            prober.poll(polled.update.record, view.id, now)
             view.address, view.probe_port = self.address, prober.port
             view.probed, view.unreachable = prober.answer
-        self._hand_over(view)
-        update = self._judge(standing, view, now)
+        self._offer_view(view)
+        update = self._update_from(polled, view, now)
         return replace(update, events=events + update.events)
 
     def close(self, view: NodeView) -> None:
         """Notify the other nodes that this one is gone, within a deadline."""
         if self._thread.is_alive():
             view.gone = True
-            self._hand_over(view)
+            self._offer_view(view)
             self._thread.join(self._client.settings.heartbeat_timeout_s + 2 * self._call_timeout_s)
         self._stopped = True
         if self._prober is not None:
@@ -101,28 +101,28 @@ class RemoteSession:
             os.close(self.wake_fd)
             os.close(self._wake_writer)
 
-    def _hand_over(self, view: NodeView) -> None:
+    def _offer_view(self, view: NodeView) -> None:
         first = self._offer is None
         self._offer = (snapshot(view), time.monotonic())
         if first:
             self._thread.start()
         if (content := fingerprint(view)) != self._fingerprint:
             self._fingerprint = content
-            self._nudge.set()
+            self._view_changed.set()
 
-    def _judge(self, standing: _PollResult, view: NodeView, now: float) -> Update:
-        """What the supervisor is to act on, given how the store is faring."""
-        update, outage = standing.update, self._outage
+    def _update_from(self, polled: _PollResult, view: NodeView, now: float) -> Update:
+        """Return the update for the supervisor. While the store is unreachable, `StoreOutage` decides it."""
+        update, outage = polled.update, self._outage
         shutting_down = outage is not None and outage.is_final
-        out = update.result is not None or (standing.needed_as_host and view.leaving)
-        if shutting_down or (standing.trouble is not None and not out):
+        is_out = update.result is not None or (polled.needed_as_host and view.leaving)
+        if shutting_down or (polled.trouble is not None and not is_out):
             outage = self._outage = outage or StoreOutage(self._name, self._client.settings, now)
-            update = outage.step(update, standing.trouble, view, now)
+            update = outage.step(update, polled.trouble, view, now)
             self._stopped |= outage.is_final
             return update
 
         self._outage, once = None, []
-        stay = standing.needed_as_host and (view.leaving or update.result is not None)
+        stay = polled.needed_as_host and (view.leaving or update.result is not None)
         if stay and update.result is not None:
             self._hosting_since = now if self._hosting_since is None else self._hosting_since
             if now - self._hosting_since > _HOST_NOTICE_S:
@@ -158,25 +158,25 @@ class RemoteSession:
 
     def _run(self) -> None:
         try:
-            while not self._stopped and self._pass():
-                self._nudge.wait(self._client.pause_s(time.monotonic()))
-                self._nudge.clear()
+            while not self._stopped and self._poll():
+                self._view_changed.wait(self._client.pause_s(time.monotonic()))
+                self._view_changed.clear()
         except UsageError as error:
-            self._post(_PollResult(Update(result=JobResult(Outcome.FAILED, EXIT_USAGE, str(error)))))
+            self._set_latest(_PollResult(Update(result=JobResult(Outcome.FAILED, EXIT_USAGE, str(error)))))
         except Exception as error:
             self._crash = error
 
-    def _pass(self) -> bool:
-        """Return whether another is needed."""
+    def _poll(self) -> bool:
+        """Poll the store once, and return whether to poll again."""
         assert self._offer is not None
         (offered, offered_at), client, now = self._offer, self._client, time.monotonic()
         if now - offered_at > client.settings.heartbeat_timeout_s:
-            return True  # The supervisor is stuck, and the others should notice.
+            return True  # The supervisor is stuck. Send no heartbeat, so that the other nodes notice.
         if self._prober is None:
             try:
                 self._find_address()
             except OSError as error:
-                self._post(_PollResult(Update(), StoreProblem(describe(error))))
+                self._set_latest(_PollResult(Update(), StoreProblem(describe(error))))
                 time.sleep(_RETRY_S)
         if not offered.probe_port:
             return not offered.gone
@@ -186,29 +186,29 @@ class RemoteSession:
         if isinstance(self._store, TcpStore):
             self._store.may_host &= not client.launched
             hosting = self._store.hosting
-        needed = hosting and client.goes_on(now)
-        self._post(_PollResult(client.take_update(), client.trouble, needed))
+        needed = hosting and client.job_is_active(now)
+        self._set_latest(_PollResult(client.take_update(), client.trouble, needed))
         if not offered.gone:
             return True
         if client.trouble is not None:
-            # One failed call may be one dead etcd member, but there is no time to sit out an outage.
+            # Retry briefly in case only one etcd member is dead, but do not wait for an outage to end.
             return self._outage is None and now - offered_at < self._call_timeout_s
         if hosting and not needed:
-            self._wait_for_guests(offered.id, offered_at + client.settings.heartbeat_timeout_s)
+            self._wait_for_other_nodes(offered.id, offered_at + client.settings.heartbeat_timeout_s)
         return False
 
-    def _wait_for_guests(self, own: str, deadline: float) -> None:
+    def _wait_for_other_nodes(self, own: str, deadline: float) -> None:
         while time.monotonic() < deadline:
             with contextlib.suppress(ReknitError):
                 if self._client.others_are_gone(own):
                     return
             time.sleep(_RETRY_S)
 
-    def _post(self, standing: _PollResult) -> None:
-        update, before = standing.update, self._latest.update
+    def _set_latest(self, polled: _PollResult) -> None:
+        update, before = polled.update, self._latest.update
         with self._lock:
             self._events += update.events
-            self._latest = standing
+            self._latest = polled
         if update.record is not before.record or update.entries is not before.entries or update.result != before.result:
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake_writer, b"!")

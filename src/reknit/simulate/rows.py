@@ -15,7 +15,7 @@ from reknit.errors import UsageError
 EVENTS: dict[str, type[Change]] = {"join": Join, "add": Join, "leave": Leave, "fail": Fail, "remove": Fail}
 
 _UNIT_HEADINGS = ("seconds", "second", "milliseconds", "ms", "minutes", "minute", "hours", "hour", "days")
-# The headings that each field answers to, best first: beside a column `worker`, a column `id` is something else.
+# The headings for each field, best first: next to a column `worker`, a column `id` is something else.
 _HEADINGS = {
     "time": ("time", "timestamp", "t", "ts", "elapsed", "date", *_UNIT_HEADINGS),
     "event": ("event", "action", "operation", "op", "type", "kind"),
@@ -100,7 +100,7 @@ def _json_rows(lines: list[str]) -> Iterator[Row]:
 
 
 def _delimiter(lines: list[str]) -> str:
-    """The delimiter that most often sets an event's name apart. Titles and decimal commas mislead `csv.Sniffer`."""
+    """The delimiter that most often separates an event's name. Titles and comments mislead `csv.Sniffer`."""
     sample = [line.casefold() for line in lines[:_SAMPLE_LINES]]
 
     def evidence(delimiter: str) -> int:
@@ -114,7 +114,7 @@ def _delimiter(lines: list[str]) -> str:
 
 
 def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
-    """Pass over titles. After a full header, or from the first row that looks like data, every row must be data."""
+    """Skip titles. After a full header, or from the first row that looks like data, every row must be data."""
     header: list[str] = []
     stems: list[str] = []
     columns: dict[str, int] = {}
@@ -168,7 +168,7 @@ def _uncommented(line: str, delimiter: str) -> str:
 
 
 def _looks_like_data(cells: list[str]) -> bool:
-    """True of a row with one bad value too, which must be reported rather than taken for a title."""
+    """A row with one bad value also counts, so that it is reported rather than skipped as a title."""
     values = [cell for cell in cells if cell]
     if len(values) < 2:
         return bool(re.match(rf"[\d.]+\W+({'|'.join(EVENTS)})\b", values[0], re.I))

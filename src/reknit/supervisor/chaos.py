@@ -1,7 +1,7 @@
-"""Rehearsal: real signals sent to this node's own workers, at random or as a trace says.
+"""Fault injection: sends real signals to this node's workers, at random or as a trace says.
 
-It shows that a job survives faults, so it stays within what any job can: it spares the last holder of the state,
-hits only members that have committed a round, and lets a step commit between one blow and the next.
+It only injects faults that any job should survive. It spares the last worker that holds the state, targets only
+members that have committed a round, and waits for a step to be committed between two faults.
 """
 
 import itertools
@@ -47,8 +47,8 @@ Timeline = deque[tuple[float, type[Change]]]
 def scale_trace(trace: Sequence["TimedEvent"], slots: int) -> list[Timeline]:
     """What happens to each slot, in seconds from the trace's start. Every slot begins with a worker.
 
-    Each machine of the trace takes the lowest free place in its fleet, and the slots follow places that are spread
-    evenly over that fleet. So a worker is lost as often as a machine was, and the job shrinks in proportion.
+    Each machine in the trace takes the lowest free place in the trace's cluster. The slots follow places that are
+    spread evenly over it, so a worker fails as often as a machine did, and the job shrinks in proportion.
     """
     places: list[Timeline] = []
     held: dict[int, int] = {}
@@ -87,108 +87,109 @@ class Chaos:
         self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)
         self._timelines = scale_trace(plan.trace, len(view.slots)) if isinstance(plan, Replay) else []
         self._since: float | None = None
-        """When this node's members had all committed a round, or for random faults the latest blow."""
-        self._victims: dict[int, int] = {}
-        """The slot of each worker that was hit and is still seated."""
-        self._struck_step = 0
+        """When all of this node's members had committed a round. With random faults, the time of the latest one."""
+        self._targets: dict[int, int] = {}
+        """The slot of each worker that was sent a fault and is still in the record."""
+        self._last_fault_step = 0
         self._has_warned = False
-        self._blows = 0
+        self._injected = 0
         self._changes = sum(map(len, self._timelines))
 
-    def act(self, record: Record, now: float) -> None:
-        """Call this just before the view is published, so that a slot goes with its worker and is not refilled."""
-        for worker, slot in list(self._victims.items()):
+    def tick(self, record: Record, now: float) -> None:
+        """Call this just before the view is published, so that a slot is removed with its worker and not refilled."""
+        for worker, slot in list(self._targets.items()):
             seen = self._view.workers.get(worker)
             if seen is None or seen.exit or worker not in record.workers:
-                del self._victims[worker]
+                del self._targets[worker]
                 if isinstance(self._plan, Replay):
-                    self._withdraw(slot)
+                    self._remove_slot(slot)
         if record.pending_result or self._view.leaving or self._view.stop or record.directive.action is Action.RELEASE:
             return
         if not (record.healing or record.settings.expects_init or self._has_warned):
             self._has_warned = True
             self._event_log.warn("chaos: no fault is injected unless the script calls reknit.init")
         if self._since is None:
-            own = [worker for worker in self._holders(record) if worker in self._view.workers]
-            if not own or own != self._veterans(record):
+            own = [worker for worker in self._staying_members(record) if worker in self._view.workers]
+            if not own or own != self._eligible(record):
                 return
             self._since = now
             self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: {self._describe()}"))
         if isinstance(self._plan, Replay):
             self._replay(record, (now - self._since) * self._plan.speed)
-        elif now - self._since >= self._plan.every_s and self._is_calm(record) and self._can_spare_one(record, 1):
+        elif now - self._since >= self._plan.every_s and self._has_recovered(record) and self._can_spare_one(record, 1):
             self._since = now
             fault = self._random.choice(self._plan.faults)
-            self._hit(record, self._random.choice(self._veterans(record)), fault)
+            self._inject(record, self._random.choice(self._eligible(record)), fault)
 
-    def sum_up(self) -> None:
-        """A rehearsal that struck no blow must not pass for one that was survived."""
-        message = f"chaos: {count(self._blows, 'fault')} injected"
+    def log_summary(self) -> None:
+        """Log how many faults were injected, so that a run with none is not mistaken for one that survived them."""
+        message = f"chaos: {count(self._injected, 'fault')} injected"
         if isinstance(self._plan, Replay):
             message += f", {self._changes - sum(map(len, self._timelines))} of {self._changes} changes replayed"
-        elif not self._blows:
+        elif not self._injected:
             message += ": it takes two workers that train for longer than --chaos-every"
-        self._event_log.log(Event(kind=Kind.CHAOS if self._blows else Kind.WARNING, message=message))
+        self._event_log.log(Event(kind=Kind.CHAOS if self._injected else Kind.WARNING, message=message))
 
     def _replay(self, record: Record, trace_s: float) -> None:
         view = self._view
-        calm = self._is_calm(record)  # Asked once: machines that the trace loses together fall together.
+        has_recovered = self._has_recovered(
+            record
+        )  # Checked once, so that machines that fail together in the trace also do so here.
         for slot, timeline in enumerate(self._timelines):
-            if not timeline or timeline[0][0] > trace_s or slot in self._victims.values():
+            if not timeline or timeline[0][0] > trace_s or slot in self._targets.values():
                 continue
             change = timeline[0][1]
-            worker = next((worker for worker in self._holders(record) if self._is_in(record, worker, slot)), None)
+            worker = next(
+                (worker for worker in self._staying_members(record) if self._is_in(record, worker, slot)), None
+            )
             if change is Join:
                 if slot not in view.slots:
                     view.slots = sorted([*view.slots, slot])
                     self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: the trace brings slot {slot} back"))
             elif worker is not None and not self._can_spare_one(record, record.settings.min_workers):
                 if len(timeline) == 1 or timeline[1][0] > trace_s:
-                    continue  # It goes as soon as it can be spared, unless its successor is due by then.
+                    continue  # Wait until the worker can be spared, or until its replacement in the trace is due.
             elif worker is None or change is not Fail:
-                self._withdraw(slot)
+                self._remove_slot(slot)
                 self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: the trace takes slot {slot} away"))
-            elif calm and worker in self._veterans(record):
-                self._hit(record, worker, "kill")
+            elif has_recovered and worker in self._eligible(record):
+                self._inject(record, worker, "kill")
             else:
                 continue
             timeline.popleft()
 
-    def _hit(self, record: Record, worker: int, fault: str) -> None:
-        step = self._struck_step = self._view.workers[worker].position.step
-        self._blows += 1
-        self._victims[worker] = record.workers[worker].slot
+    def _inject(self, record: Record, worker: int, fault: str) -> None:
+        step = self._last_fault_step = self._view.workers[worker].position.step
+        self._injected += 1
+        self._targets[worker] = record.workers[worker].slot
         message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
         self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
         self._send_signal(worker, FAULTS[fault])
 
-    def _withdraw(self, slot: int) -> None:
+    def _remove_slot(self, slot: int) -> None:
         self._view.slots = [other for other in self._view.slots if other != slot]
 
-    def _is_calm(self, record: Record) -> bool:
-        """Whether a step has been committed since the last fault, ours or not."""
-        if (
-            self._victims
-            or record.lifecycle.incident is not Incident.NONE
-            or record.directive.action is not Action.TRAIN
-        ):
+    def _has_recovered(self, record: Record) -> bool:
+        """Whether a step has been committed since the last failure, injected or not."""
+        is_training = record.lifecycle.incident is Incident.NONE and record.directive.action is Action.TRAIN
+        if self._targets or not is_training:
             return False
         failed_round = max(record.round_failures, default=-1)
-        positions = [self._view.workers[worker].position for worker in self._veterans(record)]
-        return any(at.step > self._struck_step and at.round > failed_round for at in positions)
+        positions = [self._view.workers[worker].position for worker in self._eligible(record)]
+        return any(at.step > self._last_fault_step and at.round > failed_round for at in positions)
 
     def _can_spare_one(self, record: Record, least: int) -> bool:
-        """The lead's node keeps a holder, so the state survives even if every node strikes at the same moment."""
-        nodes = [record.workers[worker].node for worker in self._holders(record)]
+        """The lead's node always keeps a member, so the state survives even if all nodes inject a fault at once."""
+        nodes = [record.workers[worker].node for worker in self._staying_members(record)]
         lead = None if record.lead is None else record.workers.get(record.lead)
-        others_answer = lead is not None and lead.node != self._view.id and lead.node in nodes
-        return len(nodes) > least and (others_answer or nodes.count(self._view.id) > 1)
+        lead_is_elsewhere = lead is not None and lead.node != self._view.id and lead.node in nodes
+        return len(nodes) > least and (lead_is_elsewhere or nodes.count(self._view.id) > 1)
 
-    def _holders(self, record: Record) -> list[int]:
-        """The members, on any node, that are not on their way out."""
+    def _staying_members(self, record: Record) -> list[int]:
+        """The members that hold the state and are not leaving, on every node."""
         view = self._view
 
-        def is_sound_here(worker: int) -> bool:
+        def is_alive_here(worker: int) -> bool:
             seen = view.workers.get(worker)
             return seen is not None and seen.exit is None and record.workers[worker].slot in view.slots
 
@@ -197,14 +198,14 @@ class Chaos:
             for worker, spec in record.workers.items()
             if record.membership.states.get(worker) is WorkerState.ACTIVE
             and spec.desired is DesiredState.WORK
-            and worker not in (*self._victims, *view.drains)
-            and (spec.node != view.id or is_sound_here(worker))
+            and worker not in (*self._targets, *view.drains)
+            and (spec.node != view.id or is_alive_here(worker))
         ]
 
-    def _veterans(self, record: Record) -> list[int]:
-        """This node's holders that have committed a round. The death of any other would count against its slot."""
+    def _eligible(self, record: Record) -> list[int]:
+        """This node's members that have committed a round. The death of any other would count against its slot."""
         own = self._view.workers
-        return [worker for worker in self._holders(record) if worker in own and own[worker].report.committed]
+        return [worker for worker in self._staying_members(record) if worker in own and own[worker].report.committed]
 
     def _is_in(self, record: Record, worker: int, slot: int) -> bool:
         return (record.workers[worker].node, record.workers[worker].slot) == (self._view.id, slot)
@@ -214,6 +215,6 @@ class Chaos:
         if isinstance(plan, RandomFaults):
             return f"{' or '.join(plan.faults)} every {text.duration(plan.every_s)}, with --chaos-seed {plan.seed}"
         length_s = plan.trace[-1].time_s - plan.trace[0].time_s
-        pace = f"{text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}"
-        doubt = ". If its times are not in seconds, give --chaos-time-unit" if length_s > _LONGEST_LIKELY_S else ""
-        return f"replaying {pace}: {count(self._changes, 'change')}{doubt}"
+        speed = f"{text.duration(length_s)} of trace in {text.duration(length_s / plan.speed)}"
+        hint = ". If its times are not in seconds, give --chaos-time-unit" if length_s > _LONGEST_LIKELY_S else ""
+        return f"replaying {speed}: {count(self._changes, 'change')}{hint}"

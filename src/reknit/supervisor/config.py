@@ -32,7 +32,7 @@ class Logs:
     tee: Std | dict[int, Std] = Std.NONE
     shown_slots: frozenset[int] | None = None
     duplicates: dict[Std, list[str]] = field(default_factory=dict)
-    """A line that is shown, and holds one of these texts, is copied to a file."""
+    """Each line that is shown and contains one of these texts is also copied to a file."""
     tag_template: str | None = None
 
 
@@ -46,7 +46,7 @@ class LaunchConfig:
     node_name: str | None = None
     backend: str = "auto"
     preload: tuple[str, ...] | None = None
-    """With a fork server, what it imports beside torch. None: workers are fresh interpreters."""
+    """The modules that the fork server imports in addition to torch. None if each worker is a fresh interpreter."""
     timeout_s: float | None = None
     shutdown_timeout_s: float = 30.0
     stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS

@@ -1,4 +1,4 @@
-"""Takes `reknit scale`, `drain` and `stop` on a socket, and carries them out without blocking.
+"""Receives `reknit scale`, `drain` and `stop` on a socket, and carries them out without blocking.
 
 A command is a generator. It changes this node's view, is resumed with each new record, and returns its answer.
 """
@@ -33,12 +33,12 @@ class CommandHandler:
     def __init__(self, view: NodeView, capacity: int, log: Callable[[Event], None]) -> None:
         """`capacity` is the most workers that this node's devices can take."""
         self.record: Record | None = None
-        """Keep this up to date before resuming a task."""
+        """The latest record. Update it before resuming a command."""
         self._view = view
         self._capacity = capacity
         self._log = log
-        self._scalings = 0
-        self._shunned: set[int] = set()
+        self._scale_requests = 0
+        self._avoided: set[int] = set()
         """Slots that were drained or retired. Their devices may be bad, so they are the last to be used again."""
 
     def execute(self, command: Command) -> PendingCommand:
@@ -63,7 +63,7 @@ class CommandHandler:
             return Answer(CommandStatus.REFUSED, _PAST_THE_LOOP)
         if self._view.stop is None:
             self._view.stop = JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
-            self._note("stopping after this step, as `reknit stop` asks")
+            self._log_command("stopping after this step, as `reknit stop` asks")
         while True:  # `ControlSocket.close` answers this command when the supervisor ends.
             yield
 
@@ -72,9 +72,9 @@ class CommandHandler:
         if worker not in self._working():
             return Answer(CommandStatus.REFUSED, f"there is no worker {worker}: `reknit status` lists the workers")
         if worker in staying:
-            if objection := self._objection([node for other, node in staying.items() if other != worker]):
-                return Answer(CommandStatus.REFUSED, f"draining worker {worker} {objection}")
-            self._note(f"draining worker {worker}, as `reknit drain` asks", worker)
+            if problem := self._why_not_allowed([node for other, node in staying.items() if other != worker]):
+                return Answer(CommandStatus.REFUSED, f"draining worker {worker} {problem}")
+            self._log_command(f"draining worker {worker}, as `reknit drain` asks", worker)
         self._view.drains = [*self._view.drains, worker]
         while worker in self._working() and not self._why_too_late():
             yield
@@ -88,19 +88,21 @@ class CommandHandler:
         if view.id not in self._job.nodes or self._job.nodes[view.id].rank is None:
             return Answer(CommandStatus.REFUSED, f"node {view.name} is standing by, and runs no workers")
         elsewhere = [node for node in self._staying().values() if node != view.id]
-        objection = self._objection(elsewhere + [view.id] * min(size, self._capacity + 1))
+        problem = self._why_not_allowed(elsewhere + [view.id] * min(size, self._capacity + 1))
         if size > self._capacity:
-            objection = f"is beyond node {view.name}, which can run {self._capacity}"
-        if objection:
-            return Answer(CommandStatus.REFUSED, f"scaling to {count(size, 'worker')} {objection}")
-        self._note(f"scaling node {view.name} to {count(size, 'worker')}, as `reknit scale` asks")
-        self._scalings = mine = self._scalings + 1
+            problem = f"is beyond node {view.name}, which can run {self._capacity}"
+        if problem:
+            return Answer(CommandStatus.REFUSED, f"scaling to {count(size, 'worker')} {problem}")
+        self._log_command(f"scaling node {view.name} to {count(size, 'worker')}, as `reknit scale` asks")
+        self._scale_requests = request = self._scale_requests + 1
 
         wanted = self._choose_slots(size)
-        # A closed slot opens again only once the coordinator has seen this node stop asking for it.
+        # A closed slot can only be reopened after the coordinator has seen this node stop asking for it.
         reopening = wanted & self._closed()
         while not (
-            reason := "a later `reknit scale` took its place" if mine != self._scalings else self._why_too_late()
+            reason := "a later `reknit scale` took its place"
+            if request != self._scale_requests
+            else self._why_too_late()
         ):
             reopening &= self._closed()
             if lost := (wanted - reopening) & self._closed():
@@ -114,20 +116,20 @@ class CommandHandler:
         return Answer(CommandStatus.FAILED, f"node {view.name} did not reach {count(size, 'worker')}: {reason}")
 
     def _choose_slots(self, size: int) -> set[int]:
-        """The lead's first, then those of other members, then those of workers on their way in."""
+        """Prefer the lead's slot, then those of other members, then those of workers that are still joining."""
         job = self._job
-        self._shunned |= self._closed()
+        self._avoided |= self._closed()
         held = {job.workers[worker].slot: worker for worker, node in self._staying().items() if node == self._view.id}
 
         def preference(slot: int) -> tuple[bool, ...]:
             if (worker := held.get(slot)) is None:
-                return True, slot in self._shunned
+                return True, slot in self._avoided
             return False, worker != job.lead, not job.membership.is_member(worker)
 
         return set(sorted(range(self._capacity), key=preference)[:size])
 
-    def _objection(self, nodes: list[str]) -> str | None:
-        """To a world with one worker on each of `nodes`."""
+    def _why_not_allowed(self, nodes: list[str]) -> str | None:
+        """Say why a world with one worker for each entry of `nodes` is not allowed, if it is not."""
         settings = self._job.settings
         if len(nodes) < settings.min_workers:
             return f"would leave {count(len(nodes), 'worker')} in the job, and --min-workers is {settings.min_workers}"
@@ -155,7 +157,7 @@ class CommandHandler:
         return {worker: spec for worker, spec in self._job.workers.items() if spec.desired in states}
 
     def _staying(self) -> dict[int, str]:
-        """The node of each worker that nobody has asked to go."""
+        """The node of each worker that has not been asked to leave."""
         job, view = self._job, self._view
         return {
             worker: spec.node
@@ -175,7 +177,7 @@ class CommandHandler:
     def _size(self) -> str:
         return f"the job has {count(self._job.membership.size, 'worker')}"
 
-    def _note(self, message: str, worker: int | None = None) -> None:
+    def _log_command(self, message: str, worker: int | None = None) -> None:
         self._log(Event(kind=Kind.COMMAND, message=message, worker=worker))
 
 

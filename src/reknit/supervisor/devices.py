@@ -13,7 +13,7 @@ from reknit.errors import UsageError
 MAX_WORKERS = 1024
 _COUNT_TIMEOUT_S = 120.0
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
-"""Of NVIDIA's driver, AMD's, WSL's and a Jetson's."""
+"""The device files of NVIDIA's driver, AMD's, WSL's and a Jetson's."""
 _ASK_TORCH = "import torch; print('\\nGPU ' * (torch.cuda.device_count() if torch.cuda.is_available() else 0))"
 
 
@@ -34,7 +34,7 @@ class DevicePlan:
 
 
 def plan_devices(workers: str | None, devices: Sequence[str] | None, backend: str = "auto") -> DevicePlan:
-    """From `--nproc-per-node` and `--devices`. The default is one worker for each device named, or else one."""
+    """Interpret `--nproc-per-node` and `--devices`. The default is one worker for each device named, or else one."""
     wants_gpus = workers in ("auto", "gpu") or backend == "nccl"
     gpus = _visible_gpus(wanted=wants_gpus) if devices is None else _choose(devices)
     if workers is None:
@@ -63,7 +63,7 @@ def _choose(devices: Sequence[str]) -> tuple[str, ...]:
     if set(names) == {"cpu"}:
         return ()
     visible = _visible_gpus(wanted=True)
-    # With neither the variable nor a count, there is nothing to check against, and nothing to widen.
+    # If no GPU was found and CUDA_VISIBLE_DEVICES is unset, there is no list to check the names against.
     known = bool(visible) or "CUDA_VISIBLE_DEVICES" in os.environ
     gpus: list[str] = []
     for name in names:
@@ -84,7 +84,7 @@ def _choose(devices: Sequence[str]) -> tuple[str, ...]:
 def _visible_gpus(*, wanted: bool) -> tuple[str, ...]:
     """torch takes seconds to answer, so it is asked last, and only if GPUs are `wanted` or there is a sign of one."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        # CUDA stops at the first entry that is no device, which is how "-1" comes to mean none.
+        # CUDA stops at the first invalid entry, which is why "-1" means no GPU.
         entries = (entry.strip() for entry in listed.split(","))
         return tuple(takewhile(lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")), entries))
     count = _count_listed("nvidia-smi", ["nvidia-smi", "-L"])
@@ -94,7 +94,7 @@ def _visible_gpus(*, wanted: bool) -> tuple[str, ...]:
 
 
 def _count_listed(name: str, command: list[str]) -> int:
-    """The lines of its output that begin with "GPU"."""
+    """Run `command`, and count the lines of its output that begin with "GPU"."""
     try:
         listing = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COUNT_TIMEOUT_S)
     except OSError:

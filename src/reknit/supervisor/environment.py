@@ -12,7 +12,7 @@ from reknit.supervisor.config import LaunchConfig
 
 
 def shared_environment(launch: LaunchConfig) -> dict[str, str]:
-    """What is the same for every worker. A fork server needs this much before it imports torch."""
+    """The variables that are the same for every worker. A fork server needs them before it imports torch."""
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if launch.devices.size > 1:
@@ -83,7 +83,7 @@ class MasterPort:
         self._holder: socket.socket | None = None
 
     def renew(self) -> int:
-        """Linux gives a bound port to nobody else, but lets a listener that names it in, if both allow reuse."""
+        """Bind a port. Linux then assigns it to nobody else, but lets rank 0 listen on it, since both allow reuse."""
         try:
             holder = socket.socket(socket.AF_INET6)  # As torch's store does, so that the port is free for both.
             holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)

@@ -42,7 +42,7 @@ def make_run_dir(launch: LaunchConfig) -> Path:
 
 
 class EventLog:
-    """Stamps events, hands them to the sinks, and writes them to the log once the job holds the run folder."""
+    """Timestamps events, passes them to the sinks, and writes them to the log once the job has locked the folder."""
 
     def __init__(self, run_dir: Path, node: str | None, sinks: Sequence[Callable[[Event], None]]) -> None:
         """`node` is this machine's name where several may share the folder."""
@@ -64,7 +64,7 @@ class EventLog:
         return self._file is not None
 
     def open(self, job: str) -> None:
-        """Hold the run folder for `job`. A node that has yet to launch may move on to another job."""
+        """Lock the run folder for `job`. A node that has not launched workers yet may switch to another job."""
         if job != self._job:
             if self._lock:
                 self._lock.close()
@@ -74,7 +74,7 @@ class EventLog:
         try:
             self._file = self._open_log()
             if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
-                self._unwritten[:0] = b"\n"  # A crash tore the last line.
+                self._unwritten[:0] = b"\n"  # A crash left the last line unfinished.
         except OSError as error:
             raise UsageError(f"cannot write the event log in {self._run_dir}: {error.strerror}") from None
 
@@ -97,7 +97,7 @@ class EventLog:
     def warn(self, message: str, node: str | None = None) -> None:
         self.log(Event(kind=Kind.WARNING, message=message, node=node))
 
-    def note(self, event: Event, worker: int) -> None:
+    def log_from_worker(self, event: Event, worker: int) -> None:
         """Log what a worker sent."""
         if event.kind is Kind.WARNING:
             is_repeat, self._last_warning = event.message == self._last_warning, event.message
@@ -110,8 +110,8 @@ class EventLog:
             event = replace(event, message=event.message + delay, phases=phases, seconds=sum(phases.values()))
         self.log(replace(event, worker=worker))
 
-    def note_roster(self, record: Record) -> None:
-        """The last roster of a job shows who took part, so the emptying at its end is not logged."""
+    def log_roster(self, record: Record) -> None:
+        """Log the roster if it has changed, but not the final, empty one: the log should end with who took part."""
         roster = rows, version = _roster_rows(record), record.membership.version
         if rows and record.result is None and roster != self._roster:
             self._roster = roster
@@ -120,7 +120,7 @@ class EventLog:
 
     @property
     def unsaved(self) -> str | None:
-        """What ending now would lose, as far as this node knows."""
+        """Describe the steps that would be lost if the job ended now, as far as this node knows."""
         if self._steps.newest <= self._saved_step:
             return None
         return f"the steps after step {self._saved_step} were not saved" if self._saved_step else "no step was saved"
@@ -136,7 +136,7 @@ class EventLog:
             while self._unwritten:
                 del self._unwritten[: self._file.write(self._unwritten)]
         except OSError as error:
-            self._unwritten[:] = b"\n"  # What is written next must not run on from a torn line.
+            self._unwritten[:] = b"\n"  # The next event must not be appended to a line that was only partly written.
             if not self._failing:
                 self._failing = True
                 self.warn(f"the event log is losing events: {error.strerror}")

@@ -8,7 +8,7 @@ _LONGEST_PASS_S = 0.25
 
 
 class Clock:
-    """Monotonic seconds, less any that the supervisor spent suspended: on waking, nobody seems to have been silent."""
+    """Monotonic seconds without the time the supervisor was suspended, so that workers do not seem frozen after it."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -21,33 +21,33 @@ class Clock:
 
 
 class FreezeDetector:
-    """One worker's signs of life, by the supervisor's `Clock`. Only silence that was watched counts."""
+    """Watches one worker, using the supervisor's `Clock`. Only silence while it was being watched counts."""
 
     def __init__(self) -> None:
         self._beat: float | None = None
-        self._looked_at: float | None = None
-        self._heard_at = self._busy_at = 0.0
+        self._checked_at: float | None = None
+        self._alive_at = self._busy_at = 0.0
         self._cpu_ticks: int | None = None
 
     def frozen_for(self, pid: int, beat: float | None, timeout_s: float, now: float) -> float | None:
-        """The length of its silence, if it is frozen. `beat` is None for a worker that sends no heartbeats."""
-        if self._looked_at is None:
-            self._looked_at = self._heard_at = self._busy_at = now
-        looked_at, self._looked_at = self._looked_at, now
+        """Return how long the worker has been silent, if it is frozen. `beat` is None if it sends no heartbeats."""
+        if self._checked_at is None:
+            self._checked_at = self._alive_at = self._busy_at = now
+        checked_at, self._checked_at = self._checked_at, now
         if beat != self._beat:
-            # The age includes any suspension, but the beat cannot be from before the look that did not see it.
+            # The age includes any suspension, but the beat cannot be older than the previous check, which missed it.
             age_s = time.monotonic() - beat if beat else 0.0
-            self._beat, self._heard_at, self._cpu_ticks = beat, max(looked_at, now - age_s), None
-        silent_s = now - self._heard_at
+            self._beat, self._alive_at, self._cpu_ticks = beat, max(checked_at, now - age_s), None
+        silent_s = now - self._alive_at
         if beat is not None and silent_s < timeout_s / 4:
             return None
         stat = linux.stat(pid)
         if beat is None:
             if stat is None or stat.state != "T":
-                self._heard_at = now
+                self._alive_at = now
                 return None
         elif stat:
-            # A C call that holds the GIL stops the heartbeat too, but uses the processor, or is in line for it.
+            # A C call that holds the GIL also stops the heartbeat, but then the process is using or waiting for a CPU.
             if stat.state == "R" or self._cpu_ticks not in (None, stat.cpu_ticks):
                 self._busy_at = now
             self._cpu_ticks = stat.cpu_ticks

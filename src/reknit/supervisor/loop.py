@@ -1,7 +1,7 @@
 """The supervisor: one loop that publishes what this machine sees, and makes the machine match the record.
 
-It decides nothing about the job. What it does on its own authority is to keep deadlines, so that it ends even
-when the coordinator cannot be reached.
+The coordinator makes all decisions about the job. The supervisor only enforces deadlines by itself, so that it ends
+even when the coordinator cannot be reached.
 """
 
 import os
@@ -39,7 +39,7 @@ from reknit.supervisor.process.guard_client import GuardClient
 from reknit.system.poll import Poller, Signals
 
 _TICK_S = 0.04
-_LAST_WORD_S = 5.0
+_STOP_ANSWER_S = 5.0
 """How long a node with no worker left waits for the coordinator to answer its request to stop."""
 _LAST_OUTPUT_S = 2.0
 """How long a job that was cut short waits for a reader of its output."""
@@ -51,11 +51,11 @@ _LONGEST_TMPDIR = 64
 class SupervisorResult:
     job: str
     result: JobResult
-    """With the status for this process to exit with."""
+    """Its status is the one that this process should exit with."""
     stopped_by: signal.Signals | None
     timed_out: bool
     exits: dict[int, int]
-    """By rank at launch, the status of the last worker to have had it."""
+    """For each rank at launch, the exit status of the last worker that had it."""
 
 
 def run(
@@ -72,11 +72,11 @@ def run(
             finished = _Supervisor(launch, console, reporter, signals, sinks, resources).run()
         reporter.close_view()
         if print_result:
-            reporter.conclude(finished.result)
-        # A pager may take its time over a job that ran its course, until a signal says otherwise.
-        is_patient = finished.stopped_by is None and not finished.timed_out
-        while is_patient and not console.flush(_TICK_S):
-            is_patient = not any(number in launch.stop_signals for number in signals.take())
+            reporter.print_result(finished.result)
+        # If the job ended by itself, wait for a slow reader of the output, such as a pager, until a stop signal comes.
+        should_wait = finished.stopped_by is None and not finished.timed_out
+        while should_wait and not console.flush(_TICK_S):
+            should_wait = not any(number in launch.stop_signals for number in signals.take())
         console.flush(_LAST_OUTPUT_S)
         return finished
 
@@ -96,17 +96,17 @@ class _Supervisor:
         self._result: JobResult | None = None
         self._stopped_by: signal.Signals | None = None
         self._idle_since: float | None = None
-        self._hosts_others = False
-        self._is_hurried = False
-        self._has_told_of_lost_output = False
+        self._hosts_store = False
+        self._is_exit_forced = False
+        self._has_logged_lost_output = False
 
-        last_of_all = resources.enter_context(ExitStack())
+        closed_last = resources.enter_context(ExitStack())
         self._port = resources.enter_context(closing(MasterPort(launch.master_port)))
         port = self._port.renew()
         self._session = open_session(launch.store, launch.settings)
         self._view = NodeView(
             id=secrets.token_hex(4),
-            name=launch.node_name or _text(socket.gethostname().partition(".")[0]),
+            name=launch.node_name or _as_utf8(socket.gethostname().partition(".")[0]),
             address=self._session.address,
             rank=launch.store.node_rank,
             slots=list(range(launch.devices.size)),
@@ -145,7 +145,8 @@ class _Supervisor:
         resources.callback(self._pool.close)
         handler = CommandHandler(self._view, launch.capacity, self._event_log.log)
         self._control = ControlSocket(folder / "control", handler)
-        last_of_all.callback(self._control.close)  # When `reknit stop` returns, the run folder is free.
+        # Closed last, so that the run folder is unlocked when `reknit stop` returns.
+        closed_last.callback(self._control.close)
         self._chaos = Chaos(launch.chaos, self._view, self._inject, self._event_log) if launch.chaos else None
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
@@ -162,14 +163,14 @@ class _Supervisor:
                     break
                 self._wait(0.0 if changed else _TICK_S)
         except UsageError as error:
-            self._result = JobResult(Outcome.FAILED, EXIT_USAGE, _text(str(error)))
+            self._result = JobResult(Outcome.FAILED, EXIT_USAGE, _as_utf8(str(error)))
         survivors = self._guard.close()
         self._guard_output.drain(self._clock.now)
         result = self._final_result(survivors)
         if self._chaos:
-            self._chaos.sum_up()
+            self._chaos.log_summary()
         if result.outcome is not Outcome.FINISHED:
-            self._log_what_is_kept()
+            self._log_resume_hints()
         self._log_end(result)
         self._control.result = result
         timed_out = self._view.stop is not None and result.status == EXIT_TIMEOUT
@@ -180,14 +181,14 @@ class _Supervisor:
         """Returns whether it changed the view in a way that the coordinator is waiting for."""
         pool, view = self._pool, self._view
         pool.inspect()
-        self._keep_deadlines()
+        self._enforce_deadlines()
         self._control.serve(self._record, self._clock.now)
         if self._chaos and self._record:
-            self._chaos.act(self._record, self._clock.now)
+            self._chaos.tick(self._record, self._clock.now)
         update = self._session.exchange(view, self._clock.now)
         view.address = self._session.address
         self._result = self._reporter.result = self._result or update.result
-        self._hosts_others = update.stay
+        self._hosts_store = update.stay
         record = self._record = update.record or self._record
         before = view.attempt, sum(worker.view.exit is not None for worker in pool.workers.values())
         if record:
@@ -203,7 +204,7 @@ class _Supervisor:
         for event in update.events:
             self._event_log.log(event)
         if record:
-            self._event_log.note_roster(record)
+            self._event_log.log_roster(record)
         return before != (view.attempt, sum(worker.view.exit is not None for worker in pool.workers.values()))
 
     def _inject(self, worker: int, number: signal.Signals) -> None:
@@ -215,7 +216,7 @@ class _Supervisor:
         self._poller.watch(output.fd, lambda: output.read(self._clock.now), read=output.wants_input)
         self._poller.wait(timeout_s, on_wake=self._clock.advance)
 
-    def _keep_deadlines(self) -> None:
+    def _enforce_deadlines(self) -> None:
         launch, now = self._launch, self._clock.now
         is_timed_out = self._view.stop is not None and self._view.stop.status == EXIT_TIMEOUT
         if launch.timeout_s is not None and now >= launch.timeout_s and not (self._result or is_timed_out):
@@ -238,14 +239,14 @@ class _Supervisor:
         for number in self._signals.take():
             is_stop = number in self._launch.stop_signals
             if self._view.leaving or self._result:
-                self._is_hurried |= number is signal.SIGINT or (is_stop and not pool.running)
+                self._is_exit_forced |= number is signal.SIGINT or (is_stop and not pool.running)
             if number is signal.SIGTSTP:
                 self._suspend()
             elif number is signal.SIGINT and self._view.leaving:
                 self._log(Kind.SIGNAL, f"{number.name}: killing the workers")
                 for worker in pool.running:
                     worker.kill()
-                self._idle_since = self._clock.now - _LAST_WORD_S
+                self._idle_since = self._clock.now - _STOP_ANSWER_S
             elif is_stop or (number is signal.SIGUSR1 and pool.heals):
                 self._leave(number)
             else:
@@ -279,13 +280,13 @@ class _Supervisor:
         view = self._view
         if self._pool.running or not (self._result or view.leaving or view.stop):
             return False
-        if self._hosts_others and not self._is_hurried:
+        if self._hosts_store and not self._is_exit_forced:
             return False
         if self._result or (view.leaving and not view.workers):
             return True
         if self._idle_since is None:
             self._idle_since = self._clock.now
-        return self._clock.now - self._idle_since >= _LAST_WORD_S
+        return self._clock.now - self._idle_since >= _STOP_ANSWER_S
 
     def _final_result(self, survivors: set[int]) -> JobResult:
         result = self._result or self._view.stop
@@ -301,9 +302,9 @@ class _Supervisor:
         start = Start(
             format=LOG_FORMAT,
             reknit=__version__,
-            command=[_text(argument) for argument in self._launch.program.command()],
+            command=[_as_utf8(argument) for argument in self._launch.program.command()],
             control=str(self._control.path),
-            host=_text(socket.gethostname()),
+            host=_as_utf8(socket.gethostname()),
             process=identity(os.getpid()) or "",
         )
         self._log(Kind.JOB_STARTED, f"the run folder is {self._run_dir}", pid=os.getpid(), start=start)
@@ -312,26 +313,26 @@ class _Supervisor:
         self._event_log.log(Event(kind=kind, message=message, node=self._view.name, **fields))
 
     def _log_lost_output(self) -> None:
-        if self._console.loss and not self._has_told_of_lost_output:
-            self._has_told_of_lost_output = True
-            self._event_log.warn(f"output is being lost: {self._console.loss}")
+        if self._console.write_error and not self._has_logged_lost_output:
+            self._has_logged_lost_output = True
+            self._event_log.warn(f"output is being lost: {self._console.write_error}")
 
-    def _log_what_is_kept(self) -> None:
+    def _log_resume_hints(self) -> None:
         event_log = self._event_log
-        if self._launch.one_machine and event_log.unsaved:  # Only the lead's node hears of checkpoints.
+        if self._launch.one_machine and event_log.unsaved:  # Only the lead's node learns of checkpoints.
             event_log.warn(event_log.unsaved)
         if self._launch.run_dir is None and event_log.has_checkpoint_in_run_dir:
             event_log.warn(f"to resume, add --run-dir {shlex.quote(str(self._run_dir))}")
 
     def _log_end(self, result: JobResult) -> None:
         if not self._event_log.is_open:
-            with suppress(UsageError):  # The folder is another job's, whose log must not tell of this one.
+            with suppress(UsageError):  # If another job has locked the folder, nothing is written to that job's log.
                 self._event_log.open(self._view.id)
         self._log(Kind.JOB_ENDED, result.reason, outcome=result.outcome, status=result.status, detail=result.detail)
 
 
 def _make_private_folder() -> Path:
-    """For sockets, whose paths have a limit of about 100 bytes that a scheduler's TMPDIR can pass."""
+    """Make a folder for sockets. Their paths are limited to about 100 bytes, which a scheduler's TMPDIR can exceed."""
     default = tempfile.gettempdir()
     is_usable = default.isascii() and len(default) < _LONGEST_TMPDIR
     try:
@@ -340,6 +341,6 @@ def _make_private_folder() -> Path:
         raise UsageError(f"cannot make a temporary folder: {error.strerror}") from None
 
 
-def _text(name: str) -> str:
-    """A name from the operating system need not be UTF-8, and JSON must."""
+def _as_utf8(name: str) -> str:
+    """Replace what is not UTF-8. The operating system allows it in names, but JSON does not."""
     return name.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""This machine's workers, kept in line with their seats in the record."""
+"""Starts, watches and stops this machine's workers, so that they match the record."""
 
 import signal
 from contextlib import ExitStack
@@ -23,11 +23,11 @@ from reknit.supervisor.worker import Worker
 from reknit.system.ipc import Channel, listen
 from reknit.system.poll import Poller
 
-_HEAD_START_S = 0.15
-"""For the survivors of a fault, before a new interpreter takes their processors for seconds of imports."""
+_REPLACEMENT_DELAY_S = 0.15
+"""A replacement starts this much later, so that the survivors can regroup before its imports take their CPUs."""
 _FIRST_CAUSE_WAIT_S = 1.5
-"""How long after a knock-on error the worker that caused it has to exit with a status of its own."""
-_LOOK_FOR_DYING_S = 0.02
+"""After a secondary error, how long the worker that caused it gets to exit with its own status."""
+_DYING_CHECK_S = 0.02
 
 
 class WorkerPool:
@@ -45,22 +45,22 @@ class WorkerPool:
         event_log: EventLog,
         reporter: ConsoleReporter,
     ) -> None:
-        """`folder` is private to this supervisor. The crew keeps `view.workers` up to date."""
+        """`folder` is private to this supervisor. The pool keeps `view.workers` up to date."""
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
         self._launch, self._view, self._run_dir, self._folder = launch, view, run_dir, folder
         self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
         self._event_log, self._reporter = event_log, reporter
         self._record: Record | None = None
-        self._looked_for_dying_at = 0.0
+        self._dying_checked_at = 0.0
         self._is_end_explained = False
         self._raised: set[str] = set()
-        """The signatures of the errors that have brought a world down."""
+        """The signatures of the errors that have ended an attempt of the job."""
         self._channels: dict[Channel, Worker | None] = {}
         self._address = folder / "workers"
         self._listener = listen(self._address)
         poller.watch(self._listener.fileno(), self._accept)
-        poller.watch(guard.socket.fileno(), self._hear_guard)
+        poller.watch(guard.socket.fileno(), self._read_guard)
 
     @property
     def running(self) -> list[Worker]:
@@ -73,24 +73,24 @@ class WorkerPool:
     def inspect(self) -> None:
         """Bring the view up to date, and act on deadlines."""
         record, now = self._record, self._clock.now
-        if record and record.healing and now - self._looked_for_dying_at >= _LOOK_FOR_DYING_S:
-            self._looked_for_dying_at = now
+        if record and record.healing and now - self._dying_checked_at >= _DYING_CHECK_S:
+            self._dying_checked_at = now
             for worker in self.running:
                 if worker.is_dying:
-                    self._hear(worker.channel)
+                    self._read_channel(worker.channel)
                     worker.note_dying()
         self._explain_slow_end()
         failures = [worker for worker in self.workers.values() if worker.view.exit and worker.view.exit.status]
-        is_blamed = any(
+        lacks_first_cause = any(
             worker.view.exit and worker.view.exit.is_secondary and now - (worker.ended_at or now) > _FIRST_CAUSE_WAIT_S
             for worker in failures
         )
         for worker in self.running:
             worker.read_position()
-            worker.show_what_waits(keep_tracebacks=not self.heals and (bool(failures) or worker.is_ending))
+            worker.flush_output(keep_tracebacks=not self.heals and (bool(failures) or worker.is_ending))
             if record and self.heals:
                 worker.kill_if_frozen(record.settings.heartbeat_timeout_s)
-            if is_blamed:
+            if lacks_first_cause:
                 worker.record_printed_error()
             if worker.is_overdue:
                 if worker.view.exit is None:
@@ -104,9 +104,9 @@ class WorkerPool:
     def reconcile(self, record: Record, entries: StoreEntries | None, *, is_over: bool) -> None:
         self._record = record
         specs = {worker: spec for worker, spec in record.workers.items() if spec.node == self._view.id}
-        for worker in self.running:  # Orders first: the survivors of a fault are waiting for them.
+        for worker in self.running:  # Directives go first, because the survivors of a failure are waiting for them.
             if worker.id in specs:
-                worker.tell(record.directive_for(worker.id), entries)
+                worker.send_directive(record.directive_for(worker.id), entries)
         for id_, spec in specs.items():
             if id_ not in self.workers:
                 self.workers[id_] = Worker(id_, spec, self._folder, self._guard, self._clock)
@@ -114,7 +114,9 @@ class WorkerPool:
         for worker in list(self.workers.values()):
             desired = specs[worker.id].desired if worker.id in specs else None
             if worker.running:
-                self._steer(worker, None if is_over and desired is not DesiredState.DISMISSED else desired, record)
+                self._apply_desired_state(
+                    worker, None if is_over and desired is not DesiredState.DISMISSED else desired, record
+                )
             elif desired is None:
                 del self.workers[worker.id]
             elif worker.view.exit is None:
@@ -129,22 +131,24 @@ class WorkerPool:
             for stream in worker.streams:
                 self._poller.watch(stream.fd, partial(worker.read_output, stream), read=stream.wants_input)
         for channel in self._channels:
-            self._poller.watch(channel.socket.fileno(), partial(self._hear, channel), write=bool(channel.unsent))
+            self._poller.watch(
+                channel.socket.fileno(), partial(self._read_channel, channel), write=bool(channel.unsent)
+            )
 
     def abandon(self) -> None:
-        """The guard is gone, and has taken the workers with it."""
+        """Call this when the guard has died, which also kills the workers."""
         self._poller.forget(self._guard.socket.fileno())
         for worker in self.running:
             self._note_exit(worker, -signal.SIGKILL)
 
     def close(self) -> None:
         for worker in self.workers.values():
-            self._let_go(worker)
+            self._clean_up(worker)
         for channel in list(self._channels):
-            self._hang_up(channel)
+            self._disconnect(channel)
         self._listener.close()
 
-    def _steer(self, worker: Worker, desired: DesiredState | None, record: Record) -> None:
+    def _apply_desired_state(self, worker: Worker, desired: DesiredState | None, record: Record) -> None:
         worker.is_past_the_loop |= desired is DesiredState.RELEASED
         if desired is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
             worker.ask_to_end(signal.SIGTERM, self._launch.shutdown_timeout_s, group=True)
@@ -159,7 +163,7 @@ class WorkerPool:
 
     def _may_start(self, worker: Worker) -> bool:
         is_slow_joiner = self._launch.preload is None and not worker.spec.is_initial
-        if is_slow_joiner and self._clock.now - worker.added_at < _HEAD_START_S:
+        if is_slow_joiner and self._clock.now - worker.added_at < _REPLACEMENT_DELAY_S:
             return False
         return self._guard.can_start and all(other.spec.slot != worker.spec.slot for other in self.running)
 
@@ -179,7 +183,7 @@ class WorkerPool:
             variables = worker_environment(self._launch, record, worker.id, self._address, worker.error_file)
             worker.start(variables, stdout, stderr)
 
-    def _hear_guard(self) -> None:
+    def _read_guard(self) -> None:
         for message in self._guard.receive():
             match message:
                 case ["refused", reason]:
@@ -189,12 +193,12 @@ class WorkerPool:
                     self._log(Kind.WORKER_STARTED, self.workers[id_])
                 case ["failed", id_, reason] if id_ in self.workers:
                     self.workers[id_].fail_to_start(f"{self._launch.program.command()[0]}: {reason}")
-                    self._let_go(self.workers[id_])
+                    self._clean_up(self.workers[id_])
                 case ["exited", id_, returncode] if id_ in self.workers and self.workers[id_].running:
                     self._note_exit(self.workers[id_], returncode)
 
     def _explain_slow_end(self) -> None:
-        """The first cause is printed last, so until then the job would seem to hang. A stop signal has had its line."""
+        """The cause of a failure is printed last, so explain the wait. After a stop signal, that has been done."""
         slow = [] if self._view.leaving else [worker for worker in self.running if worker.is_slow_to_end]
         if slow and not self._is_end_explained:
             pids = ", ".join(str(worker.view.pid) for worker in slow)
@@ -203,21 +207,21 @@ class WorkerPool:
         self._is_end_explained = bool(slow)
 
     def _note_exit(self, worker: Worker, returncode: int) -> None:
-        self._hear(worker.channel)
+        self._read_channel(worker.channel)
         worker.note_exit(returncode, self._known_errors(), is_stopping=self._view.leaving)
         status = self.exits[worker.spec.rank] = shell_status(returncode)
         if worker.traceback and not worker.is_ending and not self.heals:
             self._raised.add(tracebacks.signature(worker.traceback))
         self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
-        self._let_go(worker)
+        self._clean_up(worker)
 
     def _known_errors(self) -> set[str]:
         result = self._record and self._record.result
         return self._raised | ({tracebacks.signature(result.detail)} if result and result.detail else set())
 
-    def _let_go(self, worker: Worker) -> None:
+    def _clean_up(self, worker: Worker) -> None:
         if worker.channel:
-            self._hang_up(worker.channel)
+            self._disconnect(worker.channel)
         for stream in worker.streams:
             self._poller.forget(stream.fd)
         worker.clean_up()
@@ -225,7 +229,7 @@ class WorkerPool:
     def _accept(self) -> None:
         self._channels[Channel(self._listener.accept()[0], FromWorker)] = None
 
-    def _hear(self, channel: Channel | None) -> None:
+    def _read_channel(self, channel: Channel | None) -> None:
         if channel is None:
             return
         channel.flush()
@@ -233,16 +237,16 @@ class WorkerPool:
             if (worker := self._channels[channel]) is None:
                 self._channels[channel] = self._handshake(channel, message) if isinstance(message, Hello) else None
                 if self._channels[channel] is None:
-                    channel.ended, channel.problem = True, "it is no worker that has yet to call reknit.init"
+                    channel.ended, channel.problem = True, "it is not from a new worker of this job"
                     break
             elif isinstance(message, LogEvent):
-                self._event_log.note(message.event, worker.id)
+                self._event_log.log_from_worker(message.event, worker.id)
             else:
-                worker.hear(message)
+                worker.handle(message)
         if channel.problem:
             self._warn(f"dropped a connection to the control socket: {channel.problem}")
         if channel.ended:
-            self._hang_up(channel)
+            self._disconnect(channel)
 
     def _handshake(self, channel: Channel, hello: Hello) -> Worker | None:
         record, worker = self._record, self.workers.get(hello.worker)
@@ -264,7 +268,7 @@ class WorkerPool:
         worker.handshake(channel, hello.pid, welcome)
         return worker
 
-    def _hang_up(self, channel: Channel) -> None:
+    def _disconnect(self, channel: Channel) -> None:
         if worker := self._channels.pop(channel):
             worker.channel = None
         self._poller.forget(channel.socket.fileno())

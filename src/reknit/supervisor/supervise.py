@@ -24,7 +24,7 @@ from reknit.supervisor.process.program import Program
 @dataclass(frozen=True)
 class JobReport:
     job: str
-    """The nonce."""
+    """The job's unique id."""
     elapsed: timedelta
     exits: dict[int, int]
     """For each rank that started, the exit status of the last worker to have it: 128 + n for signal n."""
@@ -69,7 +69,8 @@ def supervise(
         raise UsageError("reknit.supervise runs copies of the current program, and an interactive session has none")
     arguments = sys.orig_argv[1:]
     if script and sys.argv[0] in arguments and not Path(sys.argv[0]).exists() and Path(script).exists():
-        arguments[arguments.index(sys.argv[0])] = script  # The program has changed folder, and this is absolute.
+        # The program has changed its working directory, so use the script's absolute path.
+        arguments[arguments.index(sys.argv[0])] = script
     launch = LaunchConfig(
         program=Program("executable", sys.executable, ("-u", *arguments)),
         devices=_plan_devices(devices),
@@ -86,7 +87,7 @@ def supervise(
     result = finished.result
     report = JobReport(finished.job, timedelta(seconds=time.monotonic() - began), dict(sorted(finished.exits.items())))
     if finished.stopped_by:
-        signal.raise_signal(finished.stopped_by)  # It was meant for the caller too.
+        signal.raise_signal(finished.stopped_by)  # The signal was meant for the calling program too.
     if result.outcome is Outcome.FINISHED:
         return report
     error = JobTimedOut if finished.timed_out else JobFailed

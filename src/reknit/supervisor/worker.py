@@ -1,4 +1,4 @@
-"""One worker, as its supervisor knows it: from its seat to its reaping."""
+"""The supervisor's handle on one worker, from its first appearance in the record until its process is reaped."""
 
 import signal
 from contextlib import suppress
@@ -21,10 +21,10 @@ from reknit.system.ipc import Channel
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 
 _LINGER_S = 3.0
-"""What a worker that has crashed gets for its exit handlers."""
+"""How long a worker that has crashed may run its exit handlers."""
 _STACK_WAIT_S = 5.0
 _STACK_SETTLED_S = 0.1
-"""A dump is written in pieces, and has no mark at its end."""
+"""A stack dump is written in pieces and has no end marker, so it counts as complete after this long unchanged."""
 _SLOW_END_S = 3.0
 
 
@@ -35,7 +35,7 @@ class Worker:
         self.running = False
         """It was handed to the guard, and has not been reaped."""
         self.is_ending = False
-        """It was told or made to end, so its exit is no news."""
+        """It was asked or forced to end, so its exit is expected."""
         self.is_past_the_loop = False
         self.channel: Channel | None = None
         self.streams: tuple[Stream, ...] = ()
@@ -44,15 +44,15 @@ class Worker:
         self.status_file = folder / f"{id_}.status"
         self.stack_file = folder / f"{id_}.stack"
         self.traceback: str | None = None
-        """In full, for the log."""
+        """The full traceback or stack dump, for the event log."""
         self.ended_at: float | None = None
         self._guard, self._clock = guard, clock
         self._stderr = TracebackFilter()
         self._freeze_detector = FreezeDetector()
         self._status: SharedStatus | None = None
         self._script_pid: int | None = None
-        """The process that called `reknit.init`, which is not ours if a shell script stands between."""
-        self._beats = False
+        """The process that called `reknit.init`. It differs from `view.pid` if a shell script wraps the program."""
+        self._sends_heartbeats = False
         self._moved_at = clock.now
         self._asked_at: float | None = None
         self._signals_sent: set[int] = set()
@@ -71,28 +71,28 @@ class Worker:
     def handshake(self, channel: Channel, pid: int, welcome: Welcome) -> None:
         self.channel, self._script_pid = channel, pid
         self._status = SharedStatus(self.status_file)
-        self.view.has_called_init = self._beats = True
+        self.view.has_called_init = self._sends_heartbeats = True
         self._stderr.enabled = False  # From now on a fatal exception arrives as a message, not through stderr.
         self.streams[1].release()
         channel.send(welcome)
 
-    def hear(self, message: FromWorker) -> None:
+    def handle(self, message: FromWorker) -> None:
         match message:
             case Report():
                 self.view.report = message
             case StoreEntries():
-                # A thread that was left behind in an earlier turn may still write to that turn's store.
+                # A thread that is left over from an earlier generation may still write to that generation's store.
                 if self.view.entries is None or message.generation >= self.view.entries.generation:
                     self.view.entries = message
             case Goodbye():
-                self._beats = False
+                self._sends_heartbeats = False
             case Crash():
                 self.traceback = message.traceback.rstrip()
                 summary = f"raised {tracebacks.summarise(self.traceback)}"
                 self._set_exit(Exit(cause=Cause.RAISED, status=1, summary=summary, blame=message.blame))
                 self.kill_within(_LINGER_S)
 
-    def tell(self, directive: Directive, entries: StoreEntries | None) -> None:
+    def send_directive(self, directive: Directive, entries: StoreEntries | None) -> None:
         if self.channel and directive != self._directive:
             self._directive = directive
             self.channel.send(directive)
@@ -111,7 +111,7 @@ class Worker:
             self._asked_at = self._clock.now
             self.signal(number, group=group)
             if group:
-                self.signal(signal.SIGCONT, group=True)  # A stopped process would sit on the signal.
+                self.signal(signal.SIGCONT, group=True)  # A stopped process does not handle signals.
         self.kill_within(timeout_s)
 
     def kill_within(self, timeout_s: float) -> None:
@@ -160,18 +160,18 @@ class Worker:
     def kill_if_frozen(self, timeout_s: float) -> None:
         if self.view.exit or self._pid is None or self._killed_at is not None:
             return
-        beat = self._status.last_beat if self._status and self._beats else None
+        beat = self._status.last_beat if self._status and self._sends_heartbeats else None
         if silent_s := self._freeze_detector.frozen_for(self._pid, beat, timeout_s, self._clock.now):
             self._set_exit(exits.killed(f"was frozen for {timeout_s:g} s", Cause.FROZEN, silent_s))
             self.kill()
 
     def kill_as_stuck(self) -> str | None:
-        """Call this in every pass. It asks for the stack, and kills once that is written, which it then returns."""
+        """Call this on every pass of the loop. It requests a stack dump, then kills the worker and returns the dump."""
         if self.view.exit:
             return None
         if self._stack_asked_at is None:
             self._stack_asked_at = self._clock.now
-            if self._beats:
+            if self._sends_heartbeats:
                 self.signal(STACK_SIGNAL, group=False)
         before = self._stack
         with suppress(OSError):
@@ -179,7 +179,7 @@ class Worker:
         if self._stack != before:
             self._stack_grew_at = self._clock.now
         is_written = bool(self._stack) and self._clock.now - self._stack_grew_at >= _STACK_SETTLED_S
-        if self._beats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
+        if self._sends_heartbeats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
             return None
         self.traceback = tracebacks.without_launcher(self._stack) or None
         ending = self._set_exit(exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at))
@@ -190,7 +190,7 @@ class Worker:
         if stream.read(self._clock.now) and stream is self.streams[0]:
             self._stderr.forget()
 
-    def show_what_waits(self, *, keep_tracebacks: bool) -> None:
+    def flush_output(self, *, keep_tracebacks: bool) -> None:
         for stream in self.streams:
             if not keep_tracebacks and stream.traceback_filter.is_due(self._clock.now):
                 stream.release()
@@ -212,7 +212,12 @@ class Worker:
             stream.drain(self._clock.now)
         was_stopped = self.is_ending and self.view.exit is None
         # A wrapper such as `python train.py | tee log` has the status of `tee`, whatever happens to the script.
-        if not returncode and self._beats and self._script_pid != self.view.pid and not self.is_past_the_loop:
+        if (
+            not returncode
+            and self._sends_heartbeats
+            and self._script_pid != self.view.pid
+            and not self.is_past_the_loop
+        ):
             summary = "ended abruptly, behind a wrapper that exited with status 0"
             self._set_exit(Exit(cause=Cause.EXITED, status=1, summary=summary))
         ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file))

@@ -1,4 +1,4 @@
-"""What only Linux can do or tell about processes. Elsewhere, each of these does nothing and finds nothing."""
+"""Linux's ways to inspect and control processes. On other systems they do nothing and find nothing."""
 
 import ctypes
 import os
@@ -20,11 +20,11 @@ class Stat(NamedTuple):
     cpu_ticks: int
     start_ticks: int
     is_killed: bool
-    """By SIGKILL. This shows at once, while its parent hears only when the kernel has freed all of its memory."""
+    """It was sent SIGKILL. This shows at once, whereas its parent learns only once its memory has been freed."""
 
 
 def signal_on_parent_death(number: int) -> None:
-    """0 cancels it. It survives `exec` but not `fork`, and fires when the parent *thread* ends."""
+    """Signal 0 cancels the request. It survives `exec` but not `fork`, and fires when the parent *thread* ends."""
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
@@ -35,7 +35,7 @@ def adopt_orphans(adopt: bool = True) -> None:
 
 def stat(pid: int) -> Stat | None:
     try:
-        # The name, in brackets, may hold anything.
+        # The fields follow the process's name, which is in brackets and may contain any character.
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         is_killed = fields[49:50] == [b"%d" % signal.SIGKILL]  # The exit code, which a sandbox may leave out.
         return Stat(fields[0].decode(), int(fields[1]), int(fields[11]) + int(fields[12]), int(fields[19]), is_killed)
@@ -55,23 +55,23 @@ def children() -> set[int]:
 
 
 def kill_children(spared: Container[int]) -> set[int]:
-    """Returns those it signalled. A child's pid cannot pass to a stranger until we reap it."""
-    doomed = {pid for pid in children() if pid not in spared}
-    for pid in doomed:
+    """Return the pids that were signalled. A child's pid cannot be reused until this process reaps it."""
+    targets = {pid for pid in children() if pid not in spared}
+    for pid in targets:
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
-    return doomed
+    return targets
 
 
 def end_descendants(timeout_s: float, spared: Container[int] = ()) -> set[int]:
-    """In a process that adopts orphans, kill and reap one generation after another. Returns any that remain."""
+    """In a process that adopts orphans, kill and reap children until none are left. Return any that survive."""
     deadline = time.monotonic() + timeout_s
-    while (doomed := kill_children(spared)) and time.monotonic() < deadline:
+    while (targets := kill_children(spared)) and time.monotonic() < deadline:
         time.sleep(0.002)
-        for pid in doomed:
+        for pid in targets:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
-    return doomed
+    return targets
 
 
 def memory_bytes() -> int:

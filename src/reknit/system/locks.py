@@ -20,7 +20,7 @@ _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class FolderLock:
-    """One process's share of a lock, held until it is closed or dropped."""
+    """One process's share of a lock. It is held until this object is closed or garbage-collected."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -33,7 +33,7 @@ class FolderLock:
 
 
 def lock_folder(folder: Path, job: str) -> FolderLock:
-    """Create `folder` if need be, and hold it for `job`. On a file system without locks, nothing is kept out."""
+    """Create `folder` if needed, and lock it for `job`. A file system without locks cannot keep other jobs out."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".lock").open("a+b", buffering=0)

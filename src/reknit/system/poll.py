@@ -1,4 +1,4 @@
-"""The supervisor's one place of waiting, and the pipe that turns signals into input for it."""
+"""Waits for files and signals, so that one loop can serve both."""
 
 import os
 import selectors
@@ -17,7 +17,7 @@ class Poller:
         self._selector = selectors.DefaultSelector()
 
     def watch(self, fd: int, on_ready: Callable[[], object], *, read: bool = True, write: bool = False) -> None:
-        """Set what is wanted of `fd`. It must be forgotten before it is closed."""
+        """Set which events of `fd` call `on_ready`. Call `forget` before closing `fd`."""
         events = selectors.EVENT_READ * read | selectors.EVENT_WRITE * write
         if not events:
             self.forget(fd)
@@ -63,7 +63,7 @@ class Signals:
                 self._earlier_handlers[number] = signal.signal(number, _do_nothing)
 
     def take(self) -> list[signal.Signals]:
-        """What has arrived, each once: `timeout` and its like signal both a process and its group."""
+        """Return each signal that has arrived once, because `timeout` signals both a process and its group."""
         with suppress(BlockingIOError):
             arrived = dict.fromkeys(os.read(self.fd, 4096))
             return [signal.Signals(number) for number in arrived if number in self._earlier_handlers]

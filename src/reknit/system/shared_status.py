@@ -1,4 +1,4 @@
-"""A few bytes of shared memory in which a worker shows its supervisor its heartbeat and its position.
+"""A few bytes of shared memory through which a worker publishes its heartbeat and position to its supervisor.
 
 Writing them costs no system call and wakes nobody, and they can still be read after the worker is killed.
 """
@@ -32,7 +32,7 @@ class SharedStatus:
 
     @property
     def last_beat(self) -> float:
-        """On the clock of `time.monotonic`, which the processes of one machine share. 0 before the first."""
+        """A time from `time.monotonic`, which is the same in all processes of a machine. 0 before the first beat."""
         return float(_BEAT.unpack(self._read()[: _BEAT.size])[0])
 
     @property
@@ -42,7 +42,7 @@ class SharedStatus:
 
     @position.setter
     def position(self, at: Position) -> None:
-        # One copy of finished bytes: `pack_into` would first blank the memory under the reader's eyes.
+        # Copy finished bytes, because `pack_into` first zeroes the memory and the reader could see that.
         self._memory[_BEAT.size :] = _POSITION.pack(
             at.round,
             at.step,
@@ -59,7 +59,7 @@ class SharedStatus:
         self._memory.close()
 
     def _read(self) -> bytes:
-        """Read until two looks agree, since a write may be half done."""
+        """Read until two copies agree, since a write may be half done."""
         seen = self._memory[:]
         while (again := self._memory[:]) != seen:
             seen = again

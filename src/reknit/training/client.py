@@ -42,11 +42,11 @@ from reknit.training.failpoints import Failpoint
 
 _HANDSHAKE_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
-"""Committed steps are sent this often, so that no step wakes the supervisor."""
+"""Committed steps are sent in batches at this interval, so that the supervisor is not woken for every step."""
 
 
 class SupervisorClient:
-    """Hears orders and beats the heart in a thread of its own, whatever the script is doing."""
+    """Receives directives and sends heartbeats in its own thread, whatever the script is doing."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.worker = coordinates.worker
@@ -59,7 +59,7 @@ class SupervisorClient:
         self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
         """Says whether the error that ends the script is the GPU's fault."""
         self.hints: dict[type[BaseException], str] = {}
-        """What to add to such an error, by its type."""
+        """Notes to add to the error that ends the script, by its type."""
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
@@ -69,9 +69,9 @@ class SupervisorClient:
         self._status.beat()
         self._stack_file = Path(self.welcome.stack_file).open("w")  # noqa: SIM115 (open until the process ends)
         faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
-        threading.Thread(target=self._listen, name="reknit-link", daemon=True).start()
+        threading.Thread(target=self._listen, name="reknit-client", daemon=True).start()
         self._print_exception, sys.excepthook = sys.excepthook, self._report_crash
-        atexit.register(self._say_goodbye)
+        atexit.register(self._send_goodbye)
 
     def send(self, message: FromWorker) -> None:
         with self._sending:
@@ -87,7 +87,7 @@ class SupervisorClient:
         self._status.position = position
 
     def dismissal(self, directive: Directive, signal_number: int | None) -> BaseException:
-        """What the loop raises on DISMISS. The job's exit status is the supervisor's business."""
+        """Return the exception that the loop raises on DISMISS. The supervisor decides the job's exit status."""
         return UsageError(directive.reason) if directive.misuse else Stopped(directive.reason)
 
     def _handshake(self, coordinates: Coordinates) -> Welcome:
@@ -117,7 +117,7 @@ class SupervisorClient:
                 with suppress(TimeoutError):
                     self._handle(self._connection.receive(ToWorker, interval_s))
         except OSError:
-            os._exit(1)  # With no supervisor, nobody would ever end a wait.
+            os._exit(1)  # The supervisor is gone, and without it this worker could wait for ever.
 
     def _handle(self, message: ToWorker) -> None:
         generation = self.directive.generation
@@ -147,7 +147,7 @@ class SupervisorClient:
         text = "".join(traceback.format_exception(kind, error, trace))
         self.send(Crash(text.encode(errors="replace").decode(), blame))
 
-    def _say_goodbye(self) -> None:
+    def _send_goodbye(self) -> None:
         if os.getpid() == self._pid:
             self.send(Goodbye())
 
@@ -157,7 +157,7 @@ class MismatchNote(str):
 
 
 def _blame(error: BaseException) -> Blame:
-    if any(isinstance(log_event, MismatchNote) for log_event in getattr(error, "__notes__", ())):
+    if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
         return Blame.NODE
     if isinstance(error, ReplicaError):
         return Blame.STATE
@@ -203,7 +203,7 @@ class LocalClient:
         """There is no run folder, and so no event log."""
 
     def publish_position(self, position: Position) -> None:
-        """Nobody watches."""
+        """There is no supervisor to read it."""
 
     def dismissal(self, directive: Directive, signal_number: int | None) -> BaseException:
         result = self._coordinator.record.result

@@ -1,4 +1,4 @@
-"""Real jobs, steered and disturbed as a user would."""
+"""Real jobs, controlled and disturbed as a user would."""
 
 import json
 import os
@@ -104,7 +104,7 @@ def test_scale_drain_and_stop_lose_no_work(launch, ask, assert_equals_undisturbe
     assert_equals_undisturbed(status["step"])
 
 
-def test_any_node_steers_the_whole_job(launch, ask):
+def test_any_node_controls_the_whole_job(launch, ask):
     port = free_port()
     flags = f"{QUICK} --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --local-addr 127.0.0.1"
     nodes = [launch(f"{flags} --node-name {name}", TRAINEE) for name in "ab"]
@@ -121,7 +121,7 @@ def test_any_node_steers_the_whole_job(launch, ask):
     assert status["checkpoint"]
 
 
-def test_a_plain_script_cannot_be_steered_and_a_dead_supervisor_shows(launch, ask):
+def test_a_plain_script_cannot_be_controlled_and_a_dead_supervisor_shows(launch, ask):
     deep = Path(*["deep" * 10] * 5)
     job = launch(f"--run-dir {deep} --chaos kill", "idle()")
     job.ready(1)
@@ -134,10 +134,10 @@ def test_a_plain_script_cannot_be_steered_and_a_dead_supervisor_shows(launch, as
     with socket.socket(socket.AF_UNIX) as silent:
         silent.connect(str(control))
         for junk in (b"\n", b'{"type":"scale","workers":"many"}\n', b"\xff" * 4096):
-            with socket.socket(socket.AF_UNIX) as link:
-                link.connect(str(control))
-                link.sendall(junk)
-                assert json.loads(link.recv(4096))["result"] == "refused"
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(str(control))
+                connection.sendall(junk)
+                assert json.loads(connection.recv(4096))["result"] == "refused"
     job.signal(signal.SIGSTOP)
     os.waitpid(job.process.pid, os.WUNTRACED)
     assert "not done after 0.01 s" in ask(f"stop {deep} --timeout 10ms", status=1)
@@ -154,13 +154,13 @@ def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask, assert_eq
     job = launch(f"{QUICK} --nproc-per-node 2 {chaos}", TRAINEE)
 
     def has_seen_all():
-        causes = {loss["cause"] for loss in job.events("worker_lost")}
+        causes = {event["cause"] for event in job.events("worker_lost")}
         return causes == {"killed", "frozen"} and job.events("worker_left") and len(job.events("chaos")) > 6
 
     until(lambda: has_seen_all() or job.process.poll() is not None)
     ask("stop run")
     job.succeed()
-    steps = [blow["step"] for blow in job.events("chaos") if "worker" in blow]
+    steps = [fault["step"] for fault in job.events("chaos") if "worker" in fault]
     assert steps == sorted(set(steps))
     assert job.events("resumed") == job.events("slot_retired") == []
     assert "out of memory" not in job.stderr

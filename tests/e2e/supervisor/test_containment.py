@@ -78,10 +78,10 @@ def test_a_fork_server_that_is_still_importing_dies_with_the_supervisor(launch):
 
 def test_a_child_that_the_supervisor_inherited_is_not_touched(launch):
     script = launch.script("idle()")
-    job = launch.start("sh", "-c", 'sleep 1000 & echo $! > stranger; exec "$@"', "sh", *REKNIT_RUN, script)
+    job = launch.start("sh", "-c", 'sleep 1000 & echo $! > inherited; exec "$@"', "sh", *REKNIT_RUN, script)
     psutil.Process(job.ready(1)[0]).parent().kill()
     assert job.process.wait(60) == 75
-    assert [process.pid for process in job.processes()] == [int(*job.marks("stranger"))]
+    assert [process.pid for process in job.processes()] == [int(*job.marks("inherited"))]
 
 
 def test_the_supervisor_is_small_has_no_torch_and_listens_on_no_port(launch):
@@ -90,7 +90,7 @@ def test_the_supervisor_is_small_has_no_torch_and_listens_on_no_port(launch):
     for process in (psutil.Process(job.process.pid), worker.parent()):
         assert process.memory_info().rss < 40e6
         assert not [area.path for area in process.memory_maps() if "torch" in area.path or "numpy" in area.path]
-        assert not [link for link in process.net_connections("inet") if link.status != psutil.CONN_CLOSE]
+        assert not [each for each in process.net_connections("inet") if each.status != psutil.CONN_CLOSE]
 
 
 def test_a_deep_temporary_folder_does_not_break_the_socket(launch):
@@ -106,7 +106,7 @@ def test_a_worker_cannot_launch_a_job(launch):
     assert "is a worker of a running job" in job.stderr
 
 
-def test_a_failure_to_reap_is_told_beside_the_first_cause(launch):
+def test_a_failure_to_reap_is_reported_beside_the_first_cause(launch):
     """No process can be made to outlast SIGKILL on demand, so a stopped guard stands in for one that does."""
     launch.script(
         """

@@ -7,7 +7,7 @@ import pytest
 from support.launching import REKNIT_RUN, until
 from support.servers import free_port
 
-KNOCK_ON = 'raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1")'
+SECONDARY_ERROR = 'raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1")'
 
 
 def test_a_clean_run_prints_nothing_of_its_own_and_logs_its_course(launch):
@@ -52,7 +52,7 @@ def test_a_peer_that_exits_first_is_not_taken_for_the_cause(launch):
             atexit.register(idle)
             raise ValueError("the cause")
         wait_for("ready1")
-        {KNOCK_ON}
+        {SECONDARY_ERROR}
         """,
     )
     assert job.wait() == 1

@@ -50,7 +50,7 @@ def test_a_frozen_worker_is_killed_and_replaced(launch):
 def test_a_late_write_to_an_earlier_groups_store_does_not_replace_the_present_one(tmp_path):
     worker = Worker(0, WorkerSpec("a", 0, 0, 1, is_initial=True), tmp_path, None, SimpleNamespace(now=0))
     for generation in (4, 5, 4):
-        worker.hear(StoreEntries(generation, {"key": b"%d" % generation}))
+        worker.handle(StoreEntries(generation, {"key": b"%d" % generation}))
     assert worker.view.entries == StoreEntries(5, {"key": b"5"})
 
 
@@ -159,7 +159,7 @@ def test_sigusr1_stops_the_job_and_spares_the_workers_children(launch):
     assert job.marks("child") == ["None"]
 
 
-def test_nonsense_on_the_control_socket_costs_only_that_connection(launch):
+def test_an_invalid_message_on_the_control_socket_costs_only_that_connection(launch):
     source = """
         import socket
         from reknit.core.messages import WORKER_PROTOCOL
@@ -173,7 +173,7 @@ def test_nonsense_on_the_control_socket_costs_only_that_connection(launch):
     assert len(launch("", source).succeed().events("warning")) == 4
 
 
-def test_on_a_terminal_the_live_view_carries_the_output_and_the_verdict_comes_last(launch):
+def test_on_a_terminal_the_live_view_carries_the_output_and_the_result_comes_last(launch):
     ours, theirs = pty.openpty()
     source = connected("print('from the script'); raise ValueError('bad sample')")
     job = launch("--max-restarts 0", source, stdout=theirs, stderr=theirs, env={"TERM": "xterm", "LC_ALL": "C.UTF-8"})
@@ -202,7 +202,7 @@ def test_a_prompt_shows_under_the_live_view(launch):
     job.succeed()
 
 
-def test_quiet_leaves_only_the_verdict_while_metrics_see_everything(launch):
+def test_quiet_leaves_only_the_result_while_metrics_see_everything(launch):
     port = free_port()
     job = launch(f"--nproc-per-node 2 --quiet --metrics-port {port}", connected("idle()"))
     os.kill(job.ready(2)[1], signal.SIGKILL)

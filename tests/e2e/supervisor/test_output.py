@@ -128,7 +128,7 @@ def test_redirects_tee_and_filters_use_torchruns_layout(launch):
     }
 
 
-def test_a_hidden_ranks_traceback_is_still_the_last_word(launch):
+def test_a_hidden_ranks_traceback_is_still_printed_last(launch):
     job = launch("--nproc-per-node 2 --local-ranks-filter 0", "assert RANK == 0, 'hidden'")
     assert job.wait() == 1
     assert job.stderr.endswith("AssertionError: hidden\n")

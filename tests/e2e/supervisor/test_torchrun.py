@@ -38,7 +38,7 @@ def test_every_flag_of_torchrun_is_known():
     assert [_CommandLine()._resolve(flag) for flag in flags] == [flag.replace("_", "-") for flag in flags]
 
 
-def test_restarts_work_every_time_on_gloo_and_the_first_cause_is_told_once(launch):
+def test_restarts_work_every_time_on_gloo_and_the_first_cause_is_printed_once(launch):
     job = launch(
         "--nproc-per-node 3 --max-restarts 4 --start-method forkserver",
         """

@@ -14,7 +14,7 @@ def size_at(timelines, time_s):
     return sum([Join, *(change for at, change in timeline if at <= time_s)][-1] is Join for timeline in timelines)
 
 
-def test_a_job_shrinks_and_grows_in_proportion_to_the_fleet():
+def test_a_job_shrinks_and_grows_in_proportion_to_the_cluster():
     events = [(100, Join(machine)) for machine in range(32)]
     events += [(110, Fail(machine)) for machine in range(16)]
     events += [(120, Join(machine)) for machine in range(40, 48)]
@@ -29,7 +29,7 @@ def test_a_machine_that_is_replaced_at_once_still_costs_a_worker():
 
 
 @given(st.lists(st.builds(lambda kind, worker: kind(worker), st.sampled_from([Join, Leave, Fail]), st.integers(0, 5))))
-def test_a_job_of_the_fleets_own_size_follows_any_trace_exactly(events):
+def test_a_job_of_the_clusters_own_size_follows_any_trace_exactly(events):
     present, sizes = set(), []
     for event in events:
         (present.add if isinstance(event, Join) else present.discard)(event.worker)

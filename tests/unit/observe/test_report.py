@@ -11,7 +11,7 @@ from support.logs import Story, large
 from reknit.cli import main
 from reknit.core.events import Kind, Outcome
 from reknit.observe.log import RunLog
-from reknit.observe.report.chart import pack, summarise
+from reknit.observe.report.chart import downsample, pack
 from reknit.observe.report.history import History
 from reknit.observe.report.page import render_report, time_budget
 from reknit.observe.status import read_status
@@ -84,7 +84,7 @@ def test_a_resume_voids_later_steps_and_its_wait_is_cut_out():
     assert list(void.number) == [7, 8, 9, 10]
     assert history.now == pytest.approx(8, abs=0.1)
     assert list(steps.time) == sorted(steps.time)
-    assert [life.id for life in history.lives] == [0, 1, 0, 1]
+    assert [span.id for span in history.spans] == [0, 1, 0, 1]
 
 
 def test_a_launch_voids_everything_only_once_it_trains_from_nothing():
@@ -98,40 +98,40 @@ def test_what_two_nodes_both_logged_counts_once(tmp_path):
     for node in "ab":
         Story().start(node=node).launch(3).train(5).lose(2).train(5).write(tmp_path, f"events.{node}.jsonl")
     history, steps, void = history_of(RunLog(tmp_path))
-    assert (len(steps.number), len(void.number), len(history.lives), len(history.incidents)) == (10, 0, 3, 1)
+    assert (len(steps.number), len(void.number), len(history.spans), len(history.incidents)) == (10, 0, 3, 1)
     assert history.regrouping_s == 0
 
 
-def test_losses_before_one_recovery_are_one_incident():
+def test_failures_before_one_recovery_are_one_incident():
     story = Story().start().launch(4).train(1)
     story.decide(Kind.WORKER_LOST, worker=3)
     story.tell(Kind.CHAOS, worker=2)
     history, *_ = history_of(story.lose(2).train(1).lose(1).events)
-    assert [(len(incident.losses), incident.injected) for incident in history.incidents] == [(2, True), (1, False)]
+    assert [(len(incident.failures), incident.injected) for incident in history.incidents] == [(2, True), (1, False)]
 
 
-def test_the_loss_of_a_joiner_is_not_charged_for_the_next_join():
+def test_the_failure_of_a_joiner_is_not_charged_for_the_next_join():
     story = Story().start().launch(2).train(1)
     story.workers[2] = ("n0", "pending")
     story.roster().decide(Kind.WORKER_LOST, worker=2)
     del story.workers[2]
     history, *_ = history_of(story.train(1).add(3).events)
-    assert [(incident.recovery, incident.sequel) for incident in history.incidents] == [(None, "carried on")]
+    assert [(incident.recovery, incident.continuation) for incident in history.incidents] == [(None, "carried on")]
 
 
 def test_replacements_in_a_large_world_share_lanes_without_overlap():
     history, *_ = history_of(large(workers=256, steps=1000, faults=20).events)
-    lanes = pack(history.lives)
+    lanes = pack(history.spans)
     assert (len(lanes), sum(map(len, lanes))) == (256, 276)
     assert [lane[0].node for lane in lanes[::8]] == [f"gpu-{node}" for node in range(32)]
     for lane in lanes:
-        assert all(a.spans[-1].end <= b.spans[0].start for a, b in itertools.pairwise(lane))
+        assert all(a.intervals[-1].end <= b.intervals[0].start for a, b in itertools.pairwise(lane))
 
 
 def test_one_spike_in_a_million_steps_shows():
     values = np.ones(1_000_000)
     values[123_456], values[7] = 50, math.nan
-    _, low, mean, high = summarise(np.arange(1e6), values, 1e6)
+    _, low, mean, high = downsample(np.arange(1e6), values, 1e6)
     assert len(mean) < 1000
     assert (low.min(), high.max()) == (1, 50)
 

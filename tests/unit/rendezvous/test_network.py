@@ -14,7 +14,7 @@ def test_a_probe_names_who_is_out_of_reach_and_a_node_that_is_cut_off_keeps_tryi
         record = Record(job="1", settings=Settings(), nodes=nodes, probe=4)
 
         def answers(expected):
-            own.attend(record, "a", time.monotonic())
+            own.poll(record, "a", time.monotonic())
             return own.answer == expected
 
         wait_until(lambda: answers((4, ["c"])), "the probe is answered")

@@ -137,7 +137,7 @@ def test_a_doubled_comma_is_a_comma():
         ("", "auto", None, DevicePlan(len(os.sched_getaffinity(0)))),
     ],
 )
-def test_fleets(monkeypatch, visible, workers, devices, plan):
+def test_device_plans(monkeypatch, visible, workers, devices, plan):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert plan_devices(workers, devices) == plan
 

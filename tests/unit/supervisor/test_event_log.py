@@ -31,33 +31,33 @@ def healing_record():
 
 def test_each_step_is_logged_once_until_a_resume_voids_it(event_log, logged):
     for worker, event in enumerate([steps(1, 2), steps(1), steps(2, 3)]):
-        event_log.note(event, worker)
+        event_log.log_from_worker(event, worker)
     event_log.log(Event(kind=Kind.RESUMED, step=1))
-    event_log.note(steps(2), 0)
+    event_log.log_from_worker(steps(2), 0)
     assert [[row.number for row in event.steps] for event in logged if event.steps] == [[1, 2], [3], [2]]
 
 
-def test_a_recovery_is_charged_the_time_for_which_its_first_loss_went_unnoticed(event_log, logged):
-    event_log.note_roster(healing_record())
+def test_a_recovery_is_charged_the_time_for_which_its_first_failure_went_unnoticed(event_log, logged):
+    event_log.log_roster(healing_record())
     for worker, seconds in [(4, 9.0), (3, 2.0), (5, 7.0)]:
         event_log.log(Event(kind=Kind.WORKER_LOST, worker=worker, seconds=seconds))
     for _ in range(2):
-        event_log.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 0)
+        event_log.log_from_worker(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 0)
     assert [(event.phases["detect"], event.seconds) for event in logged[-2:]] == [(2.0, 2.5), (0.0, 0.5)]
 
 
-def test_a_loss_that_another_nodes_lead_recovered_from_is_not_charged_to_a_later_recovery(tmp_path, logged):
+def test_a_failure_that_another_nodes_lead_recovered_from_is_not_charged_to_a_later_recovery(tmp_path, logged):
     event_log = EventLog(tmp_path, "b", [logged.append])
-    event_log.note_roster(healing_record())
+    event_log.log_roster(healing_record())
     event_log.log(Event(kind=Kind.WORKER_LOST, worker=3, seconds=2.0))
     event_log.log(Event(kind=Kind.GROUPED, worker=5))
-    event_log.note(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 6)
+    event_log.log_from_worker(Event(kind=Kind.RECOVERED, phases={"form": 0.5}, seconds=0.5), 6)
     assert logged[-1].phases["detect"] == 0
 
 
 def test_a_warning_that_every_member_sends_is_logged_once(event_log, logged):
     for worker, message in enumerate("aab"):
-        event_log.note(Event(kind=Kind.WARNING, message=message), worker)
+        event_log.log_from_worker(Event(kind=Kind.WARNING, message=message), worker)
     assert [event.message for event in logged] == ["a", "b"]
 
 
@@ -65,22 +65,22 @@ def test_a_roster_is_logged_when_it_changes_but_not_when_it_empties(event_log, l
     record = healing_record()
     for change in (lambda: None, lambda: None, lambda: setattr(record, "lead", 5), record.workers.clear):
         change()
-        event_log.note_roster(record)
+        event_log.log_roster(record)
     assert len(logged) == 2
     rows = [(row.id, row.rank, row.state, row.is_lead) for row in logged[1].workers]
     assert rows == [(3, 0, "active", False), (4, None, "pending", False), (5, 1, "active", True)]
 
 
 def test_two_nodes_with_one_name_write_two_logs(tmp_path):
-    journals = [EventLog(tmp_path, "a/b", []) for _ in range(2)]
-    for event_log in journals:
+    event_logs = [EventLog(tmp_path, "a/b", []) for _ in range(2)]
+    for event_log in event_logs:
         event_log.open("job")
     assert sorted(log.name for log in tmp_path.glob("events*")) == ["events.a-b-2.jsonl", "events.a-b.jsonl"]
-    for event_log in journals:
+    for event_log in event_logs:
         event_log.close()
 
 
-def test_a_full_disk_is_told_once(event_log, logged, tmp_path):
+def test_a_full_disk_is_reported_once(event_log, logged, tmp_path):
     (tmp_path / "events.jsonl").symlink_to("/dev/full")
     event_log.open("job")
     for _ in range(3):

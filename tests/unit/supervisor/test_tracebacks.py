@@ -43,12 +43,12 @@ def test_summaries(text, summary, prefix):
         ("torch.distributed.DistBackendError: NCCL error\nDuplicate GPU detected", False),
     ],
 )
-def test_knock_on_errors(error, expected):
+def test_secondary_errors(error, expected):
     assert is_secondary(HEADER + FRAMES + error) is expected
 
 
 @given(st.lists(st.sampled_from([HEADER.encode(), b"[rank0]: ", b"\n", b"x" * 200_000]) | st.binary()))
-def test_a_trap_loses_and_reorders_nothing(pieces):
+def test_the_filter_loses_and_reorders_nothing(pieces):
     traceback_filter = TracebackFilter()
     passed = b"".join(traceback_filter.filter(piece, 0.0) for piece in pieces)
     assert passed + traceback_filter.release() == b"".join(pieces)

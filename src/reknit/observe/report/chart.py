@@ -70,7 +70,7 @@ def draw(history: History, steps: StepSeries, void: StepSeries) -> str:
 
 
 def _figure(history: History, steps: StepSeries, void: StepSeries) -> Figure:
-    lanes = pack(history.lives)
+    lanes = pack(history.spans)
     heights = {"Workers": min(0.3 + 0.2 * len(lanes), max(5.0, 0.03 * len(lanes)), 12.0)}
     if np.isfinite(steps.loss).any():
         heights["Loss"] = 1.6
@@ -108,17 +108,17 @@ def _figure(history: History, steps: StepSeries, void: StepSeries) -> Figure:
     return figure
 
 
-def pack(lives: list[WorkerSpan]) -> list[list[WorkerSpan]]:
+def pack(spans: list[WorkerSpan]) -> list[list[WorkerSpan]]:
     """The workers of each lane, with the lanes of a node side by side."""
     lanes: list[list[WorkerSpan]] = []
-    for _, of_node in groupby(sorted(lives, key=lambda life: _natural(life.node)), key=lambda life: life.node):
+    for _, of_node in groupby(sorted(spans, key=lambda span: _natural(span.node)), key=lambda span: span.node):
         first = len(lanes)
-        for life in of_node:
-            free = (lane for lane in lanes[first:] if lane[-1].spans[-1].end <= life.spans[0].start)
-            if len(lives) > _OWN_LANES and (lane := next(free, None)):
-                lane.append(life)
+        for span in of_node:
+            free = (lane for lane in lanes[first:] if lane[-1].intervals[-1].end <= span.intervals[0].start)
+            if len(spans) > _OWN_LANES and (lane := next(free, None)):
+                lane.append(span)
             else:
-                lanes.append([life])
+                lanes.append([span])
     return lanes
 
 
@@ -128,22 +128,22 @@ def _natural(name: str) -> tuple[str, str]:
 
 
 def _draw_lanes(ax: Axes, lanes: list[list[WorkerSpan]], history: History) -> None:
-    placed = [(y, life) for y, lane in enumerate(lanes) for life in lane]
+    placed = [(y, span) for y, lane in enumerate(lanes) for span in lane]
     crowded = len(lanes) > _OWN_LANES
     half = 0.5 if len(lanes) > 2 * _OWN_LANES else 0.33  # Thin gaps would shimmer.
     for state in ("pending", "active", "leaving", "lead"):
         bars = [
-            [(span.start, y - half), (span.end, y - half), (span.end, y + half), (span.start, y + half)]
-            for y, life in placed
-            for span in life.spans
-            if span.state == state
+            [(interval.start, y - half), (interval.end, y - half), (interval.end, y + half), (interval.start, y + half)]
+            for y, span in placed
+            for interval in span.intervals
+            if interval.state == state
         ]
         ax.add_collection(PolyCollection(bars, facecolors=COLOURS[state], linewidths=0))
     if crowded:
         borders = [y - 0.5 for y in range(1, len(lanes)) if lanes[y][0].node != lanes[y - 1][0].node]
         ax.hlines(borders, 0, history.now, colors="white", linewidth=1.2)
     for moment, marker, colour in (("joined", "o", "join"), ("left", "s", "muted"), ("lost", "X", "fault")):
-        marks = [(at, y) for y, life in placed if (at := getattr(life, moment)) is not None]
+        marks = [(at, y) for y, span in placed if (at := getattr(span, moment)) is not None]
         size = (5 if crowded or len(marks) > _NUMBERED_INCIDENTS else 7) * (1.3 if moment == "lost" else 0.9)
         style = {"ms": size, "mfc": COLOURS[colour], "mec": "white", "mew": 0.6, "clip_on": False}
         if marks:
@@ -208,12 +208,12 @@ def _draw_series(ax: Axes, times: Floats, values: Floats, colour: str, history: 
         marker = "." if len(times) < 30 else ""
         ax.plot(np.insert(times, breaks, np.nan), np.insert(values, breaks, np.nan), c=colour, lw=1.1, marker=marker)
         return
-    middles, low, mean, high = summarise(times, values, history.now)
+    middles, low, mean, high = downsample(times, values, history.now)
     ax.fill_between(middles, low, high, color=colour, alpha=0.18, linewidth=0)
     ax.plot(middles, mean, color=colour, linewidth=1.1)
 
 
-def summarise(times: Floats, values: Floats, end: float) -> tuple[Floats, Floats, Floats, Floats]:
+def downsample(times: Floats, values: Floats, end: float) -> tuple[Floats, Floats, Floats, Floats]:
     """The middle, minimum, mean and maximum of each slice of time. One spike in a million steps still shows."""
     known = np.isfinite(values)
     times, values = times[known], values[known]

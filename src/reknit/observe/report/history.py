@@ -14,7 +14,7 @@ from reknit.observe.steps import StepDeduplicator
 Floats = NDArray[np.float64]
 
 _SLACK_S = 2.0
-"""For the news of a loss to reach the lead, and for clocks that differ."""
+"""Allows for the time that a failure takes to reach the lead, and for clocks that differ."""
 
 
 class StepSeries(NamedTuple):
@@ -43,7 +43,7 @@ class WorkerSpan:
 
     id: int
     node: str
-    spans: list[Interval] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
     joined: float | None = None
     left: float | None = None
     lost: float | None = None
@@ -51,22 +51,22 @@ class WorkerSpan:
 
 @dataclass
 class Incident:
-    """Every loss up to the next committed round."""
+    """All the failures that happen before the next committed round."""
 
     time: float
-    losses: list[Event] = field(default_factory=list)
+    failures: list[Event] = field(default_factory=list)
     injected: bool = False
     recovery: Event | None = None
-    cost_a_member: bool = False
-    sequel: str | None = None
-    """How the job went on, which matters where no recovery was timed."""
+    member_failed: bool = False
+    continuation: str | None = None
+    """How the job continued. This is shown if no recovery was timed."""
 
 
 class History:
     """Times are seconds of running: the wait between the end of a job and its resume is cut out."""
 
     def __init__(self) -> None:
-        self.lives: list[WorkerSpan] = []
+        self.spans: list[WorkerSpan] = []
         self.incidents: list[Incident] = []
         self.sizes: list[tuple[float, int]] = []
         self.checkpoints: list[tuple[float, Event]] = []
@@ -78,7 +78,7 @@ class History:
         self._origin: float | None = None
         self._job: str | None = None
         self._gap: tuple[float, float] | None = None
-        """What to cut out, should the supervisor that has just started turn out to begin a new job."""
+        """The interval to cut out if the supervisor that has just started turns out to begin a new job."""
         self._workers: dict[int, WorkerSpan] = {}
         self._present: set[int] = set()
         self._version = 0
@@ -88,14 +88,16 @@ class History:
         self._steps = StepDeduplicator()
         self._cells = array("d")
         self._restarts: list[tuple[int, int]] = []
-        """A count of rows, and the step above which those rows are void."""
+        """For each restart, the number of rows before it, and the step above which it makes those rows void."""
 
     def apply(self, event: Event) -> None:
         self._set_clock(event)
         self._add_steps(self._steps.new_steps(event))
-        life = None if event.worker is None else self._workers.get(event.worker)
+        span = None if event.worker is None else self._workers.get(event.worker)
         match event.kind:
-            case Kind.STEPS if self._incident and event.steps and event.steps[-1].time > self._incident.losses[-1].time:
+            case Kind.STEPS if (
+                self._incident and event.steps and event.steps[-1].time > self._incident.failures[-1].time
+            ):
                 self._close_incident("carried on")
             case Kind.ROSTER if (event.version or 0) >= self._version:  # Another node's copy can come late.
                 self._version = event.version or 0
@@ -112,13 +114,13 @@ class History:
             case Kind.CHAOS:
                 self._targets.add(event.worker)
             case Kind.WORKER_LOST | Kind.NODE_LOST:
-                self._add_loss(event, was_member=life is None or life.spans[-1].state != WorkerState.PENDING)
-                if life:
-                    life.lost = self.now
-            case Kind.WORKER_JOINED if life:
-                life.joined = self.now
-            case Kind.WORKER_LEFT if life:
-                life.left = self.now
+                self._add_failure(event, was_member=span is None or span.intervals[-1].state != WorkerState.PENDING)
+                if span:
+                    span.lost = self.now
+            case Kind.WORKER_JOINED if span:
+                span.joined = self.now
+            case Kind.WORKER_LEFT if span:
+                span.left = self.now
             case Kind.RECOVERED if (event.version, event.step) not in self._recoveries:
                 self._recoveries.add((event.version, event.step))
                 self._add_recovery(event)
@@ -126,14 +128,14 @@ class History:
                 self.checkpoints.append((self.now, event))
 
     def finish(self) -> tuple[StepSeries, StepSeries]:
-        """End the lanes. Returns the steps that stand and those that a resume made void, each once and by time."""
+        """Close the workers' intervals. Return the steps that count, and those that a resume made void."""
         self._apply_roster([])
         rows = np.frombuffer(self._cells).reshape(-1, len(StepSeries._fields))
         numbers, attempt = rows[:, 0], np.zeros(len(rows))
         void = np.zeros(len(rows), bool)
         for end, step in self._restarts:
             attempt[end:] += 1
-            if step or end < len(rows):  # A launch that has not got to its state yet voids nothing.
+            if step or end < len(rows):  # A launch that has neither resumed nor trained yet voids nothing.
                 void[:end] |= numbers[:end] > step
         order = np.lexsort((numbers, attempt))
         return StepSeries(*rows[order[~void[order]]].T), StepSeries(*rows[order[void[order]]].T)
@@ -170,39 +172,39 @@ class History:
             loss, rate = nan if row.loss is None else row.loss, nan if row.learning_rate is None else row.learning_rate
             self._cells.extend((row.number, row.time - origin, row.seconds, loss, row.samples, row.world_size, rate))
 
-    def _add_loss(self, event: Event, *, was_member: bool) -> None:
+    def _add_failure(self, event: Event, *, was_member: bool) -> None:
         if self._incident is None:
             self._incident = Incident(self.now)
             self.incidents.append(self._incident)
-        self._incident.losses.append(event)
+        self._incident.failures.append(event)
         self._incident.injected |= event.worker is not None and event.worker in self._targets
-        self._incident.cost_a_member |= was_member
+        self._incident.member_failed |= was_member
 
     def _add_recovery(self, event: Event) -> None:
-        """It belongs to the latest incident if its pause began by then. If not, it was for a join or a drain."""
+        """A recovery belongs to the latest incident if its pause had begun by then, and else to a join or a drain."""
         seconds = event.seconds or 0.0
         latest = self.incidents[-1] if self.incidents else None
-        is_awaited = latest is not None and latest.cost_a_member and latest.recovery is None
-        if latest and is_awaited and event.time - seconds < latest.losses[-1].time + _SLACK_S:
+        is_awaited = latest is not None and latest.member_failed and latest.recovery is None
+        if latest and is_awaited and event.time - seconds < latest.failures[-1].time + _SLACK_S:
             latest.recovery, self._incident = event, None
         else:
             self.regrouping_s += seconds - (event.phases or {}).get("redo", 0.0)  # Nothing was done twice.
 
-    def _close_incident(self, sequel: str) -> None:
+    def _close_incident(self, continuation: str) -> None:
         if self._incident:
-            self._incident.sequel, self._incident = sequel, None
+            self._incident.continuation, self._incident = continuation, None
 
     def _apply_roster(self, roster: list[RosterRow]) -> None:
         for worker in self._present:
-            self._workers[worker].spans[-1].end = self.now
+            self._workers[worker].intervals[-1].end = self.now
         before, self._present = self._present, set()
         for row in roster:
             if row.state == WorkerState.REMOVED:
                 continue
-            if (life := self._workers.get(row.id)) is None:
-                life = self._workers[row.id] = WorkerSpan(row.id, row.node)
-                self.lives.append(life)
+            if (span := self._workers.get(row.id)) is None:
+                span = self._workers[row.id] = WorkerSpan(row.id, row.node)
+                self.spans.append(span)
             state = "lead" if row.is_lead and row.state == WorkerState.ACTIVE else row.state
-            if row.id not in before or life.spans[-1].state != state:
-                life.spans.append(Interval(self.now, self.now, state))
+            if row.id not in before or span.intervals[-1].state != state:
+                span.intervals.append(Interval(self.now, self.now, state))
             self._present.add(row.id)

@@ -54,7 +54,7 @@ def render_report(run: Path) -> str:
 def time_budget(history: History, steps: StepSeries, void: StepSeries) -> dict[str, float]:
     """Where the running time went, in seconds."""
     began = min((rows.time[0] - rows.seconds[0] for rows in (steps, void) if len(rows.time)), default=0.0)
-    # A node's log lacks the steps made while it had no member. They stand, and took what the others take.
+    # A node's log lacks the steps made while it had no member. Assume that each took the median time.
     unlogged = steps.number[-1] - steps.number[0] + 1 - len(steps.number) if len(steps.number) else 0
     committed = steps.seconds.sum() + (unlogged * np.median(steps.seconds) if unlogged > 0 else 0)
     recoveries = [incident.recovery for incident in history.incidents if incident.recovery]

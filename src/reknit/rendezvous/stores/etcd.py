@@ -44,7 +44,7 @@ class EtcdStore:
 
     def scan(self, prefix: str) -> dict[str, bytes]:
         start = prefix.encode()
-        # No UTF-8 text holds the byte 0xff.
+        # UTF-8 never contains the byte 0xff, so this range covers every key with the prefix.
         pairs = self._call("range", {"key": start, "range_end": start + b"\xff"}).kvs
         return {pair.key.decode(errors="replace"): pair.value for pair in pairs}
 

@@ -1,4 +1,4 @@
-"""torch's TCPStore as a store. Its client, and its server if this node hosts it, live in `tcp_child`."""
+"""torch's TCPStore as a store. Its client, and its server if this node hosts it, run in a `tcp_server` process."""
 
 import socket
 import subprocess
@@ -16,14 +16,14 @@ from reknit.system.ipc import Connection
 
 _IMPORT_TIMEOUT_S = 300.0
 _HANG_TIMEOUT_S = 10.0
-"""A new client costs an import of torch, so one whose call is late gets this long to come back."""
+"""How long a late call may take before its process is replaced, which costs an import of torch."""
 
 
 class TcpStore:
     def __init__(self, endpoint: Endpoint, timeout_s: float, *, is_host: bool | None) -> None:
         """With `is_host` None, this node hosts the store if it can bind the endpoint."""
         self.may_host = is_host is not False
-        """To be cleared once the job has work to lose: an empty store in place of its own would not help it."""
+        """Clear this once the job has started: hosting an empty store in place of the lost one would not help it."""
         self._endpoint = endpoint
         self._timeout_s = timeout_s
         self._must_host = is_host is True
@@ -62,9 +62,9 @@ class TcpStore:
                 self.close()
             raise StoreError(f"no answer in {self._timeout_s:g} s" if child.ready else "torch is loading") from None
         except OSError:
-            last_words = child.last_words()
+            startup_error = child.startup_error()
             self.close()
-            raise StoreError(f"the process that holds the TCPStore has exited{last_words}") from None
+            raise StoreError(f"the process that holds the TCPStore has exited{startup_error}") from None
         if reply.problem is None:
             return reply
         if not child.hosting and (listener := self._bind()) is not None:
@@ -96,8 +96,8 @@ class _Child:
         ours.settimeout(_HANG_TIMEOUT_S)
         self._connection = Connection(ours)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._owed_since: float | None = time.monotonic()
-        """When the child was asked for an answer that has not come. Its first says that it is ready."""
+        self._waiting_since: float | None = time.monotonic()
+        """Since when an answer has been outstanding. The child's first message says that it is ready."""
         passed = [theirs] if listener is None else [theirs, listener]
         own, *listening = descriptors = [each.fileno() for each in passed]
         arguments = map(str, (own, *endpoint, *listening))
@@ -117,24 +117,24 @@ class _Child:
                 each.close()
 
     def call(self, request: Request, timeout_s: float) -> Reply:
-        if self._owed_since is not None:
+        if self._waiting_since is not None:
             self._connection.receive(Reply, timeout_s)
-            self.ready, self._owed_since = True, None
+            self.ready, self._waiting_since = True, None
         try:
             self._connection.send(request)
         except TimeoutError:
             raise BrokenPipeError from None  # Half a request may have been sent.
-        self._owed_since = time.monotonic()
+        self._waiting_since = time.monotonic()
         reply: Reply = self._connection.receive(Reply, timeout_s)
-        self._owed_since = None
+        self._waiting_since = None
         return reply
 
     def is_hung(self) -> bool:
         limit_s = _HANG_TIMEOUT_S if self.ready else _IMPORT_TIMEOUT_S
-        return self._owed_since is not None and time.monotonic() - self._owed_since > limit_s
+        return self._waiting_since is not None and time.monotonic() - self._waiting_since > limit_s
 
-    def last_words(self) -> str:
-        """What stopped it from starting. Later on, its output is only torch's warnings."""
+    def startup_error(self) -> str:
+        """The error that stopped it from starting. Once it is ready, it prints only torch's warnings."""
         self._errors.seek(0)
         lines = [] if self.ready else self._errors.read().decode(errors="replace").strip().splitlines()
         return f": {lines[-1]}" if lines else ""

@@ -44,7 +44,7 @@ class Client:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         address = network.resolve(host)[0]
-        # torch would retry in silence, where this fails at once and says why.
+        # Connect once without torch, which would retry silently instead of reporting the error.
         socket.create_connection((address, port), _CONNECT_TIMEOUT.total_seconds()).close()
         self._store: Any = TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
         self._store.set_timeout(_MISSING_KEY_TIMEOUT)

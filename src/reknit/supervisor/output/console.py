@@ -1,4 +1,4 @@
-"""The supervisor's stdout and stderr, which may be slow, stalled or closed without the loop ever noticing."""
+"""The supervisor's stdout and stderr. Threads write to them, so a slow, stalled or closed one never blocks the loop."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable
 STDOUT, STDERR = 1, 2
 _BACKLOG_BYTES = 1 << 20
 _BYTES_PER_PIECE = 128
-"""What Python spends on holding one."""
+"""The memory that Python needs for each queued piece, in addition to its bytes."""
 
 
 class Console:
@@ -18,58 +18,58 @@ class Console:
         for descriptor in (0, STDOUT, STDERR):
             try:
                 os.fstat(descriptor)
-            except OSError:  # Left closed, its number would go to the next socket.
+            except OSError:  # If it stayed closed, the next socket would get its number.
                 os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
-        self.loss: str | None = None
+        self.write_error: str | None = None
         """Why output was first dropped, here or on its way to a log file."""
-        stdout = _Outlet(STDOUT, self.note_loss)
-        stderr = stdout if os.path.sameopenfile(STDOUT, STDERR) else _Outlet(STDERR, self.note_loss)
-        self._outlets = {STDOUT: stdout, STDERR: stderr}
+        stdout = _OutputFile(STDOUT, self.note_write_error)
+        stderr = stdout if os.path.sameopenfile(STDOUT, STDERR) else _OutputFile(STDERR, self.note_write_error)
+        self._files = {STDOUT: stdout, STDERR: stderr}
         self.diverted: Callable[[bytes, bool], None] | None = None
-        """The live view's `output`, while that has the terminal. It takes whole lines."""
+        """The live view's `output` method, while the view controls the terminal. It takes whole lines."""
 
     def is_terminal(self, descriptor: int) -> bool:
-        return self._outlets[descriptor].is_terminal
+        return self._files[descriptor].is_terminal
 
     def is_congested(self, descriptor: int) -> bool:
-        return self._outlets[descriptor].backlog > _BACKLOG_BYTES
+        return self._files[descriptor].backlog > _BACKLOG_BYTES
 
     def continues(self, descriptor: int, writer: object) -> bool:
         """Whether the last thing written is an unfinished line of `writer`'s."""
-        return self._outlets[descriptor].unfinished_by is writer
+        return self._files[descriptor].unfinished_by is writer
 
     def write(self, descriptor: int, data: bytes, writer: object) -> None:
         if self.diverted:
             for line in data.removesuffix(b"\n").split(b"\n"):
                 self.diverted(line, descriptor == STDERR)
             return
-        outlet = self._outlets[descriptor]
-        redraws = outlet.is_terminal and b"\r" in data and not data.endswith(b"\n") and outlet.shows_bar
-        if outlet.unfinished_by not in (None, writer):
+        file = self._files[descriptor]
+        redraws = file.is_terminal and b"\r" in data and not data.endswith(b"\n") and file.shows_bar
+        if file.unfinished_by not in (None, writer):
             data = (b"\r" if redraws else b"\n") + data
-        outlet.unfinished_by = None if data.endswith(b"\n") else writer
-        outlet.shows_bar = b"\r" in data.rpartition(b"\n")[2]
-        outlet.put(descriptor, data)
+        file.unfinished_by = None if data.endswith(b"\n") else writer
+        file.shows_bar = b"\r" in data.rpartition(b"\n")[2]
+        file.put(descriptor, data)
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         self.write(STDERR, text.rstrip("\n").encode(errors="replace") + b"\n", self)
 
-    def note_loss(self, error: OSError) -> None:
-        """A full disk costs the output, not the job. A reader that has gone away wanted no more."""
+    def note_write_error(self, error: OSError) -> None:
+        """Remember an error such as a full disk, for a warning. A reader that has gone away needs no warning."""
         if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):
-            self.loss = self.loss or error.strerror
+            self.write_error = self.write_error or error.strerror
 
     def flush(self, timeout_s: float) -> bool:
-        """Whether all has been written, or can never be."""
-        return all(outlet.flush(timeout_s) for outlet in self._outlets.values())
+        """Wait for the queued output, and return whether all of it has been written or dropped."""
+        return all(file.flush(timeout_s) for file in self._files.values())
 
     def close(self) -> None:
-        for outlet in self._outlets.values():
-            outlet.close()
+        for file in self._files.values():
+            file.close()
 
 
-class _Outlet:
-    """One open file, and the thread that waits on it."""
+class _OutputFile:
+    """One open file, and the thread that writes to it."""
 
     def __init__(self, descriptor: int, on_error: Callable[[OSError], None]) -> None:
         self._on_error = on_error

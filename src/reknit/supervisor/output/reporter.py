@@ -1,4 +1,4 @@
-"""Decides what a person is told while the job runs, and how it ended."""
+"""Chooses which events are printed while the job runs, and prints how it ended."""
 
 import math
 from collections import deque
@@ -14,8 +14,8 @@ from reknit.supervisor.output.console import Console
 if TYPE_CHECKING:
     from reknit.observe.live import LiveView
 
-# Routine, or soon followed by a line that says more.
-_NEVER_TOLD = {
+# These are routine, or are soon followed by a more informative line.
+_NEVER_PRINTED = {
     Kind.ROSTER,
     Kind.WORKER_STARTED,
     Kind.WORKER_EXITED,
@@ -37,18 +37,18 @@ class ConsoleReporter:
         self._progress = ProgressLines()
         self._healing = False
         self._last_stack: str | None = None
-        self._is_hurt = False
+        self._is_recovering = False
         self._survived: dict[str, Event | None] = {}
-        """By signature, the first loss to each exception; None once its traceback is shown."""
+        """For each exception's signature, the first failure that it caused, or None once its traceback is shown."""
         # On one machine, a plain script that goes well should look as if it had no launcher.
-        is_discreet = launch.one_machine and not launch.settings.expects_init
-        self._untold = _NEVER_TOLD | ({Kind.JOB_STARTED, Kind.LAUNCHED} if is_discreet else set())
+        is_plain_script = launch.one_machine and not launch.settings.expects_init
+        self._hidden = _NEVER_PRINTED | ({Kind.JOB_STARTED, Kind.LAUNCHED} if is_plain_script else set())
 
     def begin_healing(self) -> None:
         if self._healing:
             return
         self._healing = True
-        self._untold.add(Kind.REGROUPING)  # It no longer means a restart.
+        self._hidden.add(Kind.REGROUPING)  # In a job that heals, regrouping is routine and does not mean a restart.
         if self._wants_view:
             from reknit.observe.live import LiveView  # Only a job on a terminal pays for importing rich.
 
@@ -60,43 +60,43 @@ class ConsoleReporter:
     def event(self, event: Event) -> None:
         if event.kind is Kind.WORKER_LOST and event.cause is Cause.RAISED and event.detail:
             self._survived.setdefault(tracebacks.signature(event.detail), event)
-        elif event.steps:  # Only now is it clear that the verdict will not show them.
+        elif event.steps:  # Training has gone on, so the job's result will not show the earlier errors.
             self._show_survived(before_step=event.steps[-1].number)
         if self._view:
             self._view.event(event)
         elif not self._quiet:
             self._before_view.append(event)
-            self._is_hurt |= event.kind is Kind.WORKER_LOST
-            if line := self._progress.event(event) or (self._is_worth_telling(event) and event.message):
-                self._console.say(f"reknit: {line}")
-            self._is_hurt &= event.kind is not Kind.RECOVERED
+            self._is_recovering |= event.kind is Kind.WORKER_LOST
+            if line := self._progress.event(event) or (self._should_print(event) and event.message):
+                self._console.print(f"reknit: {line}")
+            self._is_recovering &= event.kind is not Kind.RECOVERED
 
     def show_stack(self, worker: int, stack: str) -> None:
         self._last_stack = stack
-        self._console.say(f"reknit: worker {worker} is stuck here:\n{stack}")
+        self._console.print(f"reknit: worker {worker} is stuck here:\n{stack}")
 
     def close_view(self) -> None:
         if self._view:
             self._view.close()
         self._view = self._console.diverted = None
 
-    def conclude(self, result: JobResult) -> None:
+    def print_result(self, result: JobResult) -> None:
         if result.outcome is not Outcome.FAILED:
             self._show_survived(before_step=math.inf)
         if result.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
-            self._console.say(f"reknit: {result.reason}")
+            self._console.print(f"reknit: {result.reason}")
         if result.detail and result.detail != self._last_stack:
-            self._console.say(result.detail)
+            self._console.print(result.detail)
 
     def _show_survived(self, before_step: float) -> None:
-        for signature, loss in self._survived.items():
-            if loss and (loss.step or 0) < before_step:
+        for signature, failure in self._survived.items():
+            if failure and (failure.step or 0) < before_step:
                 self._survived[signature] = None
-                if not tracebacks.is_side_effect(loss.detail or ""):
-                    self._console.say(f"reknit: the job went on after this error:\n{loss.detail}")
+                if not tracebacks.is_side_effect(failure.detail or ""):
+                    self._console.print(f"reknit: the job went on after this error:\n{failure.detail}")
 
-    def _is_worth_telling(self, event: Event) -> bool:
-        if event.kind is Kind.RECOVERED and not self._is_hurt:
+    def _should_print(self, event: Event) -> bool:
+        if event.kind is Kind.RECOVERED and not self._is_recovering:
             return False  # Joins and drains end in this event too.
         is_in_result = self.result is not None and self.result.reason.startswith(event.message)
-        return event.kind not in self._untold and not is_in_result
+        return event.kind not in self._hidden and not is_in_result

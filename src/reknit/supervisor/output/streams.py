@@ -19,7 +19,7 @@ _LONGEST_LINE_BYTES = 1 << 20
 _UNFINISHED_S = 0.1
 """How long a prompt or a progress bar waits for the rest of its line."""
 _PROMPT_S = 1.0
-"""The same under the live view, where showing a line ends it."""
+"""The same wait under the live view, which cannot continue a line once it has shown it."""
 _REDRAW = re.compile(rb"\r(?![\r\n])")
 _NAMES = {Std.OUT: "stdout", Std.ERR: "stderr"}
 
@@ -45,7 +45,7 @@ class Stream:
         return not self.ended and not (self.shown and self._console.is_congested(self._target))
 
     def read(self, now: float) -> bool:
-        """Returns whether there was anything."""
+        """Read what is in the pipe, and return whether there was anything."""
         try:
             data = os.read(self.fd, _READ_BYTES)
         except BlockingIOError:
@@ -80,7 +80,7 @@ class Stream:
         self._show(self.traceback_filter.release())
 
     def drain(self, now: float) -> None:
-        """Take what a dead worker left in the pipe. An orphan could write for ever, so take no more than fits there."""
+        """Read what a dead worker left in the pipe, but no more than fits in it, since an orphan may keep writing."""
         for _ in range(_LONGEST_LINE_BYTES // _READ_BYTES):
             if not self.read(now):
                 break
@@ -100,7 +100,7 @@ class Stream:
         try:
             file.write(data)
         except OSError as error:
-            self._console.note_loss(error)
+            self._console.note_write_error(error)
 
     def _show_unfinished(self, now: float) -> None:
         unfinished, self._unfinished = self._unfinished, b""

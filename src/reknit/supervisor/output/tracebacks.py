@@ -1,4 +1,4 @@
-"""Finds the traceback in a worker's stderr, so that a failing world prints its first cause once and nothing else."""
+"""Finds and interprets the traceback in a worker's stderr, so that a failing job prints only its first cause, once."""
 
 import json
 import re
@@ -7,9 +7,9 @@ from pathlib import Path
 from reknit.supervisor.process import forkserver
 
 _HOLD_S = 3.0
-"""How long a worker may outlive a traceback before that is taken for a logged one, and shown."""
+"""If a worker is still alive this long after a traceback, that was only logged, so it is shown."""
 _EXIT_HOLD_S = 20.0
-"""The same for one that reaches the top of the script, since a large process is slow to exit."""
+"""The same wait for a traceback that reaches the top of the script, since a large process is slow to exit."""
 
 _HEADER = b"Traceback (most recent call last):"
 _START = re.compile(rb"(?:\[rank\d+\]: )?(?:  \+ Exception Group )?" + re.escape(_HEADER))
@@ -65,7 +65,7 @@ class TracebackFilter:
         return held
 
     def forget(self) -> None:
-        """The worker has gone on to print other things, so what was shown is not why it will die."""
+        """Call this when the worker prints something else, which means that the earlier traceback was not fatal."""
         if not self.held:
             self.since, self._shown = None, b""
 
@@ -117,13 +117,13 @@ def is_unfinished(traceback: str) -> bool:
 
 
 def signature(traceback: str) -> str:
-    """The same for the same error on another rank: its type and its place, without its message."""
+    """Identify an error by its type and location. The message is left out, because it can differ between ranks."""
     frames, error = _last_error(traceback)
     return f"{re.split(r'[^A-Za-z0-9_.]', error, maxsplit=1)[0]} {_FRAME.findall(frames)[-1:]}"
 
 
 def without_launcher(stack: str) -> str:
-    """A stack dump lists the newest call first, so a fork server's frames are its tail."""
+    """Remove the fork server's frames. They come last, because a stack dump lists the newest call first."""
     return stack.partition(f'\n  File "{forkserver.__file__}"')[0]
 
 
@@ -139,6 +139,6 @@ def _last_error(traceback: str) -> tuple[str, str]:
     """The frames of the exception that ended the script, and all that follows them."""
     text = _GROUP_PREFIX.sub("", traceback)
     matches = list(_LAST.finditer(text))
-    # What fails while the interpreter shuts down is reported in the same form.
+    # Errors during the interpreter's shutdown are printed in the same form, but did not end the script.
     fatal = [match for match in matches if "Exception ignored" not in text[: match.start()]] or matches
     return (fatal[-1][1], text[fatal[-1].end() :]) if fatal else ("", text)

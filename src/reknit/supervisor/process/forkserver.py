@@ -21,7 +21,7 @@ _LAUNCHER_FILES = (__file__, "<frozen runpy>")
 
 
 def prepare(program: Program, preload: list[str]) -> str | None:
-    """Import what the workers share. Returns the reason if they cannot be forked from the result."""
+    """Import the modules that the workers share. If that makes forking impossible, return the reason."""
     sys.argv = [program.target, *program.arguments]
     if not os.environ.get("PYTHONSAFEPATH") or _is_archive(program):
         sys.path.insert(0, _first_on_path(program))
@@ -51,7 +51,7 @@ def run(program: Program) -> None:
     vars(main)["__builtins__"] = builtins
     try:
         if program.kind == "module" or _is_archive(program):
-            # What the interpreter itself calls. `run_module` would take `__main__` away before the exit handlers run.
+            # The interpreter calls this too. `run_module` would remove `__main__` before the exit handlers run.
             is_module = program.kind == "module"
             runpy._run_module_as_main(program.target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:

@@ -1,9 +1,9 @@
 """The guard: a small process that is the parent of this machine's workers, and outlives the supervisor to end them.
 
-It has one thread, so it can fork safely, and a session of its own, so the terminal's signals miss it. A living
+It has one thread, so it can fork safely, and its own session, so it does not get the terminal's signals. A living
 worker adopts its own orphans; whatever the guard adopts therefore belonged to a dead one, and is killed.
 
-It speaks lines of JSON with `processes`, in the supervisor:
+It exchanges lines of JSON with the supervisor's `GuardClient`:
 
     ["setup", program, preload]                ->  ["ready"] or ["refused", reason]
     ["start", worker, variables] + two pipes   ->  ["started", worker, pid] or ["failed", worker, reason]
@@ -34,7 +34,7 @@ _CAUGHT = (*SCHEDULER_SIGNALS, signal.SIGCHLD)
 
 
 class _Forked(BaseException):
-    """Takes a fork server's child out of the guard's loop."""
+    """Raised in a fork server's child to leave the guard's loop."""
 
 
 def main() -> None:
@@ -66,7 +66,7 @@ class _Guard:
         self._signals = Signals(_CAUGHT)
 
     def serve(self) -> None:
-        """Returns when the supervisor has closed its end, however that came about."""
+        """Serve until the supervisor's end of the socket is closed, whether it exited or was killed."""
         linux.adopt_orphans()
         poll = select.poll()
         poll.register(self._supervisor, select.POLLIN)
@@ -107,7 +107,7 @@ class _Guard:
     def _set_up(self, program: Program, preload: list[str] | None) -> None:
         self.program, self._forks = program, preload is not None
         if preload is not None:
-            # Imports take seconds, during which nobody watches the socket.
+            # The imports take seconds, and meanwhile the socket cannot show that the supervisor has died.
             signal.signal(signal.SIGALRM, self._give_up)
             linux.signal_on_parent_death(signal.SIGALRM)
             problem = forkserver.prepare(program, preload)
@@ -126,25 +126,25 @@ class _Guard:
     def _start(self, worker: int, variables: dict[str, str], stdout: int, stderr: int) -> None:
         guard = os.getpid()
         # The child closes this pipe once it can be signalled as a worker, or writes why it could not become one.
-        outcome, report = os.pipe()
+        status_reader, status_writer = os.pipe()
         try:
             pid = os.fork()
         except OSError as error:
             pid, problem = -1, str(error.strerror)
         if pid == 0:
-            os.close(outcome)
+            os.close(status_reader)
             try:
                 self._become_worker(guard, variables, stdout, stderr)
             except BaseException as error:  # Whatever it is, this process must not go on as a second guard.
-                os.write(report, str(getattr(error, "strerror", None) or repr(error)).encode())
+                os.write(status_writer, str(getattr(error, "strerror", None) or repr(error)).encode())
                 os._exit(127)
-            os.close(report)
+            os.close(status_writer)
             raise _Forked
-        for descriptor in (report, stdout, stderr):
+        for descriptor in (status_writer, stdout, stderr):
             os.close(descriptor)
         if pid > 0:
-            problem = os.read(outcome, 4096).decode()
-        os.close(outcome)
+            problem = os.read(status_reader, 4096).decode()
+        os.close(status_reader)
         if problem:
             self._send("failed", worker, problem)
         else:
@@ -176,7 +176,7 @@ class _Guard:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped
                 if pid in workers:
-                    # At once: a DataLoader's processes would keep the dead worker's sockets open.
+                    # Kill its group at once, or a DataLoader's processes would keep the dead worker's sockets open.
                     _signal(pid, signal.SIGKILL)
                     del self._pids[workers[pid]]
                     self._send("exited", workers[pid], os.waitstatus_to_exitcode(status))

@@ -1,4 +1,4 @@
-"""The supervisor's end of its line to the `guard`, through which it starts, signals and reaps workers."""
+"""The supervisor's connection to the guard process, through which it starts, signals and reaps workers."""
 
 import json
 import socket
@@ -18,7 +18,7 @@ from reknit.system.lines import LineBuffer
 
 _MAIN = f"from {guard.__name__} import {guard.main.__name__} as main; main()"
 _STARTS_IN_FLIGHT = 16
-"""Few enough that neither side can fill the socket and wait for the other."""
+"""A limit on unanswered requests, so that the two sides cannot both block on a full socket."""
 
 
 class GuardClient:
@@ -28,8 +28,8 @@ class GuardClient:
         self.lost = False
         self._starts = 0
         self._buffer = LineBuffer()
-        # Should the guard die, the workers die with it and their orphans come here.
-        self._strangers = linux.children()
+        # If the guard dies, the workers die with it, and this process adopts their orphans.
+        self._earlier_children = linux.children()
         linux.adopt_orphans()
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(REAP_TIMEOUT_S)
@@ -53,7 +53,7 @@ class GuardClient:
         self._send(["start", worker, variables], [stdout, stderr])
 
     def signal(self, worker: int, number: int, pid: int | None = None) -> None:
-        """To the worker's process group, unless one `pid` is given. Only the parent knows that a pid is still ours."""
+        """Signal the worker's process group, or only `pid`. Only their parent, the guard, can rule out pid reuse."""
         self._send(["signal", worker, number, pid])
 
     def receive(self) -> list[list[Any]]:
@@ -77,8 +77,10 @@ class GuardClient:
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(REAP_TIMEOUT_S)
-        # A guard that ended by itself has left nothing, and the children of `reknit.supervise`'s caller are not ours.
-        survivors = set() if self._process.returncode == 0 else linux.end_descendants(REAP_TIMEOUT_S, self._strangers)
+        # A guard that exited normally has left nothing behind. The children of `reknit.supervise`'s caller are spared.
+        survivors = (
+            set() if self._process.returncode == 0 else linux.end_descendants(REAP_TIMEOUT_S, self._earlier_children)
+        )
         linux.adopt_orphans(False)
         return survivors
 

@@ -23,7 +23,7 @@ class Program(NamedTuple):
         return [*prefix[self.kind], self.target, *self.arguments]
 
     def check(self) -> None:
-        """Refuse once what every worker would fail on."""
+        """Raise one error now for a program that every worker would fail to start."""
         if self.kind == "script":
             if not Path(self.target).exists():
                 raise UsageError(f"the script {self.target} does not exist")

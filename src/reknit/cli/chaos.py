@@ -15,7 +15,7 @@ _NEEDS = {"chaos_every": "chaos", "chaos_seed": "chaos", "chaos_speed": "chaos_t
 def declare(flag: Callable[..., None]) -> None:
     flag("--chaos", "LIST", f"inject these faults at random: {', '.join(FAULTS)}", type=_faults)
     flag("--chaos-every", "TIME", "from one fault to the next (default: 30)", type=flags.duration)
-    flag("--chaos-seed", "N", "decides the faults and their victims (default: a new one)", type=flags.count)
+    flag("--chaos-seed", "N", "decides the faults and their targets (default: a new one)", type=flags.count)
     flag("--chaos-trace", "FILE", "replay a trace, as `reknit simulate` reads it, scaled to this machine's workers")
     flag("--chaos-speed", "FACTOR", "how much faster than it happened (default: 1)", type=_speed)
     flag("--chaos-time-unit", "UNIT", "of the trace's times, such as ms (default: its header's, else s)")
