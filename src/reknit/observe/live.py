@@ -67,12 +67,10 @@ class LiveView:
         with self._lock:
             self._state.apply(event)
         if event.kind in _PROBLEMS:  # The panel shows only the latest events, so problems also go to the scrollback.
-            self.output(
-                f"reknit: {text.clock(event.time)} {text.one_line(event.message)}".encode(errors="replace"), True
-            )
+            self.output(f"reknit: {text.clock(event.time)} {text.one_line(event.message)}".encode(errors="replace"))
 
-    def output(self, line: bytes, is_stderr: bool) -> None:
-        """Show a line above the panel. Both streams share the terminal, so both look alike."""
+    def output(self, line: bytes) -> None:
+        """Show a line of stdout or stderr above the panel."""
         with self._lock:
             self._backlog.append(line)
             self._backlog_bytes += len(line) + _LINE_OVERHEAD_BYTES

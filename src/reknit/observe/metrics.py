@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
-from reknit.core.events import Cause, Event, Kind
+from reknit.core.events import Cause, Event, Kind, StepRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe.state import JobState
@@ -21,22 +22,32 @@ class MetricsServer:
             raise UsageError("--metrics-port needs prometheus_client: pip install 'reknit[metrics]'") from None
         registry = prometheus.CollectorRegistry()
 
-        def gauge(name: str, meaning: str, *labels: str) -> prometheus.Gauge:
-            return prometheus.Gauge(f"reknit_{name}", meaning, labels, registry=registry)
+        def gauge(name: str, meaning: str, read: Callable[[], float | None]) -> None:
+            metric = prometheus.Gauge(f"reknit_{name}", meaning, registry=registry)
+            metric.set_function(lambda: math.nan if (value := read()) is None else value)
 
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"reknit_{name}", meaning, labels, registry=registry)
 
-        self._state = JobState()
-        self._step = gauge("step", "The newest committed step.")
-        self._planned = gauge("planned_steps", "The steps in the whole job.")
-        self._step_time = gauge("last_step_timestamp_seconds", "When the newest step was committed.")
-        self._loss = gauge("loss", "The loss of the newest step.")
-        self._rate = gauge("learning_rate", "The learning rate of the newest step.")
-        self._world_size = gauge("world_size", "The number of members.")
-        self._version = gauge("membership_version", "Rises whenever a member comes or goes.")
-        self._workers = gauge("workers", "Workers, by state.", "state")
-        self._checkpoint = gauge("checkpoint_step", "The step of the newest checkpoint that this node published.")
+        self._state = state = JobState()
+        self._last: StepRow | None = None
+        """Unlike `state.last`, this is kept across a resume."""
+        gauge("step", "The newest committed step.", lambda: state.step)
+        gauge("planned_steps", "The steps in the whole job.", lambda: state.total_steps)
+        gauge(
+            "last_step_timestamp_seconds",
+            "When the newest step was committed.",
+            lambda: getattr(self._last, "time", None),
+        )
+        gauge("loss", "The loss of the newest step.", lambda: getattr(self._last, "loss", None))
+        gauge(
+            "learning_rate", "The learning rate of the newest step.", lambda: getattr(self._last, "learning_rate", None)
+        )
+        gauge("world_size", "The number of members.", lambda: state.world_size)
+        gauge("membership_version", "Rises whenever a member comes or goes.", lambda: state.version)
+        meaning = "The step of the newest checkpoint that this node published."
+        gauge("checkpoint_step", meaning, lambda: state.checkpoint.step if state.checkpoint else None)
+        self._workers = prometheus.Gauge("reknit_workers", "Workers, by state.", ["state"], registry=registry)
         self._samples = counter("samples", "Samples in committed steps.")
         self._faults = counter("workers_lost", "Workers lost, by cause.", "cause")
         self._joins = counter("workers_joined", "Workers that joined the running job.")
@@ -44,8 +55,6 @@ class MetricsServer:
         self._step_seconds = prometheus.Histogram(
             "reknit_step_seconds", "The duration of committed steps.", registry=registry, buckets=_STEP_BUCKETS_S
         )
-        for unknown in (self._planned, self._step_time, self._loss, self._rate, self._checkpoint):
-            unknown.set(math.nan)
         for cause in Cause:
             self._faults.labels(cause)  # `increase()` misses the first fault of a series that did not start at 0.
         try:
@@ -65,16 +74,9 @@ class MetricsServer:
         for row in state.apply(event):
             self._samples.inc(row.samples)
             self._step_seconds.observe(row.seconds)
-        self._step.set(state.step)
+        self._last = state.last or self._last
         match event.kind:
-            case Kind.STEPS if state.last:
-                self._planned.set(_or_nan(state.total_steps))
-                self._step_time.set(state.last.time)
-                self._loss.set(_or_nan(state.last.loss))
-                self._rate.set(_or_nan(state.last.learning_rate))
             case Kind.ROSTER:
-                self._world_size.set(state.world_size)
-                self._version.set(state.version)
                 present = Counter(worker.state for worker in state.workers)
                 for name in WorkerState:
                     self._workers.labels(name).set(present[name])
@@ -85,14 +87,8 @@ class MetricsServer:
             case Kind.RECOVERED:
                 for phase, seconds in (event.phases or {}).items():
                     self._recovery.labels(phase).inc(max(seconds, 0.0))
-            case Kind.CHECKPOINT:
-                self._checkpoint.set(_or_nan(event.step))
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
         self._thread.join()
-
-
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value

@@ -10,17 +10,10 @@ _RECENT_STEPS = 200
 _STALL_S = 10.0
 """How late a step must be before the job is shown as stalled."""
 
-# Few events are shown at a time, and these would crowd out the ones that matter.
-_ROUTINE = {
-    Kind.JOB_STARTED,
-    Kind.JOB_ENDED,
-    Kind.WORKER_ADDED,
-    Kind.WORKER_LEAVING,
-    Kind.REGROUPING,
-    Kind.GROUPED,
-    Kind.CHECKPOINT,
-    Kind.ENDING,
-}
+ROUTINE = {Kind.JOB_ENDED, Kind.WORKER_ADDED, Kind.WORKER_LEAVING, Kind.GROUPED, Kind.ENDING}
+"""These are not shown to the user, because they are routine or a more informative event soon follows."""
+_NOT_LISTED = ROUTINE | {Kind.JOB_STARTED, Kind.REGROUPING, Kind.CHECKPOINT}
+"""Only the latest few events are listed, and these would crowd out the ones that matter."""
 
 _ACTIVITY = {
     Kind.WAITING: "waiting",
@@ -55,7 +48,11 @@ class JobState:
     def apply(self, event: Event) -> list[StepRow]:
         """Return the steps that the event adds, which leaves out those that were already reported."""
         rows = self._steps.new_steps(event)
-        if event.message and event.kind not in _ROUTINE and (self._is_recovering or event.kind is not Kind.RECOVERED):
+        if (
+            event.message
+            and event.kind not in _NOT_LISTED
+            and (self._is_recovering or event.kind is not Kind.RECOVERED)
+        ):
             self.latest_events.append(event)
         if event.kind in _ACTIVITY and self.activity != "ending":
             self.activity, self._activity_since = _ACTIVITY[event.kind], event.time

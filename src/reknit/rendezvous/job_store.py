@@ -161,9 +161,6 @@ class JobStore:
             raise Unreadable(f"holds the view of {view.id} under the key of {node}")
         return view
 
-    def blob_keys(self, job: str) -> list[str]:
-        return list(self._store.scan(self.blob_key(job, "")))
-
-    def all_keys(self) -> list[str]:
-        """Every blob and view, of any job."""
-        return [key for key in self._store.scan(f"{self._root}/") if key != self._head_key]
+    def keys(self, prefix: str | None = None) -> set[str]:
+        """The blobs and views under `prefix`, or by default those of every job with this id."""
+        return self._store.scan(prefix or f"{self._root}/").keys() - {self._head_key}

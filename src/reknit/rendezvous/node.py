@@ -178,7 +178,7 @@ class NodeClient:
 
     def _create_job(self, stored: bytes | None, old: Head | None, view: NodeView, now: float) -> None:
         previous = None
-        garbage = set(self._job_store.all_keys())
+        garbage = self._job_store.keys()
         if old is not None:
             # The old job's nodes may still be exiting, so their keys are only deleted when this job is replaced too.
             garbage = {key for key in garbage if not key.startswith(self._job_store.job_prefix(old.job))}
@@ -287,7 +287,7 @@ class NodeClient:
         if state.head.coordinator != view.id and (view.gone or not self._should_take_over(state, view.id, now)):
             return
         if self._publisher is None:
-            garbage = set(self._job_store.blob_keys(state.head.job))
+            garbage = self._job_store.keys(self._job_store.blob_key(state.head.job, ""))
             self._publisher = RecordPublisher(self._job_store, state, view.id, self._new_token, garbage)
         after = self._publisher.step(view, now)
         if after is None or after.head.coordinator != view.id:

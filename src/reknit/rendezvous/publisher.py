@@ -112,12 +112,7 @@ class RecordPublisher:
         if not changed and entries == state.entries and now < self._beat_due:
             return True
 
-        head = replace(
-            state.head,
-            coordinator=record.coordinator,
-            beat=state.head.beat + 1,
-            ended=record.result is not None,
-        )
+        head = replace(state.head, coordinator=record.coordinator, beat=state.head.beat + 1, ended=bool(record.result))
         published = state.record
         if changed:
             record.writer = self._new_token()

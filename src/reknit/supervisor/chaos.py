@@ -8,7 +8,7 @@ import itertools
 import random
 import signal
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ from reknit.observe import text
 if TYPE_CHECKING:
     from reknit.simulate.trace import TimedEvent
     from reknit.supervisor.event_log import EventLog
+    from reknit.supervisor.worker import Worker
 
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
 _LONGEST_LIKELY_S = 30 * 86400
@@ -74,16 +75,9 @@ def scale_trace(trace: Sequence["TimedEvent"], slots: int) -> list[Timeline]:
 
 class Chaos:
     def __init__(
-        self,
-        plan: RandomFaults | Replay,
-        view: NodeView,
-        send_signal: Callable[[int, signal.Signals], None],
-        event_log: "EventLog",
+        self, plan: RandomFaults | Replay, view: NodeView, workers: "dict[int, Worker]", event_log: "EventLog"
     ) -> None:
-        self._plan = plan
-        self._view = view
-        self._send_signal = send_signal
-        self._event_log = event_log
+        self._plan, self._view, self._workers, self._event_log = plan, view, workers, event_log
         self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)
         self._timelines = scale_trace(plan.trace, len(view.slots)) if isinstance(plan, Replay) else []
         self._since: float | None = None
@@ -139,9 +133,8 @@ class Chaos:
             if not timeline or timeline[0][0] > trace_s or slot in self._targets.values():
                 continue
             change = timeline[0][1]
-            worker = next(
-                (worker for worker in self._staying_members(record) if self._is_in(record, worker, slot)), None
-            )
+            specs = ((worker, record.workers[worker]) for worker in self._staying_members(record))
+            worker = next((worker for worker, spec in specs if (spec.node, spec.slot) == (view.id, slot)), None)
             if change is Join:
                 if slot not in view.slots:
                     view.slots = sorted([*view.slots, slot])
@@ -164,7 +157,7 @@ class Chaos:
         self._targets[worker] = record.workers[worker].slot
         message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
         self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
-        self._send_signal(worker, FAULTS[fault])
+        self._workers[worker].signal(FAULTS[fault], group=False)
 
     def _remove_slot(self, slot: int) -> None:
         self._view.slots = [other for other in self._view.slots if other != slot]
@@ -206,9 +199,6 @@ class Chaos:
         """This node's members that have committed a round. The death of any other would count against its slot."""
         own = self._view.workers
         return [worker for worker in self._staying_members(record) if worker in own and own[worker].report.committed]
-
-    def _is_in(self, record: Record, worker: int, slot: int) -> bool:
-        return (record.workers[worker].node, record.workers[worker].slot) == (self._view.id, slot)
 
     def _describe(self) -> str:
         plan = self._plan

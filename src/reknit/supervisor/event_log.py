@@ -24,6 +24,8 @@ from reknit.observe.steps import StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, lock_folder
 
+Sinks = Sequence[Callable[[Event], None]]
+
 
 def make_run_dir(launch: LaunchConfig) -> Path:
     folder = launch.run_dir or RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -44,9 +46,9 @@ def make_run_dir(launch: LaunchConfig) -> Path:
 class EventLog:
     """Timestamps events, passes them to the sinks, and writes them to the log once the job has locked the folder."""
 
-    def __init__(self, run_dir: Path, node: str | None, sinks: Sequence[Callable[[Event], None]]) -> None:
+    def __init__(self, run_dir: Path, node: str | None, sinks: Sinks) -> None:
         """`node` is this machine's name where several may share the folder."""
-        self._run_dir, self._node, self._sinks = run_dir, node, sinks
+        self.run_dir, self._node, self._sinks = run_dir, node, sinks
         self._job: str | None = None
         self._lock: FolderLock | None = None
         self._file: BinaryIO | None = None
@@ -68,7 +70,7 @@ class EventLog:
         if job != self._job:
             if self._lock:
                 self._lock.close()
-            self._lock, self._job = lock_folder(self._run_dir, job), job
+            self._lock, self._job = lock_folder(self.run_dir, job), job
         if self._file:
             return
         try:
@@ -76,7 +78,7 @@ class EventLog:
             if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
                 self._unwritten[:0] = b"\n"  # A crash left the last line unfinished.
         except OSError as error:
-            raise UsageError(f"cannot write the event log in {self._run_dir}: {error.strerror}") from None
+            raise UsageError(f"cannot write the event log in {self.run_dir}: {error.strerror}") from None
 
     def log(self, event: Event) -> None:
         event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
@@ -127,7 +129,7 @@ class EventLog:
 
     @property
     def has_checkpoint_in_run_dir(self) -> bool:
-        return self._checkpoint is not None and Path(self._checkpoint).is_relative_to(self._run_dir)
+        return self._checkpoint is not None and Path(self._checkpoint).is_relative_to(self.run_dir)
 
     def flush(self) -> None:
         if not self._file:
@@ -151,10 +153,10 @@ class EventLog:
 
     def _open_log(self) -> BinaryIO:
         if self._node is None:
-            return (self._run_dir / "events.jsonl").open("a+b", buffering=0)
+            return (self.run_dir / "events.jsonl").open("a+b", buffering=0)
         name = re.sub(r"[^\w.-]", "-", self._node)
         for number in itertools.count(1):  # Two nodes can have one name.
-            file = (self._run_dir / f"events.{name}{f'-{number}' * (number > 1)}.jsonl").open("a+b", buffering=0)
+            file = (self.run_dir / f"events.{name}{f'-{number}' * (number > 1)}.jsonl").open("a+b", buffering=0)
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -11,7 +11,6 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,16 +25,14 @@ from reknit.errors import UsageError
 from reknit.observe.log import identity
 from reknit.rendezvous.session import open_session
 from reknit.supervisor.chaos import Chaos
-from reknit.supervisor.config import LaunchConfig, Std
+from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.control import CommandHandler, ControlSocket
 from reknit.supervisor.environment import MasterPort
-from reknit.supervisor.event_log import EventLog, make_run_dir
+from reknit.supervisor.event_log import EventLog, Sinks, make_run_dir
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output.console import Console
 from reknit.supervisor.output.reporter import ConsoleReporter
-from reknit.supervisor.output.streams import Router, Stream
 from reknit.supervisor.pool import WorkerPool
-from reknit.supervisor.process.guard_client import GuardClient
 from reknit.system.poll import Poller, Signals
 
 _TICK_S = 0.04
@@ -58,9 +55,7 @@ class SupervisorResult:
     """For each rank at launch, the exit status of the last worker that had it."""
 
 
-def run(
-    launch: LaunchConfig, *, sinks: Sequence[Callable[[Event], None]] = (), print_result: bool = True
-) -> SupervisorResult:
+def run(launch: LaunchConfig, *, sinks: Sinks = (), print_result: bool = True) -> SupervisorResult:
     """Supervise this machine's part of a job to its end. With `print_result`, the last lines say how it ended."""
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
@@ -69,7 +64,7 @@ def run(
         reporter = ConsoleReporter(launch, console)
         stack.callback(reporter.close_view)
         with ExitStack() as resources:
-            finished = _Supervisor(launch, console, reporter, signals, sinks, resources).run()
+            finished = _Supervisor(launch, reporter, signals, sinks, resources).run()
         reporter.close_view()
         if print_result:
             reporter.print_result(finished.result)
@@ -83,22 +78,15 @@ def run(
 
 class _Supervisor:
     def __init__(
-        self,
-        launch: LaunchConfig,
-        console: Console,
-        reporter: ConsoleReporter,
-        signals: Signals,
-        sinks: Sequence[Callable[[Event], None]],
-        resources: ExitStack,
+        self, launch: LaunchConfig, reporter: ConsoleReporter, signals: Signals, sinks: Sinks, resources: ExitStack
     ) -> None:
-        self._launch, self._console, self._reporter, self._signals = launch, console, reporter, signals
+        self._launch, self._reporter, self._signals = launch, reporter, signals
         self._record: Record | None = None
         self._result: JobResult | None = None
         self._stopped_by: signal.Signals | None = None
         self._idle_since: float | None = None
         self._hosts_store = False
         self._is_exit_forced = False
-        self._has_logged_lost_output = False
 
         closed_last = resources.enter_context(ExitStack())
         self._port = resources.enter_context(closing(MasterPort(launch.master_port)))
@@ -115,57 +103,41 @@ class _Supervisor:
             shutdown_timeout_s=launch.shutdown_timeout_s,
         )
         resources.callback(self._session.close, self._view)
-        self._run_dir = make_run_dir(launch)
         node = None if launch.one_machine else self._view.name
-        self._event_log = EventLog(self._run_dir, node, [reporter.event, *sinks])
+        self._event_log = EventLog(make_run_dir(launch), node, [reporter.event, *sinks])
         resources.callback(self._event_log.close)
-        router = Router(launch, self._run_dir, console)
 
         folder = _make_private_folder()
         resources.callback(shutil.rmtree, folder, ignore_errors=True)
         self._poller = resources.enter_context(closing(Poller()))
         self._clock = Clock()
-        self._guard_output = resources.enter_context(closing(Stream(console, Std.ERR)))
-        self._guard_output.traceback_filter.enabled = False
-        with self._guard_output.write_end as pipe:
-            self._guard = GuardClient(launch, folder, pipe.fileno())
-        resources.callback(self._guard.close)
-        self._pool = WorkerPool(
-            launch,
-            self._view,
-            run_dir=self._run_dir,
-            folder=folder,
-            guard=self._guard,
-            router=router,
-            poller=self._poller,
-            clock=self._clock,
-            event_log=self._event_log,
-            reporter=reporter,
-        )
+        self._pool = WorkerPool(launch, self._view, self._event_log, reporter, self._poller, self._clock, folder)
         resources.callback(self._pool.close)
         handler = CommandHandler(self._view, launch.capacity, self._event_log.log)
         self._control = ControlSocket(folder / "control", handler)
         # Closed last, so that the run folder is unlocked when `reknit stop` returns.
         closed_last.callback(self._control.close)
-        self._chaos = Chaos(launch.chaos, self._view, self._inject, self._event_log) if launch.chaos else None
+        self._chaos = Chaos(launch.chaos, self._view, self._pool.workers, self._event_log) if launch.chaos else None
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
             self._poller.watch(self._session.wake_fd, lambda: None)
 
     def run(self) -> SupervisorResult:
         self._log_start()
+        write_error = None
         try:
             while True:
                 changed = self._reconcile()
-                self._log_lost_output()
+                if not write_error and (write_error := self._reporter.console.write_error):
+                    self._event_log.warn(f"output is being lost: {write_error}")
                 self._event_log.flush()
                 if self._is_done():
                     break
-                self._wait(0.0 if changed else _TICK_S)
+                self._pool.watch_files()
+                self._poller.wait(0.0 if changed else _TICK_S, on_wake=self._clock.advance)
         except UsageError as error:
             self._result = JobResult(Outcome.FAILED, EXIT_USAGE, _as_utf8(str(error)))
-        survivors = self._guard.close()
-        self._guard_output.drain(self._clock.now)
+        survivors = self._pool.end_guard()
         result = self._final_result(survivors)
         if self._chaos:
             self._chaos.log_summary()
@@ -207,15 +179,6 @@ class _Supervisor:
             self._event_log.log_roster(record)
         return before != (view.attempt, sum(worker.view.exit is not None for worker in pool.workers.values()))
 
-    def _inject(self, worker: int, number: signal.Signals) -> None:
-        self._pool.workers[worker].signal(number, group=False)
-
-    def _wait(self, timeout_s: float) -> None:
-        self._pool.watch_files()
-        output = self._guard_output
-        self._poller.watch(output.fd, lambda: output.read(self._clock.now), read=output.wants_input)
-        self._poller.wait(timeout_s, on_wake=self._clock.advance)
-
     def _enforce_deadlines(self) -> None:
         launch, now = self._launch, self._clock.now
         is_timed_out = self._view.stop is not None and self._view.stop.status == EXIT_TIMEOUT
@@ -224,11 +187,9 @@ class _Supervisor:
             self._view.stop = JobResult(Outcome.FAILED, EXIT_TIMEOUT, reason)
             for worker in self._pool.running:  # This node's workers end even if the coordinator never answers.
                 worker.kill_within(launch.shutdown_timeout_s)
-        if self._guard.lost:
-            self._pool.abandon()
-            if not self._view.leaving:
-                self._give_up(f"the guard process of node {self._view.name} has died, and the workers with it")
-        elif not self._guard.ready and now > _IMPORTS_S:
+        if self._pool.guard.lost and not self._view.leaving:
+            self._give_up(f"the guard process of node {self._view.name} has died, and the workers with it")
+        elif not self._pool.guard.ready and now > _IMPORTS_S:
             self._give_up(f"the fork server has not finished its imports in {_IMPORTS_S:g} s")
 
     def _give_up(self, reason: str) -> None:
@@ -307,22 +268,17 @@ class _Supervisor:
             host=_as_utf8(socket.gethostname()),
             process=identity(os.getpid()) or "",
         )
-        self._log(Kind.JOB_STARTED, f"the run folder is {self._run_dir}", pid=os.getpid(), start=start)
+        self._log(Kind.JOB_STARTED, f"the run folder is {self._event_log.run_dir}", pid=os.getpid(), start=start)
 
     def _log(self, kind: Kind, message: str, **fields: Any) -> None:
         self._event_log.log(Event(kind=kind, message=message, node=self._view.name, **fields))
-
-    def _log_lost_output(self) -> None:
-        if self._console.write_error and not self._has_logged_lost_output:
-            self._has_logged_lost_output = True
-            self._event_log.warn(f"output is being lost: {self._console.write_error}")
 
     def _log_resume_hints(self) -> None:
         event_log = self._event_log
         if self._launch.one_machine and event_log.unsaved:  # Only the lead's node learns of checkpoints.
             event_log.warn(event_log.unsaved)
         if self._launch.run_dir is None and event_log.has_checkpoint_in_run_dir:
-            event_log.warn(f"to resume, add --run-dir {shlex.quote(str(self._run_dir))}")
+            event_log.warn(f"to resume, add --run-dir {shlex.quote(str(event_log.run_dir))}")
 
     def _log_end(self, result: JobResult) -> None:
         if not self._event_log.is_open:

@@ -17,7 +17,7 @@ from reknit.supervisor.exits import shell_status
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.reporter import ConsoleReporter
-from reknit.supervisor.output.streams import Router
+from reknit.supervisor.output.streams import Router, Stream
 from reknit.supervisor.process.guard_client import GuardClient
 from reknit.supervisor.worker import Worker
 from reknit.system.ipc import Channel, listen
@@ -35,22 +35,18 @@ class WorkerPool:
         self,
         launch: LaunchConfig,
         view: NodeView,
-        *,
-        run_dir: Path,
-        folder: Path,
-        guard: GuardClient,
-        router: Router,
-        poller: Poller,
-        clock: Clock,
         event_log: EventLog,
         reporter: ConsoleReporter,
+        poller: Poller,
+        clock: Clock,
+        folder: Path,
     ) -> None:
         """`folder` is private to this supervisor. The pool keeps `view.workers` up to date."""
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
-        self._launch, self._view, self._run_dir, self._folder = launch, view, run_dir, folder
-        self._guard, self._router, self._poller, self._clock = guard, router, poller, clock
-        self._event_log, self._reporter = event_log, reporter
+        self._launch, self._view, self._event_log, self._reporter = launch, view, event_log, reporter
+        self._poller, self._clock, self._folder = poller, clock, folder
+        self._router = Router(launch, event_log.run_dir, reporter.console)
         self._record: Record | None = None
         self._dying_checked_at = 0.0
         self._is_end_explained = False
@@ -60,7 +56,11 @@ class WorkerPool:
         self._address = folder / "workers"
         self._listener = listen(self._address)
         poller.watch(self._listener.fileno(), self._accept)
-        poller.watch(guard.socket.fileno(), self._read_guard)
+        self._guard_output = Stream(reporter.console, Std.ERR)
+        self._guard_output.traceback_filter.enabled = False
+        with self._guard_output.write_end as pipe:
+            self.guard = GuardClient(launch, folder, pipe.fileno())
+        poller.watch(self.guard.socket.fileno(), self._read_guard)
 
     @property
     def running(self) -> list[Worker]:
@@ -100,6 +100,10 @@ class WorkerPool:
             elif worker.is_unkillable:
                 self._warn(f"pid {worker.view.pid} does not die of SIGKILL: it may be stuck in a driver")
                 self._note_exit(worker, -signal.SIGKILL)
+        if self.guard.lost:  # The guard's death kills the workers too.
+            self._poller.forget(self.guard.socket.fileno())
+            for worker in self.running:
+                self._note_exit(worker, -signal.SIGKILL)
 
     def reconcile(self, record: Record, entries: StoreEntries | None, *, is_over: bool) -> None:
         self._record = record
@@ -109,7 +113,7 @@ class WorkerPool:
                 worker.send_directive(record.directive_for(worker.id), entries)
         for id_, spec in specs.items():
             if id_ not in self.workers:
-                self.workers[id_] = Worker(id_, spec, self._folder, self._guard, self._clock)
+                self.workers[id_] = Worker(id_, spec, self._folder, self.guard, self._clock)
                 self.workers[id_].view.gpu = self._launch.devices.gpu(spec.slot)
         for worker in list(self.workers.values()):
             desired = specs[worker.id].desired if worker.id in specs else None
@@ -127,6 +131,8 @@ class WorkerPool:
         self._view.workers = {id_: self.workers[id_].view for id_ in specs}
 
     def watch_files(self) -> None:
+        output = self._guard_output
+        self._poller.watch(output.fd, lambda: output.read(self._clock.now), read=output.wants_input)
         for worker in self.running:
             for stream in worker.streams:
                 self._poller.watch(stream.fd, partial(worker.read_output, stream), read=stream.wants_input)
@@ -135,11 +141,11 @@ class WorkerPool:
                 channel.socket.fileno(), partial(self._read_channel, channel), write=bool(channel.unsent)
             )
 
-    def abandon(self) -> None:
-        """Call this when the guard has died, which also kills the workers."""
-        self._poller.forget(self._guard.socket.fileno())
-        for worker in self.running:
-            self._note_exit(worker, -signal.SIGKILL)
+    def end_guard(self) -> set[int]:
+        """End the guard and all that descends from it. Return the pids of any processes that survived."""
+        survivors = self.guard.close()
+        self._guard_output.drain(self._clock.now)
+        return survivors
 
     def close(self) -> None:
         for worker in self.workers.values():
@@ -147,6 +153,8 @@ class WorkerPool:
         for channel in list(self._channels):
             self._disconnect(channel)
         self._listener.close()
+        self.guard.close()
+        self._guard_output.close()
 
     def _apply_desired_state(self, worker: Worker, desired: DesiredState | None, record: Record) -> None:
         worker.is_past_the_loop |= desired is DesiredState.RELEASED
@@ -165,7 +173,7 @@ class WorkerPool:
         is_slow_joiner = self._launch.preload is None and not worker.spec.is_initial
         if is_slow_joiner and self._clock.now - worker.added_at < _REPLACEMENT_DELAY_S:
             return False
-        return self._guard.can_start and all(other.spec.slot != worker.spec.slot for other in self.running)
+        return self.guard.can_start and all(other.spec.slot != worker.spec.slot for other in self.running)
 
     def _start(self, worker: Worker, record: Record) -> None:
         try:
@@ -184,7 +192,7 @@ class WorkerPool:
             worker.start(variables, stdout, stderr)
 
     def _read_guard(self) -> None:
-        for message in self._guard.receive():
+        for message in self.guard.receive():
             match message:
                 case ["refused", reason]:
                     raise UsageError(reason)
@@ -256,7 +264,7 @@ class WorkerPool:
             return None
         welcome = Welcome(
             is_initial=worker.spec.is_initial,
-            run_dir=str(self._run_dir),
+            run_dir=str(self._event_log.run_dir),
             status_file=str(worker.status_file),
             stack_file=str(worker.stack_file),
             address=self._view.address,

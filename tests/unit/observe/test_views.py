@@ -32,7 +32,7 @@ def colour_terminal(monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
 
 
-def troubled(workers=3):
+def story_with_a_failure(workers=3):
     story = Story().start()
     story.total_steps = 100
     return story.launch(workers).train(20).lose(0, "raised KeyError('[/bold] :smile:')").train(5)
@@ -48,16 +48,16 @@ def frame(story, now=None):
 
 def shown(*lines):
     view = LiveView(terminal := Terminal())
-    for event in troubled().events:
+    for event in story_with_a_failure().events:
         view.event(event)
     for line in lines:
-        view.output(line, False)
+        view.output(line)
     view.close()
     return terminal.getvalue()
 
 
 def test_the_panel_shows_the_job_at_a_glance():
-    screen = frame(troubled())
+    screen = frame(story_with_a_failure())
     for expected in ("training", "step 25/100", "38 s left", "loss 0.04", "64 samples/s", "1 lead", "2 active"):
         assert expected in screen
     assert "1 fault (600 ms lost)" in screen
@@ -65,20 +65,20 @@ def test_the_panel_shows_the_job_at_a_glance():
 
 
 def test_a_job_that_loses_a_joiner_is_seen_to_train_on():
-    story = troubled()
+    story = story_with_a_failure()
     story.decide(Kind.WORKER_LOST, worker=9)
     assert "reknit recovering" in frame(story)
     assert "reknit training" in frame(story.train(1))
 
 
 def test_the_panel_fits_a_small_screen_at_256_workers():
-    screen = frame(troubled(256))
+    screen = frame(story_with_a_failure(256))
     assert screen.count("●") + screen.count("◆") == 255
     assert screen.count("\n") <= 12
 
 
 def test_the_panel_says_when_steps_have_stopped_coming():
-    story = troubled()
+    story = story_with_a_failure()
     assert "no step for 5m 00s" in frame(story, story.now + 300)
 
 
@@ -113,7 +113,7 @@ def test_a_terminal_that_stalls_blocks_nobody_and_loses_only_old_lines():
     view = LiveView(terminal := Stalling())
     stalled.wait()
     for number in range(20_000):
-        view.output(b"%d %s\n" % (number, b"x" * 1000), False)
+        view.output(b"%d %s\n" % (number, b"x" * 1000))
     flowing.set()
     view.close()
     screen = terminal.getvalue()
@@ -128,7 +128,7 @@ def test_a_terminal_that_hangs_up_is_no_error():
     with os.fdopen(slave, "wb", buffering=0) as raw:
         view = LiveView(io.TextIOWrapper(raw, write_through=True))
         os.close(master)
-        view.output(b"to nobody\n", False)
+        view.output(b"to nobody\n")
         view.close()
 
 
@@ -161,7 +161,7 @@ def test_durations_round_into_the_next_unit(seconds, written):
 
 def test_prometheus_can_scrape_the_job():
     with closing(MetricsServer("127.0.0.1", 0)) as metrics:
-        events = troubled().events
+        events = story_with_a_failure().events
         for event in [*events, events[-1]]:
             metrics.event(event)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

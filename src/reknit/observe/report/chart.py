@@ -5,7 +5,7 @@ import re
 import warnings
 from itertools import groupby
 
-import matplotlib as mpl
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
@@ -58,10 +58,8 @@ _STYLE = {
 
 def draw(history: History, steps: StepSeries, void: StepSeries) -> str:
     """An <svg> element, in which matplotlib has escaped all text."""
-    with mpl.rc_context(), warnings.catch_warnings():
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text, not matplotlib's.
-        mpl.rcdefaults()
-        mpl.rcParams.update(_STYLE)  # type: ignore[arg-type]
         svg = io.StringIO()
         _figure(history, steps, void).savefig(
             svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))

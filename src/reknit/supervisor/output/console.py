@@ -25,7 +25,7 @@ class Console:
         stdout = _OutputFile(STDOUT, self.note_write_error)
         stderr = stdout if os.path.sameopenfile(STDOUT, STDERR) else _OutputFile(STDERR, self.note_write_error)
         self._files = {STDOUT: stdout, STDERR: stderr}
-        self.diverted: Callable[[bytes, bool], None] | None = None
+        self.diverted: Callable[[bytes], None] | None = None
         """The live view's `output` method, while the view controls the terminal. It takes whole lines."""
 
     def is_terminal(self, descriptor: int) -> bool:
@@ -41,7 +41,7 @@ class Console:
     def write(self, descriptor: int, data: bytes, writer: object) -> None:
         if self.diverted:
             for line in data.removesuffix(b"\n").split(b"\n"):
-                self.diverted(line, descriptor == STDERR)
+                self.diverted(line)
             return
         file = self._files[descriptor]
         redraws = file.is_terminal and b"\r" in data and not data.endswith(b"\n") and file.shows_bar

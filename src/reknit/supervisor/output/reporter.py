@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from reknit.core.events import Cause, Event, Kind, Outcome
 from reknit.core.record import JobResult
-from reknit.observe.state import ProgressLines
+from reknit.observe.state import ROUTINE, ProgressLines
 from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.console import Console
@@ -14,24 +14,11 @@ from reknit.supervisor.output.console import Console
 if TYPE_CHECKING:
     from reknit.observe.live import LiveView
 
-# These are routine, or are soon followed by a more informative line.
-_NEVER_PRINTED = {
-    Kind.ROSTER,
-    Kind.WORKER_STARTED,
-    Kind.WORKER_EXITED,
-    Kind.WORKER_ADDED,
-    Kind.WORKER_LEAVING,
-    Kind.GROUPED,
-    Kind.RELEASED,
-    Kind.ENDING,
-    Kind.JOB_ENDED,
-}
-
 
 class ConsoleReporter:
     def __init__(self, launch: LaunchConfig, console: Console) -> None:
         self.result: JobResult | None = None
-        self._console, self._wants_view, self._quiet = console, launch.live_view, launch.quiet
+        self.console, self._wants_view, self._quiet = console, launch.live_view, launch.quiet
         self._view: LiveView | None = None
         self._before_view: deque[Event] = deque(maxlen=64)
         self._progress = ProgressLines()
@@ -42,7 +29,7 @@ class ConsoleReporter:
         """For each exception's signature, the first failure that it caused, or None once its traceback is shown."""
         # On one machine, a plain script that goes well should look as if it had no launcher.
         is_plain_script = launch.one_machine and not launch.settings.expects_init
-        self._hidden = _NEVER_PRINTED | ({Kind.JOB_STARTED, Kind.LAUNCHED} if is_plain_script else set())
+        self._hidden = {*ROUTINE, Kind.RELEASED, *((Kind.JOB_STARTED, Kind.LAUNCHED) if is_plain_script else ())}
 
     def begin_healing(self) -> None:
         if self._healing:
@@ -53,7 +40,7 @@ class ConsoleReporter:
             from reknit.observe.live import LiveView  # Only a job on a terminal pays for importing rich.
 
             self._view = LiveView()
-            self._console.diverted = self._view.output
+            self.console.diverted = self._view.output
             for event in self._before_view:
                 self._view.event(event)
 
@@ -68,32 +55,32 @@ class ConsoleReporter:
             self._before_view.append(event)
             self._is_recovering |= event.kind is Kind.WORKER_LOST
             if line := self._progress.event(event) or (self._should_print(event) and event.message):
-                self._console.print(f"reknit: {line}")
+                self.console.print(f"reknit: {line}")
             self._is_recovering &= event.kind is not Kind.RECOVERED
 
     def show_stack(self, worker: int, stack: str) -> None:
         self._last_stack = stack
-        self._console.print(f"reknit: worker {worker} is stuck here:\n{stack}")
+        self.console.print(f"reknit: worker {worker} is stuck here:\n{stack}")
 
     def close_view(self) -> None:
         if self._view:
             self._view.close()
-        self._view = self._console.diverted = None
+        self._view = self.console.diverted = None
 
     def print_result(self, result: JobResult) -> None:
         if result.outcome is not Outcome.FAILED:
             self._show_survived(before_step=math.inf)
         if result.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
-            self._console.print(f"reknit: {result.reason}")
+            self.console.print(f"reknit: {result.reason}")
         if result.detail and result.detail != self._last_stack:
-            self._console.print(result.detail)
+            self.console.print(result.detail)
 
     def _show_survived(self, before_step: float) -> None:
         for signature, failure in self._survived.items():
             if failure and (failure.step or 0) < before_step:
                 self._survived[signature] = None
                 if not tracebacks.is_side_effect(failure.detail or ""):
-                    self._console.print(f"reknit: the job went on after this error:\n{failure.detail}")
+                    self.console.print(f"reknit: the job went on after this error:\n{failure.detail}")
 
     def _should_print(self, event: Event) -> bool:
         if event.kind is Kind.RECOVERED and not self._is_recovering:
