@@ -50,7 +50,7 @@ class WorkerPool:
         self._record: Record | None = None
         self._dying_checked_at = 0.0
         self._is_end_explained = False
-        self._raised: set[str] = set()
+        self._fatal_errors: set[str] = set()
         """The signatures of the errors that have ended an attempt of the job."""
         self._channels: dict[Channel, Worker | None] = {}
         self._address = folder / "workers"
@@ -118,9 +118,8 @@ class WorkerPool:
         for worker in list(self.workers.values()):
             desired = specs[worker.id].desired if worker.id in specs else None
             if worker.running:
-                self._apply_desired_state(
-                    worker, None if is_over and desired is not DesiredState.DISMISSED else desired, record
-                )
+                is_unwanted = is_over and desired is not DesiredState.DISMISSED
+                self._apply_desired_state(worker, None if is_unwanted else desired, record)
             elif desired is None:
                 del self.workers[worker.id]
             elif worker.view.exit is None:
@@ -137,9 +136,8 @@ class WorkerPool:
             for stream in worker.streams:
                 self._poller.watch(stream.fd, partial(worker.read_output, stream), read=stream.wants_input)
         for channel in self._channels:
-            self._poller.watch(
-                channel.socket.fileno(), partial(self._read_channel, channel), write=bool(channel.unsent)
-            )
+            on_ready = partial(self._read_channel, channel)
+            self._poller.watch(channel.socket.fileno(), on_ready, write=bool(channel.unsent))
 
     def end_guard(self) -> set[int]:
         """End the guard and all that descends from it. Return the pids of any processes that survived."""
@@ -219,13 +217,13 @@ class WorkerPool:
         worker.note_exit(returncode, self._known_errors(), is_stopping=self._view.leaving)
         status = self.exits[worker.spec.rank] = shell_status(returncode)
         if worker.traceback and not worker.is_ending and not self.heals:
-            self._raised.add(tracebacks.signature(worker.traceback))
+            self._fatal_errors.add(tracebacks.signature(worker.traceback))
         self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
         self._clean_up(worker)
 
     def _known_errors(self) -> set[str]:
         result = self._record and self._record.result
-        return self._raised | ({tracebacks.signature(result.detail)} if result and result.detail else set())
+        return self._fatal_errors | ({tracebacks.signature(result.detail)} if result and result.detail else set())
 
     def _clean_up(self, worker: Worker) -> None:
         if worker.channel:

@@ -197,7 +197,7 @@ class Worker:
             stream.tick(self._clock.now)
 
     def record_printed_error(self) -> None:
-        """A peer's connection to some worker broke. If this one has printed an error, do not wait for it to exit."""
+        """A peer has lost a connection. If this worker has printed an error, count it as failed before it exits."""
         if (traceback := self._stderr.traceback) and not tracebacks.is_secondary(traceback):
             self._set_exit(exits.raised(traceback, self._stderr))
 
@@ -212,12 +212,8 @@ class Worker:
             stream.drain(self._clock.now)
         was_stopped = self.is_ending and self.view.exit is None
         # A wrapper such as `python train.py | tee log` has the status of `tee`, whatever happens to the script.
-        if (
-            not returncode
-            and self._sends_heartbeats
-            and self._script_pid != self.view.pid
-            and not self.is_past_the_loop
-        ):
+        is_wrapped = self._sends_heartbeats and self._script_pid != self.view.pid
+        if is_wrapped and not returncode and not self.is_past_the_loop:
             summary = "ended abruptly, behind a wrapper that exited with status 0"
             self._set_exit(Exit(cause=Cause.EXITED, status=1, summary=summary))
         ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file))
