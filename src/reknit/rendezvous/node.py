@@ -45,7 +45,7 @@ class NodeClient:
         """`new_token` returns hexadecimal text that no node has used before."""
         self.result: JobResult | None = None
         """Set once this node must end."""
-        self.trouble: StoreProblem | None = None
+        self.problem: StoreProblem | None = None
         """Set while the last step did not reach the job's record."""
         self.launched = False
         """This node has seen its job start workers. Until then, it may switch to another job with the same id."""
@@ -82,7 +82,7 @@ class NodeClient:
 
     def pause_s(self, now: float) -> float:
         """How long the next step can wait, if this node's view does not change."""
-        pause_s = _FAST_POLL_S if now - self._active_at < _FAST_FOR_S and self.trouble is None else _SLOW_POLL_S
+        pause_s = _FAST_POLL_S if now - self._active_at < _FAST_FOR_S and self.problem is None else _SLOW_POLL_S
         nodes = len(self._state.record.nodes) if self._state else 0
         return min(pause_s * max(1.0, nodes / _NODES_AT_FULL_RATE), beat_interval_s(self.settings))
 
@@ -90,18 +90,18 @@ class NodeClient:
         """Make one pass over the store. This object keeps `view`, so the caller must not change it afterwards."""
         if self._replaced:
             return
-        if self.trouble is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
+        if self.problem is not None or now - self._stepped_at > self.settings.heartbeat_timeout_s / 2:
             # This node could not read the store for a while, so it restarts its timeouts for the other nodes.
             self._publisher = None
             self._unchanged_since = now
         self._stepped_at = now
         try:
             self._step(view, now)
-            self.trouble = None
+            self.problem = None
         except (StoreError, Unreadable) as error:
             reason = str(error) if isinstance(error, StoreError) else f"the job there {error}"
-            contested = (self.trouble is not None and self.trouble.contested) or self._has_nodes_outside_group()
-            self.trouble = StoreProblem(reason, contested, self._replaced)
+            contested = (self.problem is not None and self.problem.contested) or self._has_nodes_outside_group()
+            self.problem = StoreProblem(reason, contested, self._replaced)
         except TooLarge as error:
             self._publisher = None
             self.result = JobResult(Outcome.FAILED, EXIT_FAILED, str(error))

@@ -31,7 +31,7 @@ class _PollResult:
     """What the thread found when it last polled the store."""
 
     update: Update
-    trouble: StoreProblem | None = None
+    problem: StoreProblem | None = None
     needed_as_host: bool = False
 
 
@@ -115,9 +115,9 @@ class RemoteSession:
         update, outage = polled.update, self._outage
         shutting_down = outage is not None and outage.is_final
         is_out = update.result is not None or (polled.needed_as_host and view.leaving)
-        if shutting_down or (polled.trouble is not None and not is_out):
+        if shutting_down or (polled.problem is not None and not is_out):
             outage = self._outage = outage or StoreOutage(self._name, self._client.settings, now)
-            update = outage.step(update, polled.trouble, view, now)
+            update = outage.step(update, polled.problem, view, now)
             self._stopped |= outage.is_final
             return update
 
@@ -187,10 +187,10 @@ class RemoteSession:
             self._store.may_host &= not client.launched
             hosting = self._store.hosting
         needed = hosting and client.job_is_active(now)
-        self._set_latest(_PollResult(client.take_update(), client.trouble, needed))
+        self._set_latest(_PollResult(client.take_update(), client.problem, needed))
         if not offered.gone:
             return True
-        if client.trouble is not None:
+        if client.problem is not None:
             # Retry briefly in case only one etcd member is dead, but do not wait for an outage to end.
             return self._outage is None and now - offered_at < self._call_timeout_s
         if hosting and not needed:
