@@ -132,7 +132,7 @@ class Machine:
             self.in_a_call = True
             client.step(snapshot(self.view), now)
             self.in_a_call = False
-            if client.trouble is None or client.result is not None:
+            if client.problem is None or client.result is not None:
                 self.outage = None
                 update = client.take_update()
                 assert update.record is None or self.cluster.stored[update.record.writer] == update.record, (
@@ -141,7 +141,7 @@ class Machine:
                 return update
         self.outage = self.outage or StoreOutage("the store", client.settings, now)
         was_final = self.outage.is_final
-        update = self.outage.step(client.take_update(), client.trouble, self.view, now)
+        update = self.outage.step(client.take_update(), client.problem, self.view, now)
         if self.outage.is_final and not was_final:
             self.cluster.stats["retreat"] += 1
             self._set_apart()

@@ -236,7 +236,7 @@ def test_a_crashed_job_makes_way_and_its_nodes_never_enter_the_new_one(cluster):
 
     cluster.running.append(a)
     cluster.run(3 * TIMEOUT_S)
-    assert a.client.trouble.hopeless
+    assert a.client.problem.hopeless
     assert set(c.record.nodes) == {"c", "d"}
 
 
@@ -271,7 +271,7 @@ def test_nodes_that_have_launched_do_not(cluster):
     a, _ = cluster.launch("ab")
     cluster.store.close()
     cluster.run(5 * TIMEOUT_S)
-    assert a.client.trouble.reason == "it has lost this job's record"
+    assert a.client.problem.reason == "it has lost this job's record"
     assert cluster.store.scan("") == {}
 
 

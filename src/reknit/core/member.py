@@ -196,10 +196,12 @@ class Member:
 
     def _is_behind(self, directive: Directive) -> bool:
         """Whether a round stands that this worker has not completed."""
-        if not self.holds_state or self.round >= directive.standing:
+        if not self.holds_state or self.round >= directive.committed_rounds:
             return False
-        if not self._holds_sum or self.round + 1 != directive.standing:
-            raise ProtocolError(f"round {directive.standing} stands, but worker {self.worker} does not hold its sum")
+        if not self._holds_sum or self.round + 1 != directive.committed_rounds:
+            raise ProtocolError(
+                f"round {directive.committed_rounds} stands, but worker {self.worker} does not hold its sum"
+            )
         return True
 
     def _form_group(self, directive: Directive, place: Place) -> Effects[bool]:
@@ -257,7 +259,7 @@ class Member:
                 step=self.step,
                 holds_state=self.holds_state,
                 holds_sum=self._holds_sum,
-                committed=self._has_committed,
+                has_committed=self._has_committed,
                 leaving=self.is_leaving,
                 broken=self._failure,
                 checkpoint=checkpoint,

@@ -52,7 +52,7 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     group: tuple[int, ...] = ()
     """The workers that are addressed, in rank order."""
     lead: int | None = None
-    standing: int = 0
+    committed_rounds: int = 0
     """REPORT: a member that has completed fewer rounds than this finishes its round first."""
     advance: bool = False
     """REPORT: a member between two steps goes on to its next round first, where its peers are."""
@@ -89,7 +89,7 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     holds_state: bool = False
     holds_sum: bool = False
     """It has entered the commit of the next round, and could finish that round alone."""
-    committed: bool = False
+    has_committed: bool = False
     """This process has completed a round."""
     leaving: bool = False
     """It was sent a stop signal."""

@@ -198,7 +198,9 @@ class Chaos:
     def _eligible(self, record: Record) -> list[int]:
         """This node's members that have committed a round. The death of any other would count against its slot."""
         own = self._view.workers
-        return [worker for worker in self._staying_members(record) if worker in own and own[worker].report.committed]
+        return [
+            worker for worker in self._staying_members(record) if worker in own and own[worker].report.has_committed
+        ]
 
     def _describe(self) -> str:
         plan = self._plan

@@ -99,15 +99,15 @@ def test_a_split_leaves_one_group_and_heals(job, network, etcd, launch, referenc
 @pytest.mark.parametrize(
     ("machines", "some", "others", "benched"), [("abc", "a", "bc", "a"), ("abc", "a", "b", "b"), ("ab", "a", "b", "b")]
 )
-def test_only_worker_traffic_is_cut(job, network, etcd, launch, reference, machines, some, others, any_set_aside):
+def test_only_worker_traffic_is_cut(job, network, etcd, launch, reference, machines, some, others, benched):
     nodes = launch(machines)
-    rest = [node for node in nodes if node.name != any_set_aside]
+    rest = [node for node in nodes if node.name != benched]
     network.cut(some, others)
     job.trains(rest, len(rest))
-    assert f"node {any_set_aside} cannot reach its peers" in rest[0].output
+    assert f"node {benched} cannot reach its peers" in rest[0].output
     network.heal()
     finish(job, nodes, reference)
-    assert job.lost_nodes(rest[0]) == [any_set_aside]
+    assert job.lost_nodes(rest[0]) == [benched]
 
 
 def test_only_the_store_is_cut_from_every_node(job, network, etcd, launch, reference):

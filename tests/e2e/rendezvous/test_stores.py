@@ -159,7 +159,7 @@ def test_a_client_of_a_frozen_server_times_out_and_is_replaced(monkeypatch, key)
 
 def test_a_hosted_store_ignores_signals_and_dies_with_its_supervisor():
     script = (
-        "import sys; from reknit.rendezvous.tcp import TcpStore, Endpoint\n"
+        "import sys; from reknit.rendezvous.stores.tcp import TcpStore, Endpoint\n"
         f"store = TcpStore(Endpoint('127.0.0.1', {free_port()}), {DEADLINE_S}, is_host=None)\n"
         "store.put('k', b'v')\n"
         "for _ in sys.stdin: print(store.hosting, store.get('k'), 'torch' in sys.modules, flush=True)"

@@ -72,7 +72,7 @@ def can_regroup(ctx: CoordinatorContext, round_: int) -> bool:
 
 def _untried_joiners(reports: dict[int, Report]) -> list[int]:
     """If the others have trained without them, the joiners are the likely cause."""
-    has_trained = any(report.committed for report in reports.values())
+    has_trained = any(report.has_committed for report in reports.values())
     return [worker for worker, report in reports.items() if has_trained and not report.holds_state]
 
 
@@ -83,7 +83,7 @@ def _can_spare(ctx: CoordinatorContext, group: list[int], culprits: dict[int, st
         return True
     # An initial worker that has yet to complete a round holds only the script's initial state, or a checkpoint's.
     holders = [worker for worker in culprits if ctx.report(worker).holds_state]
-    return bool(others) and all(ctx.record.workers[w].is_initial and not ctx.report(w).committed for w in holders)
+    return bool(others) and all(ctx.record.workers[w].is_initial and not ctx.report(w).has_committed for w in holders)
 
 
 def _evict(ctx: CoordinatorContext, worker: int, error: str, blame: Blame) -> None:

@@ -161,7 +161,7 @@ def _count_against_slot(ctx: CoordinatorContext, spec: WorkerSpec, view: WorkerV
         errors = node.device_errors[view.gpu] = node.device_errors.get(view.gpu, 0) + 1
         if errors >= _DEVICE_ERRORS:
             return f"GPU {view.gpu} has had {errors} errors"
-    if not spec.is_initial and not view.report.committed:
+    if not spec.is_initial and not view.report.has_committed:
         node.failures[slot] = node.failures.get(slot, 0) + 1
         if node.failures[slot] >= TRIES:
             return f"{TRIES} replacements failed before their first step"

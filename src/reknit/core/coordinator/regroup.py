@@ -66,7 +66,7 @@ def _admit_joiners(ctx: CoordinatorContext) -> None:
             record.membership.join(worker)
             if not spec.is_initial:
                 ctx.log_worker(Kind.WORKER_JOINED, worker, f"has joined after step {report.step}", step=report.step)
-        if report.committed:
+        if report.has_committed:
             record.nodes[spec.node].failures.pop(spec.slot, None)
 
 
@@ -153,7 +153,7 @@ def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
     newest = rounds_that_stand(reports.values())
     places = {report.label or str(report.at): worker for worker, report in reversed(reports.items())}
     if any(report.round < newest for report in reports.values()):
-        ctx.direct(Action.REPORT, holders, standing=newest)
+        ctx.direct(Action.REPORT, holders, committed_rounds=newest)
         ctx.log(Kind.REGROUPING, f"round {newest} stands: the members behind it finish it")
     elif len(places) == 1:
         return True
