@@ -62,7 +62,7 @@ def test_the_language_model_ends_on_the_same_bits_through_faults_on_gpus(launch)
     ]
     flags = f"--heartbeat-timeout {launch.device.slowness}"
     job = Jobs(launch)("example", 3, flags, faults, command=[*command, "--output", "result.pt"]).succeed()
-    assert [cause for cause, _ in job.losses()] == ["killed", "frozen", "raised"]
+    assert [cause for cause, _ in job.failures()] == ["killed", "frozen", "raised"]
     assert "device-side assert" in job.stderr and len(job.events("worker_joined")) == 3
     undisturbed = torch.load(job.folder / "undisturbed.pt", map_location="cpu", weights_only=True)
     torch.testing.assert_close(job.result, undisturbed, rtol=0, atol=0)

@@ -112,7 +112,7 @@ class Worker:
             yield
             if number in EVALUATES_AFTER:
                 yield from self._round(Place.EVALUATION, f"after {number}")
-        yield from self._run(member.finish())
+        yield from self._run(member.end_loop())
         assert self.world.checkpoint[1] == self.history, "released before the final checkpoint"
         yield
         self.ran_after_loop = True
@@ -121,12 +121,12 @@ class Worker:
         """Returns what the lead has asked for."""
         member = self.member
         while True:
-            yield from self._run(member.begin_round(place, place.value))
+            yield from self._run(member.begin_round(place))
             generation = self.group.generation
             self.attempts += 1
             yield
             is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due
-            self.position = member.move(waiting=True).position
+            self.position = member.update_position(waiting=True).position
             try:
                 dues = yield from self._collective(name, Maintenance.CHECKPOINT if is_due and self.is_lead else 0)
             except GroupBroken as error:
@@ -212,7 +212,7 @@ class Worker:
             while True:
                 yield
                 everyone = len(entered) == len(self.group.group)
-                is_aborted = self.directive.generation != self.group.generation
+                is_aborted = self.directive.ends_group(self.group.generation)
                 may_fail = (is_aborted or generation in world.broken_generations) and (not everyone or len(entered) > 1)
                 # A peer's death may not show here at all; only the coordinator's directive is sure to.
                 if may_fail and world.rng.random() < world.failure_rate:

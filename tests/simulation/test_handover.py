@@ -3,7 +3,7 @@ import pytest
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.regroup import heal
 from reknit.core.events import Kind
-from reknit.core.lifecycle import Checkpoint, Lifecycle, Phase
+from reknit.core.lifecycle import Lifecycle, Phase, SaveStatus
 from reknit.core.messages import Action, Directive, Place, Report
 from reknit.core.record import Node, NodeView, Record, Settings, WorkerSpec, WorkerView
 
@@ -13,7 +13,7 @@ def test_the_last_holder_waits_for_a_successor_but_leaves_before_its_supervisor_
     nodes = {name: Node(name=name, address="", rank=rank) for rank, name in enumerate("ab")}
     specs = {0: WorkerSpec("a", 0, 0, 1, is_initial=True), 1: WorkerSpec("b", 0, 1, 2, is_initial=False)}
     record = Record(job="j", settings=Settings(max_nodes=2), healing=True, nodes=nodes, workers=specs, lead=0)
-    record.lifecycle = Lifecycle(Phase.TRAINED, Checkpoint.CURRENT)
+    record.lifecycle = Lifecycle(Phase.TRAINED, SaveStatus.CURRENT)
     record.directive = Directive(generation=1, action=Action.REPORT, group=(0,))
     record.membership.join(0)
     record.membership.announce(1)

@@ -181,11 +181,23 @@ def test_members_that_begin_different_rounds_get_an_error():
     job = Story(workers=2)
     begin_round = job[1].member.begin_round
     job.run_until(lambda: job[1].ran_steps == [1])
-    job[1].member.begin_round = lambda place, label: begin_round(place, "gather")
+    job[1].member.begin_round = lambda place: begin_round(place, "gather")
     job.run_until(lambda: job[1].position.waiting and job[1].attempts == 2, only=[1])
     job.world.broken_generations.add(job[1].connection)  # As `Group.exchange` would break it.
 
     assert "worker 1 began gather" in job.run_to_the_end().reason
+
+
+def test_an_evaluation_that_the_script_gave_up_is_not_held_against_it():
+    job = Story(workers=3)
+    job.run_into("commit", step=1)
+    job.run_until(lambda: job[1].ran_steps == [1], only=[1])
+    list(job[1].member.begin_round(Place.EVALUATION))  # Its function raised, and the script caught that.
+    job.run_until(lambda: job[0].inside == "step 2", only=[0])
+    job.kill(2)
+    job.run_until(lambda: job[0].report.at is Place.STEP, only=[0])
+
+    assert job.run_to_the_end().outcome is Outcome.FINISHED
 
 
 def test_the_lead_dies_after_the_loop_and_one_worker_runs_that_code_again():

@@ -54,7 +54,7 @@ class Run:
             assert seen.setdefault(row["step"], row[key]) == row[key], f"members disagree on {key}: {row}"
         return dict(sorted(seen.items()))
 
-    def losses(self):
+    def failures(self):
         return [(event["cause"], event["worker"]) for event in self.job.events("worker_lost")]
 
 

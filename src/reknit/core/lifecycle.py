@@ -15,12 +15,12 @@ class Phase(StrEnum):
     """The lead was lost after the loop. One worker runs that code again, from the final checkpoint."""
 
 
-class Checkpoint(StrEnum):
+class SaveStatus(StrEnum):
     """Whether the members' present state was saved on the coordinator's directive."""
 
     STALE = "stale"
     NEEDED = "needed"
-    """Stale, and the script itself failed in this round. A lone member saves first, since it may fail as well."""
+    """Stale, and at risk: the script itself failed, or the last save is gone. A lone member saves before it trains."""
     CURRENT = "current"
 
 
@@ -35,12 +35,14 @@ class Incident(StrEnum):
 
 class Trigger(Enum):
     ROUND_COMPLETED = auto()
+    """Or it may have been, on a node that was lost before it could say so."""
     WORKER_LOST = auto()
     ROUND_FAILED = auto()
     SCRIPT_FAILED = auto()
     TOLD_TO_TRAIN = auto()
     TOLD_TO_SAVE = auto()
-    SAVED = auto()
+    SAVE_ENDED = auto()
+    """Even if the write failed, since trying again at once would not help."""
     LEAD_DISK_LOST = auto()
     LEAD_LOST_AFTER_LOOP = auto()
 
@@ -51,16 +53,16 @@ TRANSITIONS: dict[Trigger, dict[StrEnum, StrEnum]] = {
     Trigger.ROUND_COMPLETED: {Phase.FRESH: Phase.TRAINED},
     Trigger.WORKER_LOST: {Incident.NONE: Incident.OPEN},
     Trigger.ROUND_FAILED: {Incident.OPEN: Incident.COUNTED},
-    Trigger.SCRIPT_FAILED: {Checkpoint.STALE: Checkpoint.NEEDED},
+    Trigger.SCRIPT_FAILED: {SaveStatus.STALE: SaveStatus.NEEDED},
     Trigger.TOLD_TO_TRAIN: _CLOSE_INCIDENT
-    | {Checkpoint.NEEDED: Checkpoint.STALE, Checkpoint.CURRENT: Checkpoint.STALE},
+    | {SaveStatus.NEEDED: SaveStatus.STALE, SaveStatus.CURRENT: SaveStatus.STALE},
     Trigger.TOLD_TO_SAVE: _CLOSE_INCIDENT,
-    Trigger.SAVED: {Checkpoint.STALE: Checkpoint.CURRENT, Checkpoint.NEEDED: Checkpoint.CURRENT},
-    Trigger.LEAD_DISK_LOST: {Checkpoint.CURRENT: Checkpoint.STALE},
+    Trigger.SAVE_ENDED: {SaveStatus.STALE: SaveStatus.CURRENT, SaveStatus.NEEDED: SaveStatus.CURRENT},
+    Trigger.LEAD_DISK_LOST: {SaveStatus.CURRENT: SaveStatus.NEEDED},
     Trigger.LEAD_LOST_AFTER_LOOP: {
         Phase.FRESH: Phase.RERUN,
         Phase.TRAINED: Phase.RERUN,
-        Checkpoint.CURRENT: Checkpoint.STALE,
+        SaveStatus.CURRENT: SaveStatus.STALE,
     },
 }
 """For each trigger, the states that it changes. Any other state stays as it is."""
@@ -68,13 +70,13 @@ TRANSITIONS: dict[Trigger, dict[StrEnum, StrEnum]] = {
 
 class Lifecycle(Struct, frozen=True):
     phase: Phase = Phase.FRESH
-    checkpoint: Checkpoint = Checkpoint.STALE
+    checkpoint: SaveStatus = SaveStatus.STALE
     incident: Incident = Incident.NONE
 
     def after(self, trigger: Trigger) -> "Lifecycle":
         change = TRANSITIONS[trigger].get
         return Lifecycle(
             Phase(change(self.phase, self.phase)),
-            Checkpoint(change(self.checkpoint, self.checkpoint)),
+            SaveStatus(change(self.checkpoint, self.checkpoint)),
             Incident(change(self.incident, self.incident)),
         )

@@ -15,6 +15,9 @@ Nobody can leave the barrier until everybody has entered it. So if one survivor 
 the sum, and can complete the round with no help. If no survivor has left, none has applied the round, and they all
 do it again in a new group. It does not matter what the dead worker did, because its state died with it.
 
+The coordinator answers reports with *directives*, each with a higher `generation` than the last. If some survivors are
+one round ahead, its directive has their count as `committed_rounds`, which tells the others to complete that round.
+
 `Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
 each result back, or throws `GroupBroken` in, and keeps `directive` and `is_leaving` up to date.
 """
@@ -54,18 +57,20 @@ class Member:
         self.is_leaving = False
         """Input: the worker has had a stop signal."""
         self.position = Position()
+        self.label = ""
+        """The label of the round that has begun and is not complete."""
 
         self.holds_state = False
         self.round = self.step = 0
-        """How many are complete, counting those that came with the state."""
+        """The rounds and steps that the job has completed, including those before this worker joined."""
         self.mid_step = False
         """The state was taken at a step's inner loop, and this worker's script has yet to get there."""
         self.due = Maintenance.NOTHING
 
-        self._generation = self._version = 0
-        """Of the newest directive that was acted on."""
-        self._label = ""
-        """Of the round that has begun and is not complete."""
+        self._generation = 0
+        """The generation of the last directive that was acted on."""
+        self._version = 0
+        """The membership version of the last group that was formed."""
         self._holds_sum = False
         """True from entering a commit until its round is completed or discarded."""
         self._has_committed = False
@@ -78,11 +83,12 @@ class Member:
         """Why the last group broke, unless the coordinator ended it."""
 
     def between_steps(self) -> Effects[None]:
-        """Let members come and go if the coordinator wants that. Then audit and checkpoint if the lead does."""
+        """Let members come and go if the coordinator wants that. Then do the maintenance that is due."""
+        self._forget_round()
         while True:
             yield from self._ensure_group(Place.BOUNDARY)
-            if not (self.due and self._has_group) or self.mid_step:  # In the last two cases the others are past here.
-                return
+            if not (self.due and self._has_group) or self.mid_step:
+                return  # Without a group, or with mid-step state, the others have already begun the next round.
             try:
                 yield from self._audit()
             except GroupBroken as error:
@@ -93,14 +99,14 @@ class Member:
             self.due = Maintenance.NOTHING
             return
 
-    def begin_round(self, place: Place, label: str) -> Effects[None]:
-        """Members that begin rounds with different labels get an error from the coordinator."""
-        self._label = label
+    def begin_round(self, place: Place, label: str | None = None) -> Effects[None]:
+        """Members that begin rounds with different labels get an error. By default the place is the label."""
+        self.label = label or place.value
         self.mid_step &= place is not Place.STEP
         yield from self._ensure_group(place)
         if not self._has_group:
             raise ProtocolError(f"worker {self.worker} has no group for its round")
-        yield self.move(place=place, label=zlib.crc32(label.encode()))
+        yield self.update_position(place=place, label=zlib.crc32(self.label.encode()))
 
     def commit(self) -> Effects[bool]:
         """Call this while holding the whole sum. Returns whether the round stands. If not, begin it again."""
@@ -111,10 +117,11 @@ class Member:
             yield from self.drop_group(error)
             directive = yield from self._follow_directives(self.position.place)
             if not self._is_behind(directive):
-                return False
+                return False  # No survivor has left this commit. If one has, the round stands and is completed below.
         self.round += 1
-        self._label, self._holds_sum, self._has_committed = "", False, True
-        yield self.move(waiting=False, label=0)
+        self._holds_sum, self._has_committed = False, True
+        self._forget_round()
+        yield self.update_position(waiting=False)
         if self._has_group and self._is_group_new:
             self._is_group_new = False
             yield self._report(None)
@@ -129,18 +136,24 @@ class Member:
         self._has_group, self._failure = False, error.failure
         yield effects.CloseGroup(is_broken=True)
 
-    def finish(self) -> Effects[None]:
+    def end_loop(self) -> Effects[None]:
         """Returns once the final checkpoint is written and the coordinator lets the script leave the loop."""
+        self._forget_round()
         while (yield from self._follow_directives(Place.END)).action is not Action.RELEASE:
             pass
 
-    def move(self, **changes: Any) -> effects.Publish:
+    def update_position(self, **changes: Any) -> effects.Publish:
         """Every call counts as a sign of progress, for the detection of hangs."""
         self.position = replace(self.position, round=self.round, moves=self.position.moves + 1, **changes)
         return effects.Publish(self.position)
 
+    def _forget_round(self) -> None:
+        """A round also ends without a commit, when the script catches an error of its own in it."""
+        if self.label:
+            self.label, self.position = "", replace(self.position, label=0)
+
     def _ensure_group(self, place: Place) -> Effects[None]:
-        if self._has_group and self.directive.generation != self._generation:
+        if self._has_group and self.directive.ends_group(self._generation):
             yield from self.drop_group(GroupBroken())
         # At an evaluation the script is half way through a step's code, so a pause has to wait.
         if not self._has_group or (self._is_paused and place is not Place.EVALUATION):
@@ -177,17 +190,17 @@ class Member:
                     break
                 case Action.DISMISS:
                     raise Dismissed
-        yield self.move(forming=False)
+        yield self.update_position(forming=False)
         return directive
 
     def _report_and_wait(self, place: Place, checkpoint: int | None, problem: str | None) -> Effects[Directive]:
-        yield self.move(place=place, waiting=True, forming=True)
+        yield self.update_position(place=place, waiting=True, forming=True)
         sent = None
         while sent is None or not self._is_for_me(directive := self.directive):
             report = self._report(place, checkpoint, problem)  # It changes if a stop signal comes during the wait.
             yield effects.Wait() if report == sent else report
             sent = report
-        yield self.move(waiting=False)
+        yield self.update_position(waiting=False)
         return directive
 
     def _is_for_me(self, directive: Directive) -> bool:
@@ -210,7 +223,7 @@ class Member:
             self._take_state((yield effects.LoadCheckpoint()) if directive.restore else StateInfo())
             yield self._report(None)
         try:
-            yield self.move(waiting=True)
+            yield self.update_position(waiting=True)
             yield effects.Connect(directive)
             if directive.source is not None and directive.joiners:
                 info = yield effects.Transfer(directive.source, directive.joiners, self._info(place))
@@ -225,15 +238,15 @@ class Member:
         self.is_lead, self._version = directive.lead == self.worker, directive.version
         self._has_group, self._is_group_new, self._is_paused = True, True, False
         step = max(self.step + self._info(place).mid_step, self.position.step)
-        yield self.move(place=self._reported_place(place), step=step, waiting=False, forming=False)
+        yield self.update_position(place=self._reported_place(place), step=step, waiting=False, forming=False)
         if directive.action is Action.TRAIN:
             yield self._report(None)
         return True
 
     def _audit(self) -> Effects[None]:
-        yield self.move(waiting=True)
+        yield self.update_position(waiting=True)
         yield effects.Audit()
-        yield self.move(waiting=False)
+        yield self.update_position(waiting=False)
 
     def _take_state(self, info: StateInfo) -> None:
         self.holds_state = True
@@ -254,7 +267,7 @@ class Member:
             Report(
                 generation=self._generation,
                 at=place,
-                label=self._label,
+                label=self.label,
                 round=self.round,
                 step=self.step,
                 holds_state=self.holds_state,

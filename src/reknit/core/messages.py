@@ -72,6 +72,10 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     misuse: bool = False
     """DISMISS: the reason is a broken rule of use."""
 
+    def ends_group(self, generation: int) -> bool:
+        """Whether the group of that generation must be aborted."""
+        return generation != self.generation and not self.keeps_group
+
 
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
     """A worker's state, sent whenever it changes in a way that the coordinator acts on."""

@@ -47,7 +47,7 @@ class Evaluation:
     def _in_a_round(self) -> list[MicroBatchResult]:
         rounds = self._context.rounds
         while True:
-            group = rounds.begin(Place.EVALUATION, "evaluation")
+            group = rounds.begin(Place.EVALUATION)
             try:
                 own = self._evaluate(WorkSplit(group.members).assign(self._count)[group.rank], group.check)
                 rounds.publish_position(waiting=True)

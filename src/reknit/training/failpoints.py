@@ -7,7 +7,7 @@ from typing import Any
 
 class Failpoint(StrEnum):
     DIRECTIVE = "directive"
-    """A directive has arrived, and is passed to the handlers. This is not the training thread."""
+    """The supervisor has sent something. The newest directive is passed. This is not the training thread."""
     STOP_SIGNAL = "stop signal"
     CONNECT = "connect"
     """A backend, which is passed, is about to connect. This is not the training thread either."""

@@ -207,7 +207,7 @@ class Steps:
 
     def _finish(self) -> None:
         context = self._context
-        context.rounds.finish()
+        context.rounds.end_loop()
         seed_all(derive_seed(context.seed, Purpose.AFTER_LOOP), context.device)
 
 

@@ -1,4 +1,4 @@
-"""Runs this worker's `core.member.Member`, and performs the effects that it asks for. It decides nothing itself."""
+"""Runs this worker's `core.member.Member`, and performs the effects that it asks for."""
 
 import time
 from collections.abc import Iterator
@@ -47,10 +47,10 @@ class Rounds:
     def between_steps(self) -> None:
         self._run(self.member.between_steps())
 
-    def begin(self, place: Place, label: str) -> Group:
+    def begin(self, place: Place, label: str | None = None) -> Group:
         self._run(self.member.begin_round(place, label))
         group = self._connected()
-        group.label = label
+        group.label = self.member.label
         return group
 
     def commit(self) -> bool:
@@ -59,11 +59,11 @@ class Rounds:
     def drop_group(self, error: GroupBroken) -> None:
         self._run(self.member.drop_group(error))
 
-    def finish(self) -> None:
-        self._run(self.member.finish())
+    def end_loop(self) -> None:
+        self._run(self.member.end_loop())
 
     def publish_position(self, **changes: Any) -> None:
-        self._client.publish_position(self.member.move(**changes).position)
+        self._client.publish_position(self.member.update_position(**changes).position)
 
     @contextmanager
     def slow_section(self, extra_s: float) -> Iterator[None]:
@@ -154,8 +154,7 @@ class Rounds:
 
     def _abort_outdated(self) -> None:
         """The client's thread calls this too, which is what frees a member that waits for a dead peer."""
-        group, directive = self._group, self._client.directive
-        if group is not None and group.generation != directive.generation and not directive.keeps_group:
+        if (group := self._group) is not None and self._client.directive.ends_group(group.generation):
             self.timer.start()
             group.abort()
 

@@ -103,13 +103,10 @@ class StepRunner:
             scaler.scale(torch.zeros((), device=context.device))
         self.checks = UsageChecks(tracked, self._gradients, self._optimizers, context.warn)
         self._determinism = determinism.Watch(context.device, context.warn) if context.exact else None
+        self.is_in_step = False
+        """From a step's first `begin` until it is committed."""
         self._attempt: _Attempt | None = None
         self._last_commit = 0.0
-
-    @property
-    def is_in_step(self) -> bool:
-        """From a step's first `begin` until it is committed."""
-        return self._attempt is not None
 
     @property
     def world_size(self) -> int:
@@ -120,8 +117,9 @@ class StepRunner:
 
     def begin(self) -> Iterator[MicroBatch]:
         """Begin an attempt at the next step. Returns this member's share, which ends early if the group breaks."""
+        self.is_in_step = True
         buffers = self._attempt.buffers if self._attempt else self._enter_step()
-        group = self._rounds.begin(Place.STEP, "step")
+        group = self._rounds.begin(Place.STEP)
         progress = self._state.progress
         # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
         split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
@@ -184,7 +182,7 @@ class StepRunner:
         return Retry()
 
     def close(self) -> None:
-        self._attempt = None
+        self._attempt, self.is_in_step = None, False
         self._optimizers.close()
         self._gradients.close()
         self._data.close()
@@ -231,7 +229,8 @@ class StepRunner:
         group, gradients, progress = attempt.group, self._gradients, self._state.progress
         parts = self._exchange(attempt, step := progress.step + 1)
         has_late_gradient = group.size > 1 and any(part.has_late_gradient for part in parts)
-        guesses = {part.weight_per_sample for part in parts}  # They differ if a failure cut short a correction.
+        # These differ if the group broke after only some members had corrected theirs, as below.
+        guesses = {part.weight_per_sample for part in parts}
         if has_late_gradient or len(guesses) > 1:
             group.wait()
             gradients.overlaps &= not has_late_gradient
@@ -246,7 +245,8 @@ class StepRunner:
         gradients.reduce(group, touched)
         attempt.buffers.share(group, min(firsts)[1])
         group.wait()
-        # The first step can only guess its weight. If a low guess made it overflow, the scaler must not be blamed.
+        # The first step can only guess its weight. If a low guess made the gradients overflow, do the step again
+        # with the true weight, so that the GradScaler does not lower its scale.
         is_underweighed = step == 1 and metrics.weight > 2 * attempt.expected_weight
         if self._scalers and is_underweighed and not gradients.is_sum_finite(touched):
             progress.weight_per_sample = metrics.weight / metrics.samples
@@ -272,7 +272,7 @@ class StepRunner:
             context.checkpointer.restart_clock()
         self._log(metrics, world_size)
         seed_all(derive_seed(context.seed, Purpose.AFTER_STEP, progress.step), context.device)
-        self._attempt = None
+        self._attempt, self.is_in_step = None, False
         return Committed(metrics, world_size, progress.cursor.epoch > epoch)
 
     def _maintenance_after(self, step: int) -> Maintenance:

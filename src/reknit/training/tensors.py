@@ -31,7 +31,7 @@ def map_leaves(
         """pytree opens these containers. It does not know the others, or would drop their attributes."""
         if type(part) is dict:
             return change_key is not None and not all(type(key) in (str, int) for key in part)
-        return isinstance(part, kind) or not (type(part) in (list, tuple) or pytree.is_namedtuple_instance(part))
+        return isinstance(part, kind) or type(part) not in (list, tuple)
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, kind):
@@ -40,6 +40,8 @@ def map_leaves(
             values = map_leaves(change, list(leaf.values()), kind, change_key)
             items = dict(zip(map(change_key, leaf) if change_key else leaf, values, strict=True))
             return _refilled(leaf, items, has_new_keys=change_key is not None)
+        if isinstance(leaf, tuple) and hasattr(leaf, "_fields"):
+            return type(leaf)(*map_leaves(change, list(leaf), kind, change_key))
         if type(leaf) is set:
             return set(map_leaves(change, list(leaf), kind, change_key))
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):

@@ -50,7 +50,7 @@ def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cau
     faults.append(fault(action, "evaluate", 48, lead=True))
     job = run("trainee", 3, f"--heartbeat-timeout {run.device.slowness}", faults).succeed()
 
-    assert [each for each, _ in job.losses()] == [cause] * len(faults)
+    assert [each for each, _ in job.failures()] == [cause] * len(faults)
     assert len(job.events("worker_started")) == 3 + len(faults), "a survivor was restarted"
     assert job.by_step("world_size")[STEPS] == 3
     assert job.stderr.count("Traceback") == (action == "raise")
@@ -73,7 +73,7 @@ def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed,
         fault(action, "transfer", worker=10),  # The joiner.
     ]
     job = run("trainee", 4, f"--heartbeat-timeout {run.device.slowness}", faults).succeed()
-    assert len(job.losses()) == len(faults)
+    assert len(job.failures()) == len(faults)
     assert_undisturbed(job, undisturbed)
     assert_each_step_ran_once_on_each_member(job)
 
@@ -82,7 +82,7 @@ def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
     actions = {0: "kill", 1: "segfault", 2: "exit", 4: "kill"}
     faults = [fault(action, "backward", 9, worker=worker, together=True) for worker, action in actions.items()]
     job = run("trainee", 5, "", faults).succeed()
-    assert sorted(worker for _, worker in job.losses()) == sorted(actions)
+    assert sorted(worker for _, worker in job.failures()) == sorted(actions)
     assert [row["step"] for row in job.rows() if row["worker"] == 3] == list(range(1, STEPS + 1))
     assert_undisturbed(job, undisturbed)
 
@@ -91,7 +91,7 @@ def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
 def test_a_stuck_worker_is_named_dumped_and_replaced(run, undisturbed):
     faults = [fault("hang", "forward", 5, worker=1)]
     job = run("trainee", 2, f"--step-timeout {3 * run.device.slowness}", faults).succeed()
-    assert job.losses() == [("stuck", 1)]
+    assert job.failures() == [("stuck", 1)]
     assert "worker 1" in job.events("worker_stuck")[0]["message"]
     assert "hang_in_user_code" in job.stderr
     assert_undisturbed(job, undisturbed)
@@ -109,14 +109,14 @@ def test_a_slow_section_extends_the_step_timeout(run):
                     time.sleep(4.5)
     """
     job = run(script, 2, "--step-timeout 1.5").succeed()
-    assert job.losses() == []
+    assert job.failures() == []
 
 
 def test_a_slot_whose_replacements_keep_failing_is_retired(run, undisturbed):
     faults = [fault("kill", "forward", 5, worker=1), fault("raise", "before loop", repeat=True, **{"from": 2})]
     job = run("trainee", 2, "--min-workers 2 --join-timeout 100", faults, heal_until=0)
     job.await_event("slot_retired")
-    assert job.losses() == [("killed", 1), ("raised", 2), ("raised", 3), ("raised", 4)]
+    assert job.failures() == [("killed", 1), ("raised", 2), ("raised", 3), ("raised", 4)]
     job.signal(signal.SIGTERM)
     job.end_with(143)
 
@@ -172,7 +172,7 @@ def test_max_restarts_0_fails_at_the_first_loss_and_saves(run):
 @pytest.mark.parametrize("workers", [2, 4])
 def test_a_bug_that_fails_one_round_three_times_ends_the_job(run, workers):
     job = run("trainee", workers, "", [fault("raise", "forward", 6, rank=0, repeat=True)]).end_with(1)
-    assert [cause for cause, _ in job.losses()] == ["raised"] * 3
+    assert [cause for cause, _ in job.failures()] == ["raised"] * 3
     assert job.stderr.count("Traceback") == job.stderr.count("ValueError: a bad sample") == 1
     assert job.stderr.rstrip().endswith("ValueError: a bad sample")
     assert {event["step"] for event in job.events("checkpoint")} == {5}
@@ -196,7 +196,7 @@ def test_with_no_holder_a_job_resumes_from_its_checkpoint_and_says_so(run, undis
 
 def test_the_code_after_the_loop_runs_although_the_lead_is_lost_there(run, undisturbed):
     job = run("trainee", 2, "--lead-rank 1", [fault("kill", "after loop", lead=True)]).succeed()
-    assert job.losses() == [("killed", 1)]
+    assert job.failures() == [("killed", 1)]
     assert {row["worker"] for row in job.rows()} == {0, 1}, "the rerun trained"
     assert_undisturbed(job, undisturbed)
 
@@ -204,7 +204,7 @@ def test_the_code_after_the_loop_runs_although_the_lead_is_lost_there(run, undis
 @on_every_device
 def test_a_worker_that_is_sent_sigterm_leaves_after_its_step(run, undisturbed):
     job = run("trainee", 2, "", [fault("term", "forward", 5, lead=True)]).succeed()
-    assert job.losses() == []
+    assert job.failures() == []
     assert max(row["step"] for row in job.rows() if row["worker"] == 0) == 5
     states = [[w["state"] for w in roster["workers"]] for roster in job.events("roster")]
     assert ["active", "pending"] in states
@@ -220,7 +220,7 @@ def test_a_scale_and_a_drain_cost_no_step(run, undisturbed):
         job.await_step(step)
         run.launcher.start(sys.executable, "-m", "reknit", *command).succeed()
     sizes = job.succeed().by_step("world_size")
-    assert (sizes[5], sizes[20], sizes[STEPS]) == (2, 3, 2) and job.losses() == []
+    assert (sizes[5], sizes[20], sizes[STEPS]) == (2, 3, 2) and job.failures() == []
     assert_undisturbed(job, undisturbed)
     assert_each_step_ran_once_on_each_member(job)
 

@@ -32,7 +32,7 @@ def test_nccl_is_made_once_for_a_job_whose_members_do_not_change(run, expected):
 def test_a_sticky_error_costs_one_worker_which_dies_of_its_true_cause(run, expected):
     faults = [fault("assert", "wait", 4, lead=True), fault("assert", "forward", 10, rank=2)]
     job = run("gpu_trainee", 3, "", faults).succeed()
-    assert [cause for cause, _ in job.losses()] == ["raised"] * 2
+    assert [cause for cause, _ in job.failures()] == ["raised"] * 2
     assert all("device-side assert" in event["detail"] for event in job.events("worker_lost"))
     assert not job.events("slot_retired"), "an assert is the script's doing"
     assert job.result == expected
@@ -43,14 +43,14 @@ def test_a_sticky_error_costs_one_worker_which_dies_of_its_true_cause(run, expec
 def test_a_death_in_a_groups_first_step_does_not_wait_for_nccls_timeout(run, exact, point):
     run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "600"  # Longer than a test may take.
     job = run("gpu_trainee", 3, "", [fault("kill", point, 1, worker=1, after_s=1)], exact=exact).succeed()
-    assert job.losses() == [("killed", 1)]
+    assert job.failures() == [("killed", 1)]
 
 
 @on_gpus
 def test_a_hang_is_found_while_the_peers_wait_for_their_gpus(run):
     flags, faults = f"--step-timeout {3 * run.device.slowness}", [fault("hang", "forward", 4, worker=1)]
     job = run("gpu_trainee", 3, flags, faults, exact=False, synchronize=True).succeed()
-    assert job.losses() == [("stuck", 1)]
+    assert job.failures() == [("stuck", 1)]
     assert "hang_in_user_code" in job.stderr
 
 
@@ -131,14 +131,14 @@ def test_a_checkpoints_copy_is_pinned_in_blocks_that_waste_little(run):
 def test_each_worker_makes_a_context_on_its_own_gpu_alone(run):
     code = "import fake_cuda; assert fake_cuda.contexts() == [job.device.index], fake_cuda.contexts()"
     job = run("gpu_trainee", 3, "", [fault("kill", "forward", 4, worker=1)], **{"after the loop": code}).succeed()
-    assert job.losses() == [("killed", 1)] and job.stdout.count("communicators") == 3
+    assert job.failures() == [("killed", 1)] and job.stdout.count("communicators") == 3
 
 
 @on_the_stand_in
 def test_a_gpu_is_retired_at_its_second_error(run, expected):
     faults = [fault("ecc", "wait", 4, worker=0), fault("ecc", "forward", 10, worker=3)]
     job = run("gpu_trainee", 3, "", faults).succeed()
-    assert job.losses() == [("raised", 0), ("raised", 3)]
+    assert job.failures() == [("raised", 0), ("raised", 3)]
     assert all("uncorrectable ECC error" in message for message in messages(job, "worker_lost"))
     assert [message.partition(": ")[2] for message in messages(job, "slot_retired")] == ["GPU 0 has had 2 errors"]
     assert job.result == expected
@@ -151,7 +151,7 @@ def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, 
     job = run(
         "gpu_trainee", 3, heal_until=0, **{"on gpu 1": f"import fake_cuda; fake_cuda.state.{switch} = 1"}
     ).succeed()
-    assert job.losses() == [("raised", 1)] and cause in messages(job, "worker_lost")[0]
+    assert job.failures() == [("raised", 1)] and cause in messages(job, "worker_lost")[0]
     assert "GPU GPU-bad failed its check" in job.stderr
     assert len(job.events("worker_started")) == 3
     assert job.result == expected
@@ -161,7 +161,7 @@ def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, 
 @pytest.mark.parametrize(("full_for", "retired"), [("WORKER == 1", 0), ("True", 1)], ids=["once", "for good"])
 def test_a_gpu_that_is_full_at_its_check_gets_a_second_try(run, expected, full_for, retired):
     job = run("gpu_trainee", 3, **{"on gpu 1": f"import fake_cuda\nif {full_for}: fake_cuda.state.capacity = 1"})
-    assert len(job.succeed().losses()) == 1 + retired and "out of memory" in messages(job, "worker_lost")[0]
+    assert len(job.succeed().failures()) == 1 + retired and "out of memory" in messages(job, "worker_lost")[0]
     assert len(job.events("slot_retired")) == retired
     assert job.result == expected
 
@@ -196,7 +196,7 @@ def fail():
 fake_nccl.hooks.connect = fail
 """
     job = run("gpu_trainee", 3, flags, **{"on gpu 1": code}).succeed()
-    assert job.losses() == [("evicted", 1), ("evicted", 3)]
+    assert job.failures() == [("evicted", 1), ("evicted", 3)]
     assert all("unhandled cuda error" in message for message in messages(job, "worker_lost"))
     assert "GPU 1 has had 2 errors" in messages(job, "slot_retired")[0]
     assert job.result == expected
@@ -206,7 +206,7 @@ fake_nccl.hooks.connect = fail
 def test_a_gpu_that_hangs_is_found_while_every_member_waits_for_its_own(run):
     options = {"exact": False, "synchronize": True, "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
     job = run("gpu_trainee", 3, "--step-timeout 3", [fault("stall", "last forward", 4, worker=1)], **options).succeed()
-    assert [worker for _, worker in job.losses()] == [1]
+    assert [worker for _, worker in job.failures()] == [1]
 
 
 @on_the_stand_in
@@ -214,7 +214,7 @@ def test_a_healthy_member_that_alone_waits_for_its_gpu_is_not_taken_for_stuck(ru
     options = {"exact": False, "synchronize": [0], "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
     faults = [fault("stall", "last forward", step, worker=worker) for step, worker in ((4, 1), (10, 3))]
     job = run("gpu_trainee", 3, "--step-timeout 3", faults, **options).succeed()
-    assert [worker for _, worker in job.losses()] == [1, 3]
+    assert [worker for _, worker in job.failures()] == [1, 3]
     assert "NCCL did not abort" in messages(job, "worker_lost")[0]
     assert "GPU 1 has had 2 errors" in messages(job, "slot_retired")[0]
 
@@ -223,7 +223,7 @@ def test_a_healthy_member_that_alone_waits_for_its_gpu_is_not_taken_for_stuck(ru
 def test_a_hang_after_the_last_backward_pass_is_found(run):
     flags, faults = f"--step-timeout {3 * run.device.slowness}", [fault("hang", "last backward", 4, worker=1)]
     job = run("gpu_trainee", 3, flags, faults, exact=False).succeed()
-    assert job.losses() == [("stuck", 1)] and "hang_in_user_code" in job.stderr
+    assert job.failures() == [("stuck", 1)] and "hang_in_user_code" in job.stderr
 
 
 @on_the_stand_in
@@ -237,7 +237,7 @@ if WORKER == 1:
 """
     run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "2"
     job = run("gpu_trainee", 3, **{"on gpu 1": code}).succeed()
-    assert job.losses() == [("evicted", 1)] and "unhandled cuda error" in messages(job, "worker_lost")[0]
+    assert job.failures() == [("evicted", 1)] and "unhandled cuda error" in messages(job, "worker_lost")[0]
     assert job.result == expected
 
 
@@ -249,7 +249,9 @@ delays_s = [2]
 fake_nccl.hooks.call = lambda: WORKER == 0 and faults.step == 4 and delays_s and time.sleep(delays_s.pop())
 """
     faults = [fault("kill", "forward", 4, worker=1, after_s=1)]
-    assert run("gpu_trainee", 2, "", faults, exact=False, **{"after init": code}).succeed().losses() == [("killed", 1)]
+    assert run("gpu_trainee", 2, "", faults, exact=False, **{"after init": code}).succeed().failures() == [
+        ("killed", 1)
+    ]
 
 
 @on_the_stand_in
@@ -257,7 +259,7 @@ def test_the_heart_beats_through_a_slow_abort(run):
     code = "import fake_nccl, time; fake_nccl.hooks.abort = lambda: time.sleep(3 * (faults.step == 4))"
     faults = [fault("kill", "exchanged", 4, worker=1, after_s=0.5)]
     job = run("gpu_trainee", 2, "--heartbeat-timeout 1", faults, **{"after init": code}).succeed()
-    assert job.losses() == [("killed", 1)]
+    assert job.failures() == [("killed", 1)]
 
 
 @on_the_stand_in
@@ -268,7 +270,7 @@ def test_a_thread_that_a_death_has_stranded_in_nccl_does_not_hold_up_the_exit(ru
     )
     run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "600"
     job = run("gpu_trainee", 2, **{"on gpu 1": dies, "after init": waits_for_ever}).succeed()
-    assert job.losses() == [("killed", 1)]
+    assert job.failures() == [("killed", 1)]
 
 
 @on_the_stand_in

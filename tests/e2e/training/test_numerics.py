@@ -111,5 +111,5 @@ def test_a_joiner_has_the_buckets_of_members_whose_optimizer_took_on_parameters_
     """
     expected = run.alone(script).succeed().result
     job = run(script, 2, "", [fault("kill", "reduce", 4, worker=1)]).succeed()
-    assert job.losses() == [("killed", 1)] and job.events("worker_joined")
+    assert job.failures() == [("killed", 1)] and job.events("worker_joined")
     torch.testing.assert_close(job.result, expected)

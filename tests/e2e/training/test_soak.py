@@ -101,7 +101,7 @@ def test_200_faults_leave_one_hash_and_no_growth(run):
     result = job.succeed().result
     print(f"\n{dict(kinds)} in {result['steps']} steps; threads, descriptors, MB: {early} -> {late}")
     print(f"the survivor had at most {peak_threads} threads")
-    assert len(job.losses()) == kinds.total() - kinds["SIGTERM"]
+    assert len(job.failures()) == kinds.total() - kinds["SIGTERM"]
     assert members[0] == watched["survivor"]
     for name in watched:
         assert late[name][:2] == early[name][:2]

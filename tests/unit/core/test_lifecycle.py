@@ -3,7 +3,7 @@ from functools import reduce
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.core.lifecycle import TRANSITIONS, Checkpoint, Incident, Lifecycle, Phase, Trigger
+from reknit.core.lifecycle import TRANSITIONS, Incident, Lifecycle, Phase, SaveStatus, Trigger
 
 HISTORIES = st.lists(st.sampled_from(Trigger), max_size=12)
 
@@ -15,7 +15,7 @@ def after(*triggers):
 def test_every_trigger_has_transitions_and_every_state_is_reached():
     assert set(TRANSITIONS) == set(Trigger)
     reached = {state for changes in TRANSITIONS.values() for state in changes.values()}
-    assert reached == {*Phase, *Checkpoint, *Incident} - {Phase.FRESH}
+    assert reached == {*Phase, *SaveStatus, *Incident} - {Phase.FRESH}
 
 
 @given(HISTORIES, st.sampled_from(Trigger))
@@ -25,8 +25,8 @@ def test_the_phase_never_goes_back(history, trigger):
 
 @given(HISTORIES)
 def test_a_checkpoint_is_current_only_if_nobody_has_been_told_to_train_since(history):
-    last = [trigger for trigger in history if trigger in (Trigger.SAVED, Trigger.TOLD_TO_TRAIN)][-1:]
-    assert after(*history).checkpoint is not Checkpoint.CURRENT or last == [Trigger.SAVED]
+    last = [trigger for trigger in history if trigger in (Trigger.SAVE_ENDED, Trigger.TOLD_TO_TRAIN)][-1:]
+    assert after(*history).checkpoint is not SaveStatus.CURRENT or last == [Trigger.SAVE_ENDED]
 
 
 def test_workers_that_are_lost_together_are_one_incident():
@@ -36,4 +36,4 @@ def test_workers_that_are_lost_together_are_one_incident():
 
 
 def test_a_save_that_was_cut_short_is_still_needed():
-    assert after(Trigger.SCRIPT_FAILED, Trigger.TOLD_TO_SAVE, Trigger.WORKER_LOST).checkpoint is Checkpoint.NEEDED
+    assert after(Trigger.SCRIPT_FAILED, Trigger.TOLD_TO_SAVE, Trigger.WORKER_LOST).checkpoint is SaveStatus.NEEDED

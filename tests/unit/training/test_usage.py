@@ -291,3 +291,17 @@ def test_under_torchrun_a_script_does_not_train_copies_in_silence(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UsageError, match="reknit run"):
         reknit.init()
+
+
+def test_catching_an_error_of_the_data_does_not_let_a_break_complete_the_job(tmp_path):
+    def order(epoch):
+        return [0, 1] if epoch == 0 else 1 / 0
+
+    job = reknit.init(checkpoint_dir=tmp_path)
+    with pytest.raises(reknit.UsageError, match="left early"):
+        for step in job.steps(range(2), global_batch_size=2, micro_batch_size=2, epochs=2, order=order):
+            try:
+                list(step)
+            except ZeroDivisionError:
+                break
+    assert not list(tmp_path.glob("*.pt"))

@@ -25,7 +25,7 @@ def mark_stuck(ctx: CoordinatorContext, workers: list[int]) -> None:
         limit_s += position.allowance_s
         wait_limit_s = limit_s
         if ctx.record.breaks.is_deadlock and ctx.record.directive.action is Action.REPORT:
-            # The others have waited once already. An abort frees whoever was only waiting for a GPU.
+            # The step timeout has already passed once. A healthy member reports soon after the abort, so wait briefly.
             wait_limit_s = min(limit_s, max(limit_s / 10, _MIN_ABORT_GRACE_S))
         is_late = still_s[worker] > limit_s and longest_wait_s > wait_limit_s
         if is_late and worker not in waiting and spec.desired is DesiredState.WORK:

@@ -102,7 +102,8 @@ class StoreOutage:
         workers = _own_workers(record, view)
         if not record.healing:
             exits = [worker.exit for worker in workers.values() if worker.exit]
-            waiting = any(worker.report.at for worker in workers.values())  # The record has yet to show that it heals.
+            # A worker may have called `reknit.init` just after the store failed, which the record does not show.
+            waiting = any(worker.report.at for worker in workers.values())
             return hurry or waiting or len(exits) == len(workers) or any(exit.status for exit in exits)
         if record.directive.action is Action.RELEASE:
             return all(worker.exit for worker in workers.values())

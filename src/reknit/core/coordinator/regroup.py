@@ -5,7 +5,7 @@
       └─► FIND_CHECKPOINT      when no worker holds the state
 
 A failure leads to REPORT. For a join, a drain or a stop, the members pause and report by themselves, as they also do
-after the last step. Once every surviving member has reported, nothing moves, and `_regroup` decides what comes next.
+after the last step. Once every surviving member has reported and waits, `_regroup` decides what comes next.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.failures import TRIES, as_result
 from reknit.core.coordinator.scheduling import shortage_among
 from reknit.core.events import Kind, Outcome, count
-from reknit.core.lifecycle import Checkpoint, Phase, Trigger
+from reknit.core.lifecycle import Phase, SaveStatus, Trigger
 from reknit.core.member import rounds_that_stand
 from reknit.core.membership import WorkerState, WorldSizeError
 from reknit.core.messages import Action, Place
@@ -182,7 +182,7 @@ def _within_a_step(ctx: CoordinatorContext, holders: list[int]) -> None:
 
 def _finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> None:
     record = ctx.record
-    if record.lifecycle.checkpoint is not Checkpoint.CURRENT:
+    if record.lifecycle.checkpoint is not SaveStatus.CURRENT:
         _save(ctx, holders, "training is complete" if finished else "the job is ending")
     elif record.pending_result:
         ctx.end(record.pending_result)
@@ -204,7 +204,7 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
     shortage = shortage_among(ctx, staying + joiners)
     if not staying and not shortage:
         _train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
-    elif checkpoint is not Checkpoint.CURRENT and (shortage or (checkpoint is Checkpoint.NEEDED and len(staying) == 1)):
+    elif checkpoint is not SaveStatus.CURRENT and (shortage or (checkpoint is SaveStatus.NEEDED and len(staying) == 1)):
         reason = "too few members are left" if shortage else "the last member may fail as well"
         _save(ctx, holders, reason if staying else "every member is leaving")
     elif staying or not _awaits_successor(ctx, holders, leavers):
@@ -273,9 +273,9 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
 def _finish_save(ctx: CoordinatorContext) -> None:
     """Every member has carried out SAVE. If the write failed, only a job that can still train goes on."""
     record = ctx.record
-    if record.lifecycle.checkpoint is Checkpoint.CURRENT or record.lead is None:
+    if record.lifecycle.checkpoint is SaveStatus.CURRENT or record.lead is None:
         return
-    ctx.fire(Trigger.SAVED)
+    ctx.fire(Trigger.SAVE_ENDED)
     report = ctx.report(record.lead)
     states = record.membership.states
     all_leave = all(states[worker] is WorkerState.LEAVING for worker in ctx.group())
@@ -308,7 +308,7 @@ def _train(
 ) -> None:
     record = ctx.record
     group = sorted(holders + (joiners or []))
-    # Before the first group the lead is one of the joiners, so that `--lead-rank` holds whoever has the checkpoint.
+    # In the first group the lead may be a joiner, so `--lead-rank` applies even if another worker has the checkpoint.
     if record.lead not in (holders if record.membership.size else group):
         record.lead = holders[0]
     source = record.lead if record.lead in holders else holders[0]

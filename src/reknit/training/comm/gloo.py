@@ -53,8 +53,8 @@ class Gloo:
         options._threads = 2
         options._timeout = timedelta(seconds=self._attempt_timeout_s)
         group = gloo(self._store, self._rank, self._size, options)
-        # The coordinator's deadline comes first. This one frees what is stranded, and under a long `slow_section`
-        # it costs a regroup.
+        # The coordinator's deadline comes first. This timeout is for ending stranded collectives. A `slow_section`
+        # that lasts longer trips it too, which costs a regroup.
         group._set_default_timeout(timedelta(seconds=2 * welcome.step_timeout_s + 1))
         if welcome.address not in ("127.0.0.1", "::1"):
             _keep_alive(self._store.own_values, self._store.peer_values, welcome.heartbeat_timeout_s)

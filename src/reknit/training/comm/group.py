@@ -108,7 +108,7 @@ class Group:
     def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> None:
         self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
 
-    def send_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
+    def copy_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
         """Begin to copy a tensor from rank `source` to `receivers`.
 
         For a tensor on the CPU, only those members call this. For one on a GPU all do, since NCCL would have to

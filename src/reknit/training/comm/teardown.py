@@ -11,7 +11,7 @@ _EXIT_WAIT_S = 20.0
 _GRACE_S = 0.5
 
 _threads: dict[threading.Thread, float] = {}
-"""Each with the time at which it comes back if it is stranded."""
+"""Each thread, with the time at which its call times out if a dead peer has left it blocked."""
 _stranded: list[tuple[list[Any], list[Any]]] = []
 
 

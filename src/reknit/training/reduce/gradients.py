@@ -69,7 +69,7 @@ class Gradients:
         self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
         if may_accumulate and self._buckets:
             # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
-            # a second one. With one gradient in place from the start, it shows on the first day instead.
+            # a second one. With one gradient in place from the start, it is detected in the first step.
             parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
             parameter.grad = view.zero_()
             self._held, self._versions = [(parameter, view)], [(view, view._version)]
@@ -162,19 +162,19 @@ class Gradients:
         if self._exact:
             self._sums = ExactSums(self._buckets, self._max_partial_sums)
             self._sums.reserve(self._buckets[:optimized] or self._buckets)
-        for place, bucket in enumerate(self._buckets):
+        for bucket_index, bucket in enumerate(self._buckets):
             for index, parameter in enumerate(bucket.parameters):
-                hook = partial(self._take_gradient, len(self._hooks), place, index, names[parameter])
+                hook = partial(self._take_gradient, len(self._hooks), bucket_index, index, names[parameter])
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
 
-    def _take_gradient(self, number: int, place: int, index: int, name: str, parameter: nn.Parameter) -> None:
+    def _take_gradient(self, number: int, bucket_index: int, index: int, name: str, parameter: nn.Parameter) -> None:
         if self._group is None and self.refusal:
             raise UsageError(self.refusal)
         if self._group is None or (gradient := parameter.grad) is None:
             return
         if not self._in_backward:
             raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
-        bucket = self._buckets[place]
+        bucket = self._buckets[bucket_index]
         view = bucket.views[index]
         if gradient is not view and parameter not in self._uncopied:
             if gradient.is_sparse:
@@ -182,7 +182,7 @@ class Gradients:
             self._move_into_bucket(parameter, gradient, view)
         bucket.filled[index] = True
         self._touched.add(number)
-        self.has_late_gradient |= place < self._launched
+        self.has_late_gradient |= bucket_index < self._launched
         if self._in_last_backward and number not in self._delivered:
             self._delivered.add(number)
             bucket.awaited -= 1
@@ -215,7 +215,7 @@ class Gradients:
             self._copy_into_buckets()
             bucket = self._buckets[self._launched]
             bucket.zero_leftovers()
-            self._group.all_reduce(bucket.flat.data)  # `.data`, or it would count as a disturbance.
+            self._group.all_reduce(bucket.flat.data)  # `.data` spares the version that `_require_undisturbed` checks.
             self._launched += 1
 
     def _require_undisturbed(self) -> None:

@@ -6,7 +6,7 @@ A key is a kind, followed by what it is about, as in `shape/model.head.weight`.
 
 import re
 
-Settings = dict[str, str]
+ScriptSettings = dict[str, str]
 
 _LABELS = {
     "seed": "the seed",
@@ -37,7 +37,7 @@ _FORMAT_1_KEYS = {
 }
 
 
-def first_difference(own: Settings, other: Settings, there: str) -> str | None:
+def first_difference(own: ScriptSettings, other: ScriptSettings, there: str) -> str | None:
     """Describe a setting that differs. `there` says where `other` comes from, as in "in the checkpoint"."""
     for key in own | other:
         if own.get(key) != other.get(key):
@@ -46,7 +46,7 @@ def first_difference(own: Settings, other: Settings, there: str) -> str | None:
     return None
 
 
-def from_format_1(fixed: dict[str, str]) -> Settings:
+def from_format_1(fixed: dict[str, str]) -> ScriptSettings:
     """Format 1 used the wording of its messages as keys."""
     settings = {}
     for sentence, value in fixed.items():

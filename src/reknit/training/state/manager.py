@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reknit.core.effects import Maintenance, StateInfo
 from reknit.training.data.plan import Progress
-from reknit.training.state.compatibility import Settings
+from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import byte_chunks
@@ -28,9 +28,9 @@ class StateManager:
         self.folder = folder
         """For checkpoints, and for temporary copies of the state."""
         self.tracked, self.progress = TrackedObjects(), Progress()
-        self.fixed_settings: Settings = {}
+        self.fixed_settings: ScriptSettings = {}
         """These must be the same in every resume."""
-        self.run_settings: Settings = {}
+        self.run_settings: ScriptSettings = {}
         """These need only be the same among the members of one run."""
         self._mid_step: _Backup | None = None
 

@@ -25,7 +25,7 @@ _DTYPES = {str(each): each for each in vars(torch).values() if type(each) is tor
 _EXT_TENSOR, _EXT_TUPLE, _EXT_DICT, _EXT_ORDERED_DICT, _EXT_TORCH_SAVE = 1, 2, 3, 4, 5
 """The codes of MessagePack extensions, for what it cannot hold itself."""
 _LEAVES = (int, float, complex, str, bytes, np.generic, set)
-"""What `to_python` numbers. A set is one leaf, since its order may differ when it comes back."""
+"""The types that `to_python` counts as leaves. A set is one, since its order may differ when it comes back."""
 
 
 def flatten_state(value: Any) -> tuple[bytes, list[Tensor]]:
@@ -71,22 +71,22 @@ def to_python(state: Any) -> tuple[Any, dict[int, str]]:
     not load them. The types are kept because a `float32` that came back as a `float` would round differently.
     """
     types: dict[int, str] = {}
-    places = itertools.count()
+    numbers = itertools.count()
 
     def convert(leaf: Any) -> Any:
-        place = next(places)
+        number = next(numbers)
         if isinstance(leaf, np.generic):
-            types[place] = leaf.dtype.str
+            types[number] = leaf.dtype.str
         return set(map(as_python, leaf)) if type(leaf) is set else as_python(leaf)
 
     return map_leaves(convert, state, _LEAVES, change_key=as_python), types
 
 
 def to_numpy(state: Any, types: dict[int, str]) -> Any:
-    places = itertools.count()
+    numbers = itertools.count()
 
     def convert(leaf: Any) -> Any:
-        dtype = types.get(next(places))
+        dtype = types.get(next(numbers))
         return np.array(leaf, dtype)[()] if dtype else leaf
 
     return map_leaves(convert, state, _LEAVES) if types else state

@@ -96,21 +96,21 @@ class TrackedObjects:
         With `free_old`, nothing can need the present state again, so optimizers and dicts free theirs first.
         """
         self._arrange(captured)  # First, since a module's `train` may change its weights.
-        places: dict[Tensor, Tensor] = {}
+        targets: dict[Tensor, Tensor] = {}
         taken: set[object] = set()
         for name, module in self.of_type(nn.Module).items():
             for key, own in _state_of(module)[0].items():
                 blank = captured["state"][name].get(key)
-                if _can_take(own, blank) and blank not in places and identity(own) not in taken:
-                    places[blank] = own
+                if _can_take(own, blank) and blank not in targets and identity(own) not in taken:
+                    targets[blank] = own
                     taken.add(identity(own))
         if free_old:
             for entries in (*(each.state for each in self.of_type(Optimizer).values()), *self.of_type(dict).values()):
                 entries.clear()
         new = {
-            blank: torch.empty_like(blank, device=device) for blank in blanks if blank.is_meta and blank not in places
+            blank: torch.empty_like(blank, device=device) for blank in blanks if blank.is_meta and blank not in targets
         }
-        return [places.get(blank, new.get(blank, blank)) for blank in blanks]
+        return [targets.get(blank, new.get(blank, blank)) for blank in blanks]
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         self._arrange(captured)
@@ -179,7 +179,7 @@ def _can_take(own: Any, blank: Any) -> bool:
 
 
 def _placed(state: Any, on_device: list[bool], device: torch.device) -> Any:
-    """A checkpoint is read into host memory. Modules and optimizers move it; other objects only take it."""
+    """A checkpoint is read into host memory. Modules and optimizers move its tensors; for the rest, this does."""
     flags = iter(on_device)
     return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state) if any(on_device) else state
 
@@ -222,10 +222,5 @@ def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 def _tensors_in(value: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
-
-    def log_event(tensor: Tensor) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
-    map_tensors(log_event, value)
+    map_tensors(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
     return tensors

@@ -106,7 +106,7 @@ class _Transfer:
         self._group.wait()
 
     def _move(self, tensor: Tensor, *, wait: bool) -> None:
-        self._group.send_to(tensor, self._source, self._receivers)
+        self._group.copy_to(tensor, self._source, self._receivers)
         failpoints.reach(Failpoint.TRANSFER, tensor)
         if wait:
             self._group.wait()
