@@ -137,9 +137,16 @@ def _csv_rows(lines: list[str], delimiter: str) -> Iterator[Row]:
         if any(cells[max(len(header), max(columns.values()) + 1) :]):
             raise LineError(number, "more values than columns. Name every column in a header row, or remove the extra.")
         time, event, worker = (_cell(cells, columns[field]) for field in _HEADINGS)
-        if "date" in stems and stems.index("date") != columns["time"] and re.match(r"\d\d?:", time):
-            time = f"{_cell(cells, stems.index('date'))} {time}"
+        if "date" in stems and stems.index("date") != columns["time"]:
+            time = _with_date(_cell(cells, stems.index("date")), time)
         yield Row(number, time, event, worker, _cell(header, columns["time"]))
+
+
+def _with_date(date: str, time: str) -> str:
+    """Join a date to a time of day. A spreadsheet may write them as a number of days and a fraction of a day."""
+    if re.match(r"\d\d?:", time):
+        return f"{date} {time}"
+    return date + time[1:] if re.fullmatch(r"\d{5} 0[.,]\d+", f"{date} {time}") else time
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

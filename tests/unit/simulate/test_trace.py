@@ -225,3 +225,11 @@ def test_a_damaged_trace_is_read_in_order_or_refused(read, at, noise, cut):
         assert "line" in str(error) or "no events" in str(error)
     else:
         assert times == sorted(times)
+
+
+def test_a_date_serial_beside_a_fraction_of_a_day_is_one_time(read):
+    content = "Date,Time,Event,Node\n46095,0.375,join,a\n46096,0.5,join,b\n"
+    with pytest.raises(UsageError, match="ambiguous"):
+        read(content)
+    first, second = read(content, "d")
+    assert second.time_s - first.time_s == 27 * 3600
