@@ -161,7 +161,7 @@ def test_below_its_minimum_for_too_long_a_job_saves_and_asks_to_be_requeued(run)
     assert [event["step"] for event in job.events("checkpoint")] == [4]
 
 
-def test_max_restarts_0_fails_at_the_first_loss_and_saves(run):
+def test_max_restarts_0_fails_at_the_first_failure_and_saves(run):
     job = run("trainee", 2, "--max-restarts 0", [fault("kill", "forward", 5, worker=1)]).end_with(137)
     assert len(job.events("worker_started")) == 2
     assert "was killed by SIGKILL in step 5" in job.stderr.splitlines()[-1]
@@ -173,7 +173,7 @@ def test_max_restarts_0_fails_at_the_first_loss_and_saves(run):
 def test_a_bug_that_fails_one_round_three_times_ends_the_job(run, workers):
     job = run("trainee", workers, "", [fault("raise", "forward", 6, rank=0, repeat=True)]).end_with(1)
     assert [cause for cause, _ in job.failures()] == ["raised"] * 3
-    assert job.stderr.count("Traceback") == job.stderr.count("ValueError: a bad sample") == 1
+    assert job.stderr.count("Traceback") == job.stderr.count("\nValueError: a bad sample") == 1
     assert job.stderr.rstrip().endswith("ValueError: a bad sample")
     assert {event["step"] for event in job.events("checkpoint")} == {5}
 

@@ -77,7 +77,7 @@ def test_a_resume_puts_each_tensor_back_on_the_gpu(run, expected):
 
 
 @on_gpus
-def test_exact_mode_needs_no_more_memory_after_a_loss(run, expected):
+def test_exact_mode_needs_no_more_memory_after_a_failure(run, expected):
     faults = [fault("kill", "forward", step, worker=worker) for step, worker in ((5, 1), (10, 2), (15, 3))]
     faults.append(fault("hang", "before loop", repeat=True, **{"from": 4}))
     job = run("gpu_trainee", 4, "", faults, heal_until=0).succeed()

@@ -36,7 +36,8 @@ ONE_SIDED = """
 )
 def test_what_only_one_member_does_stops_the_job(run, deed, complaint):
     job = run(ONE_SIDED.format(deed=deed), 2).end_with(1)
-    assert len(re.findall(complaint, job.stderr)) == 1, job.stderr
+    in_full = [line for line in job.stderr.splitlines() if ") raised " not in line]  # Not the one-line summaries.
+    assert sum(bool(re.search(complaint, line)) for line in in_full) == 1, job.stderr
     assert len(job.events("worker_started")) == 2
     assert not (job.folder / "after the loop").exists()
     assert not list(job.folder.glob("run/checkpoints/*.pt"))
