@@ -15,7 +15,7 @@ from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket
 
 _WAVE_BYTES = 100 << 20
-"""How much gradient is exchanged before a wait. It needs a few times that in scratch memory."""
+"""How much gradient a GPU exchanges before the host waits. It needs a few times that in scratch memory."""
 
 
 class ExactSums:
@@ -145,10 +145,11 @@ def _widths(group: Group, bucket: Bucket) -> list[int]:
 
 
 def _waves(buckets: list[Bucket]) -> Iterator[list[Bucket]]:
+    """On the CPU a wait is cheap and fresh memory is not, so there each bucket is a wave of its own."""
     wave: list[Bucket] = []
     size = 0
     for bucket in buckets:
-        if wave and size + bucket.flat.nbytes > _WAVE_BYTES:
+        if wave and (bucket.flat.is_cpu or size + bucket.flat.nbytes > _WAVE_BYTES):
             yield wave
             wave, size = [], 0
         wave.append(bucket)
