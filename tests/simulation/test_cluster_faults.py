@@ -67,8 +67,8 @@ def test_an_outage_or_a_newcomer_costs_no_node(size):
     for cluster, story in schedules(15 * size, ["outage", "newcomer"], 2):
         if cluster.stats["replaced"]:
             # A newcomer that alone has the store takes the job for crashed. The job must then save all its work.
-            furthest = max(worker.step for worker in cluster.world.workers.values())
-            assert cluster.world.checkpoint[0] == furthest, story
+            furthest = max(worker.member.step for worker in cluster.world.workers.values())
+            assert cluster.world.checkpoint[0].step == furthest, story
             continue
         assert has_finished(cluster), story
         # A node whose workers have finished exits without the store, and a stand-by then finds it gone.

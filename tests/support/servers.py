@@ -66,6 +66,8 @@ class Etcd:
                 "initial-advertise-peer-urls": peers[member],
                 "initial-cluster": ",".join(f"{name}={peer}" for name, peer in enumerate(peers)),
                 "logger": "zap",
+                # The default from etcd 3.5 on. Without it, a member that returns from a partition forces an election.
+                "pre-vote": "true",
             }
             if certificates:
                 flags |= {
