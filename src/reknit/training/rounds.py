@@ -7,7 +7,7 @@ from typing import Any, TypeVar, assert_never
 
 from reknit.core import effects
 from reknit.core.effects import GroupBroken
-from reknit.core.events import Event, Kind
+from reknit.core.events import PHASES, Event, Kind
 from reknit.core.member import Dismissed, Effects, Member
 from reknit.core.messages import Action, Directive, Place
 from reknit.training import device_check
@@ -165,7 +165,7 @@ class RecoveryTimer:
     def __init__(self) -> None:
         self.ready_at = time.monotonic()
         """When the present group could begin to train."""
-        self._phases = dict.fromkeys(("abort", "agree", "form", "transfer", "redo"), 0.0)
+        self._phases = dict.fromkeys(PHASES[1:], 0.0)  # The supervisor adds the first, "detect".
         self._last: float | None = None
         self._is_first_group = True
 

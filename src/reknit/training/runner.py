@@ -97,7 +97,7 @@ class StepRunner:
         self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
         self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, plan))
         self._optimizers = OptimizerHooks(tracked)
-        self._scalers = [scaler for scaler in tracked.of_type(GradScaler).values() if scaler.is_enabled()]
+        self._scalers = tracked.enabled_scalers()
         for scaler in self._scalers:
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))

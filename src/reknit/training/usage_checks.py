@@ -40,7 +40,7 @@ class UsageChecks:
         self, tracked: TrackedObjects, gradients: Gradients, optimizers: OptimizerHooks, warn: Callable[[str], None]
     ) -> None:
         self._tracked, self._gradients, self._optimizers, self._warn = tracked, gradients, optimizers, warn
-        self._has_scaler = any(scaler.is_enabled() for scaler in tracked.of_type(GradScaler).values())
+        self._has_scaler = bool(tracked.enabled_scalers())
         self._untracked_schedule = _find_untracked_schedule(tracked)
         self._before: dict[str, int] = {}
         self._has_gradient = self._has_had_gradient = False

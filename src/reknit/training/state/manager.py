@@ -65,8 +65,16 @@ class StateManager:
         A worker that was given such state has now run that code again, so it goes back to what it was given.
         """
         if self._mid_step is not None:
-            self.tracked.restore(self._mid_step.take(self.tracked, self.device), self.device)
+            self.tracked.restore(self._mid_step.take(self), self.device)
             self._mid_step = None
+
+    def allocate(
+        self, structure: bytes | bytearray, content: dict[str, Any], blanks: list[Tensor], *, free_old: bool
+    ) -> tuple[dict[str, Any], list[Tensor]]:
+        """Rebuild what `unflatten_state` returned, with memory on the GPU for the tensors that belong there."""
+        if not any(blank.is_meta for blank in blanks):
+            return content, blanks
+        return unflatten_state(structure, self.tracked.allocate(content, blanks, self.device, free_old=free_old))
 
 
 class _Backup:
@@ -80,17 +88,15 @@ class _Backup:
         for piece in _gpu_pieces(tensors):
             self._file.write(piece.cpu().numpy().data)
 
-    def take(self, tracked: TrackedObjects, device: torch.device) -> dict[str, Any]:
-        content, tensors = unflatten_state(self._structure, self._tensors)
-        if any(tensor.is_meta for tensor in tensors):
-            tensors = tracked.allocate(content, tensors, device, free_old=True)
-            content, _ = unflatten_state(self._structure, tensors)
+    def take(self, state: StateManager) -> dict[str, Any]:
+        content, blanks = unflatten_state(self._structure, self._tensors)
+        content, tensors = state.allocate(self._structure, content, blanks, free_old=True)
         with self._file as file:
             file.seek(0)
             for piece in _gpu_pieces(tensors):
                 file.readinto((on_host := torch.empty_like(piece, device="cpu")).numpy().data)
                 piece.copy_(on_host)
-        return content  # type: ignore[no-any-return]
+        return content
 
 
 def _gpu_pieces(tensors: list[Tensor]) -> Iterator[Tensor]:

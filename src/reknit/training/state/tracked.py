@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -31,6 +32,9 @@ class TrackedObjects:
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
+
+    def enabled_scalers(self) -> list[GradScaler]:
+        return [scaler for scaler in self.of_type(GradScaler).values() if scaler.is_enabled()]
 
     def index(self) -> ModuleIndex:
         if not self._index.is_current():
@@ -222,5 +226,10 @@ def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 def _tensors_in(value: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
-    map_tensors(lambda tensor: tensors.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
     return tensors

@@ -67,18 +67,16 @@ class _Transfer:
         structure_bytes, device_bytes = self._share_sizes()
         structure = bytearray(structure_bytes)
         self._move(torch.frombuffer(structure, dtype=torch.uint8), wait=True)
-        content, tensors = unflatten_state(structure)
+        content, blanks = unflatten_state(structure)
         self._require_same_settings(state, content)
-        if any(tensor.is_meta for tensor in tensors):
-            # If the source dies, a job that has yet to train may start from this worker's own state.
-            tensors = state.tracked.allocate(content, tensors, state.device, free_old=content["round"] > 0)
-            content, tensors = unflatten_state(structure, tensors)
+        # If the source dies, a job that has yet to train may start from this worker's own state.
+        content, tensors = state.allocate(structure, content, blanks, free_old=content["round"] > 0)
         self._move_on_host(tensors)
         on_device = [tensor for tensor in tensors if tensor.is_cuda]
         for chunk, pieces in zip(self._chunks(device_bytes), byte_chunks(on_device, _CHUNK_BYTES), strict=True):
             self._move(chunk, wait=True)  # Only after the wait is it known not to be garbage.
             copy_all(pieces, torch.split(chunk, list(map(len, pieces))))
-        return content  # type: ignore[no-any-return]
+        return content
 
     def stand_by(self) -> None:
         """A member that neither sends nor receives still has its part in a broadcast."""
