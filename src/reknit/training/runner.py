@@ -85,7 +85,7 @@ class _Attempt:
     share: Share
     buffers: Buffers
     expected_weight: float
-    """A guess at the step's total weight. Each loss is divided by it, and the sum is corrected afterwards."""
+    """A guess at the step's total weight. Each gradient is divided by it, and the sum is corrected afterwards."""
     results: list[MicroBatchResult] = field(default_factory=list)
     is_in_micro_batch: bool = False
     has_backward: bool = False
@@ -97,8 +97,7 @@ class StepRunner:
         self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
         self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, plan))
         self._optimizers = OptimizerHooks(tracked)
-        self._scalers = tracked.enabled_scalers()
-        for scaler in self._scalers:
+        for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
         self.checks = UsageChecks(tracked, self._gradients, self._optimizers, context.warn)
@@ -157,9 +156,8 @@ class StepRunner:
         if not isinstance(loss, Tensor):
             raise UsageError(f"step.backward needs the loss as a tensor, not a {type(loss).__name__}")
         result.loss = as_number("the loss", loss)
-        loss = loss * (result.weight / attempt.expected_weight)
-        is_last = result.position == attempt.share.positions[-1]
-        self._gradients.backward(scaler.scale(loss) if scaler else loss, result.position, is_last=is_last)
+        factor, is_last = result.weight / attempt.expected_weight, result.position == attempt.share.positions[-1]
+        self._gradients.backward(scaler.scale(loss) if scaler else loss, factor, result.position, is_last=is_last)
 
     def record(self, values: Mapping[str, Any]) -> None:
         self._require_micro_batch("record").results[-1].values.update(as_numbers(values))
@@ -245,10 +243,9 @@ class StepRunner:
         gradients.reduce(group, touched)
         attempt.buffers.share(group, min(firsts)[1])
         group.wait()
-        # The first step can only guess its weight. If a low guess made the gradients overflow, do the step again
-        # with the true weight, so that the GradScaler does not lower its scale.
+        # The first step can only guess its weight. If a low guess made a sum in float16 overflow, do the step again.
         is_underweighed = step == 1 and metrics.weight > 2 * attempt.expected_weight
-        if self._scalers and is_underweighed and not gradients.is_sum_finite(touched):
+        if is_underweighed and gradients.has_overflowed(touched):
             progress.weight_per_sample = metrics.weight / metrics.samples
             return None
         lanes = {lane: cursor for part in parts for lane, cursor in part.lanes.items()}

@@ -84,6 +84,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float) -> None:
+    """Add `factor` times each source to its target, in as few launches as `copy_all` takes."""
+    torch._foreach_add_(list(targets), list(sources), alpha=factor)
+
+
 def identity(tensor: Tensor) -> object:
     """Equal for views of the same elements, for as long as they live."""
     has_memory = tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta

@@ -188,8 +188,9 @@ static Tensor& copy_one(Tensor& to, const Tensor& from, bool non_blocking) {
   return to;
 }
 
-// CUDA copies up to 64 tensors in one launch, if they are dense and alike. Otherwise each has a launch of its own.
-static void copy_many(TensorList to, TensorList from, bool non_blocking) {
+// CUDA takes up to 64 pairs of tensors in one launch, if they are dense and alike. Otherwise each has its own.
+template <typename Operation>
+static void for_each_pair(TensorList to, TensorList from, Operation operation) {
   bool is_fused = true;
   for (size_t i = 0; i < to.size(); ++i) {
     is_fused &= to[i].dtype() == to[0].dtype() && from[i].dtype() == from[0].dtype();
@@ -198,13 +199,17 @@ static void copy_many(TensorList to, TensorList from, bool non_blocking) {
     is_fused &= to[i].is_non_overlapping_and_dense();
   }
   for (size_t i = 0; i < to.size(); ++i) {
-    if (!is_fused) {
-      to[i].copy_(from[i], non_blocking);
-      continue;
-    }
-    if (i % 64 == 0) launch();
-    host(to[i]).copy_(host(from[i]));
+    if (is_fused && i % 64 == 0) launch();
+    is_fused ? operation(host(to[i]), host(from[i])) : operation(to[i], from[i]);
   }
+}
+
+static void copy_many(TensorList to, TensorList from, bool non_blocking) {
+  for_each_pair(to, from, [&](const Tensor& one, const Tensor& other) { one.copy_(other, non_blocking); });
+}
+
+static void add_many(TensorList to, TensorList from, const Scalar& alpha) {
+  for_each_pair(to, from, [&](const Tensor& one, const Tensor& other) { one.add_(other, alpha); });
 }
 
 static void assert_async(const Tensor& condition, c10::string_view) {
@@ -297,6 +302,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("resize_", resize);
   m.impl("copy_", copy_one);
   m.impl("_foreach_copy_", copy_many);
+  m.impl("_foreach_add_.List", add_many);
   m.impl("_assert_async.msg", assert_async);
   m.impl("as_strided", native::as_strided_tensorimpl);
   m.impl("view", native::view);

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -14,13 +15,16 @@ from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket, ParameterSpec, plan_buckets
 from reknit.training.reduce.exact import ExactSums
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.tensors import copy_all
+from reknit.training.tensors import add_all
 
-_MAX_UNCOPIED_BYTES = 25 << 20
+_MAX_PENDING_BYTES = 25 << 20
 
 
 class Gradients:
     """For each attempt at a step: `begin`, `backward` for each micro-batch, `flush`, `reduce`, and then `publish`.
+
+    Each backward pass starts with no `.grad` and an unscaled loss, as on a rank of DDP, so that hooks and custom
+    autograd functions see what they would see there. Its gradients are weighted only as they are added to the buckets.
 
     Every member starts the same collectives in the same order. Buckets of parameters that an optimizer updates
     are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
@@ -48,20 +52,24 @@ class Gradients:
         self._group: Group | None = None
         """Set from `begin` to `flush`."""
         self._in_backward = self._in_last_backward = self._backward_failed = False
+        self._factor = 1.0
+        """What the present backward pass's gradients are multiplied by."""
         self._touched: set[int] = set()
         self._delivered: set[int] = set()
-        self._held: list[tuple[nn.Parameter, Tensor]] = []
+        self._held: dict[nn.Parameter, Tensor] = {}
+        """The views that show as `.grad` between backward passes."""
         self._versions: list[tuple[Tensor, int]] = []
-        self._uncopied: dict[nn.Parameter, Tensor] = {}
-        """Gradients that autograd has left outside their buckets, each with its view."""
-        self._uncopied_bytes = 0
+        self._pending: dict[nn.Parameter, Tensor] = {}
+        """Gradients on a GPU that have yet to be added to their buckets."""
+        self._pending_bytes = 0
 
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         names = self._tracked.index().parameters
         for parameter in names:
             parameter.grad = None
-        self._held, self._versions = [], []
+        self._held, self._versions = {}, []
         self._update_buckets(names)
+        self._put_hooks_last()
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.parameters)
         if self._sums:
@@ -72,18 +80,19 @@ class Gradients:
             # a second one. With one gradient in place from the start, it is detected in the first step.
             parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
             parameter.grad = view.zero_()
-            self._held, self._versions = [(parameter, view)], [(view, view._version)]
+            self._held, self._versions = {parameter: view}, [(view, view._version)]
 
-    def backward(self, loss: Tensor, position: int, *, is_last: bool) -> None:
+    def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool) -> None:
+        """Add `factor` times the gradient of `loss`."""
         self._require_undisturbed()
+        for parameter in self._held:
+            parameter.grad = None
         if self._exact:
-            for parameter, _ in self._held:
-                parameter.grad = None
             for bucket in self._buckets:
                 bucket.filled = [False] * len(bucket.parameters)
-            self._held = []
+            self._held = {}
         self._in_backward, self._in_last_backward = True, is_last and self.overlaps
-        self._delivered = set()
+        self._factor, self._delivered = factor, set()
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
         try:
@@ -93,7 +102,9 @@ class Gradients:
             raise
         finally:
             self._in_backward = False
-        self._copy_into_buckets()
+        self._add_pending()
+        for parameter, view in self._held.items():
+            parameter.grad = view
         if self._sums:
             self._sums.absorb(position)
         if is_last:
@@ -117,8 +128,9 @@ class Gradients:
             bucket.zero_leftovers()
             group.all_reduce(bucket.flat)
 
-    def is_sum_finite(self, touched: int) -> bool:
-        return all(bucket.flat.isfinite().all() for bucket, bits in self._with_bits(touched) if bits)
+    def has_overflowed(self, touched: int) -> bool:
+        sums = [bucket.flat for bucket, bits in self._with_bits(touched) if bits]
+        return not all(flat.isfinite().all() for flat in sums if flat.dtype is torch.float16)
 
     def publish(self, touched: int, factor: float) -> None:
         """Make the sum, times `factor`, the parameters' gradient."""
@@ -145,8 +157,12 @@ class Gradients:
     def _update_buckets(self, names: dict[nn.Parameter, str]) -> None:
         groups = (group for each in self._tracked.of_type(Optimizer).values() for group in each.param_groups)
         updated = {id(each) for group in groups for each in group["params"]}
-        trainable = [each for each in names if each.requires_grad]
-        layout = [(id(each), each.shape, each.dtype, each.device, id(each) in updated) for each in trainable]
+        # The inner loop may unfreeze a parameter for a moment. Its bucket takes no memory unless that happens.
+        trainable = [each for each in names if each.requires_grad or (id(each) in updated and _is_float(each))]
+        layout = [
+            (id(each), each.shape, each.dtype, each.device, each.requires_grad and id(each) in updated)
+            for each in trainable
+        ]
         if layout == self._layout:
             return
         self.close()
@@ -154,10 +170,9 @@ class Gradients:
         specs = [ParameterSpec(*entry[1:]) for entry in layout]
         plan = plan_buckets(specs)
         self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
-        self.layout_checksum = zlib.crc32(
-            ascii([[names[trainable[index]] for index in each] for each in plan]).encode()
-        )
         optimized = sum(specs[indices[0]].is_optimized for indices in plan)
+        contents = [[(names[each], each.numel()) for each in bucket.parameters] for bucket in self._buckets]
+        self.layout_checksum = zlib.crc32(ascii((optimized, contents)).encode())
         self._eager = 0 if self._exact else optimized
         if self._exact:
             self._sums = ExactSums(self._buckets, self._max_partial_sums)
@@ -165,7 +180,15 @@ class Gradients:
         for bucket_index, bucket in enumerate(self._buckets):
             for index, parameter in enumerate(bucket.parameters):
                 hook = partial(self._take_gradient, len(self._hooks), bucket_index, index, names[parameter])
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+                requires_grad = parameter.requires_grad
+                self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+                parameter.requires_grad_(requires_grad)
+
+    def _put_hooks_last(self) -> None:
+        """A hook that the script has added since must still get the gradient before it goes into the bucket."""
+        for handle in self._hooks:
+            if (hooks := handle.hooks_dict_ref()) and len(hooks) > 1:
+                hooks[handle.id] = hooks.pop(handle.id)
 
     def _take_gradient(self, number: int, bucket_index: int, index: int, name: str, parameter: nn.Parameter) -> None:
         if self._group is None and self.refusal:
@@ -174,13 +197,10 @@ class Gradients:
             return
         if not self._in_backward:
             raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
-        bucket = self._buckets[bucket_index]
-        view = bucket.views[index]
-        if gradient is not view and parameter not in self._uncopied:
-            if gradient.is_sparse:
-                raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
-            self._move_into_bucket(parameter, gradient, view)
-        bucket.filled[index] = True
+        if gradient.is_sparse:
+            raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
+        bucket, parameter.grad = self._buckets[bucket_index], None
+        self._add(bucket, index, gradient.detach())
         self._touched.add(number)
         self.has_late_gradient |= bucket_index < self._launched
         if self._in_last_backward and number not in self._delivered:
@@ -189,30 +209,34 @@ class Gradients:
             while self._launched < self._eager and not self._buckets[self._launched].awaited:
                 self._launch(self._launched + 1)
 
-    def _move_into_bucket(self, parameter: nn.Parameter, gradient: Tensor, view: Tensor) -> None:
-        """After that, autograd adds into the bucket itself. On a GPU many move together, which saves launches."""
-        self._held.append((parameter, view))
-        if view.is_cpu:
-            parameter.grad = view.copy_(gradient)
-            return
-        self._uncopied[parameter] = view
-        self._uncopied_bytes += view.nbytes
-        if self._uncopied_bytes >= _MAX_UNCOPIED_BYTES:
-            self._copy_into_buckets()
+    def _add(self, bucket: Bucket, index: int, gradient: Tensor) -> None:
+        """On a GPU many gradients are added together, which saves launches."""
+        parameter, view = bucket.parameters[index], bucket.views[index]
+        self._held[parameter] = view
+        if view.is_cpu and bucket.filled[index]:
+            view.add_(gradient, alpha=self._factor)
+        elif view.is_cpu:
+            torch.mul(gradient, self._factor, out=view)
+        else:
+            if not any(bucket.filled):
+                bucket.flat.zero_()
+            if parameter in self._pending or self._pending_bytes >= _MAX_PENDING_BYTES:
+                self._add_pending()
+            self._pending[parameter] = gradient
+            self._pending_bytes += view.nbytes
+        bucket.filled[index] = True
 
-    def _copy_into_buckets(self) -> None:
-        kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
-        for parameter, view in self._uncopied.items():
-            if parameter.grad is not None:
-                kinds.setdefault((view.dtype, view.device), []).append((view, parameter.grad.detach()))
-                parameter.grad = view
-        for pairs in kinds.values():
-            copy_all(*zip(*pairs, strict=True))
-        self._uncopied, self._uncopied_bytes = {}, 0
+    def _add_pending(self) -> None:
+        kinds: dict[object, list[nn.Parameter]] = {}
+        for parameter in self._pending:
+            kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
+        for alike in kinds.values():
+            add_all([self._held[each] for each in alike], [self._pending[each] for each in alike], self._factor)
+        self._pending, self._pending_bytes = {}, 0
 
     def _launch(self, count: int) -> None:
         while self._group is not None and self._launched < count:
-            self._copy_into_buckets()
+            self._add_pending()
             bucket = self._buckets[self._launched]
             bucket.zero_leftovers()
             self._group.all_reduce(bucket.flat.data)  # `.data` spares the version that `_require_undisturbed` checks.
@@ -224,9 +248,13 @@ class Gradients:
                 "an error in step.backward was caught, but part of that gradient has already been added. Let it "
                 "through: the worker is replaced, and the step is done again"
             )
-        cleared = any(parameter.grad is not view for parameter, view in self._held)
+        cleared = any(parameter.grad is not view for parameter, view in self._held.items())
         if cleared or any(tensor._version != version for tensor, version in self._versions):
             raise UsageError(
                 "gradients were cleared or changed inside the inner loop, where they accumulate. Remove zero_grad(), "
                 "which reknit does for you, and clip or unscale after the inner loop"
             )
+
+
+def _is_float(parameter: nn.Parameter) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
