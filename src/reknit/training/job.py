@@ -185,8 +185,9 @@ class Job:
         runner = self._steps._runner if self._steps is not None else None
         if runner is not None and runner.is_in_step:
             raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
+        is_in_loop = runner is not None and runner.is_attached
         evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
-        return evaluation.run(together=runner is not None and not self._context.rounds.member.mid_step)
+        return evaluation.run(together=is_in_loop and not self._context.rounds.member.mid_step)
 
     def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
         """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""

@@ -1,6 +1,7 @@
 """The two loops that a script writes: `Steps` is the outer one, and `Step` is the inner one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -133,7 +134,7 @@ class Steps:
         if self._is_begun:
             raise UsageError("a job has one loop: give job.steps(..., epochs=N) in place of a loop over epochs")
         self._is_begun = True
-        return self._run()
+        return _StepIterator(self._run(), self._step_out)
 
     def _length(self) -> int | None:
         epochs, max_steps = self._plan.limits
@@ -142,19 +143,10 @@ class Steps:
         steps = self._data.steps_in(epochs)
         return steps if steps is None or max_steps is None else min(steps, max_steps)
 
-    def _run(self) -> Iterator[Step]:
+    def _run(self) -> Generator[Step, None, None]:
         context, state, rounds = self._context, self._context.state, self._context.rounds
-        state.record_settings(
-            {"seed": context.seed} | self._data.describe(),
-            {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
-        )
-        if not context.client.welcome.is_initial:
-            transfer.warm_up(state)
-            rounds.auditor.checksums()
-        context.client.total_steps = None if self._plan.order else self._length()
-        self._runner = runner = StepRunner(context, self._plan, self._data)
-        rounds.signals.install()
-        try:
+        with ExitStack() as undo:
+            runner = self._start(undo)
             while self._reach_next_step():
                 number = state.progress.step + 1
                 rounds.publish_position(step=number)
@@ -172,16 +164,33 @@ class Steps:
                     elif loop is not None and find_loop() == loop:
                         context.warn(_CUT_SHORT)
                     return
+                runner.attach()
                 if state.progress.step != number:
                     raise _incomplete(runner, number)
                 runner.checks.leave_step(number)
             self._finish()
-        finally:
-            self._runner = None
-            rounds.signals.uninstall()
-            rounds.close_group()
-            runner.close()
-            self._on_exit()
+
+    def _start(self, undo: ExitStack) -> StepRunner:
+        context, state = self._context, self._context.state
+        undo.callback(self._on_exit)
+        state.record_settings(
+            {"seed": context.seed} | self._data.describe(),
+            {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
+        )
+        if not context.client.welcome.is_initial:
+            transfer.warm_up(state)
+            context.rounds.auditor.checksums()
+        context.client.total_steps = None if self._plan.order else self._length()
+        self._runner = runner = StepRunner(context, self._plan, self._data)
+        undo.callback(setattr, self, "_runner", None)
+        undo.callback(runner.close)
+        undo.callback(context.rounds.close_group)
+        runner.attach()
+        return runner
+
+    def _step_out(self) -> None:
+        if self._runner is not None:
+            self._runner.detach()
 
     def _reach_next_step(self) -> bool:
         """Return whether there is one. A joiner learns that only with the state."""
@@ -195,6 +204,7 @@ class Steps:
 
     def _break_out(self, runner: StepRunner) -> None:
         state = self._context.state
+        runner.attach()
         if runner.is_in_step:
             raise _incomplete(runner, state.progress.step + 1)
         if self._context.rounds.member.mid_step:
@@ -209,6 +219,26 @@ class Steps:
         context = self._context
         context.rounds.end_loop()
         seed_all(derive_seed(context.seed, Purpose.AFTER_LOOP), context.device)
+
+
+class _StepIterator:
+    """If the script has given this a name, a `break` does not close it, and the script may or may not come back.
+
+    So each `for` statement gets a generator of its own, whose end shows that the script is outside the loop.
+    """
+
+    def __init__(self, steps: Generator[Step, None, None], on_leave: Callable[[], None]) -> None:
+        self._steps, self._on_leave, self.close = steps, on_leave, steps.close
+
+    def __next__(self) -> Step:
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        try:
+            for step in self._steps:  # noqa: UP028 (`yield from` would close the steps too)
+                yield step
+        finally:
+            self._on_leave()
 
 
 def _incomplete(runner: StepRunner, number: int) -> UsageError:

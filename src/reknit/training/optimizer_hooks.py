@@ -1,5 +1,8 @@
 """Watches every `optimizer.step()` during the loop: refuses the wrong ones, and scales the rate in the others."""
 
+import functools
+from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
@@ -11,32 +14,39 @@ from reknit.training.state.tracked import TrackedObjects
 
 
 class OptimizerHooks:
-    def __init__(self, tracked: TrackedObjects) -> None:
+    def __init__(self, tracked: TrackedObjects, *, scales_rate: bool) -> None:
         self.has_used_gradients = False
         """Since `allow`."""
         self._optimizers = list(tracked.of_type(Optimizer).values())
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
         self._wrapped = [part for item in wrappers for part in vars(item).values() if isinstance(part, Optimizer)]
-        self.refusal: str | None = None
+        self._refusal: str | None = None
         """Why a step would now be a mistake."""
         self.lr_factor = 1.0
         self._depth = 0
         self._rates: list[tuple[dict[str, Any], Any]] = []
-        self._hooks = [register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)]
+        self._scales_rate = scales_rate
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(register_optimizer_step_pre_hook(self._before))
+        undo.enter_context(register_optimizer_step_post_hook(self._after))
+        undo.callback(self._unwind)
+        for optimizer in {*self._optimizers, *self._wrapped} if self._scales_rate else ():
+            self._unwind_on_error(optimizer, undo)
+
+    def refuse(self, reason: str) -> None:
+        self._unwind()
+        self._refusal = reason
 
     def allow(self) -> None:
-        self.refusal, self._depth, self.has_used_gradients = None, 0, False
+        self._refusal, self.has_used_gradients = None, False
 
     def learning_rate(self) -> float | None:
         rate = self._optimizers[0].param_groups[0].get("lr") if self._optimizers else None
         if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu):
             return None
         return float(rate) * self.lr_factor
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
         """Only the outermost call counts: `step` may call its parent class's, or another optimizer's."""
@@ -46,8 +56,8 @@ class OptimizerHooks:
                     f"this {type(optimizer).__name__} is not tracked, so a joiner or a resume would lose its state: "
                     "pass it to job.track(optimizer=optimizer) before the loop"
                 )
-            if self.refusal:
-                raise UsageError(self.refusal)
+            if self._refusal:
+                raise UsageError(self._refusal)
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             self.has_used_gradients |= any(parameter.grad is not None for parameter in parameters)
             if self.lr_factor != 1.0:
@@ -59,6 +69,27 @@ class OptimizerHooks:
     def _after(self, *_: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            for group, rate in self._rates:
-                group["lr"] = rate
-            self._rates = []
+            self._unwind()
+
+    def _unwind(self) -> None:
+        for group, rate in self._rates:
+            group["lr"] = rate
+        self._depth, self._rates = 0, []
+
+    def _unwind_on_error(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        """torch calls no hook after a `step` that raises, and a scheduler would then build on the scaled rate."""
+        attributes, step = vars(optimizer), optimizer.step
+        own = {"step": step} if "step" in attributes else {}  # A scheduler puts a wrapper there.
+
+        @functools.wraps(getattr(step, "__func__", step))
+        def guarded(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            is_outermost = self._depth == 0
+            try:
+                return step(*args, **kwargs)
+            finally:
+                if is_outermost:
+                    self._unwind()
+
+        attributes["step"] = MethodType(guarded, optimizer)
+        undo.callback(attributes.update, own)
+        undo.callback(attributes.pop, "step", None)

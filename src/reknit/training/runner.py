@@ -12,7 +12,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -96,7 +96,7 @@ class StepRunner:
         self._context, self._plan, self._data = context, plan, data
         self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
         self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, plan))
-        self._optimizers = OptimizerHooks(tracked)
+        self._optimizers = OptimizerHooks(tracked, scales_rate=plan.lr_scaling is not None)
         for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
@@ -106,16 +106,36 @@ class StepRunner:
         """From a step's first `begin` until it is committed."""
         self._attempt: _Attempt | None = None
         self._last_commit = 0.0
+        self._hooks: ExitStack | None = None
 
     @property
     def world_size(self) -> int:
         return self._rounds.member.world_size
+
+    @property
+    def is_attached(self) -> bool:
+        return self._hooks is not None
+
+    def attach(self) -> None:
+        """Put in place the hooks that watch the script while it is in the loop."""
+        if self._hooks is None:
+            self._hooks = hooks = ExitStack()
+            hooks.callback(self._rounds.signals.uninstall)
+            self._rounds.signals.install()
+            self._optimizers.install(hooks)
+
+    def detach(self) -> None:
+        """Leave the script as it would be without reknit, until it goes on with the loop."""
+        hooks, self._hooks, self._gradients.refusal = self._hooks, None, None
+        if hooks is not None:
+            hooks.close()
 
     def will_end_epoch(self) -> bool | None:
         return self._data.ends_epoch(self._state.progress, self.world_size)
 
     def begin(self) -> Iterator[MicroBatch]:
         """Begin an attempt at the next step. Returns this member's share, which ends early if the group breaks."""
+        self.attach()
         self.is_in_step = True
         buffers = self._attempt.buffers if self._attempt else self._enter_step()
         group = self._rounds.begin(Place.STEP)
@@ -181,7 +201,7 @@ class StepRunner:
 
     def close(self) -> None:
         self._attempt, self.is_in_step = None, False
-        self._optimizers.close()
+        self.detach()
         self._gradients.close()
         self._data.close()
 

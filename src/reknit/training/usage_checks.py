@@ -48,7 +48,8 @@ class UsageChecks:
         self._steps = self._wasted = 0
 
     def enter_step(self) -> None:
-        self._optimizers.refusal, self._gradients.refusal = _STEP_TOO_EARLY, _BACKWARD_ABOVE
+        self._optimizers.refuse(_STEP_TOO_EARLY)
+        self._gradients.refusal = _BACKWARD_ABOVE
 
     def enter_inner_loop(self) -> None:
         self._before = self._fingerprint()
