@@ -30,6 +30,7 @@ class Purpose(IntEnum):
     AFTER_STEP = 7
     AFTER_LOOP = 8
     EVALUATION = 9
+    EPOCH = 10
 
 
 def derive_seed(seed: int, purpose: Purpose, *numbers: int) -> int:

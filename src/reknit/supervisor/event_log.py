@@ -57,7 +57,7 @@ class EventLog:
         self._steps = StepDeduplicator()
         self._saved_step = 0
         self._checkpoint: str | None = None
-        self._last_warning: str | None = None
+        self._warnings: set[str] = set()
         self._roster: tuple[list[RosterRow], int] = ([], 0)
         self._unnoticed_s: float | None = None
 
@@ -102,9 +102,9 @@ class EventLog:
     def log_from_worker(self, event: Event, worker: int) -> None:
         """Log what a worker sent."""
         if event.kind is Kind.WARNING:
-            is_repeat, self._last_warning = event.message == self._last_warning, event.message
-            if is_repeat:  # Every member looks for a checkpoint, and finds the same damage.
+            if event.message in self._warnings:  # Every member runs the same script, and finds the same fault.
                 return
+            self._warnings.add(event.message)
         elif event.kind is Kind.RECOVERED:
             detect_s, self._unnoticed_s = self._unnoticed_s or 0.0, None
             phases = {"detect": detect_s, **(event.phases or {})}

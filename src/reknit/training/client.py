@@ -99,7 +99,8 @@ class SupervisorClient:
         except OSError as error:
             raise UsageError(
                 f"the supervisor at {coordinates.control} did not take this process as its worker {self.worker} "
-                f"({error}). It may run another release of reknit. To run on its own, unset the REKNIT_* variables"
+                f"({error}). This may be a child process of that worker, or run another release of reknit. "
+                "To run on its own, unset the REKNIT_* variables"
             ) from None
         self._connection.socket.settimeout(None)
         return welcome

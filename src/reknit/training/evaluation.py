@@ -12,9 +12,10 @@ from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
+from reknit.training.checks.same_data import Listings, listings_of, warn_if_listings_differ
 from reknit.training.context import Context
+from reknit.training.data.fetching import Fetcher, FetchTask, length_of_dataset
 from reknit.training.data.loader import Loader, fork_rng, seed_all, to_device
-from reknit.training.data.map_style import Fetcher, FetchTask, length_of_dataset
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_numbers
 from reknit.training.state.tracked import set_modes
 
@@ -31,11 +32,11 @@ class Evaluation:
     ) -> None:
         require_count("micro_batch_size", micro_batch_size)
         require_count("num_workers", num_workers, least=0)
-        self._context, self._fn = context, fn
+        self._context, self._dataset, self._fn = context, dataset, fn
         self._length, self._size = length_of_dataset(dataset, "job.evaluate"), int(micro_batch_size)
         self._count = -(-self._length // self._size)
         self._seed = derive_seed(context.seed, Purpose.EVALUATION)
-        self._loader = Loader(Fetcher(dataset, collate_fn), num_workers, context.device)
+        self._loader = Loader(Fetcher(dataset, collate_fn), dataset, num_workers, context.device)
         self._done: dict[int, MicroBatchResult] = {}
         """Kept through a regroup, since the weights do not change."""
 
@@ -45,20 +46,23 @@ class Evaluation:
         return RoundMetrics(results).means
 
     def _in_a_round(self) -> list[MicroBatchResult]:
-        rounds = self._context.rounds
+        rounds, listings = self._context.rounds, listings_of(self._dataset)
         while True:
             group = rounds.begin(Place.EVALUATION)
             try:
                 own = self._evaluate(WorkSplit(group.members).assign(self._count)[group.rank], group.check)
                 rounds.publish_position(waiting=True)
                 parts = group.exchange(
-                    "results", (self._length, self._size, own), tuple[int, int, list[MicroBatchResult]]
+                    "results",
+                    (self._length, self._size, listings, own),
+                    tuple[int, int, Listings, list[MicroBatchResult]],
                 )
             except GroupBroken as error:
                 rounds.drop_group(error)
                 continue
             if len({part[:2] for part in parts}) > 1:
                 raise UsageError("members gave job.evaluate different datasets: give each the whole, reknit shares it")
+            warn_if_listings_differ([part[2] for part in parts], self._context.warn)
             if rounds.commit():
                 rounds.publish_position(place=Place.STEP)
                 return [result for *_, results in parts for result in results]
@@ -68,7 +72,7 @@ class Evaluation:
         missing = {position: self._samples_at(position) for position in positions if position not in self._done}
         tasks = (FetchTask(list(samples), [Span(0, samples)], self._seed) for samples in missing.values())
         with self._evaluating():
-            for (position, samples), data in zip(missing.items(), self._loader.start(tasks), strict=True):
+            for (position, samples), data in zip(missing.items(), self._loader.start(tasks, self._seed), strict=True):
                 check()
                 seed_all(derive_seed(self._seed, Purpose.MICRO_BATCH, position), device)
                 self._done[position] = _as_result(position, len(samples), self._fn(to_device(data, device)))

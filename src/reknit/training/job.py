@@ -1,11 +1,12 @@
 """`reknit.init` and the `Job` that it returns."""
 
 import math
+import multiprocessing
 import os
 import random
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -18,8 +19,9 @@ from reknit.coordinates import coordinates
 from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
-from reknit.system.locks import FolderLock, lock_folder
+from reknit.system.locks import lock_folder
 from reknit.training import determinism, device_check, tuning
+from reknit.training.checks import process_groups, untracked
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
 from reknit.training.data.plan import BatchPlan
@@ -28,6 +30,7 @@ from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
 from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
+from reknit.training.warn import WarnOnce
 
 _LOCAL_JOB_ID = uuid.uuid4().hex
 """One for the process, so that a notebook can start over in a folder that it has used."""
@@ -56,8 +59,12 @@ def init(
         raise UsageError(f"checkpoint_every must be positive, got {checkpoint_every!r}")
 
     client: SupervisorClient | LocalClient
-    if (given := coordinates()) is None:
+    given = coordinates()
+    if _is_imported_by_a_child():
+        given = checkpoint_dir = None
+    elif given is None:
         _refuse_other_launchers()
+    if given is None:
         client, job_id, member = LocalClient(), _LOCAL_JOB_ID, Member(0, is_lead=True)
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     elif _clients:
@@ -70,6 +77,7 @@ def init(
         member = Member(given.worker, given.rank, given.world_size, is_lead)
         if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
             raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
+        untracked.search()
         tuning.stop_scanning_imports()
         if device.type == "cpu":
             tuning.yield_less_often()
@@ -78,7 +86,9 @@ def init(
     folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
     if folder is None and given is not None:
         folder = Path(client.welcome.run_dir) / "checkpoints"
-    lock = lock_folder(folder, job_id) if folder else None
+    at_loop_end = ExitStack()
+    if folder:
+        at_loop_end.callback(lock_folder(folder, job_id).close)
     _seed(int(seed))
     if exact:
         determinism.turn_on(device)
@@ -87,17 +97,21 @@ def init(
             client.blame_device = partial(device_check.blame, device)
             device_check.check(device)
         torch.cuda.set_device(device)
-    state = StateManager(device, bool(exact), folder)
+    warn = WarnOnce(client.log_event, lambda: member.step)
+    state = StateManager(device, bool(exact), folder, warn)
     checkpointer = Checkpointer(state, checkpoint_every, keep_checkpoints, client.log_event)
     rounds = Rounds(member, client, state, checkpointer)
-    return Job(Context(int(seed), bool(exact), device, client, state, checkpointer, rounds), lock)
+    if given is not None:
+        at_loop_end.callback(process_groups.watch(warn, is_initial=client.welcome.is_initial))
+    at_loop_end.callback(checkpointer.wait)
+    return Job(Context(int(seed), bool(exact), device, client, state, checkpointer, rounds, warn), at_loop_end)
 
 
 class Job:
     """This worker's part in a job. `reknit.init` makes it."""
 
-    def __init__(self, context: Context, lock: FolderLock | None) -> None:
-        self._context, self._lock = context, lock
+    def __init__(self, context: Context, at_loop_end: ExitStack) -> None:
+        self._context, self._at_loop_end = context, at_loop_end
         self._steps: Steps | None = None
 
     @property
@@ -165,7 +179,7 @@ class Job:
             num_workers=num_workers,
             lr_scaling=lr_scaling,
         )
-        self._steps = Steps(self._context, dataset, plan, self._unlock)
+        self._steps = Steps(self._context, dataset, plan, self._at_loop_end.close)
         return self._steps
 
     def evaluate(
@@ -187,7 +201,8 @@ class Job:
             raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
         is_in_loop = runner is not None and runner.is_attached
         evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
-        return evaluation.run(together=is_in_loop and not self._context.rounds.member.mid_step)
+        with self._context.state.dataset.reading() if runner else nullcontext():
+            return evaluation.run(together=is_in_loop and not self._context.rounds.member.mid_step)
 
     def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
         """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""
@@ -196,10 +211,10 @@ class Job:
             raise UsageError(f"slow_section needs a positive number of seconds or a timedelta, got {timeout!r}")
         return self._context.rounds.slow_section(seconds)
 
-    def _unlock(self) -> None:
-        self._context.checkpointer.wait()
-        if self._lock is not None:
-            self._lock.close()
+
+def _is_imported_by_a_child() -> bool:
+    """A spawned loader process imports the script again, with the worker's variables. Its job will never train."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 def _refuse_other_launchers() -> None:

@@ -10,6 +10,8 @@ from torch.amp.grad_scaler import GradScaler
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
 from reknit.training.break_detection import find_break, find_loop, raise_in
+from reknit.training.checks import process_groups
+from reknit.training.client import SupervisorClient
 from reknit.training.context import Context
 from reknit.training.data.loader import seed_all
 from reknit.training.data.map_style import MapStyleData
@@ -112,9 +114,9 @@ class Steps:
         self._context, self._plan, self._on_exit = context, plan, on_exit
         self._data: MapStyleData | StreamingData
         if isinstance(dataset, Shards):
-            self._data = StreamingData(dataset, plan, context.seed, context.device)
+            self._data = StreamingData(dataset, plan, context.seed, context.device, context.warn)
         else:
-            self._data = MapStyleData(dataset, plan, context.seed, context.device)
+            self._data = MapStyleData(dataset, plan, context.seed, context.device, context.warn)
         self._is_begun = False
         self._runner: StepRunner | None = None
         """Set while the loop runs."""
@@ -151,6 +153,7 @@ class Steps:
                 number = state.progress.step + 1
                 rounds.publish_position(step=number)
                 seed_all(derive_seed(context.seed, Purpose.BEFORE_STEP, number), context.device)
+                state.enter_step()
                 runner.checks.enter_step()
                 loop = find_loop()
                 try:
@@ -173,10 +176,16 @@ class Steps:
     def _start(self, undo: ExitStack) -> StepRunner:
         context, state = self._context, self._context.state
         undo.callback(self._on_exit)
-        state.record_settings(
+        # With no supervisor there will be no second worker with which to compare samples.
+        fingerprint = self._data.open(may_read=isinstance(context.client, SupervisorClient))
+        undo.callback(self._data.close)
+        state.begin(
             {"seed": context.seed} | self._data.describe(),
             {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
+            self._data.changes,
+            fingerprint,
         )
+        process_groups.warn_of_group(context.warn)
         if not context.client.welcome.is_initial:
             transfer.warm_up(state)
             context.rounds.auditor.checksums()
@@ -212,6 +221,7 @@ class Steps:
                 f"the script left the loop above the inner loop of step {state.progress.step + 1}, which the job had "
                 "already begun: that code has changed tracked state twice. Move it below the inner loop"
             )
+        state.structure.review()
         state.progress.broke_out = self._plan.limits
         self._finish()
 

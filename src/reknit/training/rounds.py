@@ -37,7 +37,7 @@ class Rounds:
     def __init__(
         self, member: Member, client: SupervisorClient | LocalClient, state: StateManager, checkpointer: Checkpointer
     ) -> None:
-        self.member, self.auditor = member, Auditor(state.tracked)
+        self.member, self.auditor = member, Auditor(state, member.worker)
         self.signals = StopSignals()
         self.timer = RecoveryTimer()
         self._client, self._state, self._checkpointer = client, state, checkpointer
@@ -118,10 +118,12 @@ class Rounds:
                 if is_broken:
                     device_check.raise_pending_error(self._state.device)
             case effects.Audit():
+                self.auditor.history.is_lead = self.member.directive.lead == self.member.worker
                 self.auditor.compare(self._connected(), self.member.step)
             case effects.Transfer(source, joiners, info):
                 if received := transfer.copy_state(self._connected(), self._state, source, joiners, info):
                     self._checkpointer.warn_if_ahead(received.step)
+                    self.auditor.history.joined_after = None if self._client.welcome.is_initial else received.step
                 return received
             case effects.FindCheckpoint():
                 return self._checkpointer.find()

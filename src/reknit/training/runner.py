@@ -28,6 +28,9 @@ from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
+from reknit.training.checks.forward_writes import ForwardWrites, Writes
+from reknit.training.checks.same_data import Listings, warn_if_listings_differ
+from reknit.training.checks.usage import UsageChecks
 from reknit.training.client import SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
@@ -38,10 +41,9 @@ from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_numbers
 from reknit.training.optimizer_hooks import OptimizerHooks
-from reknit.training.reduce.buffers import Buffers
+from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
-from reknit.training.state.audit import require_same_dicts
-from reknit.training.usage_checks import UsageChecks
+from reknit.training.state.audit import History, require_same_dicts
 
 
 class Committed(NamedTuple):
@@ -66,10 +68,15 @@ class _Contribution(Struct, array_like=True):
     lanes: dict[int, LaneCursor]
     weight_per_sample: float
     due: Maintenance
+    history: History
+    writes: Writes
+    resized_buffers: Shapes
     # The rest are checksums of what must be the same on every member.
     orders: dict[int, int]
+    listings: Listings
     dicts: dict[str, int]
     bucket_layout: int
+    buffer_layout: int
 
 
 class _Sum(NamedTuple):
@@ -100,7 +107,8 @@ class StepRunner:
         for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
-        self.checks = UsageChecks(tracked, self._gradients, self._optimizers, context.warn)
+        self.checks = UsageChecks(context.state, self._gradients, self._optimizers)
+        self._writes = ForwardWrites(context.state)
         self._determinism = determinism.Watch(context.device, context.warn) if context.exact else None
         self.is_in_step = False
         """From a step's first `begin` until it is committed."""
@@ -162,6 +170,7 @@ class StepRunner:
         finally:
             attempt.is_in_micro_batch = False
         attempt.buffers.after_micro_batch()
+        self._writes.after_micro_batch()
         self._rounds.publish_position()
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
@@ -203,14 +212,14 @@ class StepRunner:
         self._attempt, self.is_in_step = None, False
         self.detach()
         self._gradients.close()
-        self._data.close()
 
     def _enter_step(self) -> Buffers:
         self._state.enter_inner_loop()
         if self._determinism:
             self._determinism.review()
         self.checks.enter_inner_loop()
-        return Buffers(self._state.tracked)
+        self._writes.enter_inner_loop()
+        return Buffers(self._state.tracked.index())
 
     def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
         """Returns every member's contribution, in rank order."""
@@ -224,22 +233,34 @@ class StepRunner:
             share.lanes,
             progress.weight_per_sample,
             self._maintenance_after(step),
+            self._rounds.auditor.history,
+            self._writes.report(attempt.buffers),
+            attempt.buffers.resized,
             share.orders,
+            share.listings,
             dicts,
             gradients.layout_checksum,
+            attempt.buffers.layout_checksum,
         )
         self._rounds.publish_position(waiting=True)
         failpoints.reach(Failpoint.REDUCE)
         parts = group.exchange("contributions", own, _Contribution)
         failpoints.reach(Failpoint.EXCHANGED)
-        require_same_dicts(group.members, [part.dicts for part in parts], step)
+        require_same_dicts([part.history for part in parts], [part.dicts for part in parts], step)
         for orders in (progress.orders, *(part.orders for part in parts)):
             require_same_orders(share.orders, orders)
+        warn_if_listings_differ([part.listings for part in parts], self._context.warn)
         if any(part.bucket_layout != own.bucket_layout for part in parts):
             raise UsageError(
                 f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
                 "parameter groups alike on every member, and not under `if job.is_lead`"
             )
+        if any(part.buffer_layout != own.buffer_layout for part in parts):
+            raise UsageError(
+                f"at step {step}, members have different buffers. If a layer makes one in its first forward pass, "
+                "run one forward pass before the loop"
+            )
+        self._writes.judge([part.writes for part in parts if part.results], sum(len(part.results) for part in parts))
         return parts
 
     def _reduce(self, attempt: _Attempt) -> _Sum | None:
@@ -261,7 +282,9 @@ class StepRunner:
         for part in parts:
             touched |= int.from_bytes(part.touched, "little")
         gradients.reduce(group, touched)
-        attempt.buffers.share(group, min(firsts)[1])
+        owner = min(firsts)[1]
+        attempt.buffers.share(group, owner, parts[owner].resized_buffers)
+        self._writes.share(group, [part.writes for part in parts], owner)
         group.wait()
         # The first step can only guess its weight. If a low guess made a sum in float16 overflow, do the step again.
         is_underweighed = step == 1 and metrics.weight > 2 * attempt.expected_weight
@@ -274,6 +297,7 @@ class StepRunner:
     def _apply(self, attempt: _Attempt, total: _Sum) -> Committed:
         context, progress, metrics, world_size = self._context, self._state.progress, total.metrics, attempt.group.size
         attempt.buffers.publish()
+        self._writes.publish()
         # Equal but for rounding means equal, which spares a pass over every gradient.
         as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
         self._gradients.publish(total.touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)

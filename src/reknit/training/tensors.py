@@ -79,6 +79,17 @@ def map_distinct(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_tensors(change_once, value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
+    return tensors
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """On a GPU this takes one launch for dozens of tensors, if all have one dtype and each pair the same strides."""
     torch._foreach_copy_(list(targets), list(sources))

@@ -123,7 +123,11 @@ def test_a_tracer_goes_on_in_the_handler(events):
     tracer = sys.gettrace()
     assert catches() == (tracer, False)
     assert sys.gettrace() is tracer
-    assert [event[1:] for event in events.copy() if event[0] == "catches"][-3:] == [("line", 4), ("line", 5), ("return", 5)]
+    assert [event[1:] for event in events.copy() if event[0] == "catches"][-3:] == [
+        ("line", 4),
+        ("line", 5),
+        ("return", 5),
+    ]
 
 
 def test_a_tracer_sees_the_frame_end(events):

@@ -47,36 +47,39 @@ class Share(NamedTuple):
     """For a stream: where this member's lanes are after the step."""
     orders: dict[int, int]
     """With `order=`: the fingerprint of each epoch that the step draws on."""
+    listings: dict[str, int]
+    """Checksums of the dataset's lists, as they were when the epoch began or the script last changed it."""
 
 
 class Loader(Generic[Task, Result]):
     """Turns a stream of tasks into their results, in order. Task i goes to process i modulo `num_workers`."""
 
-    def __init__(self, fetch: Callable[[Task], Result], num_workers: int, device: torch.device) -> None:
-        self._fetch, self._tasks = fetch, _Tasks()
+    def __init__(self, fetch: Callable[[Task], Result], dataset: Any, num_workers: int, device: torch.device) -> None:
+        self._fetching, self._num_workers, self._device = _Fetching(fetch, dataset), num_workers, device
+        self._tasks = _Tasks()
         self._loader: DataLoader[Result] | None = None
-        if num_workers:
+
+    def start(self, tasks: Iterator[Task], seed: int) -> Iterator[Result]:
+        """Drop whatever was fetched ahead, and go on with `tasks`. New processes get `seed` in their worker info."""
+        if not self._num_workers:
+            return map(self._fetching.fetch, tasks)
+        if self._loader is None:
             self._loader = DataLoader(
-                _Fetching(fetch),  # type: ignore[arg-type]
+                self._fetching,  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._tasks,
                 collate_fn=_as_it_is,
-                num_workers=num_workers,
+                num_workers=self._num_workers,
                 persistent_workers=True,
-                pin_memory=device.type == "cuda",
-                worker_init_fn=_leave_stopping_to_the_parent,
-                generator=torch.Generator(),
+                pin_memory=self._device.type == "cuda",
+                worker_init_fn=_set_up_process,
+                generator=torch.Generator().manual_seed(seed),
             )
-
-    def start(self, tasks: Iterator[Task]) -> Iterator[Result]:
-        """Drop whatever was fetched ahead, and go on with `tasks` in the same processes."""
-        if self._loader is None:
-            return map(self._fetch, tasks)
         self._tasks.current = tasks
         return iter(self._loader)
 
     def close(self) -> None:
-        """The processes end when the last iterator from `start` is dropped too."""
+        """The processes end when the last iterator is dropped too. A later `start` copies the dataset afresh."""
         self._loader = None
 
 
@@ -106,6 +109,7 @@ class _Tasks:
 @dataclass
 class _Fetching:
     fetch: Callable[[Any], Any]
+    dataset: Any
 
     def __getitem__(self, task: Any) -> Any:
         return self.fetch(task)
@@ -115,7 +119,13 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
-def _leave_stopping_to_the_parent(_: int) -> None:
+def _set_up_process(_: int) -> None:
+    info: Any = loader_process._worker_info
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # The script's own, as `get_worker_info` promises.
+    _leave_stopping_to_the_parent()
+
+
+def _leave_stopping_to_the_parent() -> None:
     """A terminal or a scheduler signals every process of a job, and the parent needs this one to finish its step."""
     if not hasattr(signal, "sigwaitinfo"):
         return

@@ -3,71 +3,28 @@
 import itertools
 import operator
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from reknit.core.partition import Assignment, WorkSplit
 from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.errors import UsageError
+from reknit.training.checks.same_data import Listings, listings_of, spread, stable_fields
+from reknit.training.data.changes import DatasetChanges
+from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
 from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng, seed_all
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
-from reknit.training.data.token_windows import TokenWindows
+from reknit.training.warn import WarnOnce
 
-_WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
-"""Indexing exactly these draws no random numbers, so the seeding for each sample can be saved."""
 _PROBES = 4096
 """How many of an epoch's indices go into its fingerprint. An order may be lazy, and have billions."""
-
-
-class FetchTask(NamedTuple):
-    indices: list[int]
-    spans: list[Span]
-    """Where those indices stand in their epochs."""
-    seed: int
-
-
-@dataclass
-class Fetcher:
-    dataset: Any
-    collate_fn: Callable[[list[Any]], Any] | None
-
-    def __call__(self, task: FetchTask | None) -> Any:
-        if task is None:
-            return None
-        dataset = self.dataset
-        if self.collate_fn is None and type(dataset) is TensorDataset:
-            rows = torch.tensor(task.indices)
-            return [tensor[rows] for tensor in dataset.tensors]
-        if type(dataset) in _WITHOUT_RANDOMNESS:
-            samples = [dataset[index] for index in task.indices]
-        else:
-            samples = []
-            places = ((epoch, position) for epoch, positions in task.spans for position in positions)
-            for index, place in zip(task.indices, places, strict=True):
-                seed_all(derive_seed(task.seed, Purpose.SAMPLE, *place))
-                samples.append(dataset[index])
-        if self.collate_fn is None:
-            return default_collate(samples)
-        seed_all(_seed_at(task.seed, Purpose.COLLATE, task.spans))
-        return self.collate_fn(samples)
-
-
-def length_of_dataset(dataset: Any, caller: str) -> int:
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        advice = "Stream with reknit.Shards(items, read)" if caller == "job.steps" else "Put its samples in a list"
-        raise UsageError(
-            f"{caller} needs a dataset with __len__ and __getitem__, not this {type(dataset).__name__}: "
-            f"it could not be shared out or resumed. {advice}; in place of a DataLoader, pass its dataset"
-        )
-    if not (length := len(dataset)):
-        raise UsageError(f"the dataset given to {caller} is empty")
-    return length
+_PROBED_SAMPLES = 8
+_RESTARTS_IN_A_ROW = 4
 
 
 class _EpochOrder(NamedTuple):
@@ -76,14 +33,36 @@ class _EpochOrder(NamedTuple):
 
 
 class MapStyleData:
-    def __init__(self, dataset: Any, plan: BatchPlan, seed: int, device: torch.device) -> None:
-        self._length = length_of_dataset(dataset, "job.steps")
-        self._plan, self._seed = plan, seed
-        self._loader = Loader(Fetcher(dataset, plan.collate_fn), plan.num_workers, device)
+    changes: DatasetChanges
+    """This exists from `open` on."""
+
+    def __init__(self, dataset: Any, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
+        self._dataset, self._length = dataset, length_of_dataset(dataset, "job.steps")
+        self._plan, self._seed, self._warn = plan, seed, warn
+        self._fetcher = Fetcher(dataset, plan.collate_fn)
+        self._loader = Loader(self._fetcher, dataset, plan.num_workers, device)
         self._custom_order = _cache_orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
         """The step, cursor and group for which `_results` has prefetched the next share."""
+        self._edition = (-1, 0)
+        """The epoch and the count of the script's changes, for which the loader and the next two are valid."""
+        self._lengths: dict[int, int] = {}
+        self._listings: Listings = {}
+        self._restarts: deque[int] = deque(maxlen=_RESTARTS_IN_A_ROW)
+        """The last steps before which the script changed the dataset."""
+
+    def open(self, *, may_read: bool) -> dict[str, Any]:
+        """Call this when the loop starts. Returns what `same_data` compares."""
+        self.changes = DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)
+        self._fetcher.epochs, samples = self.changes.epochs, {}
+        listings = listings_of(self._dataset)
+        if may_read:
+            with self.changes.reading(), fork_rng():
+                probe = ProbeTask(spread(self._length, _PROBED_SAMPLES))
+                samples = stable_fields(*self._loader.start(iter([probe, probe]), self._seed))
+        self.changes.epochs.install()
+        return {"samples": samples, "listings": listings}
 
     def describe(self) -> dict[str, object]:
         order = "custom" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
@@ -98,42 +77,79 @@ class MapStyleData:
         return sum((self._length_of(epoch) + spare) // batch for epoch in range(epochs))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
-        return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
+        with self.changes.reading():
+            self._keep_up(progress)
+            return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
 
     def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
         size, step = len(split.members), progress.step
+        self.changes.begin_reading()
+        self._keep_up(progress)
         if self._next_up != (step, progress.cursor, split):
-            self._results = self._loader.start(self._tasks(step, progress.cursor, split, rank))
+            seed = derive_seed(self._seed, Purpose.EPOCH, step, rank)
+            self._results = self._loader.start(self._tasks(progress, split, rank), seed)
         self._next_up = None
         spans, after = self._take(progress.cursor, size)
         assignment, own = self._cut(spans, split, rank)
 
         def micro_batches() -> Iterator[MicroBatch]:
             for position, piece in own.items():
-                seed = _seed_at(self._seed, Purpose.MICRO_BATCH, piece)
+                seed = seed_at(self._seed, Purpose.MICRO_BATCH, piece)
                 yield MicroBatch(position, _count(piece), seed, next(self._results))
             if not own:
                 next(self._results)
             self._next_up = (step + 1, after, split)
 
-        return Share(assignment, _count(spans), list(own), micro_batches(), {}, self._fingerprints(spans))
+        orders = self._fingerprints(spans)
+        return Share(assignment, _count(spans), list(own), micro_batches(), {}, orders, self._listings)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         spans, progress.cursor = self._take(progress.cursor, world_size)
         progress.orders = self._fingerprints(spans)
+        progress.epoch_length = self._lengths.get(progress.cursor.epoch) if progress.cursor.offset else None
+        self.changes.end_reading()
 
     def close(self) -> None:
-        self._results = iter(())
+        self._drop_loader()
+        self.changes.epochs.uninstall()
+
+    def _drop_loader(self) -> None:
+        self._results, self._next_up = iter(()), None
         self._loader.close()
 
-    def _tasks(self, step: int, cursor: Cursor, split: WorkSplit, rank: int) -> Iterator[FetchTask | None]:
-        """This member's micro-batches from here on, if the world stays as it is. None stands for an empty share."""
-        for done in itertools.count(step):
-            if self._plan.is_complete(done, cursor.epoch):
+    def _keep_up(self, progress: Progress) -> None:
+        """As with a `DataLoader`, each epoch has new loader processes. So has each change by the script."""
+        (epoch, offset), before = progress.cursor, self._edition
+        self._edition = epoch, self.changes.count()
+        if self._edition == before:
+            return
+        self._drop_loader()
+        self.changes.epochs.set(epoch)
+        self._listings = listings_of(self._dataset)
+        self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
+        if not self._custom_order and self._length_of(epoch) > len(self._dataset):
+            raise UsageError(
+                f"the dataset shrank from {self._length_of(epoch)} samples to {len(self._dataset)} in the middle of "
+                f"epoch {epoch}. Change it when step.ends_epoch, and give job.steps epochs=N so that no step has two"
+            )
+        if epoch == before[0]:
+            self._restarts.append(progress.step)
+        is_habit = len(self._restarts) == _RESTARTS_IN_A_ROW > progress.step - self._restarts[0]
+        if is_habit and self._plan.num_workers:
+            self._warn(
+                "the script changes the dataset in every step, and the loader processes are started again each time "
+                "so that they see it. That is slow: change it less often, or pass num_workers=0"
+            )
+
+    def _tasks(self, progress: Progress, split: WorkSplit, rank: int) -> Iterator[FetchTask | None]:
+        """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
+        cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.reads_batches
+        for done in itertools.count(progress.step):
+            if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, len(split.members))
             own = self._cut(spans, split, rank)[1]
-            yield from (FetchTask(self._indices(piece), piece, self._seed) for piece in own.values())
+            yield from (FetchTask(self._indices(piece), piece, self._seed, may_batch) for piece in own.values())
             if not own:
                 yield None
 
@@ -155,11 +171,17 @@ class MapStyleData:
             if self._custom_order:
                 indices += map(operator.index, self._custom_order(epoch).indices[positions.start : positions.stop])
             else:
-                indices += shuffled(self._seed, epoch, self._length, positions) if self._plan.shuffle else positions
+                length = self._length_of(epoch)
+                indices += shuffled(self._seed, epoch, length, positions) if self._plan.shuffle else positions
         return indices
 
     def _length_of(self, epoch: int) -> int:
-        return len(self._custom_order(epoch).indices) if self._custom_order else self._length
+        if self._custom_order:
+            return len(self._custom_order(epoch).indices)
+        if epoch not in self._lengths:
+            self.changes.epochs.set(epoch)
+            self._lengths[epoch] = length_of_dataset(self._dataset, "job.steps")
+        return self._lengths[epoch]
 
     def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
         return {epoch: self._custom_order(epoch).fingerprint for epoch, _ in spans} if self._custom_order else {}
@@ -167,10 +189,6 @@ class MapStyleData:
 
 def _count(spans: list[Span]) -> int:
     return sum(len(span.positions) for span in spans)
-
-
-def _seed_at(seed: int, purpose: Purpose, spans: list[Span]) -> int:
-    return derive_seed(seed, purpose, spans[0].epoch, spans[0].positions.start)
 
 
 def _cache_orders(
@@ -183,7 +201,7 @@ def _cache_orders(
             indices = _own_copy(order(epoch))
         if not (length := len(indices)):
             raise UsageError(f"order({epoch}) returned no indices")
-        probes = (indices[position] for position in range(0, length, -(-length // _PROBES)))
+        probes = (indices[position] for position in spread(length, _PROBES))
         try:
             return _EpochOrder(indices, zlib.crc32(str([length, *map(operator.index, probes)]).encode()))
         except TypeError:

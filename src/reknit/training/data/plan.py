@@ -95,6 +95,10 @@ class Progress(Struct, kw_only=True):
     cursor: Cursor = Cursor()
     lanes: dict[int, LaneCursor] = {}
     """For a stream: where each lane is that has moved."""
+    epoch_length: int | None = None
+    """The dataset's length when the cursor's epoch began."""
+    reads_batches: bool = False
+    """Whether `__getitems__` is used. A job that began without keeps its seed for each sample."""
     orders: dict[int, int] = {}
     """With `order=`: the fingerprint of each epoch that the last step drew on."""
     ramp: Ramp | None = None

@@ -17,9 +17,13 @@ from torch.utils.data import default_collate
 from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
-from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, seed_all
+from reknit.training.checks.same_data import Fields, fields_of, require_repeatable, stable_fields
+from reknit.training.data.changes import DatasetChanges
+from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
+from reknit.training.warn import WarnOnce
 
+_PROBED_SAMPLES = 128
 _REMEMBERED = 6
 """Micro-batches that a lane keeps, so that a redone step or a dropped prefetch does not reopen its shard."""
 _MAX_EMPTY_EPOCHS = 64
@@ -27,18 +31,30 @@ _MAX_EMPTY_EPOCHS = 64
 
 
 class Shards:
-    """A streamed dataset. `read(item)` iterates the samples of one shard, the same way every time."""
+    """A streamed dataset. `read(item)` iterates the samples of one shard, the same way every time.
 
-    def __init__(self, items: Iterable[Any], read: Callable[[Any], Iterable[Any]]) -> None:
+    With `with_epoch`, it is called as `read(item, epoch)`, and may then shuffle each epoch in its own way.
+    """
+
+    def __init__(self, items: Iterable[Any], read: Callable[..., Iterable[Any]], with_epoch: bool = False) -> None:
         if isinstance(items, str | bytes | set | frozenset):
             raise UsageError(
                 f"Shards needs its items in a fixed order, such as a sorted list, not a {type(items).__name__}"
             )
-        self.items, self.read = list(items), read
+        self.items, self.read, self.with_epoch = list(items), read, bool(with_epoch)
         if not self.items:
             raise UsageError("Shards was given no items")
         if not callable(read):
             raise UsageError(f"Shards needs a function that iterates one item, not a {type(read).__name__}")
+
+
+def _read_shard(shards: Shards, seed: int, epoch: int, shard: int) -> Iterator[Any]:
+    """Seeded for every sample, so that random numbers drawn in `read` are the same wherever it is reopened."""
+    seed, item = derive_seed(seed, Purpose.SAMPLE, epoch, shard), shards.items[shard]
+    seed_all(seed)
+    for offset, sample in enumerate(shards.read(item, epoch) if shards.with_epoch else shards.read(item), start=1):
+        yield sample
+        seed_all(derive_seed(seed, Purpose.SAMPLE, offset))
 
 
 class _Lane:
@@ -89,17 +105,9 @@ class _Lane:
         route = lane_route(order, _lane_count(self._plan), self._number)
         for place in range(cursor.shard, len(route.shards)):
             first = cursor.offset if place == cursor.shard else 0
-            for offset, sample in enumerate(self._in_shard(epoch, route.shards[place])):
+            for offset, sample in enumerate(_read_shard(self._shards, self._seed, epoch, route.shards[place])):
                 if offset >= first and offset % route.stride == route.first:
                     yield LaneCursor(epoch, place, offset), sample
-
-    def _in_shard(self, epoch: int, shard: int) -> Iterator[Any]:
-        """Seeded for every sample, so that random numbers drawn in `read` are the same wherever it is reopened."""
-        seed = derive_seed(self._seed, Purpose.SAMPLE, epoch, shard)
-        seed_all(seed)
-        for offset, sample in enumerate(self._shards.read(self._shards.items[shard]), start=1):
-            yield sample
-            seed_all(derive_seed(seed, Purpose.SAMPLE, offset))
 
 
 class _Task(NamedTuple):
@@ -124,7 +132,10 @@ class _Fetcher:
         self._lanes: dict[int, _Lane] = {}
         self._cursors: dict[int, LaneCursor] = {}
 
-    def __call__(self, task: _Task) -> list[_Read]:
+    def __call__(self, task: _Task | None) -> Any:
+        """None asks for checksums of the first samples."""
+        if task is None:
+            return self._probe()
         if task.start is not None:
             self._cursors = dict(task.start)
             self._lanes = {
@@ -133,6 +144,13 @@ class _Fetcher:
             }
         due = [lane for lane, at in self._cursors.items() if task.last_epoch is None or at.epoch <= task.last_epoch]
         return list(map(self._read, due))
+
+    def _probe(self) -> Fields:
+        try:
+            with as_only_reader():
+                return fields_of(list(itertools.islice(_read_shard(self._shards, self._seed, 0, 0), _PROBED_SAMPLES)))
+        except Exception:  # Training may be past this shard. If it is not, it will get this error.
+            return {}
 
     def _read(self, lane: int) -> _Read:
         cursor = self._cursors[lane]
@@ -148,18 +166,30 @@ class _Fetcher:
 
 
 class StreamingData:
-    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device) -> None:
+    def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
         if plan.global_batch_size is None:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
-        self._plan, self._seed, self._items = plan, seed, shards.items
+        self._plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
+        self.changes = DatasetChanges(None, None, seed, warn)
+        """A stream has no attributes to follow."""
         self._lane_count = _lane_count(plan)
-        self._loader = Loader(_Fetcher(shards, plan, seed), plan.num_workers, device)
+        self._loader = Loader(_Fetcher(shards, plan, seed), shards, plan.num_workers, device)
         self._processes = max(plan.num_workers, 1)
         self._results: Iterator[list[_Read]] = iter(())
         self._next_up: object = None
         """The step, epoch and group for which `_results` has prefetched the next share."""
+        self._loader_epoch: int | None = -1
+
+    def open(self, *, may_read: bool) -> dict[str, Any]:
+        """Call this when the loop starts. It reads even without `may_read`, since any job may reopen a shard."""
+        if isinstance(self._items[0], Iterator):  # Reading would use it up.
+            return {"samples": {}, "listings": {}}
+        with fork_rng():
+            first, second = self._loader.start(iter([None, None]), self._seed)
+        require_repeatable(first, second, self._warn)
+        return {"samples": stable_fields(first, second), "listings": {}}
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {
@@ -183,8 +213,12 @@ class StreamingData:
     def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
         last_epoch = None if self._plan.wraps else progress.cursor.epoch
         assignment = split.assign(self._lane_count)
+        if self._loader_epoch != last_epoch:  # As with a `DataLoader`, each epoch has new loader processes.
+            self.close()
+            self._loader_epoch = last_epoch
         if self._next_up != (progress.step, last_epoch, split):
-            self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch))
+            seed = derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)
+            self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch), seed)
         reads = sorted(itertools.chain(*itertools.islice(self._results, self._processes)), key=lambda read: read.lane)
         self._next_up = (progress.step + 1, last_epoch, split)
         batches = [
@@ -193,7 +227,7 @@ class StreamingData:
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {})
+        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {}, {})
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))

@@ -4,22 +4,39 @@ Every micro-batch starts from the step's initial buffers, and the step keeps tho
 that are not persistent are taken to be caches, and left alone.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.checksums import checksums
+from reknit.training.state.module_index import ModuleIndex
 from reknit.training.tensors import copy_all
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class _Copy(NamedTuple):
+    flats: list[Tensor]
+    """One for each dtype and device."""
+    resized: Shapes
+    """The shapes that are not the step's initial ones."""
 
 
 class Buffers:
-    def __init__(self, tracked: TrackedObjects) -> None:
-        self._homes = tracked.index().buffers
-        self._shapes = [buffer.shape for buffer in self._current()]
+    def __init__(self, index: ModuleIndex) -> None:
+        self._homes, self.layout_checksum = index.buffers, index.buffers_checksum
+        self._shapes = {name: buffer.shape for name, buffer in self._current().items()}
         self._initial = self._pack()
-        self._first: list[Tensor] | None = None
+        self._first: _Copy | None = None
         self._is_changed = False
+
+    @property
+    def resized(self) -> Shapes:
+        """By this member's first micro-batch."""
+        return self._first.resized if self._first else {}
 
     def begin(self) -> None:
         """Begin an attempt at the step."""
@@ -33,12 +50,20 @@ class Buffers:
         if self._first is None:
             self._first = self._pack()
 
-    def share(self, group: Group, owner: int) -> None:
+    def find_written(self) -> list[str]:
+        """The buffers that this member's last micro-batch changed. On a GPU this waits."""
+        current = self._current()
+        before, after = checksums(self._views(self._initial)), checksums(current)
+        return [name for name in current if before[name] != after[name]]
+
+    def share(self, group: Group, owner: int, resized: Shapes) -> None:
         """Begin to hand out what the first micro-batch of the member of rank `owner` left."""
-        if self._first is None:
-            self._first = [torch.empty_like(flat) for flat in self._initial]
-        for flat in self._first:
-            group.broadcast(flat, owner)
+        if self._first is None or self._first.resized != resized:
+            self._resize(resized)
+            self._first, self._is_changed = self._pack(), True
+        for flat in self._first.flats:
+            if flat.numel():
+                group.broadcast(flat, owner)
 
     def publish(self) -> None:
         self._unpack(self._first or self._initial)
@@ -48,23 +73,50 @@ class Buffers:
             self._unpack(self._initial)
             self._is_changed = False
 
-    def _current(self) -> list[Tensor]:
+    def _current(self) -> dict[str, Tensor]:
         """Looked up each time, since a module may replace a buffer where others update it in place."""
-        return [getattr(module, key) for module, key in self._homes]
+        return {name: getattr(module, key) for (module, key), name in self._homes.items()}
 
-    def _by_kind(self) -> list[list[Tensor]]:
-        kinds: dict[object, list[Tensor]] = {}
-        for buffer, shape, name in zip(self._current(), self._shapes, self._homes.values(), strict=True):
-            if buffer.shape != shape:
-                raise UsageError(f"the buffer {name} changed its shape: if it is a cache, pass persistent=False")
-            if buffer.numel():
-                kinds.setdefault((buffer.dtype, buffer.device), []).append(buffer.detach())
+    def _find_resized(self) -> Shapes:
+        resized = {
+            name: tuple(each.shape) for name, each in self._current().items() if each.shape != self._shapes[name]
+        }
+        for name in resized:
+            # A placeholder may take its size from the first batch, as a quantization observer's does. A cache that
+            # grows usually has its length in an attribute, which would be wrong once the buffer is rewound.
+            if self._shapes[name].numel() > 1:
+                raise UsageError(
+                    f"the buffer {name} changed its shape in the inner loop: if it is a cache, pass persistent=False. "
+                    "If it is a queue, give it its full size from the start"
+                )
+        return resized
+
+    def _resize(self, resized: Shapes) -> None:
+        if self._find_resized() != resized:
+            for (module, key), name in self._homes.items():
+                if (buffer := getattr(module, key)).shape != (shape := resized.get(name, self._shapes[name])):
+                    setattr(module, key, buffer.new_empty(shape))
+
+    def _by_kind(self) -> list[dict[str, Tensor]]:
+        kinds: dict[object, dict[str, Tensor]] = {}
+        for name, buffer in self._current().items():
+            kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer.detach()
         return list(kinds.values())
 
-    def _pack(self) -> list[Tensor]:
-        return [torch.cat([buffer.reshape(-1) for buffer in buffers]) for buffers in self._by_kind()]
+    def _pack(self) -> _Copy:
+        flats = [torch.cat([buffer.reshape(-1) for buffer in kind.values()]) for kind in self._by_kind()]
+        return _Copy(flats, self._find_resized())
 
-    def _unpack(self, flats: list[Tensor]) -> None:
-        for buffers, flat in zip(self._by_kind(), flats, strict=True):
-            parts = torch.split(flat, [buffer.numel() for buffer in buffers])
-            copy_all(buffers, [part.view_as(buffer) for buffer, part in zip(buffers, parts, strict=True)])
+    def _views(self, copy: _Copy) -> dict[str, Tensor]:
+        views: dict[str, Tensor] = {}
+        for kind, flat in zip(self._by_kind(), copy.flats, strict=True):
+            shapes = {name: torch.Size(copy.resized.get(name, self._shapes[name])) for name in kind}
+            parts = torch.split(flat, [shape.numel() for shape in shapes.values()])
+            views |= {name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+        return views
+
+    def _unpack(self, copy: _Copy) -> None:
+        self._resize(copy.resized)
+        views = self._views(copy)
+        for kind in self._by_kind():
+            copy_all(list(kind.values()), [views[name] for name in kind])

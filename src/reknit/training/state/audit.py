@@ -1,34 +1,53 @@
-"""The audit: checks by checksums that the members hold the same state."""
+"""The audit: checks by checksums that the members hold the same state, and says what it saw if they do not."""
 
-import itertools
 import time
-import zlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
+from msgspec import Struct
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from reknit.errors import ReplicaError, UsageError
 from reknit.training.comm.group import Group
+from reknit.training.state.checksums import checksum, checksums, quick_checksum
+from reknit.training.state.manager import StateManager
+from reknit.training.state.module_index import plain
 from reknit.training.state.serialize import as_python
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.tensors import is_plain, pytree
+from reknit.training.tensors import tensors_in
+from reknit.training.warn import some_of
 
 _TIME_SHARE = 1 / 500
 """How much of the training time the periodic comparison of weights may take."""
-_ROW_BYTES = 8 * 509
-_LIST_TAIL = 16
-_SMALL = 1024
-"""Tensors of more elements than this are left to that comparison, and are not read in every step."""
+
+Sums = dict[str, int]
+
+
+class History(Struct, array_like=True):
+    """What is known of one member that may explain why it differs from the others."""
+
+    worker: int
+    is_lead: bool = False
+    joined_after: int | None = None
+    """The step whose state it was given, unless it has been there from the start."""
+    equal_after: int | None = None
+    """The step of the last audit that it passed."""
+
+
+class Checksums(NamedTuple):
+    dicts: Sums
+    tensors: Sums
+    """Weights, buffers, and the optimizers' state for each parameter."""
+    settings: Sums
+    """All else: learning rates, schedulers, the script's own objects. These may differ without harm."""
+    attributes: Sums
+    """Plain numbers and strings of modules. Only those that every member lists count."""
 
 
 class Auditor:
-    """Compares a checksum of every tracked weight, buffer and dict entry."""
-
-    def __init__(self, tracked: TrackedObjects) -> None:
-        self._tracked = tracked
+    def __init__(self, state: StateManager, worker: int) -> None:
+        self._state, self.history = state, History(worker)
         self._next = 0.0
 
     def is_due(self) -> bool:
@@ -37,56 +56,55 @@ class Auditor:
     def compare(self, group: Group, step: int) -> None:
         began = time.monotonic()
         if group.size > 1:
-            weights, entries = self.checksums()
-            whole = zlib.crc32(repr((weights, sorted(entries.items()))).encode())
-            spent_s = time.monotonic() - began
+            own = self.checksums()
+            whole, spent_s = checksum([sorted(sums.items()) for sums in own]), time.monotonic() - began
             if len(set(group.exchange("audit", whole, int))) > 1:
-                require_same_dicts(group.members, group.exchange("dicts", entries, dict[str, int]), step)
-                self._name_difference(group, weights, step)
+                self._explain(group.exchange("checksums", (own, self.history), tuple[Checksums, History]), step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
+        self.history.equal_after = step
 
-    def checksums(self) -> tuple[dict[str, int], dict[str, int]]:
-        """Of each weight and buffer, and of each entry of a tracked dict."""
-        weights = {
-            f"{name}.{key}": value
-            for name, module in self._tracked.of_type(nn.Module).items()
-            for key, value in module.state_dict().items()
-            if isinstance(value, Tensor)
-        }
-        found: dict[str, list[Tensor]] = defaultdict(list)
-        texts = {name: _canonical_text(value, found[name]) for name, value in _entries(self._tracked)}
-        sums = iter(_checksums([*weights.values(), *itertools.chain(*found.values())]))
-        of_weights = {name: next(sums) for name in weights}
-        return of_weights, {name: _crc(f"{text}{[next(sums) for _ in found[name]]}") for name, text in texts.items()}
+    def checksums(self) -> Checksums:
+        tracked = self._state.tracked
+        kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings()]
+        for name, value, is_tensor in _parts(tracked):
+            kinds[1 if is_tensor else 2][name] = value
+        sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})
+        return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
 
-    def _name_difference(self, group: Group, weights: dict[str, int], step: int) -> None:
-        name, workers = _first_difference(group.members, group.exchange("weights", weights, dict[str, int])) or ("", "")
-        raise ReplicaError(
-            f"after step {step}, {name or 'the order of the tracked modules'} differs between {workers or 'members'}. "
-            "Every member must change tracked state alike: look for an update under `if job.is_lead`, or one that "
-            "uses a rank, a clock or an untracked object. This state was not checkpointed"
-        )
+    def _explain(self, reports: list[tuple[Checksums, History]], step: int) -> None:
+        members = [history for _, history in reports]
+        dicts, tensors, settings, attributes = zip(*(sums for sums, _ in reports), strict=True)
+        require_same_dicts(members, dicts, step)
+        everywhere = set.intersection(*map(set, attributes))
+        causes = _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
+        if names := _differing(tensors):
+            camps = _camps(members, tensors, names[0])
+            is_buffer = names[0] in self._state.tracked.index().buffers.values()
+            raise ReplicaError(
+                f"after step {step}, {some_of(names)} differs between {_name_camps(camps)}. {_since(members)}"
+                + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
+                + f"{_advice(camps, is_buffer=is_buffer)}. This state was not checkpointed"
+            )
+        if causes:
+            self._state.warn(
+                f"{some_of(causes)} differs between members, though their weights are still equal. If training depends "
+                "on it, change it alike on every member, and keep it in the state_dict() of a tracked object",
+                topic="audit",
+            )
 
 
-def dict_checksums(tracked: TrackedObjects) -> dict[str, int]:
+def dict_checksums(tracked: TrackedObjects) -> Sums:
     """A checksum for each entry of each tracked dict, of as much as is cheap to read in every step."""
-    return {name: _crc(_canonical_text(value, None)) for name, value in _entries(tracked)}
+    return {name: quick_checksum(value) for name, value in _entries(tracked)}
 
 
-def require_same_dicts(members: tuple[int, ...], checksums: list[dict[str, int]], step: int) -> None:
-    if difference := _first_difference(members, checksums):
+def require_same_dicts(members: list[History], sums: Sequence[Sums], step: int) -> None:
+    if names := _differing(sums):
+        camps = _camps(members, sums, names[0])
         raise UsageError(
-            f"at step {step}, the tracked {difference[0]} differs between {difference[1]}. Change tracked dicts only "
-            "outside the inner loop and alike on every member, from values such as step.loss and step.metrics"
+            f"at step {step}, the tracked {some_of(names)} differs between {_name_camps(camps)}. "
+            f"{_advice(camps, is_buffer=False)}"
         )
-
-
-def _first_difference(members: tuple[int, ...], checksums: list[dict[str, int]]) -> tuple[str, str] | None:
-    for name in dict.fromkeys(name for each in checksums for name in each):
-        for member, each in zip(members, checksums, strict=True):
-            if each.get(name) != checksums[0].get(name):
-                return name, f"worker {members[0]} and worker {member}"
-    return None
 
 
 def _entries(tracked: TrackedObjects) -> Iterator[tuple[str, Any]]:
@@ -95,59 +113,70 @@ def _entries(tracked: TrackedObjects) -> Iterator[tuple[str, Any]]:
             yield f"{name}[{as_python(key)!r}]", value
 
 
-def _crc(text: str) -> int:
-    return zlib.crc32(text.encode(errors="replace"))
+def _parts(tracked: TrackedObjects) -> Iterator[tuple[str, Any, bool]]:
+    """Each named part of the tracked objects other than dicts, and whether it counts among the tensors."""
+    for name, module in tracked.of_type(nn.Module).items():
+        for key, value in module.state_dict().items():
+            yield f"{name}.{plain(key)}", value, isinstance(value, Tensor)
+    names: Mapping[Any, str] = tracked.index().parameters
+    for name, item in tracked.objects.items():
+        if isinstance(item, Optimizer):
+            for parameter, state in item.state.items():
+                if parameter in names and state:  # Merely looking at a parameter's state makes an empty one.
+                    tensors = [tensors_in(state[key]) for key in sorted(state, key=repr)]
+                    yield f"the state of {name} for {names[parameter]}", tensors, True
+            for number, group in enumerate(item.param_groups):
+                for key in group.keys() - {"params"}:
+                    yield f"{name}.param_groups[{number}][{key!r}]", group[key], False
+        elif not isinstance(item, nn.Module | dict):
+            yield f"{name}.state_dict()", item.state_dict(), False
 
 
-def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
-    """Text that is equal for equal values, in whichever process.
-
-    Given `found`, it covers the whole value but for the content of its tensors, which it adds to that list.
-    Without it, it covers what is cheap to read. So that no step gets slower, that is only the end of a long list.
-    """
-
-    def is_leaf(part: Any) -> bool:
-        return type(part) not in (list, tuple) or (found is None and len(part) > _LIST_TAIL)
-
-    def describe(leaf: Any) -> object:
-        if isinstance(leaf, Tensor):
-            if found is not None:
-                found.append(leaf)
-            is_cheap = found is None and leaf.is_cpu and leaf.numel() <= _SMALL
-            return tuple(leaf.shape), leaf.dtype, is_cheap and _checksums([leaf])
-        if isinstance(leaf, Mapping):
-            keys = {repr(as_python(key)): key for key in leaf}
-            return [(name, _canonical_text(leaf[keys[name]], found)) for name in sorted(keys)]
-        if isinstance(leaf, set):
-            return sorted(repr(as_python(member)) for member in leaf)
-        if isinstance(leaf, list | tuple):
-            return len(leaf), _canonical_text(list(leaf[-_LIST_TAIL:] if found is None else leaf), found)
-        leaf = as_python(leaf)
-        return leaf if isinstance(leaf, int | float | complex | str | bytes | None) else type(leaf).__name__
-
-    return repr(describe(value) if is_leaf(value) else pytree.tree_map(describe, value, is_leaf=is_leaf))
+def _differing(sums: Sequence[Sums]) -> list[str]:
+    names = dict.fromkeys(name for each in sums for name in each)
+    return [name for name in names if len({each.get(name) for each in sums}) > 1]
 
 
-def _checksums(tensors: list[Tensor]) -> list[int]:
-    """These take one wait for the GPU in all."""
-    digests = list(map(_digest, tensors))
-    if on_device := [digest for digest in digests if not digest.is_cpu]:
-        together = torch.cat([digest.to(on_device[0].device) for digest in on_device]).cpu()
-        fetched = iter(torch.split(together, [len(digest) for digest in on_device]))
-        digests = [digest if digest.is_cpu else next(fetched) for digest in digests]
-    return [zlib.crc32(digest.numpy().data) for digest in digests]
+def _camps(members: list[History], sums: Sequence[Sums], name: str) -> list[list[History]]:
+    """The members, grouped by the value that they hold."""
+    camps: dict[int | None, list[History]] = {}
+    for member, each in zip(members, sums, strict=True):
+        camps.setdefault(each.get(name), []).append(member)
+    return list(camps.values())
 
 
-def _digest(tensor: Tensor) -> Tensor:
-    """Bytes, on the tensor's device, that stand for its content and are far fewer if it is large."""
-    dense = tensor.detach() if is_plain(tensor) else tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    if not dense.numel():
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    octets = dense.contiguous().as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    if (rows := len(octets) // _ROW_BYTES) > 1:
-        # A table's sums by row and by column tell it from any likely other, and are quick to take on any device.
-        aligned = octets.clone() if octets.storage_offset() % 8 else octets
-        table = aligned[: rows * _ROW_BYTES].view(torch.int64).view(rows, -1)
-        sums = torch.cat([table.sum(0), table.sum(1)])
-        octets = torch.cat([sums.view(torch.uint8), octets[rows * _ROW_BYTES :]])
-    return octets
+def _name_camps(camps: list[list[History]]) -> str:
+    names = [("workers " if camp[1:] else "worker ") + ", ".join(str(each.worker) for each in camp) for camp in camps]
+    return " and ".join(names)
+
+
+def _since(members: list[History]) -> str:
+    audits = [member.equal_after for member in members if member.equal_after is not None]
+    if len(audits) < len(members):
+        return ""
+    return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
+
+
+def _advice(camps: list[list[History]], *, is_buffer: bool) -> str:
+    """The likeliest cause, from who is on which side."""
+    for camp in camps:
+        if all(member.joined_after is not None for member in camp):
+            newest = max(camp, key=lambda member: member.joined_after or 0)
+            if newest.equal_after is None:
+                return (
+                    f"Worker {newest.worker} has just joined, and its copy came out different: "
+                    "make that object's load_state_dict() put back all that its state_dict() gives"
+                )
+            return (
+                f"Worker {newest.worker} joined after step {newest.joined_after}, so it may lack something that the "
+                "update depends on: track every counter, schedule or average that the script keeps from step to step. "
+                "Otherwise, look for a change that not every member makes alike"
+            )
+    if any(member.equal_after is None for camp in camps for member in camp):
+        return "It was different as soon as it was loaded: make load_state_dict() put back all that state_dict() gives"
+    causes = ["a value that is each member's own, such as its last `loss` (use step.loss), its rank or the time"]
+    if len(camps) == 2 and any(len(camp) == 1 and camp[0].is_lead for camp in camps):
+        causes.insert(0, "a change under `if job.is_lead`")
+    if is_buffer:
+        causes.insert(0, "a forward pass outside the inner loop without model.eval()")
+    return f"Every member must change it alike: look for {', or '.join(causes)}"

@@ -10,12 +10,14 @@ from typing import Any
 from reknit.core.effects import StateInfo
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, UsageError
+from reknit.training.checks import same_data
 from reknit.training.state import checkpoint
 from reknit.training.state.checkpoint import CheckpointFile, CheckpointId
 from reknit.training.state.compatibility import first_difference
 from reknit.training.state.manager import StateManager
 from reknit.training.state.staging import StagingMemory
 from reknit.training.tensors import map_distinct
+from reknit.training.warn import some_of
 
 
 class Checkpointer:
@@ -88,7 +90,14 @@ class Checkpointer:
                 f"cannot resume from {found.path}: {difference}. "
                 "Use the same as before, or another folder to start a new job"
             )
+        if "data_fingerprint" in content:
+            same_data.warn_if_changed(state.data_fingerprint, content["data_fingerprint"], state.warn)
         info = state.restore(content, same_threads=state.exact)
+        if unequal := state.tracked.find_unequal(content):
+            state.warn(
+                f"after the resume, {some_of(unequal)} does not have the state that was saved. Its load_state_dict() "
+                "must put back all that its state_dict() gives, or training goes on from other values"
+            )
         state.progress.version_base, self._on_disk = found.id.version, self._identify(info)
         return info
 

@@ -13,37 +13,61 @@ import torch
 from torch import Tensor
 
 from reknit.core.effects import Maintenance, StateInfo
+from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.plan import Progress
+from reknit.training.state.attributes import TrackedAttributes
 from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.serialize import flatten_state, unflatten_state
+from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import byte_chunks
+from reknit.training.warn import WarnOnce
 
 _SPOOL_BYTES = 32 << 20
 
 
 class StateManager:
-    def __init__(self, device: torch.device, exact: bool, folder: Path | None) -> None:
-        self.device, self.exact = device, exact
+    structure: Structure
+    attributes: TrackedAttributes
+    dataset: DatasetChanges
+    data_fingerprint: dict[str, Any]
+    """These four exist from `begin` on."""
+
+    def __init__(self, device: torch.device, exact: bool, folder: Path | None, warn: WarnOnce) -> None:
+        self.device, self.exact, self.warn = device, exact, warn
         self.folder = folder
         """For checkpoints, and for temporary copies of the state."""
-        self.tracked, self.progress = TrackedObjects(), Progress()
+        self.tracked, self.progress = TrackedObjects(), Progress(reads_batches=True)
         self.fixed_settings: ScriptSettings = {}
         """These must be the same in every resume."""
         self.run_settings: ScriptSettings = {}
         """These need only be the same among the members of one run."""
         self._mid_step: _Backup | None = None
 
-    def record_settings(self, fixed: dict[str, object], for_this_run: dict[str, object]) -> None:
+    def begin(
+        self,
+        fixed: dict[str, object],
+        for_this_run: dict[str, object],
+        dataset: DatasetChanges,
+        data_fingerprint: dict[str, Any],
+    ) -> None:
         """Call this when the loop starts, before any state is restored."""
         self.fixed_settings = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
         self.run_settings = {key: str(value) for key, value in for_this_run.items()}
         self.tracked.require_loadable()
+        self.tracked.begin()
+        self.dataset, self.data_fingerprint = dataset, data_fingerprint
+        self.structure = Structure(self.tracked, self.warn, is_saved=self.folder is not None)
+        self.attributes = TrackedAttributes(self.tracked, self.warn)
 
     def capture(self, info: StateInfo) -> dict[str, Any]:
         """The result shares its tensors with the live objects. Its keys are part of the checkpoint format."""
         self.tracked.require_loadable()
         return self.tracked.capture() | {
+            "structure": self.structure.capture(),
+            "attributes": self.attributes.capture(),
+            "dataset": self.dataset.capture(),
+            "data_fingerprint": self.data_fingerprint,
             "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
             "round": info.round,
             "mid_step": info.mid_step,
@@ -53,11 +77,17 @@ class StateManager:
 
     def restore(self, content: dict[str, Any], *, same_threads: bool) -> StateInfo:
         self._mid_step = _Backup(content, self.folder) if content["mid_step"] else None
-        self.tracked.restore(content, self.device)
+        self._restore_objects(content)
         self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])
         return StateInfo(content["round"], self.progress.step, content["mid_step"], Maintenance(content.get("due", 0)))
+
+    def enter_step(self) -> None:
+        if self._mid_step is None:
+            self.structure.enter_step()
+        else:
+            self.structure.undo_step()
 
     def enter_inner_loop(self) -> None:
         """State that was taken at an inner loop already has the changes of the code above that loop.
@@ -65,8 +95,9 @@ class StateManager:
         A worker that was given such state has now run that code again, so it goes back to what it was given.
         """
         if self._mid_step is not None:
-            self.tracked.restore(self._mid_step.take(self), self.device)
+            self._restore_objects(self._mid_step.take(self))
             self._mid_step = None
+        self.structure.review()
 
     def allocate(
         self, structure: bytes | bytearray, content: dict[str, Any], blanks: list[Tensor], *, free_old: bool
@@ -74,7 +105,15 @@ class StateManager:
         """Rebuild what `unflatten_state` returned, with memory on the GPU for the tensors that belong there."""
         if not any(blank.is_meta for blank in blanks):
             return content, blanks
+        self.structure.restore(content.get("structure", {}))
         return unflatten_state(structure, self.tracked.allocate(content, blanks, self.device, free_old=free_old))
+
+    def _restore_objects(self, content: dict[str, Any]) -> None:
+        self.structure.restore(content.get("structure", {}))
+        self.tracked.restore(content, self.device)
+        if "attributes" in content:
+            self.attributes.restore(content["attributes"], self.device)
+            self.dataset.restore(content["dataset"], self.device)
 
 
 class _Backup:

@@ -1,6 +1,7 @@
 """A cache of the names of everything in the tracked modules. Every step needs them, and they are slow to build."""
 
 import operator
+import zlib
 
 import torch
 from torch import nn
@@ -15,13 +16,15 @@ class ModuleIndex:
                 self.parameters.setdefault(parameter, plain(key))
         parts = [part for name, root in roots.items() for part in root.named_modules(prefix=name)]
         self.modules = [(plain(key), module) for key, module in parts if not hasattr(module, "_orig_mod")]
-        self.buffers = {
+        buffers = {
             (module, key): f"{name}.{key}"
             for name, module in self.modules
             for key, buffer in module._buffers.items()
             if buffer is not None and buffer.layout is torch.strided and key not in module._non_persistent_buffers_set
         }
-        """The persistent, dense ones, by where they are kept."""
+        self.buffers = dict(sorted(buffers.items(), key=operator.itemgetter(1)))
+        """The persistent, dense ones, by where they are kept. A script may register them in any order."""
+        self.buffers_checksum = zlib.crc32(ascii(list(self.buffers.values())).encode())
         self._parts = [module for _, module in parts]
         self._contents = self._look()
 

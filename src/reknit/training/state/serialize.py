@@ -21,7 +21,7 @@ from torch import Tensor
 
 from reknit.training.tensors import identity, is_plain, map_leaves, pytree, strides_when_dense
 
-_DTYPES = {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}
+DTYPES = {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}
 _EXT_TENSOR, _EXT_TUPLE, _EXT_DICT, _EXT_ORDERED_DICT, _EXT_TORCH_SAVE = 1, 2, 3, 4, 5
 """The codes of MessagePack extensions, for what it cannot hold itself."""
 _LEAVES = (int, float, complex, str, bytes, np.generic, set)
@@ -129,7 +129,7 @@ def _decode_leaf(tensors: list[Tensor], code: int, data: memoryview) -> Any:
         number, dtype, shape, strides, is_cuda = fields
         if number == len(tensors):
             tensors.append(
-                torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="meta" if is_cuda else "cpu")
+                torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device="meta" if is_cuda else "cpu")
             )
         return tensors[number]
     keys, values, attributes = fields

@@ -10,9 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reknit.errors import UsageError
+from reknit.training.state import loading
+from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import ModuleIndex, plain
 from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
-from reknit.training.tensors import identity, is_plain, map_tensors
+from reknit.training.tensors import identity, is_plain, tensors_in
 
 T = TypeVar("T")
 
@@ -21,6 +23,8 @@ class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
         self._index = ModuleIndex({})
+        self._identities: dict[str, dict[str, int]] = {}
+        """Of what each dict held when the loop began."""
 
     def add(self, objects: dict[str, Any]) -> None:
         for name, item in objects.items():
@@ -29,6 +33,10 @@ class TrackedObjects:
             _check_trackable(name, item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
+
+    def begin(self) -> None:
+        """Call this when the loop starts, before any state is restored."""
+        self._identities = {name: loading.find_identities(item) for name, item in self.of_type(dict).items()}
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
@@ -77,8 +85,11 @@ class TrackedObjects:
         loose = [name for name, item in self.objects.items() if not isinstance(item, nn.Module | Optimizer)]
         return {
             "state": state,
-            "on_device": {name: [not tensor.is_cpu for tensor in _tensors_in(state[name])] for name in loose},
+            "on_device": {name: [not tensor.is_cpu for tensor in tensors_in(state[name])] for name in loose},
             "numpy_types": numpy_types,
+            "originals": {
+                name: loading.find_originals(self.objects[name], ids) for name, ids in self._identities.items()
+            },
             "frozen": [name for parameter, name in self.index().parameters.items() if not parameter.requires_grad],
             "evaluating": [name for name, module in self.index().modules if not module.training],
             "parameter_groups": self.parameter_groups(),
@@ -109,8 +120,10 @@ class TrackedObjects:
                     targets[blank] = own
                     taken.add(identity(own))
         if free_old:
-            for entries in (*(each.state for each in self.of_type(Optimizer).values()), *self.of_type(dict).values()):
-                entries.clear()
+            for optimizer in self.of_type(Optimizer).values():
+                optimizer.state.clear()
+            for name, entries in self.of_type(dict).items():
+                loading.free_replaced(entries, captured.get("originals", {}).get(name, []))
         new = {
             blank: torch.empty_like(blank, device=device) for blank in blanks if blank.is_meta and blank not in targets
         }
@@ -118,21 +131,41 @@ class TrackedObjects:
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         self._arrange(captured)
-        for name, item in self.objects.items():
+        # When a job begins, most objects are equal already, and a faulty `load_state_dict` could only harm them.
+        due = self.find_unequal(captured) if captured.get("round") == 0 else self.objects
+        for name in due:
             state = to_numpy(captured["state"][name], captured["numpy_types"][name])
-            _load(item, _placed(state, captured["on_device"].get(name, []), device))
+            state = loading.to_devices(state, captured["on_device"].get(name, []), device)
+            _load(self.objects[name], state, captured.get("originals", {}).get(name, []))
         frozen = set(captured["frozen"])
         for parameter, name in self.index().parameters.items():
             parameter.requires_grad_(name not in frozen)
 
-    def _arrange(self, captured: dict[str, Any]) -> None:
-        """Take over the parameter groups, and which modules are in training mode."""
+    def find_unequal(self, captured: dict[str, Any]) -> list[str]:
+        """The names of the objects whose present state is not the one in `captured`."""
+        own = checksums({name: _state_of(item)[0] for name, item in self.objects.items()})
+        theirs = checksums(captured["state"])
+        return [name for name in own if own[name] != theirs[name]]
+
+    def set_parameter_groups(self, wanted: dict[str, list[list[str]]]) -> None:
+        """The reverse of `parameter_groups`. During training a script may add groups, or put in new parameters."""
         parameters = {name: parameter for parameter, name in self.index().parameters.items()}
         for name, optimizer in self.of_type(Optimizer).items():
-            groups = captured["parameter_groups"][name]
+            groups = [[parameters[key] for key in keys] for keys in wanted[name]]
+            before = {parameter for group in optimizer.param_groups for parameter in group["params"]}
             del optimizer.param_groups[len(groups) :]
-            for added in groups[len(optimizer.param_groups) :]:  # By `add_param_group`, during training.
-                optimizer.add_param_group({"params": [parameters[key] for key in added]})
+            for own, group in zip(optimizer.param_groups, groups, strict=False):
+                own["params"][:] = group
+            for number in range(len(optimizer.param_groups), len(groups)):
+                is_named = number > 0 and "param_names" in optimizer.param_groups[0]
+                named = list(zip(wanted[name][number], groups[number], strict=True))
+                optimizer.add_param_group({"params": named if is_named else groups[number]})
+            for dropped in before.difference(*groups):
+                optimizer.state.pop(dropped, None)
+
+    def _arrange(self, captured: dict[str, Any]) -> None:
+        """Take over the parameter groups, and which modules are in training mode."""
+        self.set_parameter_groups(captured["parameter_groups"])
         evaluating = set(captured["evaluating"])
         set_modes([(module, name not in evaluating) for name, module in self.index().modules])
 
@@ -182,54 +215,13 @@ def _can_take(own: Any, blank: Any) -> bool:
     return (own.dtype, own.shape, own.stride()) == (blank.dtype, blank.shape, blank.stride())
 
 
-def _placed(state: Any, on_device: list[bool], device: torch.device) -> Any:
-    """A checkpoint is read into host memory. Modules and optimizers move its tensors; for the rest, this does."""
-    flags = iter(on_device)
-    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state) if any(on_device) else state
-
-
-def _load(item: Any, state: Any) -> None:
+def _load(item: Any, state: Any, originals: list[str]) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()
         item.load_state_dict(_rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]}))
     elif isinstance(item, dict):
-        item.clear()
-        for key, value in state.items():
-            item[key] = value
+        loading.refill(item, state, set(originals))
     elif isinstance(item, Optimizer):
-        _load_optimizer(item, state)
+        loading.load_optimizer(item, state)
     else:
         item.load_state_dict(state)
-
-
-def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """A learning rate that is a tensor ends where the script had its own, or else where the sender had it."""
-    own_groups, saved_groups = list(optimizer.param_groups), state.get("param_groups", ())
-    on_host = {"param_groups": map_tensors(Tensor.cpu, saved_groups)} if saved_groups else {}
-    optimizer.load_state_dict(state | on_host if on_host else state)
-    for group, own, saved in zip(optimizer.param_groups, own_groups, saved_groups, strict=False):
-        for key, value in saved.items():
-            if isinstance(value, Tensor):
-                group[key] = group[key].to(own[key].device if isinstance(own.get(key), Tensor) else value.device)
-    _undo_casts(optimizer, state)
-
-
-def _undo_casts(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """`load_state_dict` casts state to its parameter's type, which would round a float32 master copy of it."""
-    for group, saved_group in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
-        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
-            for key, saved in state.get("state", {}).get(number, {}).items():
-                loaded = optimizer.state[parameter].get(key)
-                if isinstance(saved, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != saved.dtype:
-                    optimizer.state[parameter][key] = saved.to(loaded.device)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        tensors.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
-    return tensors

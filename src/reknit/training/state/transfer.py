@@ -13,6 +13,7 @@ from torch import Tensor
 from reknit.core.effects import StateInfo
 from reknit.errors import UsageError
 from reknit.training import failpoints, tuning
+from reknit.training.checks import same_data
 from reknit.training.client import MismatchNote
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
@@ -85,10 +86,14 @@ class _Transfer:
 
     def _require_same_settings(self, state: StateManager, content: dict[str, Any]) -> None:
         own, theirs = state.fixed_settings | state.run_settings, content["fixed"] | content["settings"]
-        if difference := first_difference(own, theirs, f"on worker {self._group.members[self._source]}"):
-            error = UsageError(difference)
-            error.add_note(MismatchNote("Every worker must run the same script with the same settings."))
-            raise error
+        there = f"on worker {self._group.members[self._source]}"
+        try:
+            if difference := first_difference(own, theirs, there):
+                raise UsageError(difference)
+            same_data.require_same(state.data_fingerprint, content["data_fingerprint"], there, state.warn)
+        except UsageError as error:
+            error.add_note(MismatchNote("Every worker must run the same script with the same settings and data."))
+            raise
 
     def _share_sizes(self, structure_bytes: int = 0, device_bytes: int = 0) -> tuple[int, int]:
         return self._group.exchange("transfer", (structure_bytes, device_bytes), tuple[int, int])[self._source]

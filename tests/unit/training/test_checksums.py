@@ -3,17 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reknit.training.state.audit import Auditor
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.checksums import checksum
 
 SIZE = 5003
 PLACES = st.integers(0, SIZE - 1)
-
-
-def checksum(tensor):
-    tracked = TrackedObjects()
-    tracked.add({"state": {"weights": tensor}})
-    return Auditor(tracked).checksums()
 
 
 def weights():

@@ -1,19 +1,16 @@
-"""Catches patterns from a plain PyTorch loop that would train wrongly here.
-
-A certain mistake raises `UsageError`. A pattern that may be intentional gets one warning.
-"""
-
-from collections.abc import Callable
+"""Catches patterns from a plain PyTorch loop that would train wrongly here."""
 
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from reknit.errors import UsageError
+from reknit.training.checks import is_review_step
+from reknit.training.checks.untracked import UntrackedState
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.state.audit import dict_checksums
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.manager import StateManager
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32
@@ -36,12 +33,11 @@ _BACKWARD_BELOW = (
 class UsageChecks:
     """The methods are in the order in which a step calls them."""
 
-    def __init__(
-        self, tracked: TrackedObjects, gradients: Gradients, optimizers: OptimizerHooks, warn: Callable[[str], None]
-    ) -> None:
-        self._tracked, self._gradients, self._optimizers, self._warn = tracked, gradients, optimizers, warn
+    def __init__(self, state: StateManager, gradients: Gradients, optimizers: OptimizerHooks) -> None:
+        self._state, self._gradients, self._optimizers, self._warn = state, gradients, optimizers, state.warn
+        self._tracked = tracked = state.tracked
         self._has_scaler = bool(tracked.enabled_scalers())
-        self._untracked_schedule = _find_untracked_schedule(tracked)
+        self._untracked = UntrackedState(tracked, state.warn)
         self._before: dict[str, int] = {}
         self._has_gradient = self._has_had_gradient = False
         self._watches_waste = bool(tracked.of_type(Optimizer))
@@ -79,12 +75,10 @@ class UsageChecks:
         self._optimizers.allow()
 
     def leave_step(self, number: int) -> None:
-        if name := self._untracked_schedule:
-            self._untracked_schedule = None
-            self._warn(
-                f"{name} has a learning-rate scheduler that is not tracked, which a joiner or a resume would start "
-                "over. Pass it to job.track(scheduler=scheduler)"
-            )
+        self._untracked.leave_step(number)
+        self._state.structure.review()
+        if is_review_step(number):
+            self._state.structure.warn_of_code()
         self._count_waste(self._has_gradient and not self._optimizers.has_used_gradients)
         if number == 1:  # Most state first appears now, and a mistake has yet to cost anything.
             self._tracked.require_loadable()
@@ -105,13 +99,3 @@ class UsageChecks:
     def _fingerprint(self) -> dict[str, int]:
         schedulers = self._tracked.of_type(LRScheduler).items()
         return dict_checksums(self._tracked) | {name: int(getattr(each, "last_epoch", 0)) for name, each in schedulers}
-
-
-def _find_untracked_schedule(tracked: TrackedObjects) -> str | None:
-    items = tracked.objects.values()
-    parts = [*items, *(part for item in items for part in getattr(item, "__dict__", {}).values())]
-    covered = [getattr(part, "optimizer", None) for part in parts if isinstance(part, LRScheduler)]
-    for name, optimizer in tracked.of_type(Optimizer).items():
-        if hasattr(optimizer.step, "_wrapped_by_lr_sched") and optimizer not in covered:
-            return name
-    return None

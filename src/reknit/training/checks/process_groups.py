@@ -1,0 +1,89 @@
+"""Notices code that expects `torch.distributed` to connect the workers.
+
+reknit's groups change with every fault, so none of them is torch's default group. Whatever asks for that group, even
+`dist.is_initialized()`, reads one property of a private class. That property is watched, and nothing else is changed.
+"""
+
+import functools
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from torch.distributed import distributed_c10d as c10d
+
+from reknit.errors import UsageError
+from reknit.training.client import MismatchNote
+from reknit.training.warn import WarnOnce
+
+_COLLECTIVES = frozenset(
+    [
+        *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather_object", "all_reduce"),
+        *("all_to_all", "all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "broadcast_object_list"),
+        *("broadcast", "gather_all_tensors"),  # The last is torchmetrics'.
+    ]
+)
+_CALLERS = 3
+"""How far above `is_initialized()` the collective may be. It is often behind a helper such as `get_world_size()`."""
+_INSTEAD = (
+    "For means over all workers, use step.record(...) or job.evaluate. For any other metric, run the whole dataset "
+    "through it on the lead. A loss that gathers other workers' samples sees one micro-batch here: make that larger"
+)
+
+
+def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
+    """Returns what ends the watch."""
+    original: Any = c10d._World.default_pg
+
+    def default_pg(world: Any) -> Any:
+        if (group := original.fget(world)) is None:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            for frame in itertools.islice(frames, 2 + _CALLERS):  # The first two are torch's.
+                if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
+                    if not is_initial:
+                        _refuse_to_wait(frame)
+                    break
+                if frame.f_globals is not vars(c10d) and _has_collective(frame.f_code):
+                    _warn_of_collective(warn, frame.f_code)
+                    break
+        return group
+
+    c10d._World.default_pg = original.getter(default_pg)  # type: ignore[method-assign]
+    return functools.partial(setattr, c10d._World, "default_pg", original)
+
+
+def warn_of_group(warn: WarnOnce) -> None:
+    """Call this when the loop starts."""
+    if c10d.is_initialized() and c10d.get_world_size() > 1:
+        warn(
+            "the script, or a library that it calls, has started a torch.distributed process group. That group cannot "
+            "heal: a replacement cannot get past init_process_group, and a collective fails once a worker is lost. "
+            f"Remove the call, or the helper that makes it, such as Accelerator() or PartialState(). {_INSTEAD}"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_collective(code: CodeType) -> bool:
+    return not _COLLECTIVES.isdisjoint(code.co_names)
+
+
+def _warn_of_collective(warn: WarnOnce, code: CodeType) -> None:
+    warn(
+        f"{code.co_qualname} in {Path(code.co_filename).name} looks for a torch.distributed process group, "
+        f"and reknit starts none. So what it would gather or reduce covers this worker alone. {_INSTEAD}"
+    )
+
+
+def _refuse_to_wait(frame: FrameType) -> None:
+    size = frame.f_locals["world_size"]
+    if frame.f_locals["store"] is None and (size if size > 0 else int(os.environ.get("WORLD_SIZE", "1"))) > 1:
+        error = UsageError(
+            "this worker joins a running job, so init_process_group would wait for ever: the others are long past it. "
+            "reknit needs no process group. Remove the call, or the helper that makes it"
+        )
+        error.add_note(MismatchNote("The traceback shows which library starts the process group."))
+        raise error

@@ -1,0 +1,117 @@
+"""Reads and collates one micro-batch of a map-style dataset as a `DataLoader` would, with reknit's seeds."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDataset, default_collate
+
+from reknit.core.sampling import Purpose, Span, derive_seed
+from reknit.errors import UsageError
+from reknit.training.checks.same_data import Fields, fields_of
+from reknit.training.data.changes import Epochs, inner_datasets
+from reknit.training.data.loader import seed_all
+from reknit.training.data.token_windows import TokenWindows
+
+_WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
+"""Indexing exactly these draws no random numbers, so the seeding for each sample can be saved."""
+
+
+class FetchTask(NamedTuple):
+    indices: list[int]
+    spans: list[Span]
+    """Where those indices stand in their epochs."""
+    seed: int
+    may_batch: bool = True
+
+
+class ProbeTask(NamedTuple):
+    """Asks for checksums of these samples."""
+
+    indices: range
+
+
+@dataclass
+class Fetcher:
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+    epochs: Epochs | None = None
+
+    def __call__(self, task: FetchTask | ProbeTask | None) -> Any:
+        if task is None:
+            return None
+        if isinstance(task, ProbeTask):
+            return self._probe(task.indices)
+        if self.collate_fn is None and type(self.dataset) is TensorDataset:
+            rows = torch.tensor(task.indices)
+            return [tensor[rows] for tensor in self.dataset.tensors]
+        samples = self._read(task)
+        if self.collate_fn is None:
+            return default_collate(samples)
+        seed_all(seed_at(task.seed, Purpose.COLLATE, task.spans))
+        return self.collate_fn(samples)
+
+    def _read(self, task: FetchTask) -> Any:
+        dataset = self.dataset
+        if self.epochs and len(task.spans) > 1:
+            return self._read_by_epoch(task)
+        if self.epochs:
+            self.epochs.set(task.spans[0].epoch)
+        if type(dataset) in _WITHOUT_RANDOMNESS:
+            return [dataset[index] for index in task.indices]
+        if _reads_batches(dataset) and (task.may_batch or not hasattr(dataset, "__getitem__")):
+            seed_all(seed_at(task.seed, Purpose.SAMPLE, task.spans))
+            return dataset.__getitems__(task.indices)
+        samples = []
+        places = ((epoch, position) for epoch, positions in task.spans for position in positions)
+        for index, place in zip(task.indices, places, strict=True):
+            seed_all(derive_seed(task.seed, Purpose.SAMPLE, *place))
+            samples.append(dataset[index])
+        return samples
+
+    def _read_by_epoch(self, task: FetchTask) -> list[Any]:
+        samples, indices = [], iter(task.indices)
+        for span in task.spans:
+            part = self._read(task._replace(indices=list(itertools.islice(indices, len(span.positions))), spans=[span]))
+            if not isinstance(part, list):
+                raise UsageError(
+                    f"a micro-batch has samples of two epochs, and the {type(part).__name__}s that __getitems__ "
+                    "returns for each cannot be joined. Return a list, or give job.steps epochs=N"
+                )
+            samples += part
+        return samples
+
+    def _probe(self, indices: range) -> Fields:
+        tasks = (FetchTask([index], [Span(0, range(index, index + 1))], 0) for index in indices)
+        try:
+            return fields_of([part[0] if isinstance(part, list) else part for part in map(self._read, tasks)])
+        except Exception:  # Training may never ask for these samples. If it does, it will get this error.
+            return {}
+
+
+def seed_at(seed: int, purpose: Purpose, spans: list[Span]) -> int:
+    return derive_seed(seed, purpose, spans[0].epoch, spans[0].positions.start)
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """torch's wrappers always have `__getitems__`, though it may only loop. Then each sample keeps its own seed."""
+    method = getattr(dataset, "__getitems__", None)
+    if getattr(method, "__func__", None) in (Subset.__getitems__, StackDataset.__getitems__):
+        return any(map(_reads_batches, inner_datasets(dataset)))
+    return bool(method)
+
+
+def length_of_dataset(dataset: Any, caller: str) -> int:
+    is_indexed = hasattr(dataset, "__getitem__") or _reads_batches(dataset)
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and is_indexed):
+        advice = "Stream with reknit.Shards(items, read)" if caller == "job.steps" else "Put its samples in a list"
+        raise UsageError(
+            f"{caller} needs a dataset with __len__ and __getitem__, not this {type(dataset).__name__}: "
+            f"it could not be shared out or resumed. {advice}; in place of a DataLoader, pass its dataset"
+        )
+    if not (length := len(dataset)):
+        raise UsageError(f"the dataset given to {caller} is empty")
+    return length

@@ -1,0 +1,99 @@
+"""Checksums of tensors and nested values, which are equal for equal content in whichever process."""
+
+import enum
+import itertools
+import zlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reknit.training.state.serialize import as_python
+from reknit.training.tensors import is_plain, pytree
+
+Key = TypeVar("Key")
+
+_ROW_BYTES = 8 * 509
+_LIST_TAIL = 16
+_SMALL = 1024
+_SHOWN_BY_REPR = (int, float, complex, str, bytes, type(None), range, enum.Enum, torch.dtype)
+
+
+def checksums(values: Mapping[Key, Any]) -> dict[Key, int]:
+    """Of each whole value. They take one wait for the GPU in all. Other objects count by their type alone."""
+    found: dict[Key, list[Tensor]] = {key: [] for key in values}
+    texts = {key: _canonical_text(value, found[key]) for key, value in values.items()}
+    sums = iter(_checksums(list(itertools.chain(*found.values()))))
+    return {key: _crc(f"{text}{[next(sums) for _ in found[key]]}") for key, text in texts.items()}
+
+
+def checksum(value: Any) -> int:
+    return checksums({0: value})[0]
+
+
+def quick_checksum(value: Any) -> int:
+    """Of as much as is cheap to read in every step: not large tensors, nor those on a GPU."""
+    return _crc(_canonical_text(value, None))
+
+
+def _crc(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
+    """Text that is equal for equal values, in whichever process.
+
+    Given `found`, it covers the whole value but for the content of its tensors, which it adds to that list.
+    Without it, it covers what is cheap to read. So that no step gets slower, that is only the end of a long list.
+    """
+
+    def is_leaf(part: Any) -> bool:
+        return type(part) not in (list, tuple) or (found is None and len(part) > _LIST_TAIL)
+
+    def describe(leaf: Any) -> object:
+        if isinstance(leaf, Tensor):
+            if found is not None:
+                found.append(leaf)
+            is_cheap = found is None and leaf.is_cpu and leaf.numel() <= _SMALL
+            return tuple(leaf.shape), leaf.dtype, is_cheap and _checksums([leaf])
+        if isinstance(leaf, Mapping):
+            keys = {repr(as_python(key)): key for key in leaf}
+            return [(name, _canonical_text(leaf[keys[name]], found)) for name in sorted(keys)]
+        if isinstance(leaf, set):
+            return sorted(repr(as_python(member)) for member in leaf)
+        if isinstance(leaf, list | tuple):
+            return len(leaf), _canonical_text(list(leaf[-_LIST_TAIL:] if found is None else leaf), found)
+        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            return leaf.shape, leaf.dtype.str, zlib.crc32(leaf.tobytes())
+        leaf = as_python(leaf)
+        return leaf if isinstance(leaf, _SHOWN_BY_REPR) else type(leaf).__name__
+
+    return repr(describe(value) if is_leaf(value) else pytree.tree_map(describe, value, is_leaf=is_leaf))
+
+
+def _checksums(tensors: list[Tensor]) -> list[int]:
+    """These take one wait for the GPU in all."""
+    digests = list(map(_digest, tensors))
+    if on_device := [digest for digest in digests if not digest.is_cpu]:
+        together = torch.cat([digest.to(on_device[0].device) for digest in on_device]).cpu()
+        fetched = iter(torch.split(together, [len(digest) for digest in on_device]))
+        digests = [digest if digest.is_cpu else next(fetched) for digest in digests]
+    return [zlib.crc32(digest.numpy().data) for digest in digests]
+
+
+def _digest(tensor: Tensor) -> Tensor:
+    """Bytes, on the tensor's device, that stand for its content and are far fewer if it is large."""
+    dense = tensor.detach() if is_plain(tensor) else tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if not dense.numel() or dense.is_meta:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    octets = dense.resolve_conj().resolve_neg().contiguous().as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    if (rows := len(octets) // _ROW_BYTES) > 1:
+        # A table's sums by row and by column tell it from any likely other, and are quick to take on any device.
+        aligned = octets.clone() if octets.storage_offset() % 8 else octets
+        table = aligned[: rows * _ROW_BYTES].view(torch.int64).view(rows, -1)
+        sums = torch.cat([table.sum(0), table.sum(1)])
+        return torch.cat([sums.view(torch.uint8), octets[rows * _ROW_BYTES :]])
+    # Memory that NumPy has seen can never be resized again, which a quantization observer does to its buffers.
+    return octets.clone() if octets.is_cpu else octets
