@@ -13,6 +13,7 @@ from reknit.errors import CheckpointError, UsageError
 from reknit.training.checks import same_data
 from reknit.training.state import checkpoint
 from reknit.training.state.checkpoint import CheckpointFile, CheckpointId
+from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
 from reknit.training.state.manager import StateManager
 from reknit.training.state.staging import StagingMemory
@@ -92,8 +93,9 @@ class Checkpointer:
             )
         if "data_fingerprint" in content:
             same_data.warn_if_changed(state.data_fingerprint, content["data_fingerprint"], state.warn)
+        saved = checksums(content["state"])  # First, since a `load_state_dict` may take its argument apart.
         info = state.restore(content, same_threads=state.exact)
-        if unequal := state.tracked.find_unequal(content):
+        if unequal := state.tracked.find_unequal(saved):
             state.warn(
                 f"after the resume, {some_of(unequal)} does not have the state that was saved. Its load_state_dict() "
                 "must put back all that its state_dict() gives, or training goes on from other values"

@@ -132,7 +132,7 @@ class TrackedObjects:
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         self._arrange(captured)
         # When a job begins, most objects are equal already, and a faulty `load_state_dict` could only harm them.
-        due = self.find_unequal(captured) if captured.get("round") == 0 else self.objects
+        due = self.find_unequal(checksums(captured["state"])) if captured.get("round") == 0 else self.objects
         for name in due:
             state = to_numpy(captured["state"][name], captured["numpy_types"][name])
             state = loading.to_devices(state, captured["on_device"].get(name, []), device)
@@ -141,11 +141,10 @@ class TrackedObjects:
         for parameter, name in self.index().parameters.items():
             parameter.requires_grad_(name not in frozen)
 
-    def find_unequal(self, captured: dict[str, Any]) -> list[str]:
-        """The names of the objects whose present state is not the one in `captured`."""
+    def find_unequal(self, wanted: dict[str, int]) -> list[str]:
+        """The names of the objects whose state does not have these checksums."""
         own = checksums({name: _state_of(item)[0] for name, item in self.objects.items()})
-        theirs = checksums(captured["state"])
-        return [name for name in own if own[name] != theirs[name]]
+        return [name for name in own if own[name] != wanted[name]]
 
     def set_parameter_groups(self, wanted: dict[str, list[list[str]]]) -> None:
         """The reverse of `parameter_groups`. During training a script may add groups, or put in new parameters."""
