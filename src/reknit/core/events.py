@@ -159,6 +159,11 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     workers: list[RosterRow] | None = None
     start: Start | None = None
 
+    @property
+    def text(self) -> str:
+        """The message, as a terminal shows it."""
+        return f"warning: {self.message}" if self.kind is Kind.WARNING else self.message
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")

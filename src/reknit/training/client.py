@@ -198,7 +198,7 @@ class LocalClient:
 
     def log_event(self, event: Event) -> None:
         if event.kind in (Kind.WARNING, Kind.RESUMED):
-            print(f"reknit: {event.message}", file=sys.stderr)
+            print(f"reknit: {event.text}", file=sys.stderr)
 
     def log_step(self, row: StepRow) -> None:
         """There is no run folder, and so no event log."""

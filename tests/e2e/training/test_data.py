@@ -1,6 +1,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from support.devices import on_every_device
 from support.jobs import fault
 from support.launching import untagged
@@ -12,11 +13,12 @@ FAULTS = [fault("kill", "backward", 6, rank=1), fault("kill", "commit", 21, rank
 
 @on_every_device
 def test_loader_processes_survive_a_regroup_with_more_workers_than_micro_batches(run, undisturbed):
+    """They are new only in each epoch."""
     job = run("trainee", 8, "", FAULTS, steps={"num_workers": 1}).succeed()
     assert job.result == undisturbed.result
     loaders = {}
     for row in job.rows():
-        loaders.setdefault(row["pid"], set()).update(row["children"])
+        loaders.setdefault((row["pid"], row["epoch"]), set()).update(row["children"])
     assert {len(pids) for pids in loaders.values()} == {1}
 
 
@@ -54,7 +56,8 @@ def test_a_resize_reopens_only_the_streams_that_move(run):
     assert job.by_step("samples") == dict.fromkeys(range(1, 9), 12)
     before, after = hashed_assignment([0, 1, 2], 12), hashed_assignment([0, 2], 12)
     opened = Counter(line.split()[0] for line in (job.folder / "opened").read_text().splitlines())
-    assert opened == {str(worker): len({*before[worker], *after.get(worker, ())}) for worker in before}
+    probes = 2  # Every worker begins by checking that the first shard repeats itself.
+    assert opened == {str(worker): probes + len({*before[worker], *after.get(worker, ())}) for worker in before}
 
 
 def test_a_live_job_reads_the_windows_of_window_for_step(run):
@@ -69,3 +72,45 @@ def test_a_live_job_reads_the_windows_of_window_for_step(run):
     """
     seen = [tuple(map(int, line.split())) for line in untagged(run(script, 3).succeed().stdout)]
     assert seen == [(step, rank, window_for_step(7, 3, rank, step)) for step in range(1, 7) for rank in range(3)]
+
+
+OWN_DATA = """
+    import random, reknit, torch
+    from faults import Faults, WORKER
+    from torch.utils.data import random_split
+    class Noisy(torch.utils.data.Dataset):
+        __len__ = lambda self: 40
+        __getitem__ = lambda self, index: random.SystemRandom().random()
+    class Reshuffled:
+        def __init__(self): self.items = list(range(12))
+        __len__ = lambda self: 12
+        __getitem__ = lambda self, index: self.items[index]
+        set_epoch = lambda self, epoch: random.Random(epoch).shuffle(self.items)
+    job = reknit.init()
+    for step in Faults(job).steps(job.steps({dataset}, global_batch_size=4, micro_batch_size=2, max_steps=14)):
+        list(step)
+"""
+
+
+@pytest.mark.parametrize(
+    ("dataset", "seen"),
+    [
+        ("random.Random(WORKER).sample(range(24), 24)", "the same indices give other samples"),
+        ("random_split(Noisy(), [30, 10], torch.Generator().manual_seed(WORKER))[0]", "dataset.indices differs"),
+        ("reknit.Shards([[1, 2, 3], [4, 5, 6]][:: 1 - 2 * WORKER], iter)", "the same indices give other samples"),
+    ],
+)
+def test_members_whose_datasets_differ_are_refused_before_the_first_step(run, dataset, seen):
+    job = run(OWN_DATA.format(dataset=dataset), 2).end_with(1)
+    assert f"the dataset is not the same here as on worker 0: {seen}" in job.stderr
+    assert not job.events("steps")
+
+
+def test_a_datasets_own_random_numbers_are_no_difference(run):
+    assert not run(OWN_DATA.format(dataset="Noisy()"), 2).succeed().events("warning")
+
+
+def test_a_set_epoch_that_builds_on_the_last_one_gets_a_warning_when_a_joiner_differs(run):
+    job = run(OWN_DATA.format(dataset="Reshuffled()"), 2, "", [fault("kill", "commit", 8, rank=1)]).succeed()
+    (warning,) = job.events("warning")
+    assert warning["message"].startswith("dataset.items differs between members")

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from support.jobs import fault
 
 ONE_SIDED = """
     import reknit, torch
@@ -31,7 +32,10 @@ ONE_SIDED = """
             "state['best'] = 1",
             r"UsageError: at step \d, the tracked state\['best'\] differs between worker 0 and worker 1",
         ),
-        ("model.bias.data += 1", r"ReplicaError: after step \d+, model.bias differs between worker 0 and worker 1"),
+        (
+            "model.bias.data += 1",
+            r"ReplicaError: after step \d+, model.bias differs between worker 0 and worker 1.*`if job.is_lead`",
+        ),
     ],
 )
 def test_what_only_one_member_does_stops_the_job(run, deed, complaint):
@@ -66,3 +70,60 @@ def test_members_that_train_different_parameters_get_an_error_and_not_each_other
                 step.backward(model(x).mean())
     """
     assert "members train different parameters" in run(script, 2).end_with(1).stderr
+
+
+DRIFTING = """
+    import reknit, torch
+    from faults import Faults
+    class Rounding(torch.optim.SGD):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            for each in self.state.values():
+                each["momentum_buffer"].round_()
+            self.param_groups[0]["lr"] = 1.0
+    job = reknit.init(checkpoint_every=1)
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout(), torch.nn.Linear(2, 1))
+    optimizer, count = {optimizer}(model.parameters(), lr=0.1, momentum=0.9), 0
+    job.track(model=model, optimizer=optimizer)
+    for step in Faults(job).steps(job.steps(torch.randn(8, 2), global_batch_size=4, micro_batch_size=2, max_steps=9)):
+        for x in step:
+            step.backward(loss := model(x).square().mean())
+        optimizer.step()
+        count += 1
+        {deed}
+"""
+KILL = [fault("kill", "commit", 3, rank=1)]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "deed", "faults", "advice"),
+    [
+        ("Rounding", "", KILL, r"the state of optimizer for model\.0\.weight .*Worker 2 has just joined.*load_state"),
+        (
+            "torch.optim.SGD",
+            "model[2].bias.data += 1 / count",
+            KILL,
+            r"model\.2\.bias differs between worker 0 and worker 2.* Worker 2 joined after step .*every counter",
+        ),
+        (
+            "torch.optim.SGD",
+            "if step.number == 3: model(x)",
+            [],
+            r"after step 3, model\.0\.running_mean .* equal after step 2\. .*without model\.eval.*use step\.loss",
+        ),
+    ],
+)
+def test_members_that_differ_are_told_what_was_seen(run, optimizer, deed, faults, advice):
+    job = run(DRIFTING.format(optimizer=optimizer, deed=deed), 2, "", faults).end_with(1)
+    assert re.search(f"ReplicaError: .*{advice}", job.stderr), job.stderr
+    assert not faults or "job.is_lead" not in job.stderr
+
+
+def test_a_first_run_does_not_suffer_from_a_faulty_load(run):
+    assert not run(DRIFTING.format(optimizer="Rounding", deed=""), 2).succeed().events("warning")
+
+
+def test_an_attribute_that_only_one_member_changes_gets_a_warning(run):
+    job = run(DRIFTING.format(optimizer="torch.optim.SGD", deed="if job.is_lead: model[1].p = 0.1"), 2).succeed()
+    (warning,) = job.events("warning")
+    assert warning["message"].startswith("model.1.p differs between members")

@@ -54,7 +54,7 @@ class ConsoleReporter:
         elif not self._quiet:
             self._before_view.append(event)
             self._is_recovering |= event.kind is Kind.WORKER_LOST
-            if line := self._progress.event(event) or (self._should_print(event) and event.message):
+            if line := self._progress.event(event) or (self._should_print(event) and event.text):
                 self.console.print(f"reknit: {line}")
             self._is_recovering &= event.kind is not Kind.RECOVERED
 

@@ -6,8 +6,12 @@ lost, or be made twice.
 
 from collections import Counter
 
+import torch
 from msgspec import Struct
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
@@ -16,10 +20,12 @@ from reknit.training.reduce.buffers import Buffers
 from reknit.training.state.attributes import Key
 from reknit.training.state.checksums import checksums
 from reknit.training.state.manager import StateManager
+from reknit.training.state.module_attributes import Snapshot
+from reknit.training.state.module_index import ModuleIndex
 from reknit.training.warn import some_of
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "_u", "_v")
-"""The ends of the names of BatchNorm's and spectral norm's buffers, for which one micro-batch is as good as all."""
+_SMALL = 4096
+"""A layer that sets itself up from a batch writes a scale or a shift. These are cheap to read in every step."""
 _REVIEWS_OF_A_CACHE = 2
 """An attribute that changes in more reviews than this is not just a cache that is filling up."""
 
@@ -29,49 +35,55 @@ class Writes(Struct, array_like=True):
 
     parameters: dict[str, int]
     """The checksums of those that may have been written."""
-    rewritten: list[str]
-    """Those that a later micro-batch left otherwise than the first."""
+    set_up_twice: list[str]
+    """Those written under a flag in a buffer. It is rewound, so every micro-batch takes itself for the first."""
     buffers: list[str]
 
 
 class ForwardWrites:
     def __init__(self, state: StateManager) -> None:
         self._state = state
+        self._index: ModuleIndex | None = None
         self._parameters: dict[str, Tensor] = {}
-        self._versions: list[int] = []
+        self._watched_buffers: set[str] = set()
+        self._flags: dict[str, torch.dtype] = {}
+        """Those of the watched buffers that have one element."""
         self._suspects: set[str] = set()
-        """Parameters that have been written before. A write through `.data` shows only in a checksum."""
+        """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
+        self._versions: list[int] = []
         self._before: dict[str, int] | None = None
         """In a review step, the checksum of every parameter."""
         self._after_first: dict[str, int] | None = None
-        self._attributes: dict[Key, object] = {}
+        self._snapshot: Snapshot | None = None
+        self._has_run = False
         self._reviews: Counter[Key] = Counter()
         self._copies: dict[str, Tensor] = {}
 
     def enter_inner_loop(self) -> None:
-        self._parameters = {name: parameter for parameter, name in self._state.tracked.index().parameters.items()}
+        self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
-        self._before = self._after_first = None
-        if is_review_step(self._state.progress.step + 1):
-            self._before, self._attributes = checksums(self._parameters), self._state.attributes.glances()
+        is_review = is_review_step(self._state.progress.step + 1)
+        self._before, self._after_first = checksums(self._parameters) if is_review else None, None
+        # A joiner's modules set themselves up in its own first step.
+        self._snapshot = self._state.attributes.snapshot() if is_review or not self._has_run else None
 
     def after_micro_batch(self) -> None:
         if self._after_first is None:
-            self._after_first = self._find_written()
+            self._after_first, self._has_run = self._find_written(), True
 
     def report(self, buffers: Buffers) -> Writes:
         written, first = self._find_written(), self._after_first or {}
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
         names = buffers.find_written() if rewritten or self._before is not None else []
-        return Writes(written, rewritten, [name for name in names if not name.endswith(_STATISTICS)])
+        set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
+        return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers])
 
     def judge(self, reports: list[Writes], micro_batches: int) -> None:
         """`reports` are those of the members that had a micro-batch."""
         names = list(dict.fromkeys(name for each in reports for name in each.parameters))
         buffers = list(dict.fromkeys(name for each in reports for name in each.buffers))
         self._suspects.update(names)
-        # Under a flag in a buffer, which is rewound, every micro-batch takes itself for the first.
-        wrong = [name for each in reports for name in each.rewritten if each.buffers]
+        wrong = [name for each in reports for name in each.set_up_twice]
         wrong += [name for name in names if len({each.parameters.get(name) for each in reports} - {None}) > 1]
         if wrong:
             raise UsageError(
@@ -109,21 +121,38 @@ class ForwardWrites:
         while self._copies:
             name, copy = self._copies.popitem()
             self._parameters[name].detach().copy_(copy)
-        if self._before is not None:
-            self._review_attributes()
+        if self._snapshot is not None:
+            self._review_attributes(self._snapshot)
+
+    def _read_index(self) -> None:
+        if (index := self._state.tracked.index()) is self._index:
+            return
+        self._index, self._parameters = index, {name: parameter for parameter, name in index.parameters.items()}
+        homes = {name: home for home, name in index.buffers.items() if not _keeps_statistics(home[0])}
+        buffers = {name: getattr(*home) for name, home in homes.items()}
+        self._watched_buffers = set(homes)
+        self._flags = {name: buffer.dtype for name, buffer in buffers.items() if buffer.numel() == 1}
+        flagged = set(map(_module_of, self._flags))
+        self._suspects.update(
+            name for name, each in self._parameters.items() if _module_of(name) in flagged and each.numel() <= _SMALL
+        )
+
+    def _is_guarded_by(self, parameter: str, buffer: str) -> bool:
+        """A number in an outer module is more likely a counter than a flag."""
+        if self._flags.get(buffer) in (torch.bool, torch.uint8):
+            return parameter.startswith(f"{_module_of(buffer)}.")
+        return buffer in self._flags and _module_of(parameter) == _module_of(buffer)
 
     def _find_written(self) -> dict[str, int]:
         if (before := self._before) is not None:
-            return {name: each for name, each in checksums(self._parameters).items() if each != before[name]}
+            self._read_index()  # A layer may have made a new parameter in place of its old one.
+            return {name: each for name, each in checksums(self._parameters).items() if each != before.get(name)}
         pairs = zip(self._parameters.items(), self._versions, strict=True)
         due = {name: each for (name, each), version in pairs if each._version != version or name in self._suspects}
         return checksums(due) if due else {}
 
-    def _review_attributes(self) -> None:
-        attributes = self._state.attributes
-        written = attributes.changed_since(self._attributes).keys() - attributes.pruned()
-        attributes.written_by_inner_loop |= written
-        self._reviews.update(written)
+    def _review_attributes(self, before: Snapshot) -> None:
+        self._reviews.update(written := self._state.attributes.note_inner_loop(before))
         if names := sorted(".".join(key) for key in written if self._reviews[key] > _REVIEWS_OF_A_CACHE):
             self._state.warn(
                 f"the inner loop keeps changing the attribute {some_of(names)}, so it differs between members. That "
@@ -132,3 +161,13 @@ class ForwardWrites:
                 "or put it in the batch",
                 topic="written attributes",
             )
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """For BatchNorm's and spectral norm's buffers, one micro-batch is as good as all."""
+    hooks = module._forward_pre_hooks.values()
+    return isinstance(module, _NormBase | _SpectralNorm) or any(isinstance(hook, SpectralNorm) for hook in hooks)
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -19,8 +19,8 @@ from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import identity, is_plain, tensors_in
 from reknit.training.warn import WarnOnce
 
-_SEARCH_STEPS = (16, 256, 4096)
-_SAMPLED_PARAMETERS = 8
+_SAMPLED_TENSORS = 8
+_SEARCHED_ITEMS = 64
 
 _found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -37,11 +37,11 @@ class UntrackedState:
         self._tracked, self._warn = tracked, warn
         search()
         self._weights: dict[tuple[int, int], int] = {}
-        """Checksums, by the ids of the module and its parameter."""
+        """Checksums, by the id of the module and the place of the tensor in it."""
         self._is_first_step = True
 
     def leave_step(self, number: int) -> None:
-        if number in _SEARCH_STEPS:
+        if number.bit_count() == 1:
             search()
         if self._is_first_step or is_review_step(number):
             self._is_first_step = False
@@ -64,41 +64,50 @@ class UntrackedState:
         tracked = self._tracked.of_type(Optimizer).values()
         for name, wrapper in self._tracked.objects.items():
             for key, inner in getattr(wrapper, "__dict__", {}).items():
-                if isinstance(inner, Optimizer) and inner not in tracked:
-                    states = (tensors_in(state) for state in inner.state.values())
-                    if not self._is_in_state(next(filter(None, states), [])):
-                        self._warn(
-                            f"{name}.state_dict() leaves out the state of {name}.{key}, so a joiner or a resume would "
-                            f"lose it. Track that as well, as in job.track(inner={name}.{key})"
-                        )
+                if not isinstance(inner, Optimizer):
+                    continue
+                if inner not in tracked and not self._is_in_state(_some_state(inner.state)):
+                    self._warn(
+                        f"{name}.state_dict() leaves out the state of {name}.{key}, so a joiner or a resume would "
+                        f"lose it. Track that as well, as in job.track(inner={name}.{key})"
+                    )
+                if isinstance(own := vars(wrapper).get("state"), dict) and not self._is_in_state(_some_state(own)):
+                    self._warn(
+                        f"{name}.state_dict() leaves out {name}.state, so a joiner or a resume would lose it. "
+                        "Add it to that class's state_dict() and load_state_dict()"
+                    )
 
     def _review_modules(self) -> None:
-        watched = {(id(module), id(each)): (module, each) for module, each in self._untracked_parameters()}
+        watched = {
+            (id(module), at): (module, tensor)
+            for module, tensors in self._untracked_modules()
+            for at, tensor in enumerate(tensors[:: len(tensors) // _SAMPLED_TENSORS + 1])
+        }
         before, self._weights = self._weights, checksums({key: each for key, (_, each) in watched.items()})
-        for key, (module, parameter) in watched.items():
-            if before.get(key, self._weights[key]) != self._weights[key]:
-                if not self._is_in_state([parameter]):
-                    self._warn(
-                        f"the weights of a {type(module).__name__} that is not tracked change in the loop, as an EMA "
-                        "copy's do. A joiner or a resume would have its initial ones, also in job.evaluate. "
-                        "Pass it to job.track(...)",
-                        topic="untracked module",
-                    )
-                return
+        changed = {key[0]: watched[key] for key, now in self._weights.items() if before.get(key, now) != now}
+        for module, tensor in changed.values():
+            if not self._is_in_state([tensor]):
+                self._warn(
+                    f"a module that is not tracked ({type(module).__name__}) changes in the loop, as an EMA copy "
+                    "does. A joiner or a resume would have it as it was at the start, also in job.evaluate. "
+                    "Pass it to job.track(...)",
+                    topic="untracked module",
+                )
 
-    def _untracked_parameters(self) -> Iterator[tuple[nn.Module, Tensor]]:
-        """A few of each outermost module's."""
+    def _untracked_modules(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
+        """The outermost ones, each with the weights and buffers that no tracked module shares."""
         index = self._tracked.index()
-        own, tracked = (
-            set(map(identity, filter(_is_readable, index.parameters))),
-            {id(each) for _, each in index.modules},
-        )
+        own = set(map(identity, filter(_is_readable, [*index.parameters, *(getattr(*home) for home in index.buffers)])))
+        tracked = {id(each) for _, each in index.modules}
         modules = [each for key, each in list(_found.items()) if isinstance(each, nn.Module) and key not in tracked]
         modules = [each for each in modules if "_modules" in vars(each)]  # An `__init__` may have failed.
         inner = {id(child) for module in modules for child in module.children()}
         for module in (each for each in modules if id(each) not in inner):
-            parameters = [each for each in module.parameters() if _is_readable(each) and identity(each) not in own]
-            yield from ((module, each) for each in parameters[:: len(parameters) // _SAMPLED_PARAMETERS + 1])
+            caches = {
+                id(part._buffers.get(key)) for part in module.modules() for key in part._non_persistent_buffers_set
+            }
+            tensors = [each for each in (*module.parameters(), *module.buffers()) if id(each) not in caches]
+            yield module, [each for each in tensors if _is_readable(each) and identity(each) not in own]
 
     def _is_in_state(self, tensors: list[Tensor]) -> bool:
         """Whether the script's own tracked objects hold these, or copies of them."""
@@ -109,14 +118,20 @@ class UntrackedState:
         return set(checksums(dict(enumerate(tensors))).values()) <= set(checksums(dict(enumerate(held))).values())
 
 
-def _is_readable(parameter: Tensor) -> bool:
-    return type(parameter) is nn.Parameter and is_plain(parameter)
+def _some_state(state: dict[Any, Any]) -> list[Tensor]:
+    """The tensors that an optimizer keeps for one of its parameters."""
+    return next(filter(None, map(tensors_in, state.values())), [])
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return type(tensor) in (nn.Parameter, Tensor) and is_plain(tensor)
 
 
 def _reachable(values: list[Any], depth: int = 4) -> Iterator[Any]:
-    """Through attributes and lists, which is how a wrapper or a `SequentialLR` holds its schedulers."""
+    """Through attributes, lists and dicts, which is how a wrapper or a `SequentialLR` holds its schedulers."""
     for value in values:
         yield value
         if depth and not isinstance(value, Tensor):
-            parts = value if isinstance(value, list | tuple) else getattr(value, "__dict__", {}).values()
-            yield from _reachable(list(parts), depth - 1)
+            entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            parts = value if isinstance(value, list | tuple) else entries.values()
+            yield from _reachable(list(itertools.islice(parts, _SEARCHED_ITEMS)), depth - 1)

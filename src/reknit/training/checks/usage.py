@@ -78,7 +78,8 @@ class UsageChecks:
         self._untracked.leave_step(number)
         self._state.structure.review()
         if is_review_step(number):
-            self._state.structure.warn_of_code()
+            self._state.structure.warn_of_swapped_modules()
+            self._state.attributes.warn_of_hooks()
         self._count_waste(self._has_gradient and not self._optimizers.has_used_gradients)
         if number == 1:  # Most state first appears now, and a mistake has yet to cost anything.
             self._tracked.require_loadable()

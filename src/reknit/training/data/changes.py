@@ -16,16 +16,8 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.training.data.loader import fork_rng, seed_all
-from reknit.training.state.attributes import (
-    SCALARS,
-    Attributes,
-    Key,
-    Owners,
-    find_changed,
-    glances,
-    is_configuration,
-    read_attributes,
-)
+from reknit.training.state.attributes import Attributes, Key, Owners, is_configuration, read_attributes
+from reknit.training.state.glance import SCALARS, find_changed, glances
 from reknit.training.state.serialize import find_unloadable, to_python
 from reknit.training.tensors import tensors_in
 from reknit.training.warn import WarnOnce
@@ -127,7 +119,7 @@ class DatasetChanges:
         self.epochs, self._warn = Epochs(dataset, seed), warn
         self._parts = find_parts(dataset=dataset, collate_fn=collate_fn)
         values = self._read()
-        self._attributes, self._seen = Attributes(values, warn), glances(values)
+        self._attributes, self._seen = Attributes(values, warn), glances(values, thorough=False)
         self._calls = repr(self.epochs.scripts_calls())
         self._changed: dict[Key, None] = {}
         self._is_reading = False
@@ -136,7 +128,7 @@ class DatasetChanges:
     def count(self) -> int:
         """A number that goes up when the script has changed the dataset."""
         if not self._is_reading:
-            seen, calls = glances(self._read()), repr(self.epochs.scripts_calls())
+            seen, calls = glances(self._read(), thorough=False), repr(self.epochs.scripts_calls())
             changed = find_changed(self._seen, seen)
             self._count += bool(changed) or calls != self._calls
             self._changed |= dict.fromkeys(changed)
@@ -148,7 +140,7 @@ class DatasetChanges:
         self._is_reading = True
 
     def end_reading(self) -> None:
-        self._seen, self._is_reading = glances(self._read()), False
+        self._seen, self._is_reading = glances(self._read(), thorough=False), False
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -165,14 +157,17 @@ class DatasetChanges:
         values = self._read()
         changed = {key: values[key] for key in self._changed if key in values}
         for key, value in list(changed.items()):
-            if sum(tensor.nbytes for tensor in tensors_in(value)) > _MAX_CARRIED_BYTES:
+            if (
+                sum(each.nbytes for each in ([value] if isinstance(value, np.ndarray) else tensors_in(value)))
+                > _MAX_CARRIED_BYTES
+            ):
                 del changed[key]
                 self._warn(
                     f"{'.'.join(key)} has changed in the loop, and is too large to be carried along unasked. "
                     "Put it in a tracked dict, or a joiner and a resume get it as it was when the loop began"
                 )
         calls = [None if find_unloadable(call, "") else call for call in to_python(self.epochs.scripts_calls())[0]]
-        return {"attributes": self._attributes.capture(changed), "set_epoch": calls}
+        return {"attributes": self._attributes.capture(self._parts, changed), "set_epoch": calls}
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         self.count()

@@ -29,6 +29,7 @@ class Buffers:
     def __init__(self, index: ModuleIndex) -> None:
         self._homes, self.layout_checksum = index.buffers, index.buffers_checksum
         self._shapes = {name: buffer.shape for name, buffer in self._current().items()}
+        self._dtypes = {name: buffer.dtype for name, buffer in self._current().items()}
         self._initial = self._pack()
         self._first: _Copy | None = None
         self._is_changed = False
@@ -100,6 +101,11 @@ class Buffers:
     def _by_kind(self) -> list[dict[str, Tensor]]:
         kinds: dict[object, dict[str, Tensor]] = {}
         for name, buffer in self._current().items():
+            if buffer.dtype != self._dtypes[name]:
+                raise UsageError(
+                    f"the buffer {name} went from {self._dtypes[name]} to {buffer.dtype} in the inner loop. Register "
+                    "it with the type that it will have, or write into it with copy_()"
+                )
             kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer.detach()
         return list(kinds.values())
 

@@ -79,11 +79,10 @@ class Auditor:
         causes = _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
         if names := _differing(tensors):
             camps = _camps(members, tensors, names[0])
-            is_buffer = names[0] in self._state.tracked.index().buffers.values()
             raise ReplicaError(
                 f"after step {step}, {some_of(names)} differs between {_name_camps(camps)}. {_since(members)}"
                 + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
-                + f"{_advice(camps, is_buffer=is_buffer)}. This state was not checkpointed"
+                + f"{_advice(camps, self._suspects(names[0]))}. This state was not checkpointed"
             )
         if causes:
             self._state.warn(
@@ -91,6 +90,15 @@ class Auditor:
                 "on it, change it alike on every member, and keep it in the state_dict() of a tracked object",
                 topic="audit",
             )
+
+    def _suspects(self, tensor: str) -> list[str]:
+        """What this member has seen that may have made a tensor differ."""
+        suspects = []
+        if tensor in self._state.tracked.index().buffers.values():
+            suspects.append("a forward pass outside the inner loop without model.eval()")
+        if written := sorted(map(".".join, self._state.attributes.written_by_inner_loop)):
+            suspects.append(f"a use of {some_of(written)}, which each member's inner loop has written")
+        return suspects
 
 
 def dict_checksums(tracked: TrackedObjects) -> Sums:
@@ -102,8 +110,7 @@ def require_same_dicts(members: list[History], sums: Sequence[Sums], step: int) 
     if names := _differing(sums):
         camps = _camps(members, sums, names[0])
         raise UsageError(
-            f"at step {step}, the tracked {some_of(names)} differs between {_name_camps(camps)}. "
-            f"{_advice(camps, is_buffer=False)}"
+            f"at step {step}, the tracked {some_of(names)} differs between {_name_camps(camps)}. {_advice(camps, [])}"
         )
 
 
@@ -157,8 +164,15 @@ def _since(members: list[History]) -> str:
     return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
 
 
-def _advice(camps: list[list[History]], *, is_buffer: bool) -> str:
+def _advice(camps: list[list[History]], suspects: list[str]) -> str:
     """The likeliest cause, from who is on which side."""
+    causes = [
+        *suspects,
+        "a value that is each member's own, such as its last `loss` (use step.loss), its rank or the time",
+    ]
+    if len(camps) == 2 and any(len(camp) == 1 and camp[0].is_lead for camp in camps):
+        causes.insert(-1, "a change under `if job.is_lead`")
+    alike = f"must change it alike: look for {', or '.join(causes)}"
     for camp in camps:
         if all(member.joined_after is not None for member in camp):
             newest = max(camp, key=lambda member: member.joined_after or 0)
@@ -169,14 +183,8 @@ def _advice(camps: list[list[History]], *, is_buffer: bool) -> str:
                 )
             return (
                 f"Worker {newest.worker} joined after step {newest.joined_after}, so it may lack something that the "
-                "update depends on: track every counter, schedule or average that the script keeps from step to step. "
-                "Otherwise, look for a change that not every member makes alike"
-            )
+                "update depends on: track every counter, schedule or average that the script keeps from step to step"
+            ) + (f". Also, every member {alike}" if suspects or newest.equal_after != newest.joined_after else "")
     if any(member.equal_after is None for camp in camps for member in camp):
         return "It was different as soon as it was loaded: make load_state_dict() put back all that state_dict() gives"
-    causes = ["a value that is each member's own, such as its last `loss` (use step.loss), its rank or the time"]
-    if len(camps) == 2 and any(len(camp) == 1 and camp[0].is_lead for camp in camps):
-        causes.insert(0, "a change under `if job.is_lead`")
-    if is_buffer:
-        causes.insert(0, "a forward pass outside the inner loop without model.eval()")
-    return f"Every member must change it alike: look for {', or '.join(causes)}"
+    return f"Every member {alike}"

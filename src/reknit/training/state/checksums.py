@@ -85,6 +85,9 @@ def _checksums(tensors: list[Tensor]) -> list[int]:
 
 def _digest(tensor: Tensor) -> Tensor:
     """Bytes, on the tensor's device, that stand for its content and are far fewer if it is large."""
+    if tensor.layout is not torch.strided and not tensor.is_mkldnn:
+        sparse = tensor.detach().to_sparse_coo().coalesce()  # type: ignore[no-untyped-call]
+        return torch.cat([_digest(part).to(tensor.device) for part in (sparse.indices(), sparse.values())])
     dense = tensor.detach() if is_plain(tensor) else tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     if not dense.numel() or dense.is_meta:
         return torch.empty(0, dtype=torch.uint8, device="cpu")

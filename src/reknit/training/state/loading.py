@@ -1,8 +1,10 @@
 """Loads state so that the object comes out equal, and so that the script's other names for its parts stay valid."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,11 +14,11 @@ from reknit.training.tensors import is_plain, map_tensors
 
 
 def find_identities(entries: dict[Any, Any], depth: int = 8) -> dict[str, int]:
-    """The id of every tensor, list, set and dict in `entries`, by its path."""
+    """The id of every tensor, array and mutable container in `entries`, by its path."""
 
     def walk(value: Any, path: str, level: int) -> Iterator[tuple[str, int]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Tensor | list | set | dict):
+            if isinstance(item, Tensor | np.ndarray | list | deque | set | dict):
                 yield (below := _below(path, key)), id(item)
                 if isinstance(item, list | dict) and level < depth:
                     yield from walk(item, below, level + 1)
@@ -29,7 +31,7 @@ def find_originals(entries: dict[Any, Any], at_start: dict[str, int]) -> list[st
     return [path for path, identity in find_identities(entries).items() if at_start.get(path) == identity]
 
 
-def refill(own: Any, saved: Any, originals: Collection[str], path: str = "") -> Any:
+def refill(own: Any, saved: Any, originals: Collection[str] = (), path: str = "") -> Any:
     """Return what equals `saved`. That is `own` itself, refilled, at the top and wherever `originals` has the path."""
     if path and path not in originals:
         return saved
@@ -44,6 +46,11 @@ def refill(own: Any, saved: Any, originals: Collection[str], path: str = "") -> 
     elif isinstance(own, set) and isinstance(saved, set):
         own &= saved
         own |= saved
+    elif isinstance(own, deque) and isinstance(saved, deque):
+        own.clear()
+        own += saved
+    elif isinstance(own, np.ndarray) and isinstance(saved, np.ndarray) and own.shape == saved.shape:
+        own[...] = saved
     elif _fits(own, saved):
         own.detach().copy_(saved.detach())
     else:
@@ -76,7 +83,7 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
         for key, value in saved.items():
             if isinstance(value, Tensor):
                 loaded[key] = _as_setting(own.get(key), value, taken)
-        optimizer.param_groups[number] = refill(own, loaded, ())
+        optimizer.param_groups[number] = refill(own, loaded)
         for parameter, key in zip(own["params"], saved["params"], strict=True):
             if key in state.get("state", ()) and parameter in optimizer.state:
                 entries = optimizer.state[parameter]
@@ -84,7 +91,7 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     # One that loads in its own way may have handed the new containers to an optimizer that it wraps.
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
         own_list[:] = optimizer.param_groups
-        optimizer.param_groups, optimizer.state = own_list, refill(own_state, dict(optimizer.state), ())
+        optimizer.param_groups, optimizer.state = own_list, refill(own_state, dict(optimizer.state))
 
 
 def _as_setting(own: Any, saved: Tensor, taken: set[Tensor]) -> Tensor:

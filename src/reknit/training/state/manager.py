@@ -15,8 +15,8 @@ from torch import Tensor
 from reknit.core.effects import Maintenance, StateInfo
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.plan import Progress
-from reknit.training.state.attributes import TrackedAttributes
 from reknit.training.state.compatibility import ScriptSettings
+from reknit.training.state.module_attributes import ModuleAttributes
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import TrackedObjects
@@ -28,7 +28,7 @@ _SPOOL_BYTES = 32 << 20
 
 class StateManager:
     structure: Structure
-    attributes: TrackedAttributes
+    attributes: ModuleAttributes
     dataset: DatasetChanges
     data_fingerprint: dict[str, Any]
     """These four exist from `begin` on."""
@@ -58,7 +58,7 @@ class StateManager:
         self.tracked.begin()
         self.dataset, self.data_fingerprint = dataset, data_fingerprint
         self.structure = Structure(self.tracked, self.warn, is_saved=self.folder is not None)
-        self.attributes = TrackedAttributes(self.tracked, self.warn)
+        self.attributes = ModuleAttributes(self.tracked, self.warn)
 
     def capture(self, info: StateInfo) -> dict[str, Any]:
         """The result shares its tensors with the live objects. Its keys are part of the checkpoint format."""

@@ -43,14 +43,16 @@ class Structure:
         self._tracked, self._warn, self._is_saved = tracked, warn, is_saved
         self._initial = _outlines(tracked.index())
         self._signature: object = None
-        self._present: dict[str, Any] = {}
-        self._before_step = self.review()
+        self._present: dict[str, Any] = {"modules": {}, "groups": tracked.parameter_groups()}
+        """As of the last review: the modules that differ from the initial ones, and the parameter groups."""
+        self._before_step = self._present
 
     def enter_step(self) -> None:
-        self._before_step = self.review()
+        self.review()
+        self._before_step = self._present
 
-    def review(self) -> dict[str, Any]:
-        """Refuse what cannot travel, and describe the rest. It is quick if nothing has changed."""
+    def review(self) -> None:
+        """Refuse what cannot travel. This is quick if nothing has changed."""
         index = self._tracked.index()
         groups = (group for each in self._tracked.of_type(Optimizer).values() for group in each.param_groups)
         signature = (
@@ -62,13 +64,12 @@ class Structure:
             outlines = _outlines(index)
             try:
                 self._require_repeatable(outlines)
-                self._present = {"modules": self._changed(outlines), "groups": self._tracked.parameter_groups()}
+                self._present = {"modules": self._changed(outlines), "groups": self._parameter_groups()}
             except UsageError as error:
                 if self._is_saved:
                     raise
                 self._warn(f"this job could not be healed or resumed: {error}", topic="structure")
             self._signature = signature
-        return self._present
 
     def capture(self) -> dict[str, Any]:
         outlines = _outlines(self._tracked.index())
@@ -84,18 +85,26 @@ class Structure:
         self._conform(self._before_step["modules"])
         self._tracked.set_parameter_groups(self._before_step["groups"])
 
-    def warn_of_code(self) -> None:
-        """Hooks and modules without tensors are often put in for a moment only, so call this between steps."""
-        outlines = _outlines(self._tracked.index())
-        for name in self._initial | outlines:
-            before, now = self._initial.get(name), outlines.get(name)
-            if before is None or now is None or (before.kind, before.hooks) != (now.kind, now.hooks):
+    def warn_of_swapped_modules(self) -> None:
+        """A module without tensors may be put in for a moment only, so call this between steps."""
+        kinds = {name: type(module).__name__ for name, module in self._tracked.index().modules}
+        for name in self._initial | kinds:
+            if name not in self._initial or self._initial[name].kind != kinds.get(name):
                 self._warn(
-                    f"{name} was added, removed, replaced or given a forward hook in the loop. A joiner or a resume "
-                    "has it as it was when the loop began. If it affects training, put it in before the loop, "
-                    "and switch it on with an attribute such as `module.enabled = True`",
+                    f"{name} was added, removed or replaced in the loop. A joiner or a resume has it as it was when "
+                    "the loop began. Build the model with both forms, and switch between them with an attribute",
                     topic="structure",
                 )
+
+    def _parameter_groups(self) -> dict[str, list[list[str]]]:
+        try:
+            return self._tracked.parameter_groups()
+        except UsageError:
+            raise UsageError(
+                "an optimizer holds a parameter that is in no tracked module. If the loop has replaced a parameter, "
+                "put the new one in its place in the optimizer's param_groups, or write into the old one with "
+                "copy_(). If it is a new module's, build that before the loop and pass it to job.track(...)"
+            ) from None
 
     def _changed(self, outlines: dict[str, _Outline]) -> dict[str, dict[str, Any]]:
         return {name: each._asdict() for name, each in outlines.items() if each != self._initial.get(name)}
@@ -191,8 +200,10 @@ def _set_parameters(
 ) -> None:
     """`by_name` has every parameter under its first name. New ones are added, for the modules that tie to them."""
     registry = module._parameters
-    for key in registry.keys() - _keys(wanted):
+    order = [key for key, _, _ in wanted.parameters]
+    for key in registry.keys() - set(order):
         registry[key] = None
+    is_in_order = [key for key in registry if key in order] == order
     for key, first_name, spec in wanted.parameters:
         if first_name not in by_name:
             blank = _blank(spec, registry.get(key), device)
@@ -200,5 +211,6 @@ def _set_parameters(
         elif _spec(own := by_name[first_name]) != spec:
             own.data, own.grad = _blank(spec, own, device), None  # The script may have another name for it.
         vars(module).pop(key, None)
-        registry.pop(key, None)  # So that they end up in the same order, from which the buckets are laid out.
+        if not is_in_order:  # The buckets are laid out in this order.
+            registry.pop(key, None)
         registry[key] = by_name[first_name]

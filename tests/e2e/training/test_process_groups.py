@@ -1,0 +1,47 @@
+"""Scripts and libraries that expect `torch.distributed`, and children that import the script again."""
+
+from support.jobs import fault
+
+SCRIPT = """
+    import multiprocessing, reknit, torch
+    import torch.distributed as dist
+    from faults import Faults
+    def world_size():
+        return dist.get_world_size() if dist.is_initialized() else 1
+    def gather(x):
+        if world_size() > 1:
+            dist.all_gather([x, x], x)
+    job = reknit.init()
+    {top}
+    if __name__ == "__main__":
+        steps = job.steps(range(8), global_batch_size=4, micro_batch_size=2, max_steps=6, num_workers={loaders})
+        for step in Faults(job).steps(steps):
+            for x in step:
+                {inside}
+"""
+
+
+def script(top="", inside="pass", loaders=0):
+    return SCRIPT.format(top=top, inside=inside, loaders=loaders)
+
+
+def test_a_collective_that_would_stay_local_gets_one_warning(run):
+    (warning,) = run(script(inside="gather(x)"), 2).succeed().events("warning")
+    assert warning["message"].startswith("gather in ")
+    assert "covers this worker alone" in warning["message"]
+
+
+def test_merely_asking_for_a_group_gets_none(run):
+    assert not run(script(inside="world_size()"), 2).succeed().events("warning")
+
+
+def test_a_replacement_does_not_wait_for_a_group_that_has_long_been_made(run):
+    job = run(script(top='dist.init_process_group("gloo")'), 2, "", [fault("kill", "commit", 2, rank=1)]).succeed()
+    assert "has started a torch.distributed process group" in job.events("warning")[0]["message"]
+    assert "UsageError: this worker joins a running job, so init_process_group would wait for ever" in job.stderr
+    assert job.events("slot_retired")
+
+
+def test_a_spawned_loader_process_may_import_a_script_that_makes_its_job_at_the_top(run):
+    job = run(script(top='multiprocessing.set_start_method("spawn", force=True)', loaders=1), 1).succeed()
+    assert job.failures() == []

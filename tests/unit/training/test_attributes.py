@@ -1,0 +1,116 @@
+"""State outside every `state_dict`: plain attributes travel, and forgotten objects get a warning."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from support.resuming import assert_resumes_as_plain_pytorch, in_reknit, small_model, warnings_in, with_sgd
+from torch import nn
+from torch.optim import lr_scheduler
+
+
+@dataclasses.dataclass
+class Config:
+    gain: float = 1.0
+
+
+class Tempered(nn.Linear):
+    def __init__(self, config):
+        super().__init__(4, 4)
+        self.config, self.scale, self.shifts, self.mask, self.act = config, 1.0, [0.0], torch.ones(4), torch.tanh
+        self.register_buffer("offset", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        self.kept = y = super().forward(x)
+        y = y * self.scale * self.config.gain * self.mask + sum(self.shifts) + self.offset
+        return self.act(y) * getattr(self, "late", 1)
+
+
+def build():
+    config = Config()
+    model = nn.Sequential(Tempered(config), Tempered(config))
+    return with_sgd(model) | {"_config": config, "_shifts": model[0].shifts}
+
+
+CHANGES = {
+    "a number": lambda parts: setattr(parts["model"][0], "scale", parts["model"][0].scale * 0.8),
+    "NumPy's": lambda parts: setattr(parts["model"][0], "scale", np.cos(parts["model"][0].scale)),
+    "there and back": lambda parts: setattr(parts["model"][0], "scale", 3.0 - parts["model"][0].scale),
+    "a new one": lambda parts: setattr(parts["model"][1], "late", 2),
+    "a shared configuration": lambda parts: setattr(parts["_config"], "gain", parts["_config"].gain + 0.1),
+    "a list, by another name": lambda parts: parts["_shifts"].append(0.1),
+    "a tensor in place": lambda parts: parts["model"][0].mask[:2].mul_(0.5),
+    "a tensor through .data": lambda parts: parts["model"][0].mask.data.mul_(0.5),
+    "a buffer that is not persistent": lambda parts: parts["model"][1].offset.add_(0.1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_attribute_that_the_loop_changes_is_resumed(change, tmp_path, capsys):
+    assert_resumes_as_plain_pytorch(build, lambda parts, number: number % 3 and CHANGES[change](parts), tmp_path)
+    assert warnings_in(capsys) == []
+
+
+def test_one_that_only_the_top_of_the_script_sets_may_be_set_otherwise_for_a_resume(tmp_path):
+    scales = iter([2.0, 3.0])
+
+    def build_with_a_flag():
+        parts = build()
+        parts["model"][0].scale = next(scales)
+        return parts
+
+    assert in_reknit(build_with_a_flag, folder=tmp_path, stops=[3])["model"][0].scale == 3.0
+
+
+def test_one_that_cannot_be_stored_gets_a_warning(tmp_path, capsys):
+    in_reknit(build, lambda parts, number: setattr(parts["model"][0], "act", torch.relu), folder=tmp_path)
+    (warning,) = warnings_in(capsys)
+    assert "model.0.act is a" in warning
+
+
+def average(parts, number):
+    for own, other in zip(parts["_copy"].parameters(), parts["model"].parameters(), strict=True):
+        own.data.lerp_(other.data, 0.1)
+
+
+class Holder:
+    def __init__(self, module):
+        self.state_dict, self.load_state_dict = module.state_dict, module.load_state_dict
+
+
+@pytest.mark.parametrize(
+    ("below", "tracking", "count"),
+    [
+        (average, lambda copy: {}, 1),
+        (average, lambda copy: {"ema": copy}, 0),
+        (average, lambda copy: {"ema": Holder(copy)}, 0),
+        (lambda *_: None, lambda copy: {}, 0),  # A teacher.
+    ],
+)
+def test_a_copy_of_the_model(below, tracking, count, capsys):
+    def build():
+        parts = small_model()
+        twin = copy.deepcopy(parts["model"])
+        return parts | {"_copy": twin, "_view": nn.Sequential(parts["model"])} | tracking(twin)
+
+    in_reknit(build, below)
+    assert ["a Sequential that is not tracked" in line for line in warnings_in(capsys)] == [True] * count
+
+
+@pytest.mark.parametrize("name", ["scheduler", "_forgotten"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lr_scheduler.ReduceLROnPlateau,
+        lambda each: lr_scheduler.SequentialLR(each, [lr_scheduler.LinearLR(each), lr_scheduler.StepLR(each, 1)], [2]),
+    ],
+)
+def test_a_scheduler_of_any_kind(make, name, capsys):
+    def build():
+        parts = small_model()
+        return parts | {name: make(parts["optimizer"])}
+
+    in_reknit(build)
+    assert ["scheduler that is not tracked" in line for line in warnings_in(capsys)] == [True] * (name == "_forgotten")
