@@ -62,7 +62,7 @@ class Evaluation:
                 continue
             if len({part[:2] for part in parts}) > 1:
                 raise UsageError("members gave job.evaluate different datasets: give each the whole, reknit shares it")
-            warn_if_listings_differ([part[2] for part in parts], self._context.warn)
+            warn_if_listings_differ([part[2] for part in parts], "members", self._context.warn)
             if rounds.commit():
                 rounds.publish_position(place=Place.STEP)
                 return [result for *_, results in parts for result in results]

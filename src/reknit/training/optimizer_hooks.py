@@ -54,7 +54,8 @@ class OptimizerHooks:
             if optimizer not in self._optimizers and optimizer not in self._wrapped:
                 raise UsageError(
                     f"this {type(optimizer).__name__} is not tracked, so a joiner or a resume would lose its state: "
-                    "pass it to job.track(optimizer=optimizer) before the loop"
+                    "pass it to job.track(optimizer=optimizer) before the loop. If that loop is over, `del` the "
+                    "iterator that you made from job.steps"
                 )
             if self._refusal:
                 raise UsageError(self._refusal)

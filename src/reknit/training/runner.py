@@ -35,7 +35,8 @@ from reknit.training.client import SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.data.loader import MicroBatch, Share, seed_all, to_device
-from reknit.training.data.map_style import MapStyleData, require_same_orders
+from reknit.training.data.map_style import MapStyleData
+from reknit.training.data.orders import require_same_orders
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
@@ -44,6 +45,7 @@ from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.state.audit import History, require_same_dicts
+from reknit.training.warn import WarnOnce
 
 
 class Committed(NamedTuple):
@@ -71,7 +73,8 @@ class _Contribution(Struct, array_like=True):
     history: History
     writes: Writes
     resized_buffers: Shapes
-    # The rest are checksums of what must be the same on every member.
+    # The rest must be the same on every member. Most are checksums.
+    epoch_length: int | None
     orders: dict[int, int]
     listings: Listings
     dicts: dict[str, int]
@@ -131,6 +134,7 @@ class StepRunner:
             hooks.callback(self._rounds.signals.uninstall)
             self._rounds.signals.install()
             self._optimizers.install(hooks)
+            self._data.changes.epochs.install(hooks)
 
     def detach(self) -> None:
         """Leave the script as it would be without reknit, until it goes on with the loop."""
@@ -236,6 +240,7 @@ class StepRunner:
             self._rounds.auditor.history,
             self._writes.report(attempt.buffers),
             attempt.buffers.resized,
+            share.epoch_length,
             share.orders,
             share.listings,
             dicts,
@@ -246,20 +251,9 @@ class StepRunner:
         failpoints.reach(Failpoint.REDUCE)
         parts = group.exchange("contributions", own, _Contribution)
         failpoints.reach(Failpoint.EXCHANGED)
-        require_same_dicts([part.history for part in parts], [part.dicts for part in parts], step)
-        for orders in (progress.orders, *(part.orders for part in parts)):
-            require_same_orders(share.orders, orders)
-        warn_if_listings_differ([part.listings for part in parts], self._context.warn)
-        if any(part.bucket_layout != own.bucket_layout for part in parts):
-            raise UsageError(
-                f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
-                "parameter groups alike on every member, and not under `if job.is_lead`"
-            )
-        if any(part.buffer_layout != own.buffer_layout for part in parts):
-            raise UsageError(
-                f"at step {step}, members have different buffers. If a layer makes one in its first forward pass, "
-                "run one forward pass before the loop"
-            )
+        for part in parts:
+            require_same_orders(progress.orders, part.orders)
+        _require_agreement(parts, step, self._context.warn)
         self._writes.judge([part.writes for part in parts if part.results], sum(len(part.results) for part in parts))
         return parts
 
@@ -343,6 +337,29 @@ class StepRunner:
         if self._attempt is None or not self._attempt.is_in_micro_batch:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step:`")
         return self._attempt
+
+
+def _require_agreement(parts: list[_Contribution], step: int, warn: WarnOnce) -> None:
+    require_same_dicts([part.history for part in parts], [part.dicts for part in parts], step)
+    warn_if_listings_differ([part.listings for part in parts], "members", warn)
+    first, *others = parts
+    for other in others:
+        require_same_orders(first.orders, other.orders)
+        if other.epoch_length != first.epoch_length:
+            raise UsageError(
+                f"at step {step}, the dataset has {first.epoch_length} samples on worker {first.history.worker} and "
+                f"{other.epoch_length} on worker {other.history.worker}. Change it alike on every member"
+            )
+        if other.bucket_layout != first.bucket_layout:
+            raise UsageError(
+                f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
+                "parameter groups alike on every member, and not under `if job.is_lead`"
+            )
+        if other.buffer_layout != first.buffer_layout:
+            raise UsageError(
+                f"at step {step}, members have different buffers. If a layer makes one in its first forward pass, "
+                "run one forward pass before the loop"
+            )
 
 
 def _plan_reserve(context: Context, plan: BatchPlan) -> int:

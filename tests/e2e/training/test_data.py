@@ -112,5 +112,28 @@ def test_a_datasets_own_random_numbers_are_no_difference(run):
 
 def test_a_set_epoch_that_builds_on_the_last_one_gets_a_warning_when_a_joiner_differs(run):
     job = run(OWN_DATA.format(dataset="Reshuffled()"), 2, "", [fault("kill", "commit", 8, rank=1)]).succeed()
-    (warning,) = job.events("warning")
-    assert warning["message"].startswith("dataset.items differs between members")
+    warnings = [each["message"] for each in job.events("warning")]
+    assert {each.partition(" between ")[0] for each in warnings} == {"dataset.items differs"}
+
+
+CHANGED_ON_THE_LEAD = """
+    import reknit
+    class Numbers:
+        def __init__(self): self.length, self.offset = 8, 0
+        __len__ = lambda self: self.length
+        __getitem__ = lambda self, index: index + self.offset
+    job, dataset = reknit.init(checkpoint_every=1), Numbers()
+    for step in job.steps(dataset, global_batch_size=4, micro_batch_size=2, epochs=2):
+        list(step)
+        dataset.{name} += 4 * (job.is_lead and step.number == 2)
+"""
+
+
+def test_a_setting_that_one_member_changes_gets_a_warning(run):
+    (warning,) = run(CHANGED_ON_THE_LEAD.format(name="offset"), 2).succeed().events("warning")
+    assert warning["message"].startswith("dataset.offset differs between members")
+
+
+def test_a_length_that_one_member_changes_is_refused(run):
+    job = run(CHANGED_ON_THE_LEAD.format(name="length"), 2).end_with(1)
+    assert "at step 3, the dataset has 12 samples on worker 0 and 8 on worker 1" in job.stderr

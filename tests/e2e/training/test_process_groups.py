@@ -1,5 +1,6 @@
 """Scripts and libraries that expect `torch.distributed`, and children that import the script again."""
 
+import pytest
 from support.jobs import fault
 
 SCRIPT = """
@@ -11,6 +12,11 @@ SCRIPT = """
     def gather(x):
         if world_size() > 1:
             dist.all_gather([x, x], x)
+    def reduce(x):
+        if world_size() > 1:
+            dist.reduce(x, 0)
+    def pick(x):
+        return x.gather(0, x * 0) / world_size()
     job = reknit.init()
     {top}
     if __name__ == "__main__":
@@ -18,21 +24,23 @@ SCRIPT = """
         for step in Faults(job).steps(steps):
             for x in step:
                 {inside}
+        {after}
 """
 
 
-def script(top="", inside="pass", loaders=0):
-    return SCRIPT.format(top=top, inside=inside, loaders=loaders)
+def script(top="", inside="pass", after="", loaders=0):
+    return SCRIPT.format(top=top, after=after, inside=inside, loaders=loaders)
 
 
-def test_a_collective_that_would_stay_local_gets_one_warning(run):
-    (warning,) = run(script(inside="gather(x)"), 2).succeed().events("warning")
-    assert warning["message"].startswith("gather in ")
+@pytest.mark.parametrize(("place", "name"), [("inside", "gather"), ("after", "reduce")])
+def test_a_collective_that_would_stay_local_gets_one_warning(place, name, run):
+    (warning,) = run(script(**{place: f"{name}(x)"}), 2).succeed().events("warning")
+    assert warning["message"].startswith(f"{name} in ")
     assert "covers this worker alone" in warning["message"]
 
 
 def test_merely_asking_for_a_group_gets_none(run):
-    assert not run(script(inside="world_size()"), 2).succeed().events("warning")
+    assert not run(script(inside="pick(x)"), 2).succeed().events("warning")
 
 
 def test_a_replacement_does_not_wait_for_a_group_that_has_long_been_made(run):

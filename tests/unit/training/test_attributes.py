@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import deque
 
 import numpy as np
 import pytest
@@ -21,10 +22,12 @@ class Tempered(nn.Linear):
         super().__init__(4, 4)
         self.config, self.scale, self.shifts, self.mask, self.act = config, 1.0, [0.0], torch.ones(4), torch.tanh
         self.register_buffer("offset", torch.zeros(4), persistent=False)
+        self.table, self.gains, self.recent, self.bonus = [0.0] * 500, np.ones(2000), deque([0.0], 2), 0.5
 
     def forward(self, x):
         self.kept = y = super().forward(x)
         y = y * self.scale * self.config.gain * self.mask + sum(self.shifts) + self.offset
+        y = y * self.gains.prod() + sum(self.table) + sum(self.recent) + getattr(self, "bonus", 0)
         return self.act(y) * getattr(self, "late", 1)
 
 
@@ -41,6 +44,10 @@ CHANGES = {
     "a new one": lambda parts: setattr(parts["model"][1], "late", 2),
     "a shared configuration": lambda parts: setattr(parts["_config"], "gain", parts["_config"].gain + 0.1),
     "a list, by another name": lambda parts: parts["_shifts"].append(0.1),
+    "one item of a long list": lambda parts: parts["model"][0].table.__setitem__(333, 0.3),
+    "one element of an array": lambda parts: parts["model"][0].gains[777:778].__imul__(0.9),
+    "a deque": lambda parts: parts["model"][0].recent.append(parts["model"][0].recent[-1] + 0.1),
+    "a deleted one": lambda parts: vars(parts["model"][0]).pop("bonus", None),
     "a tensor in place": lambda parts: parts["model"][0].mask[:2].mul_(0.5),
     "a tensor through .data": lambda parts: parts["model"][0].mask.data.mul_(0.5),
     "a buffer that is not persistent": lambda parts: parts["model"][1].offset.add_(0.1),
@@ -70,6 +77,36 @@ def test_one_that_cannot_be_stored_gets_a_warning(tmp_path, capsys):
     assert "model.0.act is a" in warning
 
 
+def test_a_flag_stays_behind_with_the_hook_that_it_stands_for(tmp_path, capsys):
+    class SetsItselfUp(nn.Sequential):
+        is_set_up = False
+
+        def forward(self, x):
+            if not self.is_set_up:
+                self[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+                self.is_set_up = True
+            return super().forward(x)
+
+    assert_resumes_as_plain_pytorch(lambda: with_sgd(SetsItselfUp(nn.Linear(4, 4))), lambda *_: None, tmp_path)
+    assert warnings_in(capsys) == []
+
+
+def test_a_wrapper_that_leaves_its_own_state_out_gets_a_warning(capsys):
+    class Lookahead:
+        def __init__(self, inner):
+            self.inner, self.step, self.zero_grad = inner, inner.step, inner.zero_grad
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+            self.state = {each: {"slow": each.detach().clone()} for each in inner.param_groups[0]["params"]}
+
+    def build():
+        parts = small_model()
+        return parts | {"optimizer": Lookahead(parts["optimizer"])}
+
+    in_reknit(build)
+    (warning,) = warnings_in(capsys)
+    assert "optimizer.state_dict() leaves out optimizer.state" in warning
+
+
 def average(parts, number):
     for own, other in zip(parts["_copy"].parameters(), parts["model"].parameters(), strict=True):
         own.data.lerp_(other.data, 0.1)
@@ -96,7 +133,7 @@ def test_a_copy_of_the_model(below, tracking, count, capsys):
         return parts | {"_copy": twin, "_view": nn.Sequential(parts["model"])} | tracking(twin)
 
     in_reknit(build, below)
-    assert ["a Sequential that is not tracked" in line for line in warnings_in(capsys)] == [True] * count
+    assert ["not tracked (Sequential)" in line for line in warnings_in(capsys)] == [True] * count
 
 
 @pytest.mark.parametrize("name", ["scheduler", "_forgotten"])

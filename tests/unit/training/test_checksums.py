@@ -33,3 +33,16 @@ def test_where_the_elements_lie_in_memory_makes_no_difference(dtype):
     spread = weights().to(dtype).repeat(8)
     for view in (spread[1:], spread[::2], spread.view(8, SIZE).T):
         assert checksum(view) == checksum(view.clone(memory_format=torch.contiguous_format))
+
+
+def test_a_sparse_tensor_is_read_without_making_it_dense():
+    def huge(value):
+        return torch.sparse_coo_tensor([[3], [5]], [value], (1 << 20, 1 << 20), check_invariants=True)
+
+    assert checksum(huge(1.0)) == checksum(huge(1.0)) != checksum(huge(2.0))
+
+
+@pytest.mark.parametrize("size", [3, SIZE])
+def test_a_tensor_can_be_resized_afterwards(size):
+    checksum(tensor := torch.ones(size))
+    assert len(tensor.resize_(4 * SIZE)) == 4 * SIZE

@@ -45,9 +45,10 @@ def test_a_layer_that_sets_itself_up_is_refused_and_the_remedy_works(write, tmp_
     assert warnings_in(capsys) == []
 
 
-def test_it_is_refused_in_whichever_step_it_does_so():
+@pytest.mark.parametrize("write", [initialise, initialise_through_data])
+def test_it_is_refused_in_whichever_step_it_does_so(write):
     def build():
-        (model := Writer(initialise)).is_set.fill_(True)
+        (model := Writer(write)).is_set.fill_(True)
         return with_sgd(model)
 
     with pytest.raises(UsageError, match="in step 6, "):
@@ -99,3 +100,16 @@ def test_a_buffer_that_keeps_growing_is_refused():
 
     with pytest.raises(UsageError, match=r"model\.count changed its shape.*full size from the start"):
         in_reknit(lambda: with_sgd(Writer(enqueue)))
+
+
+def test_so_is_one_that_changes_its_type():
+    with pytest.raises(UsageError, match=r"the buffer model\.count went from .*float64 to .*int64"):
+        in_reknit(lambda: with_sgd(Writer(lambda layer, x: setattr(layer, "count", layer.count.long()))))
+
+
+def test_and_a_new_parameter_in_place_of_the_optimizers(tmp_path):
+    def replace(layer, x):
+        layer.bias = nn.Parameter(x.mean(0))
+
+    with pytest.raises(UsageError, match="put the new one in its place"):
+        in_reknit(lambda: with_sgd(Writer(replace)), folder=tmp_path)

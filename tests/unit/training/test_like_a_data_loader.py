@@ -1,12 +1,14 @@
 """A dataset sees what it would see of a `DataLoader`, with or without loader processes, and through a resume."""
 
+import copy
+import functools
 import random
 
 import numpy as np
 import pytest
 import torch
 from support.resuming import warnings_in
-from torch.utils.data import ConcatDataset, StackDataset, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, DistributedSampler, StackDataset, Subset, get_worker_info
 
 import reknit
 from reknit import UsageError
@@ -69,10 +71,109 @@ def test_the_scripts_own_call_wins(num_workers, tmp_path):
     assert [samples[0] for samples in seen] == [0, 4, 0, 4, 700, 704]
 
 
-def test_the_dataset_is_left_as_it_was():
-    dataset = ByEpoch()
-    read(lambda: dataset, epochs=1)
-    assert vars(dataset).keys() == vars(ByEpoch()).keys()
+class Forwarding:
+    def __init__(self, dataset):
+        self.inner = dataset
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return -self.inner[index]
+
+
+@loaders
+@pytest.mark.parametrize("wrap", [lambda each: each, Forwarding])
+def test_so_does_one_that_it_bound_before_the_loop(wrap, num_workers, tmp_path):
+    def make():
+        callbacks.append((dataset := wrap(ByEpoch())).set_epoch)
+        return dataset
+
+    def below(dataset, step):
+        if step.number == 1:
+            callbacks[-1](7)
+
+    callbacks = []
+    seen = read(make, folder=tmp_path, stops=[1, 3], below=below, epochs=3, num_workers=num_workers)
+    assert [abs(samples[0]) for samples in seen] == [0, 704, 700, 704, 700, 704]
+
+
+def test_a_call_on_a_copy_leaves_the_dataset_alone():
+    seen = read(ByEpoch, below=lambda dataset, step: copy.copy(dataset).set_epoch(9), epochs=2)
+    assert [samples[0] for samples in seen] == [0, 4, 100, 104]
+
+
+def test_a_call_above_the_loop_gets_a_warning_and_the_remedy_works(capsys):
+    def make():
+        (dataset := ByEpoch()).set_epoch(1)
+        return dataset
+
+    seen = read(make, above=lambda dataset, step: dataset.set_epoch(step.epoch + 1), epochs=2)
+    assert [samples[0] for samples in seen] == [100, 104, 200, 204]
+    (warning,) = warnings_in(capsys)
+    assert "dataset.offset was 100 when the loop began" in warning
+
+
+def test_a_set_epoch_that_needs_more_is_not_called():
+    class NeedsMore(Numbers):
+        def set_epoch(self, epoch, seed):
+            raise AssertionError
+
+    assert len(read(NeedsMore, epochs=2)) == 4
+
+
+def test_a_set_epoch_that_builds_on_the_last_gets_a_warning_in_a_resume(tmp_path, capsys):
+    class Reshuffled(Numbers):
+        def __init__(self):
+            super().__init__()
+            self.order = list(range(8))
+
+        def set_epoch(self, epoch):
+            random.shuffle(self.order)
+
+    read(Reshuffled, folder=tmp_path, stops=[1], max_steps=5, epochs=3)
+    assert warnings_in(capsys) == []
+    read(Reshuffled, folder=tmp_path, epochs=3)
+    (warning,) = warnings_in(capsys)
+    assert "dataset.order differs" in warning
+
+
+@pytest.mark.parametrize(
+    ("order", "epochs"),
+    [
+        (lambda sampler, epoch: sampler, [0, 1, 2]),
+        (lambda sampler, epoch: sampler.set_epoch(epoch // 2) or sampler, [0, 0, 1]),
+        (lambda sampler, epoch: DistributedSampler(range(4), 1, 0, seed=epoch), [0, 1, 2]),
+    ],
+)
+def test_a_sampler_gets_the_epoch_unless_order_sees_to_it(order, epochs, tmp_path):
+    order = functools.partial(order, DistributedSampler(range(4), 1, 0))
+    seen = read(lambda: range(4), folder=tmp_path, stops=[1], order=order, epochs=3)
+    assert seen == [list(DistributedSampler(range(4), 1, 0, seed=epoch)) for epoch in epochs]
+
+
+def test_asking_for_the_length_does_not_fix_later_orders():
+    indices, seen = [0, 1, 2, 3], []
+    steps = reknit.init().steps(range(4), order=lambda epoch: indices, epochs=2, **BATCH)
+    assert len(steps) == 2
+    for step in steps:
+        seen += [index for batch in step for index in batch.tolist()]
+        indices.reverse()
+    assert seen == [0, 1, 2, 3, 3, 2, 1, 0]
+
+
+def test_the_dataset_and_its_class_are_left_as_they_were():
+    class Inherits(ByEpoch):
+        pass
+
+    method, datasets = ByEpoch.set_epoch, [ByEpoch(), ByEpoch(), Inherits()]
+    read(lambda: ConcatDataset(datasets), epochs=1)
+    assert vars(datasets[0]).keys() == vars(ByEpoch()).keys()
+    assert ByEpoch.set_epoch is method
+    assert "set_epoch" not in vars(Inherits)
 
 
 @loaders
@@ -88,6 +189,67 @@ def test_a_change_arrives_in_the_next_step_and_in_a_resume(num_workers, tmp_path
     carried = checkpoint.read(max(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"]
     assert carried == [("dataset", "offset"), ("dataset.transforms[0]", "factor")]
     assert warnings_in(capsys) == []
+
+
+@loaders
+@pytest.mark.parametrize("labels", [dict, lambda: [0] * 100, lambda: np.zeros(5000, int), lambda: torch.zeros(99)])
+def test_so_does_one_new_label_between_epochs(labels, num_workers, tmp_path, capsys):
+    class Labelled(Numbers):
+        def __init__(self):
+            super().__init__(4)
+            self.labels = labels()
+
+        def __getitem__(self, index):
+            return int(self.labels[1]) if len(self.labels) else 0
+
+    def below(dataset, step):
+        if step.number == 1:
+            dataset.labels[1] = 5
+
+    seen = read(Labelled, folder=tmp_path, stops=[2], below=below, epochs=3, num_workers=num_workers)
+    assert [samples[0] for samples in seen] == [0, 5, 5]
+    assert warnings_in(capsys) == []
+
+
+def test_a_plain_list_that_grows_is_resumed(tmp_path):
+    seen = read(lambda: [0], folder=tmp_path, stops=[1, 2], below=lambda each, step: each.append(step.number), epochs=3)
+    assert seen == [[0], [0, 1], [0, 1, 2]]
+
+
+@loaders
+def test_a_new_transform_arrives_and_a_checkpoint_says_that_it_lacks_it(num_workers, tmp_path, capsys):
+    def below(dataset, step):
+        dataset.transforms[0] = functools.partial(max, 10 * step.number)
+
+    seen = read(lambda: Numbers(12), folder=tmp_path, below=below, epochs=1, num_workers=num_workers)
+    assert [samples[0] for samples in seen] == [0, 10, 20]
+    (warning,) = warnings_in(capsys)
+    assert "dataset.transforms[0] is a" in warning
+
+
+def test_what_is_tracked_is_not_carried_twice(tmp_path):
+    job, dataset = reknit.init(checkpoint_dir=tmp_path), Numbers()
+    dataset.weights = torch.ones(8)
+    job.track(data={"weights": dataset.weights})
+    for step in job.steps(dataset, max_steps=1, **BATCH):
+        list(step), dataset.weights.mul_(2)
+    assert checkpoint.read(next(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"] == []
+
+
+@loaders
+def test_a_change_to_a_streams_collator_arrives(num_workers, tmp_path):
+    class Collator(Scaled):
+        def __call__(self, samples):
+            return torch.tensor(samples) * self.factor
+
+    seen = []
+    for stop in (2, 3):
+        job, collator = reknit.init(checkpoint_dir=tmp_path), Collator()
+        shards = reknit.Shards([0], lambda item: [1] * 40)
+        for step in job.steps(shards, max_steps=stop, collate_fn=collator, num_workers=num_workers, **BATCH):
+            seen.append(max(int(batch.max()) for batch in step))
+            collator.factor += 1
+    assert seen == [1, 2, 3]
 
 
 def test_each_epochs_processes_see_even_a_global_variable(monkeypatch):
@@ -140,10 +302,15 @@ def test_a_micro_batch_is_read_in_one_call(make):
     assert read(make, epochs=1) == [[1, 1, 5, 5], [9, 9, 13, 13]]
 
 
+def test_a_wrapper_that_forwards_attributes_is_not_skipped():
+    assert read(lambda: Forwarding(Batches()), max_steps=1) == [[0, -1, -2, -3]]
+
+
 def test_a_job_that_began_by_reading_single_samples_goes_on_so(tmp_path):
     read(Batches, folder=tmp_path, max_steps=1)
     content = checkpoint.read(path := next(tmp_path.glob("*.pt")))
-    del content["progress"]["reads_batches"], content["progress"]["epoch_length"]
+    for key in ("loads_like_torch", "epoch_length", "listings"):
+        del content["progress"][key]
     path.unlink(), checkpoint.write(tmp_path, checkpoint.CheckpointId(1, 1), content, keep=1)
     assert read(Batches, folder=tmp_path, max_steps=2) == [[4, 5, 6, 7]]
 
@@ -182,6 +349,12 @@ def test_a_stream_whose_order_changes_is_refused(length):
     shifts = iter(range(9))
     with pytest.raises(UsageError, match=r"two different orders.*with_epoch=True"):
         read(lambda: reknit.Shards([length], lambda item: np.roll(np.arange(item), next(shifts))), epochs=1)
+
+
+def test_so_is_one_that_cannot_be_read_again():
+    samples = iter(range(20))
+    with pytest.raises(UsageError, match="gave no samples when it was called for the same shard again"):
+        read(lambda: reknit.Shards([0], lambda item: samples), epochs=1)
 
 
 @pytest.mark.parametrize(

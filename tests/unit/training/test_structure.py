@@ -100,13 +100,17 @@ def test_a_job_that_nothing_will_ever_resume_only_gets_a_warning(capsys):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [lambda model: model.__setitem__(1, nn.ReLU()), lambda model: model[1].register_forward_hook(lambda *_: None)],
+    ("change", "seen"),
+    [
+        (lambda model: model.__setitem__(1, nn.ReLU()), "model.1 was added, removed or replaced"),
+        (lambda model: model[1].register_forward_hook(lambda *_: None), "model.1 was given a hook"),
+        (lambda model: model[0].weight.register_hook(lambda grad: grad), "model.0 was given a hook"),
+    ],
 )
-def test_code_that_is_put_in_gets_a_warning(change, capsys):
+def test_code_that_is_put_in_gets_a_warning(change, seen, capsys):
     in_reknit(small_model, lambda parts, number: number == 3 and change(parts["model"]))
     (warning,) = warnings_in(capsys)
-    assert "model.1 was added, removed, replaced or given a forward hook" in warning
+    assert seen in warning
 
 
 def test_the_remedy_works(tmp_path):

@@ -4,6 +4,7 @@ reknit's groups change with every fault, so none of them is torch's default grou
 `dist.is_initialized()`, reads one property of a private class. That property is watched, and nothing else is changed.
 """
 
+import dis
 import functools
 import itertools
 import os
@@ -24,27 +25,36 @@ _COLLECTIVES = frozenset(
     [
         *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather_object", "all_reduce"),
         *("all_to_all", "all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "broadcast_object_list"),
-        *("broadcast", "gather_all_tensors"),  # The last is torchmetrics'.
+        "gather_all_tensors",  # This is torchmetrics'.
     ]
 )
+_COMMON_NAMES = frozenset(["broadcast", "gather", "reduce", "scatter"])
+"""These count only as `dist.gather` or `distributed.gather`."""
+_LOADS_A_NAME = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree])
 _CALLERS = 3
 """How far above `is_initialized()` the collective may be. It is often behind a helper such as `get_world_size()`."""
 _INSTEAD = (
     "For means over all workers, use step.record(...) or job.evaluate. For any other metric, run the whole dataset "
-    "through it on the lead. A loss that gathers other workers' samples sees one micro-batch here: make that larger"
+    "through it on the lead, in torchmetrics with sync_on_compute=False. A loss that gathers other workers' samples "
+    "sees one micro-batch here: make that larger"
 )
 
 
 def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
-    """Returns what ends the watch."""
+    """Returns what to call when the loop ends. The watch goes on, since a metric is often computed only then."""
     original: Any = c10d._World.default_pg
+    is_late = not is_initial
+
+    def end_loop() -> None:
+        nonlocal is_late
+        is_late = False
 
     def default_pg(world: Any) -> Any:
         if (group := original.fget(world)) is None:
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
             for frame in itertools.islice(frames, 2 + _CALLERS):  # The first two are torch's.
                 if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
-                    if not is_initial:
+                    if is_late:
                         _refuse_to_wait(frame)
                     break
                 if frame.f_globals is not vars(c10d) and _has_collective(frame.f_code):
@@ -53,7 +63,7 @@ def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
         return group
 
     c10d._World.default_pg = original.getter(default_pg)  # type: ignore[method-assign]
-    return functools.partial(setattr, c10d._World, "default_pg", original)
+    return end_loop
 
 
 def warn_of_group(warn: WarnOnce) -> None:
@@ -68,7 +78,9 @@ def warn_of_group(warn: WarnOnce) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _has_collective(code: CodeType) -> bool:
-    return not _COLLECTIVES.isdisjoint(code.co_names)
+    pairs = itertools.pairwise(each.argval for each in dis.get_instructions(code) if each.opcode in _LOADS_A_NAME)
+    called = {name for owner, name in pairs if owner in ("dist", "distributed")}
+    return not (_COLLECTIVES.isdisjoint(code.co_names) and _COMMON_NAMES.isdisjoint(called))
 
 
 def _warn_of_collective(warn: WarnOnce, code: CodeType) -> None:

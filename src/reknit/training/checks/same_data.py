@@ -5,16 +5,20 @@ fields that came out the same both times count as evidence.
 """
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from reknit.errors import UsageError
-from reknit.training.data.changes import find_parts
+from reknit.training.data.parts import find_parts
+from reknit.training.state.attributes import read_attributes
 from reknit.training.state.checksums import checksum, checksums
+from reknit.training.state.glance import FEW, Glance
+from reknit.training.tensors import is_plain
 from reknit.training.warn import WarnOnce, some_of
 
 Fields = dict[str, list[int]]
@@ -23,10 +27,35 @@ Listings = dict[str, int]
 """A checksum of each list that has an entry for every sample, such as file names or a `Subset`'s indices."""
 
 _LISTED = 16
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Generator)
 _REMEDY = (
     "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
     "and give random_split a seeded generator or call it after reknit.init"
 )
+
+
+class Readings(NamedTuple):
+    first: Fields
+    second: Fields
+    may_keep_noise: bool = False
+    """The dataset may have drawn random numbers of its own for the first, and kept them for the second."""
+
+    def fingerprint(self, listings: Listings) -> dict[str, Any]:
+        """What workers and runs compare."""
+        samples = {key: values for key, values in self.first.items() if self.second.get(key) == values}
+        return {"samples": samples, "may_keep_noise": self.may_keep_noise, "listings": listings}
+
+
+def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
+    parts, glance = find_parts(dataset=dataset), Glance(FEW)
+    before = glance(read_attributes(parts))
+    try:
+        first, second = fields_of(read()), fields_of(read())
+    except Exception:  # Training may never ask for these samples. If it does, it will get this error.
+        return Readings({}, {})
+    values = read_attributes(parts)
+    has_generator = any(isinstance(value, _GENERATORS) for value in values.values())
+    return Readings(first, second, has_generator or glance(values) != before)
 
 
 def spread(length: int, count: int) -> range:
@@ -43,10 +72,6 @@ def fields_of(samples: list[Any]) -> Fields:
     return fields
 
 
-def stable_fields(first: Fields, second: Fields) -> Fields:
-    return {key: values for key, values in first.items() if second.get(key) == values}
-
-
 def listings_of(dataset: Any) -> Listings:
     """Unlike reading samples, this has no effect that the dataset could notice."""
     return {
@@ -55,10 +80,16 @@ def listings_of(dataset: Any) -> Listings:
     }
 
 
-def require_repeatable(first: Fields, second: Fields, warn: WarnOnce) -> None:
+def require_repeatable(readings: Readings, warn: WarnOnce) -> None:
     """Given two readings of the start of one shard."""
-    if first == second or any(_is_distinct(values) for values in stable_fields(first, second).values()):
+    first, second, _ = readings
+    if first == second or any(second.get(key) == values and _is_distinct(values) for key, values in first.items()):
         return
+    if first and not second:
+        raise UsageError(
+            "read(item) gave no samples when it was called for the same shard again, as every epoch, fault and resume "
+            "does. Open the shard inside read, and do not return an iterator that was made before"
+        )
     advice = (
         "After a fault or a resume a shard is opened again and read up to where it was, so samples would be repeated "
         "and skipped. Shuffle with the global generators, which reknit seeds, or with one seeded by the item and "
@@ -69,15 +100,19 @@ def require_repeatable(first: Fields, second: Fields, warn: WarnOnce) -> None:
         moved = sum(value != other and value in again for value, other in zip(values, again, strict=False))
         if _is_distinct(values) and 2 * moved > len(values):
             raise UsageError(f"read(item) gave the samples of one shard in two different orders. {advice}")
-    warn(f"read(item) gave different samples when it read one shard twice. If their order differs: {advice}")
+    warn(
+        "read(item) gave different samples when it read one shard twice. Fresh noise does no harm, but another order "
+        f"does, and so does a source that cannot start over. {advice}"
+    )
 
 
 def require_same(own: dict[str, Any], other: dict[str, Any], there: str, warn: WarnOnce) -> None:
-    """Compare the "samples" and "listings" of two workers."""
+    """Compare the fingerprints of two workers."""
     differing, is_identified = _compare_samples(own["samples"], other["samples"])
     listings = _differing(own["listings"], other["listings"])
     indices = [name for name in listings if name.endswith(".indices")]
-    if indices or (differing and not is_identified):
+    may_be_noise = is_identified or own["may_keep_noise"] or other["may_keep_noise"]
+    if indices or (differing and not may_be_noise):
         seen = f"{indices[0]} differs" if indices else "the same indices give other samples"
         raise UsageError(
             f"the dataset is not the same here as {there}: {seen}. So some samples would be trained on twice and "
@@ -94,14 +129,15 @@ def warn_if_changed(own: dict[str, Any], saved: dict[str, Any], warn: WarnOnce) 
     if not is_identified and (differing or _differing(own["listings"], saved["listings"])):
         warn(
             "the dataset's samples, or their order, are not those of the run that wrote the checkpoint. Unless that "
-            f"is meant, this epoch will repeat and skip samples, and a split will leak. {_REMEDY}"
+            f"is meant, this epoch will repeat and skip samples, and a split will leak. {_REMEDY}",
+            topic="same data",
         )
 
 
-def warn_if_listings_differ(members: list[Listings], warn: WarnOnce) -> None:
-    if names := [name for each in members for name in _differing(members[0], each)]:
+def warn_if_listings_differ(listings: list[Listings], between: str, warn: WarnOnce) -> None:
+    if names := [name for each in listings for name in _differing(listings[0], each)]:
         warn(
-            f"{names[0]} differs between members, so they may take one index for different samples. {_REMEDY}. "
+            f"{names[0]} differs between {between}, so one index may stand for different samples. {_REMEDY}. "
             "In set_epoch, make the order from the epoch alone, and not from the last epoch's order",
             topic="same data",
         )
@@ -130,7 +166,8 @@ def _listings(dataset: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(part, TensorDataset):
             found.append((f"{name}.tensors", part.tensors[0], length))
     for name, items, length in found:
-        is_listing = type(items) in (list, tuple) or (type(items) in (Tensor, np.ndarray) and items.ndim)
+        is_array = type(items) is np.ndarray or (type(items) is Tensor and is_plain(items) and not items.is_nested)
+        is_listing = type(items) in (list, tuple) or (is_array and items.ndim)
         # A list with gaps is a cache, which each worker fills in its own way.
         if is_listing and len(items) == length > 0 and all(items[at] is not None for at in spread(length, _LISTED)):
             yield name, items

@@ -1,5 +1,6 @@
 """Reads and collates one micro-batch of a map-style dataset as a `DataLoader` would, with reknit's seeds."""
 
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDatase
 
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Fields, fields_of
-from reknit.training.data.changes import Epochs, inner_datasets
+from reknit.training.checks.same_data import Readings, read_twice
+from reknit.training.data.epochs import Epochs
 from reknit.training.data.loader import seed_all
+from reknit.training.data.parts import inner_datasets
 from reknit.training.data.token_windows import TokenWindows
 
 _WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
@@ -29,7 +31,7 @@ class FetchTask(NamedTuple):
 
 
 class ProbeTask(NamedTuple):
-    """Asks for checksums of these samples."""
+    """Asks one process to read these samples twice. Two would each start from a copy of the dataset's generator."""
 
     indices: range
 
@@ -41,7 +43,7 @@ class Fetcher:
     epochs: Epochs | None = None
 
     def __call__(self, task: FetchTask | ProbeTask | None) -> Any:
-        if task is None:
+        if task is None:  # A member with no micro-batch in a step.
             return None
         if isinstance(task, ProbeTask):
             return self._probe(task.indices)
@@ -56,9 +58,9 @@ class Fetcher:
 
     def _read(self, task: FetchTask) -> Any:
         dataset = self.dataset
-        if self.epochs and len(task.spans) > 1:
-            return self._read_by_epoch(task)
-        if self.epochs:
+        if self.epochs is not None and self.epochs.is_automatic:
+            if len(task.spans) > 1:
+                return self._read_by_epoch(task)
             self.epochs.set(task.spans[0].epoch)
         if type(dataset) in _WITHOUT_RANDOMNESS:
             return [dataset[index] for index in task.indices]
@@ -84,12 +86,12 @@ class Fetcher:
             samples += part
         return samples
 
-    def _probe(self, indices: range) -> Fields:
-        tasks = (FetchTask([index], [Span(0, range(index, index + 1))], 0) for index in indices)
-        try:
-            return fields_of([part[0] if isinstance(part, list) else part for part in map(self._read, tasks)])
-        except Exception:  # Training may never ask for these samples. If it does, it will get this error.
-            return {}
+    def _probe(self, indices: range) -> Readings:
+        def read() -> list[Any]:
+            tasks = (FetchTask([index], [Span(0, range(index, index + 1))], 0) for index in indices)
+            return [part[0] if isinstance(part, list) else part for part in map(self._read, tasks)]
+
+        return read_twice(read, self.dataset)
 
 
 def seed_at(seed: int, purpose: Purpose, spans: list[Span]) -> int:
@@ -98,8 +100,9 @@ def seed_at(seed: int, purpose: Purpose, spans: list[Span]) -> int:
 
 def _reads_batches(dataset: Any) -> bool:
     """torch's wrappers always have `__getitems__`, though it may only loop. Then each sample keeps its own seed."""
-    method = getattr(dataset, "__getitems__", None)
-    if getattr(method, "__func__", None) in (Subset.__getitems__, StackDataset.__getitems__):
+    # A wrapper's `__getattr__` would give that of the dataset inside, which skips the wrapper's `__getitem__`.
+    method = inspect.getattr_static(dataset, "__getitems__", None)
+    if method in (Subset.__getitems__, StackDataset.__getitems__):
         return any(map(_reads_batches, inner_datasets(dataset)))
     return bool(method)
 

@@ -49,6 +49,7 @@ class Share(NamedTuple):
     """With `order=`: the fingerprint of each epoch that the step draws on."""
     listings: dict[str, int]
     """Checksums of the dataset's lists, as they were when the epoch began or the script last changed it."""
+    epoch_length: int | None
 
 
 class Loader(Generic[Task, Result]):

@@ -2,34 +2,25 @@
 
 import itertools
 import operator
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import numpy as np
 import torch
 
 from reknit.core.partition import Assignment, WorkSplit
 from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Listings, listings_of, spread, stable_fields
+from reknit.training.checks.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng, seed_all
+from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng
+from reknit.training.data.orders import Orders
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
-_PROBES = 4096
-"""How many of an epoch's indices go into its fingerprint. An order may be lazy, and have billions."""
 _PROBED_SAMPLES = 8
 _RESTARTS_IN_A_ROW = 4
-
-
-class _EpochOrder(NamedTuple):
-    indices: Any
-    fingerprint: int
 
 
 class MapStyleData:
@@ -41,7 +32,7 @@ class MapStyleData:
         self._plan, self._seed, self._warn = plan, seed, warn
         self._fetcher = Fetcher(dataset, plan.collate_fn)
         self._loader = Loader(self._fetcher, dataset, plan.num_workers, device)
-        self._custom_order = _cache_orders(plan.order, seed, device) if plan.order else None
+        self._orders = Orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
         """The step, cursor and group for which `_results` has prefetched the next share."""
@@ -55,14 +46,14 @@ class MapStyleData:
     def open(self, *, may_read: bool) -> dict[str, Any]:
         """Call this when the loop starts. Returns what `same_data` compares."""
         self.changes = DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)
-        self._fetcher.epochs, samples = self.changes.epochs, {}
+        self._fetcher.epochs, readings = self.changes.epochs, Readings({}, {})
         listings = listings_of(self._dataset)
-        if may_read:
-            with self.changes.reading(), fork_rng():
-                probe = ProbeTask(spread(self._length, _PROBED_SAMPLES))
-                samples = stable_fields(*self._loader.start(iter([probe, probe]), self._seed))
-        self.changes.epochs.install()
-        return {"samples": samples, "listings": listings}
+        with self.changes.reading(), fork_rng():
+            self.changes.set_first_epoch()
+            if may_read:
+                probe = ProbeTask(spread(len(self._dataset), _PROBED_SAMPLES))
+                readings = next(self._loader.start(iter([probe]), self._seed))
+        return readings.fingerprint(listings)
 
     def describe(self) -> dict[str, object]:
         order = "custom" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
@@ -72,9 +63,9 @@ class MapStyleData:
         if (batch := self._plan.global_batch_size) is None:
             return None
         spare = 0 if self._plan.drop_last else batch - 1
-        if self._plan.order is None:
+        if self._orders is None:
             return epochs * ((self._length + spare) // batch)
-        return sum((self._length_of(epoch) + spare) // batch for epoch in range(epochs))
+        return sum((self._orders.foresee_length(epoch) + spare) // batch for epoch in range(epochs))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         with self.changes.reading():
@@ -100,20 +91,18 @@ class MapStyleData:
                 next(self._results)
             self._next_up = (step + 1, after, split)
 
-        orders = self._fingerprints(spans)
-        return Share(assignment, _count(spans), list(own), micro_batches(), {}, orders, self._listings)
+        orders, length = self._fingerprints(spans), self._length_of(progress.cursor.epoch)
+        return Share(assignment, _count(spans), list(own), micro_batches(), {}, orders, self._listings, length)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         spans, progress.cursor = self._take(progress.cursor, world_size)
         progress.orders = self._fingerprints(spans)
         progress.epoch_length = self._lengths.get(progress.cursor.epoch) if progress.cursor.offset else None
-        self.changes.end_reading()
+        ends_epoch = progress.cursor.epoch > self._edition[0]
+        progress.listings = {} if ends_epoch else self._listings
+        self.changes.end_reading(ends_epoch=ends_epoch)
 
     def close(self) -> None:
-        self._drop_loader()
-        self.changes.epochs.uninstall()
-
-    def _drop_loader(self) -> None:
         self._results, self._next_up = iter(()), None
         self._loader.close()
 
@@ -123,19 +112,25 @@ class MapStyleData:
         self._edition = epoch, self.changes.count()
         if self._edition == before:
             return
-        self._drop_loader()
+        self.close()
         self.changes.epochs.set(epoch)
         self._listings = listings_of(self._dataset)
         self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
-        if not self._custom_order and self._length_of(epoch) > len(self._dataset):
+        if self.changes.is_as_at_start:
+            warn_if_listings_differ([progress.listings, self._listings], "this worker and the job's state", self._warn)
+        if self._orders:
+            self._orders.sets_epoch = progress.loads_like_torch
+        elif self._length_of(epoch) > len(self._dataset):
             raise UsageError(
                 f"the dataset shrank from {self._length_of(epoch)} samples to {len(self._dataset)} in the middle of "
                 f"epoch {epoch}. Change it when step.ends_epoch, and give job.steps epochs=N so that no step has two"
             )
-        if epoch == before[0]:
-            self._restarts.append(progress.step)
-        is_habit = len(self._restarts) == _RESTARTS_IN_A_ROW > progress.step - self._restarts[0]
-        if is_habit and self._plan.num_workers:
+        if epoch == before[0] and self._plan.num_workers:
+            self._note_restart(progress.step)
+
+    def _note_restart(self, step: int) -> None:
+        self._restarts.append(step)
+        if len(self._restarts) == _RESTARTS_IN_A_ROW and step - self._restarts[0] < _RESTARTS_IN_A_ROW:
             self._warn(
                 "the script changes the dataset in every step, and the loader processes are started again each time "
                 "so that they see it. That is slow: change it less often, or pass num_workers=0"
@@ -143,7 +138,7 @@ class MapStyleData:
 
     def _tasks(self, progress: Progress, split: WorkSplit, rank: int) -> Iterator[FetchTask | None]:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
-        cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.reads_batches
+        cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
         for done in itertools.count(progress.step):
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
@@ -168,65 +163,24 @@ class MapStyleData:
     def _indices(self, spans: list[Span]) -> list[int]:
         indices: list[int] = []
         for epoch, positions in spans:
-            if self._custom_order:
-                indices += map(operator.index, self._custom_order(epoch).indices[positions.start : positions.stop])
+            if self._orders:
+                indices += map(operator.index, self._orders.of(epoch).indices[positions.start : positions.stop])
             else:
                 length = self._length_of(epoch)
                 indices += shuffled(self._seed, epoch, length, positions) if self._plan.shuffle else positions
         return indices
 
     def _length_of(self, epoch: int) -> int:
-        if self._custom_order:
-            return len(self._custom_order(epoch).indices)
+        if self._orders:
+            return len(self._orders.of(epoch).indices)
         if epoch not in self._lengths:
-            self.changes.epochs.set(epoch)
+            self.changes.epochs.set(epoch)  # A curriculum's length may depend on it.
             self._lengths[epoch] = length_of_dataset(self._dataset, "job.steps")
         return self._lengths[epoch]
 
     def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
-        return {epoch: self._custom_order(epoch).fingerprint for epoch, _ in spans} if self._custom_order else {}
+        return {epoch: self._orders.of(epoch).fingerprint for epoch, _ in spans} if self._orders else {}
 
 
 def _count(spans: list[Span]) -> int:
     return sum(len(span.positions) for span in spans)
-
-
-def _cache_orders(
-    order: Callable[[int], Iterable[int]], seed: int, device: torch.device
-) -> Callable[[int], _EpochOrder]:
-    @lru_cache(maxsize=3)
-    def order_of(epoch: int) -> _EpochOrder:
-        with fork_rng(device):
-            seed_all(derive_seed(seed, Purpose.ORDER, epoch), device)
-            indices = _own_copy(order(epoch))
-        if not (length := len(indices)):
-            raise UsageError(f"order({epoch}) returned no indices")
-        probes = (indices[position] for position in spread(length, _PROBES))
-        try:
-            return _EpochOrder(indices, zlib.crc32(str([length, *map(operator.index, probes)]).encode()))
-        except TypeError:
-            raise UsageError(
-                f"order({epoch}) must return integers, but the first is a {type(indices[0]).__name__}. "
-                "Flatten a batch sampler with itertools.chain.from_iterable"
-            ) from None
-
-    return order_of
-
-
-def require_same_orders(first: dict[int, int], second: dict[int, int]) -> None:
-    for epoch in first.keys() & second.keys():
-        if first[epoch] != second[epoch]:
-            raise UsageError(
-                f"order({epoch}) has given two different orders, so samples would be repeated and skipped. It must "
-                "depend on the epoch alone: shuffle a fresh list, with the global generators or one seeded by the epoch"
-            )
-
-
-def _own_copy(indices: Any) -> Any:
-    """A script may shuffle the same list again for the next epoch, while this one is still in use."""
-    if isinstance(indices, torch.Tensor):
-        return indices.cpu().numpy().copy()
-    if isinstance(indices, np.ndarray):
-        return indices.copy() if indices.flags.writeable else indices
-    is_lazy = isinstance(indices, Sequence) and not isinstance(indices, list)
-    return indices if is_lazy else list(indices)  # A sampler draws its random numbers only now.

@@ -97,8 +97,10 @@ class Progress(Struct, kw_only=True):
     """For a stream: where each lane is that has moved."""
     epoch_length: int | None = None
     """The dataset's length when the cursor's epoch began."""
-    reads_batches: bool = False
-    """Whether `__getitems__` is used. A job that began without keeps its seed for each sample."""
+    listings: dict[str, int] = {}
+    """Checksums of the dataset's lists in that epoch."""
+    loads_like_torch: bool = False
+    """Whether `__getitems__` and a sampler's `set_epoch` are called. A job that began without keeps its samples."""
     orders: dict[int, int] = {}
     """With `order=`: the fingerprint of each epoch that the last step drew on."""
     ramp: Ramp | None = None

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Fields, fields_of, require_repeatable, stable_fields
+from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
@@ -119,6 +119,10 @@ class _Task(NamedTuple):
     """A lane that is past this epoch waits for the others."""
 
 
+class _ProbeTask:
+    """Asks one process to read the start of a shard twice."""
+
+
 class _Read(NamedTuple):
     lane: int
     samples: int
@@ -132,10 +136,10 @@ class _Fetcher:
         self._lanes: dict[int, _Lane] = {}
         self._cursors: dict[int, LaneCursor] = {}
 
-    def __call__(self, task: _Task | None) -> Any:
-        """None asks for checksums of the first samples."""
-        if task is None:
-            return self._probe()
+    def __call__(self, task: _Task | _ProbeTask) -> Any:
+        if isinstance(task, _ProbeTask):
+            with as_only_reader():
+                return read_twice(self._first_samples)
         if task.start is not None:
             self._cursors = dict(task.start)
             self._lanes = {
@@ -145,12 +149,8 @@ class _Fetcher:
         due = [lane for lane, at in self._cursors.items() if task.last_epoch is None or at.epoch <= task.last_epoch]
         return list(map(self._read, due))
 
-    def _probe(self) -> Fields:
-        try:
-            with as_only_reader():
-                return fields_of(list(itertools.islice(_read_shard(self._shards, self._seed, 0, 0), _PROBED_SAMPLES)))
-        except Exception:  # Training may be past this shard. If it is not, it will get this error.
-            return {}
+    def _first_samples(self) -> list[Any]:
+        return list(itertools.islice(_read_shard(self._shards, self._seed, 0, 0), _PROBED_SAMPLES))
 
     def _read(self, lane: int) -> _Read:
         cursor = self._cursors[lane]
@@ -166,30 +166,33 @@ class _Fetcher:
 
 
 class StreamingData:
+    changes: DatasetChanges
+    """This exists from `open` on. It follows the collate function alone, since lanes read their shards ahead."""
+
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
         if plan.global_batch_size is None:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
         self._plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
-        self.changes = DatasetChanges(None, None, seed, warn)
-        """A stream has no attributes to follow."""
         self._lane_count = _lane_count(plan)
         self._loader = Loader(_Fetcher(shards, plan, seed), shards, plan.num_workers, device)
         self._processes = max(plan.num_workers, 1)
         self._results: Iterator[list[_Read]] = iter(())
         self._next_up: object = None
         """The step, epoch and group for which `_results` has prefetched the next share."""
-        self._loader_epoch: int | None = -1
+        self._edition: object = None
+        """The epoch and the count of the script's changes, for which the loader is valid."""
 
     def open(self, *, may_read: bool) -> dict[str, Any]:
         """Call this when the loop starts. It reads even without `may_read`, since any job may reopen a shard."""
-        if isinstance(self._items[0], Iterator):  # Reading would use it up.
-            return {"samples": {}, "listings": {}}
-        with fork_rng():
-            first, second = self._loader.start(iter([None, None]), self._seed)
-        require_repeatable(first, second, self._warn)
-        return {"samples": stable_fields(first, second), "listings": {}}
+        self.changes = DatasetChanges(None, self._plan.collate_fn, self._seed, self._warn)
+        readings = Readings({}, {})
+        if not isinstance(self._items[0], Iterator):  # Reading would use that up.
+            with fork_rng():
+                readings = next(self._loader.start(iter([_ProbeTask()]), self._seed))
+        require_repeatable(readings, self._warn)
+        return readings.fingerprint({})
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {
@@ -213,9 +216,10 @@ class StreamingData:
     def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
         last_epoch = None if self._plan.wraps else progress.cursor.epoch
         assignment = split.assign(self._lane_count)
-        if self._loader_epoch != last_epoch:  # As with a `DataLoader`, each epoch has new loader processes.
-            self.close()
-            self._loader_epoch = last_epoch
+        self.changes.begin_reading()
+        if self._edition != (edition := (last_epoch, self.changes.count())):
+            self.close()  # As with a `DataLoader`, each epoch has new loader processes.
+            self._edition, self._next_up = edition, None
         if self._next_up != (progress.step, last_epoch, split):
             seed = derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)
             self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch), seed)
@@ -227,11 +231,12 @@ class StreamingData:
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {}, {})
+        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {}, {}, None)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))
         progress.cursor = Cursor(min(cursor.epoch for cursor in progress.lanes.values()))
+        self.changes.end_reading(ends_epoch=False)
 
     def close(self) -> None:
         self._results = iter(())

@@ -42,7 +42,7 @@ class Checksums(NamedTuple):
     settings: Sums
     """All else: learning rates, schedulers, the script's own objects. These may differ without harm."""
     attributes: Sums
-    """Plain numbers and strings of modules. Only those that every member lists count."""
+    """Plain numbers and strings of modules and of the dataset. Only those that every member lists count."""
 
 
 class Auditor:
@@ -65,7 +65,7 @@ class Auditor:
 
     def checksums(self) -> Checksums:
         tracked = self._state.tracked
-        kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings()]
+        kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings() | self._state.dataset.settings()]
         for name, value, is_tensor in _parts(tracked):
             kinds[1 if is_tensor else 2][name] = value
         sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})

@@ -37,7 +37,7 @@ class StateManager:
         self.device, self.exact, self.warn = device, exact, warn
         self.folder = folder
         """For checkpoints, and for temporary copies of the state."""
-        self.tracked, self.progress = TrackedObjects(), Progress(reads_batches=True)
+        self.tracked, self.progress = TrackedObjects(), Progress(loads_like_torch=True)
         self.fixed_settings: ScriptSettings = {}
         """These must be the same in every resume."""
         self.run_settings: ScriptSettings = {}
@@ -66,7 +66,7 @@ class StateManager:
         return self.tracked.capture() | {
             "structure": self.structure.capture(),
             "attributes": self.attributes.capture(),
-            "dataset": self.dataset.capture(),
+            "dataset": self.dataset.capture(self._tracked_ids()),
             "data_fingerprint": self.data_fingerprint,
             "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
             "round": info.round,
@@ -107,6 +107,10 @@ class StateManager:
             return content, blanks
         self.structure.restore(content.get("structure", {}))
         return unflatten_state(structure, self.tracked.allocate(content, blanks, self.device, free_old=free_old))
+
+    def _tracked_ids(self) -> set[int]:
+        entries = (value for each in self.tracked.of_type(dict).values() for value in each.values())
+        return set(map(id, [*self.tracked.objects.values(), *entries]))
 
     def _restore_objects(self, content: dict[str, Any]) -> None:
         self.structure.restore(content.get("structure", {}))

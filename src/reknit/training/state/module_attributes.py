@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reknit.training.state.attributes import Attributes, Key, Owners, is_configuration, read_attributes
-from reknit.training.state.glance import SCALARS, find_changed, glances
+from reknit.training.state.glance import MANY, SCALARS, Glance, find_changed
 from reknit.training.state.structure import pruned_keys
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import is_plain, tensors_in
 from reknit.training.warn import WarnOnce, some_of
+
+_glance = Glance(MANY, reads_tensors=True)
 
 
 class Snapshot(NamedTuple):
@@ -38,9 +40,7 @@ class ModuleAttributes:
         memory = set(map(_memory, index.parameters))
         aliases = {key for key, value in values.items() if _refers_to(memory, value)}
         rest = {key: value for key, value in values.items() if key not in aliases}
-        return Snapshot(
-            glances(rest, thorough=True), {name: _count_hooks(each) for name, each in index.modules}, aliases
-        )
+        return Snapshot(_glance(rest), {name: _count_hooks(each) for name, each in index.modules}, aliases)
 
     def note_inner_loop(self, before: Snapshot) -> set[Key]:
         """Return what an inner loop has written. What it has set up counts from now on as there from the start."""
@@ -72,7 +72,7 @@ class ModuleAttributes:
             for key, value in values.items()
             if isinstance(value, SCALARS) and key[0] not in caches and key not in self.written_by_inner_loop
         }
-        changed = set(find_changed(self._at_start.glances, glances(scalars, thorough=False)))
+        changed = set(find_changed(self._at_start.glances, _glance(scalars)))
         return {".".join(key): value if key in changed else None for key, value in scalars.items()}
 
     def capture(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class ModuleAttributes:
 
     def restore(self, captured: dict[str, Any], device: torch.device) -> None:
         scalars = {key: value for key, value in self._read().items() if isinstance(value, SCALARS)}
-        revert = find_changed(self._at_start.glances, glances(scalars, thorough=False))
+        revert = find_changed(self._at_start.glances, _glance(scalars))
         self._attributes.restore(self._owners(), captured, device, revert)
 
     def _changed(self, before: Snapshot, now: Snapshot) -> dict[Key, Any]:

@@ -1,0 +1,103 @@
+"""Calls `set_epoch` on a dataset or a sampler, unless the script does that itself."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from reknit.core.sampling import Purpose, derive_seed
+from reknit.training.data.loader import fork_rng, seed_all
+from reknit.training.data.parts import inner_datasets
+
+Call = tuple[Any, ...]
+"""Positional and keyword arguments. It is empty if they are not known."""
+
+
+class EpochTaker:
+    """An object that has `set_epoch`."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.epoch = owner, -1
+        self.scripts_call: Call | None = None
+        """The last one. Once there is one, the epoch is the script's to set."""
+
+    @staticmethod
+    def fits(owner: Any) -> bool:
+        try:
+            inspect.signature(owner.set_epoch).bind(0)
+        except (AttributeError, TypeError, ValueError):
+            return False
+        return True
+
+    @contextmanager
+    def noting_calls(self) -> Iterator[None]:
+        """The class is patched, since an attribute of the object would go into the script's copies of it."""
+        kind = type(self.owner)
+        method, is_own = inspect.getattr_static(kind, "set_epoch", None), "set_epoch" in vars(kind)
+        if not inspect.isfunction(method):
+            yield
+            return
+
+        @functools.wraps(method)
+        def set_epoch(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if owner is self.owner:
+                self.scripts_call = args, kwargs
+            return method(owner, *args, **kwargs)
+
+        kind.set_epoch = set_epoch
+        try:
+            yield
+        finally:
+            kind.set_epoch = method
+            if not is_own:
+                del kind.set_epoch
+
+
+class Epochs:
+    """Tells a dataset the epoch of the samples that are about to be read. Each loader process has a copy."""
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self._seed, self._takers = seed, [EpochTaker(each) for each in _find_takers(dataset)]
+        self.scripts_settings: list[tuple[Any, str]] = []
+        """The numbers and strings that the script has changed, each as its owner and its name."""
+
+    @property
+    def is_automatic(self) -> bool:
+        return any(taker.scripts_call is None for taker in self._takers)
+
+    def set(self, epoch: int) -> None:
+        for taker in self._takers:
+            if taker.scripts_call is None and taker.epoch != epoch:
+                self._call(taker, epoch)
+
+    def scripts_calls(self) -> list[Call | None]:
+        return [taker.scripts_call for taker in self._takers]
+
+    def repeat(self, calls: list[Call | None]) -> None:
+        for taker, call in zip(self._takers, calls, strict=False):
+            if call:
+                taker.owner.set_epoch(*call[0], **call[1])
+            if call is not None:
+                taker.scripts_call = call
+
+    def install(self, undo: ExitStack) -> None:
+        for taker in self._takers:
+            undo.enter_context(taker.noting_calls())
+
+    def _call(self, taker: EpochTaker, epoch: int) -> None:
+        settings = [(vars(owner), name, vars(owner).get(name)) for owner, name in self.scripts_settings]
+        with fork_rng():
+            seed_all(derive_seed(self._seed, Purpose.EPOCH, epoch))
+            taker.owner.set_epoch(epoch)
+        taker.epoch, taker.scripts_call = epoch, None
+        # The script may have set the epoch unseen: by an assignment, or with a method that it bound before the loop.
+        for attributes, name, value in settings:
+            if attributes.get(name) != value:
+                attributes[name], taker.scripts_call = value, ()
+
+
+def _find_takers(dataset: Any) -> list[Any]:
+    if EpochTaker.fits(dataset):
+        return [dataset]
+    return list({id(each): each for inner in inner_datasets(dataset) for each in _find_takers(inner)}.values())
