@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.measures import checkpoint, growth, launch, memory, recovery, step_time, throughput
+from bench.measures import checkpoint, checks, growth, launch, memory, recovery, step_time, throughput
 from bench.rows import Row
 
 MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "step-a": step_time.step_a,
     "step-b": step_time.step_b,
+    "checks": checks.checks,
     "kill": recovery.kill,
     "freeze": recovery.freeze,
     "join": recovery.join,

@@ -41,7 +41,7 @@ class UntrackedState:
         self._is_first_step = True
 
     def leave_step(self, number: int) -> None:
-        if number.bit_count() == 1:
+        if number.bit_count() == 1 and number.bit_length() % 2:  # Steps 1, 4, 16 and so on, since it takes 0.1 s.
             search()
         if self._is_first_step or is_review_step(number):
             self._is_first_step = False
