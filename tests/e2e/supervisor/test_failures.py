@@ -201,7 +201,7 @@ def test_a_failed_job_says_whom_it_is_waiting_for(launch):
     (launch.folder / "go").touch()
     assert job.wait() == 5
     waiting, result = job.stderr.splitlines()
-    assert waiting.startswith(f"reknit: waiting for pid {job.marks('ready1')[0]} to exit")
+    assert waiting.startswith(f"reknit: warning: waiting for pid {job.marks('ready1')[0]} to exit")
     assert result.endswith("exited with status 5")
 
 

@@ -105,7 +105,7 @@ def test_output_to_a_full_disk_gets_one_warning_and_the_job_goes_on(launch):
         job = launch("", "print('a'); wait_for('go'); print('b')", stdout=full)
     until(lambda: job.stderr)
     (launch.folder / "go").touch()
-    assert job.succeed().stderr == "reknit: output is being lost: No space left on device\n"
+    assert job.succeed().stderr == "reknit: warning: output is being lost: No space left on device\n"
 
 
 def test_closed_standard_streams_are_survived(launch):

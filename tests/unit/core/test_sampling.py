@@ -31,7 +31,18 @@ def test_a_shuffle_mixes():
 def test_the_order_and_the_seeds_that_checkpoints_rely_on_never_change():
     assert shuffled(1, 2, 10, range(10)) == [0, 5, 3, 8, 9, 6, 2, 1, 4, 7]
     assert shuffled(1, 2, 5 * 10**9, range(10**9, 10**9 + 3)) == [2765641972, 4197848008, 430652676]
-    assert [derive_seed(1, purpose, 2, 3) % 1000 for purpose in Purpose] == [738, 393, 764, 38, 341, 216, 935, 866, 402]
+    assert [derive_seed(1, purpose, 2, 3) % 1000 for purpose in Purpose] == [
+        738,
+        393,
+        764,
+        38,
+        341,
+        216,
+        935,
+        866,
+        402,
+        128,
+    ]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1), st.lists(st.integers(1, 20), max_size=12), st.booleans())
