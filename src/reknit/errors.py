@@ -13,12 +13,20 @@ class ConfigError(UsageError, ValueError):
     """A setting is outside its range."""
 
 
+class FolderError(UsageError):
+    """A folder is in use by another job, or cannot be written. It ends a job with status 2, wherever it is found."""
+
+
 class CheckpointError(ReknitError):
     """A checkpoint could not be read or written."""
 
 
 class ReplicaError(ReknitError):
     """Members that should hold the same weights do not."""
+
+
+class NonFiniteError(ReknitError):
+    """A weight has become NaN or infinite."""
 
 
 class Stopped(SystemExit):

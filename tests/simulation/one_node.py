@@ -4,11 +4,14 @@ A simulated worker runs a small script, and performs its member's effects on a s
 generator, which yields wherever a real one could be overtaken or killed. Directives and reports arrive late or are
 overwritten. A collective that everyone has entered may still fail on some members and succeed on others. The state is
 the list of rounds that went into it, each with the generation that summed it, so two states are equal only if they
-have the same history.
+have the same history. An update that goes wrong leaves a flaw in the state, and a gradient from a flawed state taints
+every member's.
 """
 
 import random
 from collections import Counter, defaultdict
+
+from msgspec.structs import replace
 
 from reknit.core import effects
 from reknit.core.coordinator.rules import Coordinator
@@ -17,6 +20,7 @@ from reknit.core.events import Cause, Outcome
 from reknit.core.member import Dismissed, Member
 from reknit.core.messages import Action, Place, Position
 from reknit.core.record import Exit, JobResult, NodeView, Record, Settings, WorkerView
+from reknit.core.voting import Standing, judge_states
 
 STEPS = 6
 EVALUATES_BEFORE = {3}
@@ -29,8 +33,8 @@ ROUNDS = ["step 1", "step 2", "after 2", "before 3", "step 3", "after 3", "step 
 class World:
     """What the workers share: collectives and the checkpoint folder. It also checks the promises as they go."""
 
-    def __init__(self, rng, *, commit=True):
-        self.rng, self.has_commit = rng, commit
+    def __init__(self, rng, is_dismissed, *, commit=True):
+        self.rng, self.is_dismissed, self.has_commit = rng, is_dismissed, commit
         self.failure_rate = 0.3
         """The chance, at each look, that a collective of a broken group fails."""
         self.workers = {}
@@ -38,6 +42,7 @@ class World:
         self.connections = {}
         self.broken_generations = set()
         self.checkpoint = None
+        self.save_problem = None
         self.leads = {}
         self.any_round_completed = False
         self.stats = Counter()
@@ -49,7 +54,8 @@ class World:
         self.any_round_completed = True
         for peer in self.live():
             shared = min(len(peer.history), len(worker.history))
-            assert not peer.member.holds_state or peer.history[:shared] == worker.history[:shared], "replicas diverged"
+            is_member = peer.member.holds_state and not self.is_dismissed(peer.number)
+            assert not is_member or peer.history[:shared] == worker.history[:shared], "replicas diverged"
         assert [name for name, _ in worker.history] == ROUNDS[: len(worker.history)], "a round was lost or repeated"
         assert self.leads.setdefault(worker.history[-1], worker.group.lead) == worker.group.lead, "two leads"
 
@@ -61,7 +67,10 @@ class Worker:
         self.report, self.position = None, Position()
         self.status = None
         self.signalled = self.is_sick = False
-        self.history = ()
+        self.history, self.flaw, self.is_tainted = (), None, False
+        self.will_err = False
+        self.standing = Standing(number)
+        self.exit = None
         self.group, self.collectives = None, 0
         """The directive that formed its newest group."""
         self.connection = None
@@ -86,12 +95,17 @@ class Worker:
         self.status = status
         self.close_group()
 
+    def raise_error(self, signature="ValueError at train.py:7", **fields):
+        self.exit = Exit(cause=Cause.RAISED, status=1, summary=f"raised {signature}", signature=signature, **fields)
+        self.end(1)
+
     def close_group(self):
         self.world.broken_generations.add(self.connection)
         self.connection = None
 
     def view(self):
         exit = None if self.status is None else Exit(cause=Cause.KILLED, status=self.status, summary="ended")
+        exit = self.exit or exit
         seen = {"report": self.report} if self.report else {}
         return WorkerView(pid=self.number + 1, has_called_init=True, position=self.position, exit=exit, **seen)
 
@@ -108,6 +122,8 @@ class Worker:
                 yield from self._round(Place.EVALUATION, f"before {number}")
             due = yield from self._round(Place.STEP, f"step {number}")
             member.complete_step(due)
+            self.standing.complete_step(number, gave_gradient=True)
+            self.flaw = self.number + 1 if self.will_err else self.flaw
             self.ran_steps.append(number)
             yield
             if number in EVALUATES_AFTER:
@@ -118,17 +134,18 @@ class Worker:
         self.ran_after_loop = True
 
     def _round(self, place, name):
-        """Returns what the lead has asked for."""
+        """Returns the maintenance that is due."""
         member = self.member
         while True:
             yield from self._run(member.begin_round(place))
             generation = self.group.generation
             self.attempts += 1
             yield
-            is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due
+            is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due is Maintenance.CHECKPOINT
             self.position = member.update_position(waiting=True).position
+            wish = Maintenance.CHECKPOINT if is_due and self.is_lead else Maintenance(not self.standing.has_vote)
             try:
-                dues = yield from self._collective(name, Maintenance.CHECKPOINT if is_due and self.is_lead else 0)
+                dues, flaws = zip(*(yield from self._collective(name, (wish, self.flaw))), strict=True)
             except GroupBroken as error:
                 yield from self._run(member.drop_group(error))
                 continue
@@ -136,6 +153,7 @@ class Worker:
                 self.world.stats["finished alone"] += self.connection is None
                 self.completions += 1
                 self.history += ((name, generation),)
+                self.is_tainted |= place is Place.STEP and any(flaws)
                 self.world.check_completed(self)
                 return Maintenance(max(dues))
 
@@ -172,8 +190,7 @@ class Worker:
             case effects.CloseGroup():
                 self.close_group()
             case effects.Audit():
-                states = yield from self._collective("audit", self.history)
-                assert len(set(states)) == 1, "a group formed among different states"
+                yield from self._audit()
             case effects.Transfer(source, joiners, info):
                 sent = self._state(info) if source == self.number else None
                 (state,) = filter(None, (yield from self._collective("transfer", sent)))
@@ -186,8 +203,21 @@ class Worker:
                 return self._load(*world.checkpoint)
             case effects.SaveCheckpoint(info, version):
                 yield
+                if world.save_problem:
+                    return world.save_problem
                 self._save(info._replace(due=Maintenance.NOTHING), version)
         return None
+
+    def _audit(self):
+        own = self.history, self.flaw, replace(self.standing)
+        histories, flaws, members = zip(*(yield from self._collective("audit", own)), strict=True)
+        assert len(set(histories)) == 1, "a group formed among different states"
+        if len(set(flaws)) > 1:
+            verdict = judge_states(members, flaws, self.group.generation, self.member.step)
+            raise GroupBroken(
+                verdict=replace(verdict, reason="they differ", has_checkpoint=bool(self.world.checkpoint))
+            )
+        self.standing.pass_audit(self.member.step)
 
     def _connect(self, directive):
         world, self.group = self.world, directive
@@ -226,10 +256,10 @@ class Worker:
     def _state(self, info):
         assert len(self.history) == info.round, "the state was taken in the middle of a round"
         assert self.position.place is not Place.EVALUATION, "the state was taken half way through a step's code"
-        return info, self.history
+        return info, self.history, self.flaw, self.is_tainted
 
-    def _load(self, info, history):
-        self.history = history
+    def _load(self, info, *state):
+        self.history, self.flaw, self.is_tainted = state
         self.world.stats["caught up"] += info.mid_step
         return info
 
@@ -242,8 +272,8 @@ class Simulation:
 
     def __init__(self, seed, faults, *, workers=3, commit=True, **settings):
         self.rng = random.Random(seed)
-        self.world = World(self.rng, commit=commit)
-        self.record = Record(job="0", settings=Settings(join_timeout_s=30, **settings), coordinator="a")
+        self.world = World(self.rng, lambda worker: not self.coordinator._ctx.is_working(worker), commit=commit)
+        self.record = Record(job="0", settings=Settings(**{"join_timeout_s": 30} | settings), coordinator="a")
         self.coordinator = Coordinator(self.record)
         self.node = NodeView(id="a", name="a", address="", slots=list(range(workers)), attempt=0)
         self.schedule = sorted((self.rng.randrange(5, 600), fault) for fault in faults)
@@ -318,6 +348,20 @@ class Simulation:
             worker.is_sick = True
         return worker
 
+    def inject_diverge(self):
+        """The updates of one member go wrong from now on, while another has a vote."""
+        holders = [worker for worker in self.world.live() if worker.member.holds_state]
+        if worker := self._any(
+            [w for w in holders if any(each.standing.has_vote and each is not w for each in holders)]
+        ):
+            worker.will_err = True
+        return worker
+
+    def inject_raise(self):
+        if worker := self._any(self.world.live()):
+            worker.raise_error()
+        return worker
+
     def inject_break(self):
         self.world.broken_generations.add(max(self.world.connections, default=None))
         return self.record.directive.action is Action.TRAIN
@@ -338,5 +382,5 @@ class Simulation:
         return worker
 
     def inject_stop(self):
-        self.node.stop = JobResult(Outcome.STOPPED, 0, "stopped")
+        self.node.stop, self.node.stops = JobResult(Outcome.STOPPED, 0, "stopped"), self.node.stops + 1
         return True

@@ -13,6 +13,8 @@ class Story(Simulation):
         self.world.failure_rate = 1
         self.now = 0.0
         self.run_until(lambda: len(self.world.workers) == workers)
+        for worker in self.world.live():
+            worker.standing.has_updated = True  # So that no audit comes between the first two steps.
 
     def __getitem__(self, number):
         return self.world.workers[number]
@@ -24,7 +26,7 @@ class Story(Simulation):
             for worker in self.world.live():
                 if condition():
                     return
-                if worker.number not in self.record.workers:
+                if worker.number not in self.record.workers or self.record.workers[worker.number].is_stuck:
                     worker.end(137)
                 elif only is None or worker.number in only:
                     worker.directive = self.record.directive_for(worker.number)
@@ -43,6 +45,11 @@ class Story(Simulation):
         for worker in self.world.live():
             if worker.member.holds_state:
                 self.run_until(lambda worker=worker: has_entered(worker), only=[worker.number])
+
+    def wait(self, seconds, *, only=()):
+        """Let time pass, in which no worker moves but `only` those."""
+        until = self.now + seconds
+        self.run_until(lambda: self.now >= until, only=only)
 
     def kill(self, *numbers):
         for number in numbers:

@@ -309,7 +309,7 @@ def test_a_job_of_another_protocol_version_refuses_a_node(cluster):
     for beat in range(2):
         cluster.store.put("id/head", b'- j {"protocol": 99, "timeout_s": 10, "unheard_of": %d}' % beat)
         cluster.run(1)
-    assert "speaks protocol version 99, and this node's reknit speaks 2" in a.result.reason
+    assert "speaks protocol version 99, and this node's reknit speaks 3" in a.result.reason
     assert list(cluster.store.scan("")) == ["id/head"]
 
 
@@ -337,7 +337,7 @@ def test_a_node_whose_every_slot_is_retired_makes_way(cluster):
     (spare,) = cluster.start("d")
     a.view.workers[0].has_called_init = True
     for _ in range(4):
-        cluster.run(1)
+        cluster.run(3)
         for worker in dud.view.workers.values():
             worker.exit = Exit(cause=Cause.RAISED, status=1, summary="raised FileNotFoundError")
     cluster.run(2)

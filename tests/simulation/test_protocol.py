@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections import Counter
 from typing import get_args
 
@@ -9,12 +10,13 @@ import pytest
 from simulation.one_node import ROUNDS, STEPS, Simulation
 
 from reknit.core.effects import Effect
-from reknit.core.events import Cause, Outcome
+from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.member import ProtocolError
 from reknit.core.messages import Action
 
 PLANNED = ["grow", "drain", "signal"]
-EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop"]
+EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop", "raise"]
+CAUSES = "no checkpoint|3 times|had not yet saved|3 leads in a row|raised ValueError.* after the loop"
 
 
 def schedules(count, kinds, most, **options):
@@ -48,7 +50,7 @@ def test_every_schedule_ends_and_keeps_the_promises():
         moves += simulation.world.stats
         fired += simulation.fired
         if result.outcome is Outcome.FAILED:
-            assert "no checkpoint" in result.reason or "3 times" in result.reason
+            assert re.search(CAUSES, result.reason), result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
     assert {*get_args(Effect), *Action, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
@@ -88,6 +90,38 @@ def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
         assert all(worker.is_sick for worker in evicted)
         evictions += len(evicted)
     assert evictions > 100
+
+
+def test_a_member_that_differs_never_reaches_a_checkpoint():
+    seen = Counter()
+    for seed in range(1500):
+        rng = random.Random(seed)
+        faults = ["diverge", *rng.choices(["grow", "break"], k=rng.randint(0, 2))]
+        simulation = Simulation(seed, faults, workers=rng.randint(2, 4))
+        result, world = simulation.run(), simulation.world
+        check_promises(simulation, result)
+        assert world.checkpoint is None or not any(world.checkpoint[2:]), seed
+        evicted = [world.workers[event.worker] for event in simulation.events if event.cause is Cause.EVICTED]
+        assert all(worker.flaw for worker in evicted), seed
+        if result.outcome is Outcome.FAILED:
+            assert "they differ" in result.reason and world.checkpoint is None, (seed, result)
+        has_resumed = any(event.kind is Kind.RESUMED for event in simulation.events)
+        seen[result.outcome, bool(evicted), has_resumed] += 1
+    kinds = [(Outcome.FINISHED, True, False), (Outcome.FINISHED, True, True), (Outcome.FAILED, False, False)]
+    assert all(seen[kind] > 10 for kind in kinds), seen
+
+
+def test_a_stop_that_cannot_save_is_refused_and_loses_nothing():
+    refusals = 0
+    for seed in range(300):
+        simulation = Simulation(seed, ["stop", "stop"])
+        simulation.world.save_problem = "the disk is full"
+        result = simulation.run()
+        if any(worker.history for worker in simulation.world.workers.values()):
+            assert all(len(worker.history) == len(ROUNDS) for worker in simulation.world.workers.values()), seed
+            assert (result.status, result.reason) == (1, "the disk is full")
+        refusals += any(event.kind is Kind.STOP_REFUSED for event in simulation.events)
+    assert refusals > 50
 
 
 def test_a_stop_saves_every_completed_round():

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reknit.cli import Parser, chaos, flags
+from reknit.cli import Parser, chaos, flags, idle_flags
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.rendezvous.config import StoreSpec
@@ -53,6 +53,8 @@ class _CommandLine:
         self._parser.usage = "reknit run [FLAGS] SCRIPT [ARGUMENTS...]"
         self._takes_value = {"-h": False, "--help": False}
         self._torchrun_flags = {"--help"}
+        self._long_names: dict[str, str] = {}
+        self._given: set[str] = set()
         self._declare_workers()
         self._declare_faults()
         self._declare_machines()
@@ -70,10 +72,12 @@ class _CommandLine:
             if self._takes_value[flag] and not equals and rest and not rest[0].startswith("--"):
                 equals, value = "=", rest.pop(0)
             ours.append(flag + equals + value)
+            self._given.add(self._long_names.get(flag, flag))
         options = self._parser.parse_args(ours)
         if not rest:
             self._parser.error("name a script to run")
         options.script, options.arguments = rest[0], tuple(rest[1:])
+        options.given = self._given
         return options
 
     def _resolve(self, spelled: str) -> str:
@@ -100,8 +104,10 @@ class _CommandLine:
         def torchrun(names: str, metavar: str | None, meaning: str, **settings: Any) -> None:
             flag = names.split()[-1]
             self._torchrun_flags.add(flag)
+            self._long_names[names.split()[0]] = flag
             variable = f"PET_{flag[2:].upper().replace('-', '_')}"
             if value := os.environ.get(variable):
+                self._given.add(flag)
                 try:
                     settings["default"] = settings.get("type", str)(value) if metavar else bool(flags.count(value))
                 except argparse.ArgumentTypeError as error:
@@ -134,7 +140,7 @@ class _CommandLine:
         own("--timeout", "TIME", "end the job after this long, with status 124", type=duration)
         for flag, meaning, default_s in [
             ("--heartbeat-timeout", "until a silent worker or node counts as lost", defaults.heartbeat_timeout_s),
-            ("--step-timeout", "for which one worker may keep the others waiting", defaults.step_timeout_s),
+            ("--step-timeout", "until a worker that stands still is shown, or replaced", defaults.step_timeout_s),
             ("--join-timeout", "to wait for missing nodes or workers", defaults.join_timeout_s),
         ]:
             own(flag, "TIME", f"{meaning} (default: {default_s:g})", type=duration, default=default_s)
@@ -229,6 +235,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         quiet=options.quiet,
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
+        warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init),
     )
 
 
@@ -288,6 +295,7 @@ def _settings(options: argparse.Namespace, conf: dict[str, str], program: Progra
         lead_rank=options.lead_rank,
         heartbeat_timeout_s=options.heartbeat_timeout,
         step_timeout_s=options.step_timeout,
+        ends_stalls="--step-timeout" in options.given,
         join_timeout_s=taken("join_timeout", taken("timeout", options.join_timeout)),
         last_call_s=taken("last_call_timeout", Settings().last_call_s),
         expects_init=program.calls_init(),

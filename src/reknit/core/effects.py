@@ -6,19 +6,20 @@ Each docstring says what the worker sends back, if anything. Effects that involv
 from enum import IntEnum
 from typing import NamedTuple
 
-from reknit.core.messages import Directive, Position, Report
+from reknit.core.messages import Directive, Position, Report, Verdict
 
 
 class GroupBroken(Exception):
     """A collective has failed, or was aborted because the coordinator replaced the group. The round can be retried."""
 
-    def __init__(self, failure: str | None = None) -> None:
+    def __init__(self, failure: str | None = None, verdict: Verdict | None = None) -> None:
+        """With a `verdict`, the members give up a group that works, because they have found that they differ."""
         super().__init__(failure or "aborted")
-        self.failure = failure
+        self.failure, self.verdict = failure, verdict
 
 
 class Maintenance(IntEnum):
-    """What the lead has asked the group to do before its next step."""
+    """What a member has asked the group to do before its next step."""
 
     NOTHING = 0
     AUDIT = 1
@@ -68,7 +69,7 @@ class Commit(NamedTuple):
 
 
 class Audit(NamedTuple):
-    """Compare checksums of the state with the other members."""
+    """Compare checksums of the state with the other members. A difference is a `GroupBroken` with a verdict."""
 
 
 class Transfer(NamedTuple):
@@ -93,6 +94,7 @@ class SaveCheckpoint(NamedTuple):
     info: StateInfo
     version: int
     background: bool
+    is_final: bool = False
 
 
 class Recovered(NamedTuple):

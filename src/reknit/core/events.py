@@ -21,6 +21,8 @@ class Kind(StrEnum):
     """`worker`, `node`, `pid`, `step`, `cause`, `status`, `detail`, and `seconds` until it was noticed."""
     WORKER_STUCK = "worker_stuck"
     """`worker` is to have its stack dumped and be killed."""
+    WORKER_STALLED = "worker_stalled"
+    """`worker` has made no progress for `seconds`. It is to have its stack dumped, and to go on."""
     WORKER_ADDED = "worker_added"
     """`worker` is to start on `node`, as a replacement or because the job grows."""
     WORKER_JOINED = "worker_joined"
@@ -39,6 +41,8 @@ class Kind(StrEnum):
     """Training is complete, and members run the code after the loop."""
     ENDING = "ending"
     """The job is to stop or fail, once it has saved what it can."""
+    STOP_REFUSED = "stop_refused"
+    """The state could not be saved, so the job trains on after all."""
 
     # Seen by one supervisor.
     JOB_STARTED = "job_started"
@@ -74,7 +78,7 @@ class Cause(StrEnum):
     NOT_STARTED = "not_started"
     NODE_LOST = "node_lost"
     EVICTED = "evicted"
-    """It kept breaking its group."""
+    """It kept breaking its group, or its state or its arithmetic differed from the others'."""
 
 
 class Outcome(StrEnum):
@@ -162,7 +166,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     @property
     def text(self) -> str:
         """The message, as a terminal shows it."""
-        return f"warning: {self.message}" if self.kind is Kind.WARNING else self.message
+        return f"warning: {self.message}" if self.kind in (Kind.WARNING, Kind.WORKER_STALLED) else self.message
 
 
 def count(number: int, noun: str) -> str:

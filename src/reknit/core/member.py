@@ -30,7 +30,7 @@ from msgspec.structs import replace
 
 from reknit.core import effects
 from reknit.core.effects import GroupBroken, Maintenance, StateInfo
-from reknit.core.messages import Action, Directive, Place, Position, Report
+from reknit.core.messages import Action, Directive, Place, Position, Report, Verdict
 
 T = TypeVar("T")
 Effects = Generator[effects.Effect, Any, T]
@@ -81,6 +81,7 @@ class Member:
         """A commit asked all members to report before the next step."""
         self._failure: str | None = None
         """Why the last group broke, unless the coordinator ended it."""
+        self._verdict: Verdict | None = None
 
     def between_steps(self) -> Effects[None]:
         """Let members come and go if the coordinator wants that. Then do the maintenance that is due."""
@@ -134,6 +135,7 @@ class Member:
     def drop_group(self, error: GroupBroken) -> Effects[None]:
         """Call this when a round's work raises `GroupBroken`, and then begin the round again."""
         self._has_group, self._failure = False, error.failure
+        self._verdict = error.verdict or self._verdict
         yield effects.CloseGroup(is_broken=True)
 
     def end_loop(self) -> Effects[None]:
@@ -170,7 +172,7 @@ class Member:
                 yield effects.CloseGroup()
             if directive.action is not Action.REPORT:
                 # Every survivor is at this round, so none has left the next one's commit, and its sum is discarded.
-                self._holds_sum, self._failure = False, None
+                self._holds_sum, self._failure, self._verdict = False, None, None
 
             match directive.action:
                 case Action.REPORT if self._is_behind(directive):
@@ -184,7 +186,8 @@ class Member:
                         return directive
                 case Action.SAVE:
                     if (yield from self._form_group(directive, place)) and self.is_lead:
-                        problem = yield effects.SaveCheckpoint(self._info(place), self._version, background=False)
+                        info, is_final = self._info(place), directive.is_final
+                        problem = yield effects.SaveCheckpoint(info, self._version, background=False, is_final=is_final)
                 case Action.RELEASE:
                     self.is_lead = directive.lead == self.worker
                     break
@@ -275,6 +278,7 @@ class Member:
                 has_committed=self._has_committed,
                 leaving=self.is_leaving,
                 broken=self._failure,
+                verdict=self._verdict,
                 checkpoint=checkpoint,
                 problem=problem,
             )

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from reknit.core.events import Event
 
-WORKER_PROTOCOL = 2
+WORKER_PROTOCOL = 3
 """It rises when a tag or a field name here changes, since a replacement worker may run a newer release."""
 
 
@@ -43,6 +43,15 @@ class Action(StrEnum):
     """Raise from the loop."""
 
 
+class Fault(StrEnum):
+    """Why a worker is dismissed, if it is to raise an error."""
+
+    MISUSE = "misuse"
+    """A broken rule of use."""
+    REPLICAS = "replicas"
+    """The members' states, or their arithmetic, differ."""
+
+
 class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="directive"):
     """What the coordinator tells workers to do. A new `generation` ends the old group, unless it `keeps_group`."""
 
@@ -65,16 +74,38 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
     """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it."""
+    is_final: bool = False
+    """SAVE: the job cannot train on, so a write that fails is worth trying again."""
     pause: bool = False
     """TRAIN: report before the next step. The one field that changes within a generation."""
     reason: str = ""
     """DISMISS: why."""
-    misuse: bool = False
-    """DISMISS: the reason is a broken rule of use."""
+    fault: Fault | None = None
 
     def ends_group(self, generation: int) -> bool:
         """Whether the group of that generation must be aborted."""
         return generation != self.generation and not self.keeps_group
+
+
+class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What members have found by comparing checksums. Each works out the same one, by the rules in `core.voting`."""
+
+    generation: int
+    step: int
+    reason: str
+    odd: tuple[int, ...] = ()
+    """The members that were outvoted. Empty if there was no majority."""
+    is_tainted: bool = False
+    """A wrong gradient may have reached every member's weights."""
+    sound_after: int = 0
+    """The last step after which all was found well."""
+    voters: tuple[int, ...] = ()
+    has_checkpoint: bool = True
+    """Some member sees one in its folder."""
+    is_arithmetic: bool = False
+    """They compared gradients, for `verify_every`, and not states."""
+    may_start_over: bool = False
+    """The job is too young to have a checkpoint of a verified step."""
 
 
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
@@ -99,6 +130,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """It was sent a stop signal."""
     broken: str | None = None
     """Why its group failed, unless the coordinator ended it."""
+    verdict: Verdict | None = None
+    """Why its group gave up, if it did so on purpose."""
     checkpoint: int | None = None
     """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
     problem: str | None = None
@@ -150,6 +183,8 @@ class Hello(Struct, frozen=True, tag="hello"):
     job: str
     worker: int
     pid: int
+    verifies: bool = False
+    """It has passed `verify_every`."""
 
 
 class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
@@ -170,6 +205,8 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     step_timeout_s: float = 600.0
     min_workers: int = 1
     """No step is taken with fewer."""
+    sources: dict[str, int] = {}
+    """A checksum of each of the project's source files, as this node's earlier workers had it."""
 
 
 class StoreEntries(Struct, frozen=True, tag="store_entries"):
@@ -193,14 +230,28 @@ class Crash(Struct, frozen=True, tag="crash"):
 
     traceback: str
     blame: Blame
+    status: int = 1
 
 
 class Goodbye(Struct, frozen=True, tag="goodbye"):
     """Worker to supervisor: the interpreter is shutting down, so heartbeats end here."""
 
+    handled: Crash | None = None
+    """The error that the script was handling when it called `sys.exit`. It has printed that itself."""
 
-FromWorker = Hello | Report | StoreEntries | LogEvent | Crash | Goodbye
-ToWorker = Welcome | Directive | StoreEntries
+
+class Sources(Struct, frozen=True, tag="sources"):
+    """Worker to supervisor: what it trains with, for later workers' `Welcome`."""
+
+    checksums: dict[str, int]
+
+
+class Corrupt(Struct, frozen=True, tag="corrupt"):
+    """Supervisor to worker, for `--chaos corrupt`: flip a bit of every gradient from now on."""
+
+
+FromWorker = Hello | Report | StoreEntries | LogEvent | Crash | Goodbye | Sources
+ToWorker = Welcome | Directive | StoreEntries | Corrupt
 
 
 class Scale(Struct, frozen=True, tag="scale"):

@@ -11,9 +11,9 @@ from msgspec import Struct, field
 from reknit.core.events import Cause, Event, Outcome
 from reknit.core.lifecycle import Lifecycle
 from reknit.core.membership import Membership
-from reknit.core.messages import Action, Blame, Directive, Position, Report, StoreEntries
+from reknit.core.messages import Action, Blame, Directive, Fault, Position, Report, StoreEntries, Verdict
 
-NODE_PROTOCOL = 2
+NODE_PROTOCOL = 3
 """Between machines. It rises whenever their supervisors, or their workers, would no longer understand each other."""
 
 EXIT_FAILED = 1
@@ -34,6 +34,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     lead_rank: int = 0
     heartbeat_timeout_s: float = 10.0
     step_timeout_s: float = 600.0
+    ends_stalls: bool = False
+    """The user has set the step timeout, so it also holds for a worker that nobody waits for."""
     join_timeout_s: float = 600.0
     last_call_s: float = 5.0
     """How long a launch that has its minimum of nodes waits for more."""
@@ -60,6 +62,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Completes "worker 2 ...", as in "was killed by SIGKILL"."""
     detail: str | None = None
     """The traceback or stack dump, cut to a few kilobytes."""
+    signature: str = ""
+    """Of an error: its type and its line, without its message."""
     blame: Blame = Blame.WORKER
     is_secondary: bool = False
     """The traceback is one that the death of a peer would cause."""
@@ -71,6 +75,11 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Among the exits on one node, a lower value means that the failure began earlier."""
     unnoticed_s: float = 0.0
 
+    @property
+    def is_error(self) -> bool:
+        """The script failed by itself, and was not killed or lost."""
+        return self.cause in (Cause.RAISED, Cause.EXITED) and self.status != 0
+
 
 class WorkerView(Struct, kw_only=True, omit_defaults=True):
     pid: int | None = None
@@ -80,6 +89,8 @@ class WorkerView(Struct, kw_only=True, omit_defaults=True):
     """It has called `reknit.init`."""
     report: Report = Report()
     position: Position = Position()
+    is_held_up: bool = False
+    """The reader of its output is behind, so it may stand still through no fault of its own."""
     entries: StoreEntries | None = None
     exit: Exit | None = None
 
@@ -107,6 +118,8 @@ class NodeView(Struct, kw_only=True):
     """The supervisor has exited, and this view is its last."""
     stop: JobResult | None = None
     """A request to end the whole job."""
+    stops: int = 0
+    """How often `reknit stop` has set `stop`."""
     drains: list[int] = []
     """Workers, on any node, that a person asked to remove."""
     probe_port: int = 0
@@ -127,19 +140,19 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     cut_off: bool = False
     """It stands by because it cannot reach its peers."""
     closed: list[int] = []
-    """Slots that were retired or drained. One opens again once the node has stopped asking for it."""
+    """Slots that were drained, or retired for their device. One opens again once the node has stopped asking for it."""
     failures: dict[int, int] = {}
     """For each slot, the replacements in a row that failed before they completed a round."""
     device_errors: dict[str, int] = {}
     """For each GPU, how many workers were lost to its errors."""
+    refused_stop: tuple[int, str] = (0, "")
+    """The last of `NodeView.stops` that was refused, and why."""
 
 
 class DesiredState(StrEnum):
     """What the record asks of a worker."""
 
     WORK = "work"
-    STUCK = "stuck"
-    """Its supervisor dumps its stack and kills it."""
     RELEASED = "released"
     """It runs the code after the loop."""
     DISMISSED = "dismissed"
@@ -160,6 +173,12 @@ class WorkerSpec(Struct, array_like=True):
     desired: DesiredState = DesiredState.WORK
     breaks: int = 0
     """The breaks of a group that were charged to it."""
+    is_stuck: bool = False
+    """Its supervisor dumps its stack and kills it."""
+    dumps: int = 0
+    """Each time that this rises, its supervisor dumps its stack."""
+    dismissal: Directive | None = None
+    """In place of the record's."""
 
 
 class Failure(Struct, frozen=True):
@@ -182,6 +201,20 @@ class Breaks(Struct):
     """It has yet to be charged to whoever caused it."""
     reporters: list[int] = []
     """The workers that saw an error in any of these breaks."""
+
+
+class Errors(Struct):
+    """The errors that workers have died of, to tell a bug in the script from a mishap."""
+
+    count: int = 0
+    last: Failure | None = None
+    """Of a replacement that failed before its first step."""
+    of_leads: tuple[str, int] = ("", 0)
+    """The signature that the last leads died of, and how many they were."""
+    of_others: list[str] = []
+    """The latest signatures of members that were not the lead."""
+    after_the_loop: Failure | None = None
+    """Of a member that was not the lead. No rerun makes up for it."""
 
 
 class Record(Struct, kw_only=True):
@@ -221,6 +254,17 @@ class Record(Struct, kw_only=True):
     round_failures: dict[int, int] = {}
     """How often recent rounds have failed, by the number of rounds before each."""
     breaks: Breaks = field(default_factory=Breaks)
+    errors: Errors = field(default_factory=Errors)
+    resumes: tuple[int, int] = (0, 0)
+    """The newest checkpoint from which the job has resumed after a failure, and how often since it got that far."""
+    verdict: Verdict | None = None
+    """The last one that was acted on."""
+    blamed_lead: bool = False
+    """A lead has been found to differ from the other members."""
+    goes_back: bool = False
+    """The members were dismissed for wrong arithmetic, and their replacements have yet to start."""
+    start_s: float | None = None
+    """How long the first workers took to reach the loop."""
 
     pending_result: JobResult | None = None
     """How the job is going to end. It becomes `result` once the state is saved."""
@@ -238,15 +282,15 @@ class Record(Struct, kw_only=True):
         if desired is DesiredState.RELEASED:
             return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead)
         if desired is DesiredState.DISMISSED:
-            return self.dismissal or dismissal("this worker was drained")
+            return self.workers[worker].dismissal or self.dismissal or dismissal("this worker was drained")
         return self.directive
 
 
 _LAST_GENERATION = 2**53
 
 
-def dismissal(reason: str, *, misuse: bool = False) -> Directive:
-    return Directive(generation=_LAST_GENERATION, action=Action.DISMISS, reason=reason, misuse=misuse)
+def dismissal(reason: str, fault: Fault | None = None) -> Directive:
+    return Directive(generation=_LAST_GENERATION, action=Action.DISMISS, reason=reason, fault=fault)
 
 
 class StoreProblem(Struct, frozen=True):

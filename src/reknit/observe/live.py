@@ -35,7 +35,15 @@ _OTHER_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x0
 _ACTIVITY_STYLES = {"training": "green", "running": "green", "finished": "green", "failed": "red", "ending": "red"}
 _WORKER_MARKS = {"active": ("●", "green"), "pending": ("○", "yellow"), "leaving": ("◐", "yellow")}
 _LEAD_MARK = "◆"
-_PROBLEMS = (Kind.WORKER_LOST, Kind.NODE_LOST, Kind.WORKER_STUCK, Kind.SLOT_RETIRED, Kind.WARNING)
+_PROBLEMS = (
+    Kind.WORKER_LOST,
+    Kind.NODE_LOST,
+    Kind.WORKER_STUCK,
+    Kind.WORKER_STALLED,
+    Kind.STOP_REFUSED,
+    Kind.SLOT_RETIRED,
+    Kind.WARNING,
+)
 _EVENT_STYLES = dict.fromkeys(_PROBLEMS, "red") | {
     Kind.WARNING: "yellow",
     Kind.WAITING: "yellow",

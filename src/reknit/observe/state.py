@@ -57,6 +57,8 @@ class JobState:
         if event.kind in _ACTIVITY and self.activity != "ending":
             self.activity, self._activity_since = _ACTIVITY[event.kind], event.time
         match event.kind:
+            case Kind.STOP_REFUSED:
+                self.activity = "training"
             case Kind.STEPS:
                 self.total_steps = event.total_steps
                 if rows and rows[-1].number == self.step:

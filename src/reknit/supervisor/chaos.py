@@ -1,4 +1,4 @@
-"""Fault injection: sends real signals to this node's workers, at random or as a trace says.
+"""Fault injection: signals this node's workers, or corrupts their gradients, at random or as a trace says.
 
 It only injects faults that any job should survive. It spares the last worker that holds the state, targets only
 members that have committed a round, and waits for a step to be committed between two faults.
@@ -16,7 +16,7 @@ from reknit.core.elastic import Change, Fail, Join, Leave
 from reknit.core.events import Event, Kind, count
 from reknit.core.lifecycle import Incident
 from reknit.core.membership import WorkerState
-from reknit.core.messages import Action
+from reknit.core.messages import Action, Corrupt
 from reknit.core.record import DesiredState, NodeView, Record
 from reknit.observe import text
 
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from reknit.supervisor.event_log import EventLog
     from reknit.supervisor.worker import Worker
 
-FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
+FAULTS = (*_SIGNALS, "corrupt")
+_TO_OUTVOTE = 2
 _LONGEST_LIKELY_S = 30 * 86400
 
 
@@ -84,6 +86,8 @@ class Chaos:
         """When all of this node's members had committed a round. With random faults, the time of the latest one."""
         self._targets: dict[int, int] = {}
         """The slot of each worker that was sent a fault and is still in the record."""
+        self._corrupted: set[int] = set()
+        """Slots that are about to be retired for a fault that was only rehearsed."""
         self._last_fault_step = 0
         self._has_warned = False
         self._injected = 0
@@ -97,6 +101,7 @@ class Chaos:
                 del self._targets[worker]
                 if isinstance(self._plan, Replay):
                     self._remove_slot(slot)
+        self._bring_back(record)
         if record.pending_result or self._view.leaving or self._view.stop or record.directive.action is Action.RELEASE:
             return
         if not (record.healing or record.settings.expects_init or self._has_warned):
@@ -111,9 +116,7 @@ class Chaos:
         if isinstance(self._plan, Replay):
             self._replay(record, (now - self._since) * self._plan.speed)
         elif now - self._since >= self._plan.every_s and self._has_recovered(record) and self._can_spare_one(record, 1):
-            self._since = now
-            fault = self._random.choice(self._plan.faults)
-            self._inject(record, self._random.choice(self._eligible(record)), fault)
+            self._inject_any(record, self._plan.faults, now)
 
     def log_summary(self) -> None:
         """Log how many faults were injected, so that a run with none is not mistaken for one that survived them."""
@@ -121,14 +124,32 @@ class Chaos:
         if isinstance(self._plan, Replay):
             message += f", {self._changes - sum(map(len, self._timelines))} of {self._changes} changes replayed"
         elif not self._injected:
-            message += ": it takes two workers that train for longer than --chaos-every"
+            message += ": it takes two workers, or three to corrupt one, that train for longer than --chaos-every"
         self._event_log.log(Event(kind=Kind.CHAOS if self._injected else Kind.WARNING, message=message))
+
+    def _inject_any(self, record: Record, faults: tuple[str, ...], now: float) -> None:
+        workers = self._eligible(record)
+        verifies = all(self._workers[worker].verifies for worker in workers)
+        if "corrupt" in faults and not (verifies or self._has_warned):
+            self._has_warned = True
+            self._event_log.warn("chaos: corrupt is left out, since only reknit.init(verify_every=N) would notice it")
+        can_corrupt = verifies and self._can_spare_one(record, _TO_OUTVOTE)
+        if possible := [fault for fault in faults if fault != "corrupt" or can_corrupt]:
+            self._since, fault = now, self._random.choice(possible)
+            self._inject(record, self._random.choice(workers), fault)
+
+    def _bring_back(self, record: Record) -> None:
+        """A slot opens again once the coordinator has seen this node stop asking for it."""
+        view, node = self._view, record.nodes.get(self._view.id)
+        for slot in self._corrupted - {*view.slots, *(node.closed if node else self._corrupted)}:
+            self._corrupted.remove(slot)
+            view.slots = sorted([*view.slots, slot])
+            self._event_log.log(Event(kind=Kind.CHAOS, message=f"chaos: slot {slot} is sound, and comes back"))
 
     def _replay(self, record: Record, trace_s: float) -> None:
         view = self._view
-        has_recovered = self._has_recovered(
-            record
-        )  # Checked once, so that machines that fail together in the trace also do so here.
+        # Checked once, so that machines that fail together in the trace also do so here.
+        has_recovered = self._has_recovered(record)
         for slot, timeline in enumerate(self._timelines):
             if not timeline or timeline[0][0] > trace_s or slot in self._targets.values():
                 continue
@@ -155,9 +176,15 @@ class Chaos:
         step = self._last_fault_step = self._view.workers[worker].position.step
         self._injected += 1
         self._targets[worker] = record.workers[worker].slot
-        message = f"chaos: sending {FAULTS[fault].name} to worker {worker}"
+        if fault in _SIGNALS:
+            message = f"chaos: sending {_SIGNALS[fault].name} to worker {worker}"
+            self._workers[worker].signal(_SIGNALS[fault], group=False)
+        else:
+            message = f"chaos: worker {worker} now flips a bit of each gradient"
+            self._corrupted.add(self._targets[worker])
+            if channel := self._workers[worker].channel:
+                channel.send(Corrupt())
         self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
-        self._workers[worker].signal(FAULTS[fault], group=False)
 
     def _remove_slot(self, slot: int) -> None:
         self._view.slots = [other for other in self._view.slots if other != slot]

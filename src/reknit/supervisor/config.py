@@ -60,6 +60,8 @@ class LaunchConfig:
     live_view: bool = False
     """Whether a live panel takes over the terminal, once the job turns out to heal."""
     chaos: RandomFaults | Replay | None = None
+    warnings: tuple[str, ...] = ()
+    """About flags that have no effect."""
 
     def __post_init__(self) -> None:
         settings, size, gpus = self.settings, self.devices.size, len(self.devices.gpus)

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from reknit.core.coordinator.scheduling import unusable_slots
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
 from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerSpec
-from reknit.system.ipc import Channel, listen
+from reknit.system.ipc import Channel, Listener
 
 PendingCommand = Generator[None, None, Answer]
 
@@ -24,6 +25,7 @@ _NO_INIT = (
 _PAST_THE_LOOP = (
     "training is complete, and the code after the loop is running. To end that, send SIGTERM to `reknit run`"
 )
+_STOP_ANYWAY = "Mend that and try again, or send SIGTERM to `reknit run` to end the job even so"
 _MAX_COMMAND_BYTES = 4096
 _READ_TIMEOUT_S = 10.0
 _MAX_CALLERS = 64
@@ -61,11 +63,26 @@ class CommandHandler:
     def _stop(self) -> PendingCommand:
         if self.record and self.record.directive.action is Action.RELEASE:
             return Answer(CommandStatus.REFUSED, _PAST_THE_LOOP)
-        if self._view.stop is None:
-            self._view.stop = JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
+        view = self._view
+        if view.stop is None:
+            view.stop, view.stops = (
+                JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`"),
+                view.stops + 1,
+            )
             self._log_command("stopping after this step, as `reknit stop` asks")
-        while True:  # `ControlSocket.close` answers this command when the supervisor ends.
+        request = view.stops
+        # Unless the stop is refused, `ControlSocket.close` answers this command when the supervisor ends.
+        while not (problem := self._why_refused(request)):
             yield
+        if view.stop and view.stop.outcome is Outcome.STOPPED:
+            view.stop = None
+        return Answer(
+            CommandStatus.REFUSED, f"the job trains on, as its state would be lost: {problem}. {_STOP_ANYWAY}"
+        )
+
+    def _why_refused(self, stop: int) -> str | None:
+        node = self.record.nodes.get(self._view.id) if self.record else None
+        return node.refused_stop[1] if node and node.refused_stop[0] == stop else None
 
     def _drain(self, worker: int) -> PendingCommand:
         staying = self._staying()
@@ -153,8 +170,7 @@ class CommandHandler:
         return self.record
 
     def _working(self) -> dict[int, WorkerSpec]:
-        states = (DesiredState.WORK, DesiredState.STUCK)
-        return {worker: spec for worker, spec in self._job.workers.items() if spec.desired in states}
+        return {worker: spec for worker, spec in self._job.workers.items() if spec.desired is DesiredState.WORK}
 
     def _staying(self) -> dict[int, str]:
         """The node of each worker that has not been asked to leave."""
@@ -171,7 +187,7 @@ class CommandHandler:
         """This node's slots that the coordinator will not fill, or is about to close."""
         job, view = self._job, self._view
         draining = [spec for worker, spec in self._working().items() if worker in view.drains and spec.node == view.id]
-        closed = job.nodes[view.id].closed if view.id in job.nodes else []
+        closed = unusable_slots(job.nodes[view.id]) if view.id in job.nodes else set()
         return {*closed, *(spec.slot for spec in draining)}
 
     def _size(self) -> str:
@@ -192,19 +208,20 @@ class _Caller:
 class ControlSocket:
     def __init__(self, path: Path, handler: CommandHandler) -> None:
         """`path` must be in a folder that only its owner can enter."""
-        self.path = path
+        self.listener = Listener(path)
         self.result: JobResult | None = None
         """How the job ended. `close` answers the commands that are still pending with it."""
         self._handler = handler
         self._callers: list[_Caller] = []
-        self._listener = listen(path)
 
     def serve(self, record: Record | None, now: float) -> None:
         """Accept new commands and advance the pending ones. A command is carried out even if its caller disconnects."""
         self._handler.record = record
         with suppress(OSError):  # `accept` raises once no more callers are waiting.
             while len(self._callers) < _MAX_CALLERS:
-                self._callers.append(_Caller(Channel(self._listener.accept()[0], Command, _MAX_COMMAND_BYTES), now))
+                self._callers.append(
+                    _Caller(Channel(self.listener.socket.accept()[0], Command, _MAX_COMMAND_BYTES), now)
+                )
         for caller in list(self._callers):
             if caller.pending is None:
                 self._read_command(caller, now)
@@ -215,7 +232,7 @@ class ControlSocket:
                     self._answer(caller, done.value)
 
     def close(self) -> None:
-        self._listener.close()
+        self.listener.socket.close()
         for caller in list(self._callers):
             self._answer(caller, self._final_answer(caller.command))
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import secrets
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from reknit.errors import UsageError
 from reknit.observe.log import RUNS
 from reknit.observe.steps import StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
-from reknit.system.locks import FolderLock, lock_folder
+from reknit.system.locks import FolderLock, is_same_file, lock_folder
 
 Sinks = Sequence[Callable[[Event], None]]
 
@@ -79,6 +80,20 @@ class EventLog:
                 self._unwritten[:0] = b"\n"  # A crash left the last line unfinished.
         except OSError as error:
             raise UsageError(f"cannot write the event log in {self.run_dir}: {error.strerror}") from None
+
+    def mend(self) -> bool:
+        """Put the lock and the whole log back if they were deleted, and return whether they were."""
+        if self._lock is None or self._file is None:
+            return False
+        was_unlocked = self._lock.renew()
+        if is_same_file(self._file, Path(self._file.name)):
+            return was_unlocked
+        old, self._file = self._file, self._open_log()
+        with old:
+            if not self._file.tell():
+                old.seek(0)
+                shutil.copyfileobj(old, self._file)
+        return True
 
     def log(self, event: Event) -> None:
         event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)

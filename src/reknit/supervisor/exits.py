@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 from reknit.core.events import Cause
+from reknit.core.messages import Crash
 from reknit.core.record import Exit
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.tracebacks import TracebackFilter
@@ -17,6 +18,18 @@ def killed(summary: str, cause: Cause = Cause.KILLED, unnoticed_s: float = 0.0) 
     return Exit(cause=cause, status=128 + signal.SIGKILL, summary=summary, unnoticed_s=unnoticed_s)
 
 
+def crashed(crash: Crash) -> Exit:
+    traceback = crash.traceback.rstrip()
+    return Exit(
+        cause=Cause.RAISED,
+        status=crash.status,
+        summary=f"raised {tracebacks.summarise(traceback)}",
+        detail=traceback,
+        signature=tracebacks.own_signature(traceback),
+        blame=crash.blame,
+    )
+
+
 def raised(traceback: str, stderr: TracebackFilter, returncode: int = 1) -> Exit:
     abort = ", and was killed by SIGABRT" if returncode == -signal.SIGABRT else ""
     return Exit(
@@ -24,6 +37,7 @@ def raised(traceback: str, stderr: TracebackFilter, returncode: int = 1) -> Exit
         status=shell_status(returncode),
         summary=f"raised {tracebacks.summarise(traceback)}{abort}",
         detail=traceback,
+        signature=tracebacks.own_signature(traceback),
         is_secondary=tracebacks.is_secondary(traceback),
         onset=round(1e6 * (stderr.since or 0)),
     )

@@ -10,10 +10,8 @@ import shlex
 import shutil
 import signal
 import socket
-import tempfile
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,6 +27,7 @@ from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.control import CommandHandler, ControlSocket
 from reknit.supervisor.environment import MasterPort
 from reknit.supervisor.event_log import EventLog, Sinks, make_run_dir
+from reknit.supervisor.folders import FolderKeeper, make_private_folder
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.output.console import Console
 from reknit.supervisor.output.reporter import ConsoleReporter
@@ -41,7 +40,8 @@ _STOP_ANSWER_S = 5.0
 _LAST_OUTPUT_S = 2.0
 """How long a job that was cut short waits for a reader of its output."""
 _IMPORTS_S = 600.0
-_LONGEST_TMPDIR = 64
+_GUARD_GRACE_S = 10.0
+"""How long a silent guard has to answer, beyond the heartbeat timeout."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Supervisor:
         self._event_log = EventLog(make_run_dir(launch), node, [reporter.event, *sinks])
         resources.callback(self._event_log.close)
 
-        folder = _make_private_folder()
+        folder = make_private_folder()
         resources.callback(shutil.rmtree, folder, ignore_errors=True)
         self._poller = resources.enter_context(closing(Poller()))
         self._clock = Clock()
@@ -117,6 +117,8 @@ class _Supervisor:
         self._control = ControlSocket(folder / "control", handler)
         # Closed last, so that the run folder is unlocked when `reknit stop` returns.
         closed_last.callback(self._control.close)
+        listeners = [self._pool.listener, self._control.listener]
+        self._folders = FolderKeeper(folder, listeners, self._poller, self._event_log)
         self._chaos = Chaos(launch.chaos, self._view, self._pool.workers, self._event_log) if launch.chaos else None
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
@@ -124,6 +126,8 @@ class _Supervisor:
 
     def run(self) -> SupervisorResult:
         self._log_start()
+        for message in self._launch.warnings:
+            self._event_log.warn(message)
         write_error = None
         try:
             while True:
@@ -154,6 +158,8 @@ class _Supervisor:
         pool, view = self._pool, self._view
         pool.inspect()
         self._enforce_deadlines()
+        self._watch_guard()
+        self._folders.check(self._clock.now)
         self._control.serve(self._record, self._clock.now)
         if self._chaos and self._record:
             self._chaos.tick(self._record, self._clock.now)
@@ -187,10 +193,25 @@ class _Supervisor:
             self._view.stop = JobResult(Outcome.FAILED, EXIT_TIMEOUT, reason)
             for worker in self._pool.running:  # This node's workers end even if the coordinator never answers.
                 worker.kill_within(launch.shutdown_timeout_s)
-        if self._pool.guard.lost and not self._view.leaving:
-            self._give_up(f"the guard process of node {self._view.name} has died, and the workers with it")
-        elif not self._pool.guard.ready and now > _IMPORTS_S:
-            self._give_up(f"the fork server has not finished its imports in {_IMPORTS_S:g} s")
+
+    def _watch_guard(self) -> None:
+        """Without it no worker can be started or ended. If it stays silent, the job saves and asks to be requeued."""
+        guard, view, now = self._pool.guard, self._view, self._clock.now
+        overdue_s = guard.silent_for(now) - self._launch.settings.heartbeat_timeout_s
+        if guard.lost:
+            if not view.leaving:
+                self._give_up(f"the guard process of node {view.name} has died, and the workers with it")
+        elif overdue_s > 0 and guard.wake():
+            self._event_log.warn("the guard process was stopped by a signal, and has been told to go on", view.name)
+        elif not guard.ready:
+            if now > _IMPORTS_S:
+                self._give_up(f"the fork server has not finished its imports in {_IMPORTS_S:g} s")
+        elif overdue_s > _GUARD_GRACE_S:
+            reason = f"the guard process of node {view.name} has stopped answering"
+            view.stop = view.stop or JobResult(Outcome.FAILED, EXIT_REQUEUE, reason)
+            if self._result or overdue_s > _GUARD_GRACE_S + self._launch.shutdown_timeout_s:
+                self._give_up(reason)
+                guard.kill()
 
     def _give_up(self, reason: str) -> None:
         self._result = self._result or JobResult(Outcome.FAILED, EXIT_REQUEUE, reason)
@@ -254,6 +275,9 @@ class _Supervisor:
         if self._stopped_by and (result is None or result.outcome is not Outcome.FAILED):
             result = JobResult(Outcome.STOPPED, 128 + self._stopped_by, f"stopped by {self._stopped_by.name}")
         result = result or JobResult(Outcome.STOPPED, 0, "this node has left the job")
+        if result.outcome is Outcome.STOPPED and (late := self._pool.late_error):
+            reason = f"{result.reason}, and on its way out a worker {late.summary}"
+            result = JobResult(Outcome.FAILED, result.status or late.status, reason, late.detail)
         if survivors:
             pids = ", ".join(map(str, sorted(survivors)))
             result = replace(result, reason=f"{result.reason} (and SIGKILL has not ended pid {pids})")
@@ -264,7 +288,7 @@ class _Supervisor:
             format=LOG_FORMAT,
             reknit=__version__,
             command=[_as_utf8(argument) for argument in self._launch.program.command()],
-            control=str(self._control.path),
+            control=str(self._control.listener.path),
             host=_as_utf8(socket.gethostname()),
             process=identity(os.getpid()) or "",
         )
@@ -285,16 +309,6 @@ class _Supervisor:
             with suppress(UsageError):  # If another job has locked the folder, nothing is written to that job's log.
                 self._event_log.open(self._view.id)
         self._log(Kind.JOB_ENDED, result.reason, outcome=result.outcome, status=result.status, detail=result.detail)
-
-
-def _make_private_folder() -> Path:
-    """Make a folder for sockets. Their paths are limited to about 100 bytes, which a scheduler's TMPDIR can exceed."""
-    default = tempfile.gettempdir()
-    is_usable = default.isascii() and len(default) < _LONGEST_TMPDIR
-    try:
-        return Path(tempfile.mkdtemp(prefix="reknit-", dir=default if is_usable else "/tmp"))
-    except OSError as error:
-        raise UsageError(f"cannot make a temporary folder: {error.strerror}") from None
 
 
 def _as_utf8(name: str) -> str:

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reknit.core.events import Event, Kind
-from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, StoreEntries, Welcome
-from reknit.core.record import DesiredState, NodeView, Record
+from reknit.core.events import Cause, Event, Kind
+from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, Sources, StoreEntries, Welcome
+from reknit.core.record import DesiredState, Exit, NodeView, Record
 from reknit.errors import UsageError
 from reknit.supervisor.config import LaunchConfig, Std
 from reknit.supervisor.environment import worker_environment
@@ -19,8 +19,9 @@ from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.output.streams import Router, Stream
 from reknit.supervisor.process.guard_client import GuardClient
+from reknit.supervisor.process.kept_script import KeptScript
 from reknit.supervisor.worker import Worker
-from reknit.system.ipc import Channel, listen
+from reknit.system.ipc import Channel, Listener
 from reknit.system.poll import Poller
 
 _REPLACEMENT_DELAY_S = 0.15
@@ -44,18 +45,19 @@ class WorkerPool:
         """`folder` is private to this supervisor. The pool keeps `view.workers` up to date."""
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
+        self.late_error: Exit | None = None
+        """The first that a worker raised after the job's end was decided, as in a `finally` around the loop."""
         self._launch, self._view, self._event_log, self._reporter = launch, view, event_log, reporter
         self._poller, self._clock, self._folder = poller, clock, folder
         self._router = Router(launch, event_log.run_dir, reporter.console)
         self._record: Record | None = None
         self._dying_checked_at = 0.0
-        self._is_end_explained = False
+        self._is_end_explained = self._has_sources = False
         self._fatal_errors: set[str] = set()
         """The signatures of the errors that have ended an attempt of the job."""
         self._channels: dict[Channel, Worker | None] = {}
-        self._address = folder / "workers"
-        self._listener = listen(self._address)
-        poller.watch(self._listener.fileno(), self._accept)
+        self.listener = Listener(folder / "workers")
+        self._script = KeptScript(launch.program, folder)
         self._guard_output = Stream(reporter.console, Std.ERR)
         self._guard_output.traceback_filter.enabled = False
         with self._guard_output.write_end as pipe:
@@ -118,6 +120,9 @@ class WorkerPool:
         for worker in list(self.workers.values()):
             desired = specs[worker.id].desired if worker.id in specs else None
             if worker.running:
+                if worker.id in specs and (stack := worker.dump_stack(specs[worker.id])):
+                    self._reporter.show_stack(worker.id, stack, is_stuck=specs[worker.id].is_stuck)
+                worker.has_outlived_job |= is_over and worker.has_reached_loop and worker.view.exit is None
                 is_unwanted = is_over and desired is not DesiredState.DISMISSED
                 self._apply_desired_state(worker, None if is_unwanted else desired, record)
             elif desired is None:
@@ -130,6 +135,7 @@ class WorkerPool:
         self._view.workers = {id_: self.workers[id_].view for id_ in specs}
 
     def watch_files(self) -> None:
+        self._poller.watch(self.listener.socket.fileno(), self._accept)
         output = self._guard_output
         self._poller.watch(output.fd, lambda: output.read(self._clock.now), read=output.wants_input)
         for worker in self.running:
@@ -150,7 +156,7 @@ class WorkerPool:
             self._clean_up(worker)
         for channel in list(self._channels):
             self._disconnect(channel)
-        self._listener.close()
+        self.listener.socket.close()
         self.guard.close()
         self._guard_output.close()
 
@@ -164,8 +170,6 @@ class WorkerPool:
             worker.kill()
         elif desired is DesiredState.DISMISSED:
             worker.kill_within(self._launch.shutdown_timeout_s)
-        elif desired is DesiredState.STUCK and (stack := worker.kill_as_stuck()):
-            self._reporter.show_stack(worker.id, stack)
 
     def _may_start(self, worker: Worker) -> bool:
         is_slow_joiner = self._launch.preload is None and not worker.spec.is_initial
@@ -175,6 +179,7 @@ class WorkerPool:
 
     def _start(self, worker: Worker, record: Record) -> None:
         try:
+            kept = None if worker.spec.is_initial else self._script.stand_in()
             with ExitStack() as undo:
                 if logs := self._router.folder(record.attempt, worker.spec.slot):
                     worker.error_file = logs / "error.json"
@@ -186,8 +191,8 @@ class WorkerPool:
         except OSError as error:
             worker.fail_to_start(str(error))
         else:
-            variables = worker_environment(self._launch, record, worker.id, self._address, worker.error_file)
-            worker.start(variables, stdout, stderr)
+            variables = worker_environment(self._launch, record, worker.id, self.listener.path, worker.error_file)
+            worker.start(variables, kept, stdout, stderr)
 
     def _read_guard(self) -> None:
         for message in self.guard.receive():
@@ -218,6 +223,9 @@ class WorkerPool:
         status = self.exits[worker.spec.rank] = shell_status(returncode)
         if worker.traceback and not worker.is_ending and not self.heals:
             self._fatal_errors.add(tracebacks.signature(worker.traceback))
+        ending = worker.view.exit
+        if worker.has_outlived_job and ending and ending.cause is Cause.RAISED:
+            self.late_error = self.late_error or ending
         self._log(Kind.WORKER_EXITED, worker, status=status, detail=worker.traceback)
         self._clean_up(worker)
 
@@ -233,7 +241,7 @@ class WorkerPool:
         worker.clean_up()
 
     def _accept(self) -> None:
-        self._channels[Channel(self._listener.accept()[0], FromWorker)] = None
+        self._channels[Channel(self.listener.socket.accept()[0], FromWorker)] = None
 
     def _read_channel(self, channel: Channel | None) -> None:
         if channel is None:
@@ -247,6 +255,9 @@ class WorkerPool:
                     break
             elif isinstance(message, LogEvent):
                 self._event_log.log_from_worker(message.event, worker.id)
+            elif isinstance(message, Sources):
+                self._script.checksums = message.checksums | self._script.checksums
+                self._has_sources = True
             else:
                 worker.handle(message)
         if channel.problem:
@@ -270,8 +281,9 @@ class WorkerPool:
             heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
             step_timeout_s=record.settings.step_timeout_s,
             min_workers=max(record.settings.min_workers, record.settings.min_nodes),
+            sources=self._script.checksums if self._has_sources or worker.spec.is_initial else {},
         )
-        worker.handshake(channel, hello.pid, welcome)
+        worker.handshake(channel, hello, welcome)
         return worker
 
     def _disconnect(self, channel: Channel) -> None:

@@ -1,13 +1,12 @@
 """The supervisor's handle on one worker, from its first appearance in the record until its process is reaped."""
 
 import signal
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from reknit.core.events import Cause
-from reknit.core.messages import Crash, Directive, FromWorker, Goodbye, Place, Report, StoreEntries, Welcome
+from reknit.core.messages import Crash, Directive, FromWorker, Goodbye, Hello, Place, Report, StoreEntries, Welcome
 from reknit.core.record import Exit, WorkerSpec, WorkerView
 from reknit.supervisor import exits
 from reknit.supervisor.freeze_detection import Clock, FreezeDetector
@@ -16,15 +15,13 @@ from reknit.supervisor.output.streams import Stream
 from reknit.supervisor.output.tracebacks import TracebackFilter
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
 from reknit.supervisor.process.guard_client import GuardClient
+from reknit.supervisor.stack_dump import StackDumps
 from reknit.system import linux
 from reknit.system.ipc import Channel
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 
 _LINGER_S = 3.0
 """How long a worker that has crashed may run its exit handlers."""
-_STACK_WAIT_S = 5.0
-_STACK_SETTLED_S = 0.1
-"""A stack dump is written in pieces and has no end marker, so it counts as complete after this long unchanged."""
 _SLOW_END_S = 3.0
 
 
@@ -37,6 +34,9 @@ class Worker:
         self.is_ending = False
         """It was asked or forced to end, so its exit is expected."""
         self.is_past_the_loop = False
+        self.has_outlived_job = False
+        """It was in the loop, and sound, when the job's end was decided."""
+        self.verifies = False
         self.channel: Channel | None = None
         self.streams: tuple[Stream, ...] = ()
         """Its stdout and stderr, while it is running."""
@@ -58,19 +58,20 @@ class Worker:
         self._signals_sent: set[int] = set()
         self._kill_at: float | None = None
         self._killed_at: float | None = None
-        self._stack_asked_at: float | None = None
-        self._stack, self._stack_grew_at = "", 0.0
+        self._stacks: StackDumps | None = None
+        self._dumps = 0
+        self._handled: Crash | None = None
         self._directive: Directive | None = None
         self._entries: StoreEntries | None = None
 
-    def start(self, variables: dict[str, str], stdout: Stream, stderr: Stream) -> None:
+    def start(self, variables: dict[str, str], kept: tuple[str, str] | None, stdout: Stream, stderr: Stream) -> None:
         self.running, self.streams, self._stderr = True, (stdout, stderr), stderr.traceback_filter
         with stdout.write_end, stderr.write_end:
-            self._guard.start(self.id, variables, stdout.write_end.fileno(), stderr.write_end.fileno())
+            self._guard.start(self.id, variables, kept, stdout.write_end.fileno(), stderr.write_end.fileno())
 
-    def handshake(self, channel: Channel, pid: int, welcome: Welcome) -> None:
-        self.channel, self._script_pid = channel, pid
-        self._status = SharedStatus(self.status_file)
+    def handshake(self, channel: Channel, hello: Hello, welcome: Welcome) -> None:
+        self.channel, self._script_pid, self.verifies = channel, hello.pid, hello.verifies
+        self._status, self._stacks = SharedStatus(self.status_file), StackDumps(self.stack_file)
         self.view.has_called_init = self._sends_heartbeats = True
         self._stderr.enabled = False  # From now on a fatal exception arrives as a message, not through stderr.
         self.streams[1].release()
@@ -85,11 +86,10 @@ class Worker:
                 if self.view.entries is None or message.generation >= self.view.entries.generation:
                     self.view.entries = message
             case Goodbye():
-                self._sends_heartbeats = False
+                self._sends_heartbeats, self._handled = False, message.handled
             case Crash():
                 self.traceback = message.traceback.rstrip()
-                summary = f"raised {tracebacks.summarise(self.traceback)}"
-                self._set_exit(Exit(cause=Cause.RAISED, status=1, summary=summary, blame=message.blame))
+                self._set_exit(exits.crashed(message))
                 self.kill_within(_LINGER_S)
 
     def send_directive(self, directive: Directive, entries: StoreEntries | None) -> None:
@@ -142,6 +142,7 @@ class Worker:
         return self.view.report.at is not None or self.view.position.place is not Place.OUTSIDE
 
     def read_position(self) -> None:
+        self.view.is_held_up = any(stream.is_held_up for stream in self.streams)
         if self._status and self.view.exit is None:
             before, self.view.position = self.view.position, self._status.position
             if self.view.position.moves != before.moves:
@@ -165,26 +166,24 @@ class Worker:
             self._set_exit(exits.killed(f"was frozen for {timeout_s:g} s", Cause.FROZEN, silent_s))
             self.kill()
 
-    def kill_as_stuck(self) -> str | None:
-        """Call this on every pass of the loop. It requests a stack dump, then kills the worker and returns the dump."""
+    def dump_stack(self, spec: WorkerSpec) -> str | None:
+        """Call this on every pass of the loop. Returns each stack that `spec` asks for, and kills a stuck worker."""
         if self.view.exit:
             return None
-        if self._stack_asked_at is None:
-            self._stack_asked_at = self._clock.now
-            if self._sends_heartbeats:
+        stacks, stack = self._stacks if self._sends_heartbeats else None, ""
+        if stacks and (stacks.is_awaited or spec.is_stuck or spec.dumps > self._dumps):
+            if not stacks.is_awaited:
+                stacks.expect(self._clock.now)
                 self.signal(STACK_SIGNAL, group=False)
-        before = self._stack
-        with suppress(OSError):
-            self._stack = self.stack_file.read_text(errors="replace").rstrip()
-        if self._stack != before:
-            self._stack_grew_at = self._clock.now
-        is_written = bool(self._stack) and self._clock.now - self._stack_grew_at >= _STACK_SETTLED_S
-        if self._sends_heartbeats and not is_written and self._clock.now - self._stack_asked_at < _STACK_WAIT_S:
-            return None
-        self.traceback = tracebacks.without_launcher(self._stack) or None
-        ending = self._set_exit(exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at))
-        self.kill()
-        return ending.detail
+            if (dump := stacks.poll(self._clock.now)) is None:
+                return None
+            stack = dump
+        self._dumps = spec.dumps
+        if spec.is_stuck:
+            self.traceback = stack or None
+            self._set_exit(exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at))
+            self.kill()
+        return tracebacks.shorten(stack) or None
 
     def read_output(self, stream: Stream) -> None:
         if stream.read(self._clock.now) and stream is self.streams[0]:
@@ -216,6 +215,8 @@ class Worker:
         if is_wrapped and not returncode and not self.is_past_the_loop:
             summary = "ended abruptly, behind a wrapper that exited with status 0"
             self._set_exit(Exit(cause=Cause.EXITED, status=1, summary=summary))
+        if returncode > 0 and self._handled:
+            self._set_exit(replace(exits.crashed(self._handled), status=returncode))
         ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file))
         if returncode and (printed := self._stderr.traceback):
             self.traceback = self.traceback or printed
@@ -229,9 +230,10 @@ class Worker:
     def clean_up(self) -> None:
         for stream in self.streams:
             stream.close()
-        if self._status:
+        if self._status and self._stacks:
             self._status.close()
-        self.streams, self._status = (), None
+            self._stacks.close()
+        self.streams, self._status, self._stacks = (), None, None
         for path in (self.status_file, self.stack_file):
             path.unlink(missing_ok=True)
 

@@ -25,6 +25,17 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
+class Listener:
+    """A listening socket that can be put back if its file is deleted, as by a cleaner of /tmp."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.socket = path, listen(path)
+
+    def reopen(self) -> None:
+        old, self.socket = self.socket, listen(self.path)
+        old.close()
+
+
 class Channel:
     """A socket that never blocks, for the supervisor's loop. It receives messages of the type `kind`."""
 

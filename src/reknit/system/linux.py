@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -72,6 +72,16 @@ def end_descendants(timeout_s: float, spared: Container[int] = ()) -> set[int]:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
     return targets
+
+
+def read_deleted(path: Path) -> Iterator[bytes]:
+    """The content of each deleted file that had this path, and that one of this user's processes still has open."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            for link in (process / "fd").iterdir():
+                with suppress(OSError):
+                    if str(link.readlink()) == f"{path} (deleted)":
+                        yield link.read_bytes()
 
 
 def memory_bytes() -> int:

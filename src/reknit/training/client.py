@@ -7,12 +7,10 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
 
 from reknit.coordinates import Coordinates
 from reknit.core.coordinator.rules import Coordinator
@@ -20,24 +18,27 @@ from reknit.core.events import Event, Kind, Outcome, StepRow
 from reknit.core.messages import (
     WORKER_PROTOCOL,
     Action,
-    Blame,
-    Crash,
+    Corrupt,
     Directive,
+    Fault,
     FromWorker,
     Goodbye,
     Hello,
     LogEvent,
     Position,
     Report,
+    Sources,
     StoreEntries,
     ToWorker,
     Welcome,
 )
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
+from reknit.system import sources
 from reknit.system.ipc import Connection
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 from reknit.training import failpoints
+from reknit.training.crashes import CrashReporter
 from reknit.training.failpoints import Failpoint
 
 _HANDSHAKE_TIMEOUT_S = 600.0
@@ -48,7 +49,7 @@ _STEP_BATCH_S = 0.25
 class SupervisorClient:
     """Receives directives and sends heartbeats in its own thread, whatever the script is doing."""
 
-    def __init__(self, coordinates: Coordinates) -> None:
+    def __init__(self, coordinates: Coordinates, *, verifies: bool = False) -> None:
         self.worker = coordinates.worker
         self.directive = Directive(generation=0, action=Action.REPORT)
         self.entries = StoreEntries(0, {})
@@ -56,21 +57,20 @@ class SupervisorClient:
         """Notified when `directive` or `entries` is replaced."""
         self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
-        self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
-        """Says whether the error that ends the script is the GPU's fault."""
-        self.hints: dict[type[BaseException], str] = {}
-        """Notes to add to the error that ends the script, by its type."""
+        self.is_corrupt = False
+        """`--chaos corrupt` has chosen this worker."""
+        self._sources: dict[str, int] = {}
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
         self._connection = Connection(socket.socket(socket.AF_UNIX))
-        self.welcome = self._handshake(coordinates)
+        self.welcome = self._handshake(coordinates, verifies)
         self._status = SharedStatus(Path(self.welcome.status_file))
         self._status.beat()
         self._stack_file = Path(self.welcome.stack_file).open("w")  # noqa: SIM115 (open until the process ends)
         faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        self.crashes = CrashReporter(self.send)
         threading.Thread(target=self._listen, name="reknit-client", daemon=True).start()
-        self._print_exception, sys.excepthook = sys.excepthook, self._report_crash
         atexit.register(self._send_goodbye)
 
     def send(self, message: FromWorker) -> None:
@@ -88,13 +88,21 @@ class SupervisorClient:
 
     def dismissal(self, directive: Directive, signal_number: int | None) -> BaseException:
         """Return the exception that the loop raises on DISMISS. The supervisor decides the job's exit status."""
-        return UsageError(directive.reason) if directive.misuse else Stopped(directive.reason)
+        if directive.fault is None:
+            return Stopped(directive.reason)
+        return (UsageError if directive.fault is Fault.MISUSE else ReplicaError)(directive.reason)
 
-    def _handshake(self, coordinates: Coordinates) -> Welcome:
+    def share_sources(self) -> None:
+        """Tell the supervisor which code this worker trains with, if it has imported more."""
+        if (checksums := sources.note_imported()) != self._sources:
+            self._sources = checksums
+            self.send(Sources(checksums))
+
+    def _handshake(self, coordinates: Coordinates, verifies: bool) -> Welcome:
         self._connection.socket.settimeout(_HANDSHAKE_TIMEOUT_S)
         try:
             self._connection.socket.connect(coordinates.control)
-            self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid))
+            self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid, verifies))
             welcome: Welcome = self._connection.receive(Welcome, _HANDSHAKE_TIMEOUT_S)
         except OSError as error:
             raise UsageError(
@@ -111,6 +119,7 @@ class SupervisorClient:
         try:
             while True:
                 self._status.beat()
+                self.crashes.report_uncaught()
                 if self._steps and time.monotonic() - flushed >= _STEP_BATCH_S:
                     flushed = time.monotonic()
                     with self._sending:
@@ -127,6 +136,7 @@ class SupervisorClient:
                 self.directive = message
             elif isinstance(message, StoreEntries):
                 self.entries = message
+            self.is_corrupt |= isinstance(message, Corrupt)
             self.changed.notify_all()
         failpoints.reach(Failpoint.DIRECTIVE, self.directive)
         if self.directive.generation != generation:
@@ -137,32 +147,10 @@ class SupervisorClient:
         rows = [self._steps.popleft() for _ in range(len(self._steps))]
         return [LogEvent(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))] if rows else []
 
-    def _report_crash(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        """Hand the traceback to the supervisor, which prints it once however many workers raise it."""
-        if os.getpid() != self._pid or isinstance(error, KeyboardInterrupt):
-            self._print_exception(kind, error, trace)
-            return
-        if hint := self.hints.get(kind):
-            error.add_note(hint)
-        blame = self.blame_device(error) or _blame(error)
-        text = "".join(traceback.format_exception(kind, error, trace))
-        self.send(Crash(text.encode(errors="replace").decode(), blame))
-
     def _send_goodbye(self) -> None:
         if os.getpid() == self._pid:
-            self.send(Goodbye())
-
-
-class MismatchNote(str):
-    """Added to an error's notes to say that the fault lies in how this worker differs from the group."""
-
-
-def _blame(error: BaseException) -> Blame:
-    if any(isinstance(note, MismatchNote) for note in getattr(error, "__notes__", ())):
-        return Blame.NODE
-    if isinstance(error, ReplicaError):
-        return Blame.STATE
-    return Blame.JOB if isinstance(error, UsageError | CheckpointError) else Blame.WORKER
+            self.crashes.report_uncaught()
+            self.send(Goodbye(self.crashes.handled))
 
 
 class LocalClient:
@@ -174,6 +162,7 @@ class LocalClient:
         self.changed = threading.Condition()
         self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
+        self.is_corrupt = False
         self.welcome = Welcome(
             is_initial=True,
             run_dir="",
@@ -202,6 +191,9 @@ class LocalClient:
 
     def log_step(self, row: StepRow) -> None:
         """There is no run folder, and so no event log."""
+
+    def share_sources(self) -> None:
+        """There will be no replacement."""
 
     def publish_position(self, position: Position) -> None:
         """There is no supervisor to read it."""

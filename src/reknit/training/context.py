@@ -15,6 +15,7 @@ from reknit.training.warn import WarnOnce
 class Context:
     seed: int
     exact: bool
+    verify_every: int | None
     device: torch.device
     client: SupervisorClient | LocalClient
     state: StateManager

@@ -18,16 +18,19 @@ import torch
 from reknit.coordinates import coordinates
 from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
-from reknit.errors import UsageError
-from reknit.system.locks import lock_folder
+from reknit.errors import FolderError, UsageError
+from reknit.system import sources
+from reknit.system.locks import FolderLock, lock_folder
 from reknit.training import determinism, device_check, tuning
 from reknit.training.checks import process_groups, untracked
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
+from reknit.training.crashes import exit_as_the_launcher_would
 from reknit.training.data.plan import BatchPlan
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
+from reknit.training.state import checkpoint
 from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
 from reknit.training.warn import WarnOnce
@@ -44,12 +47,14 @@ def init(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | timedelta = timedelta(minutes=10),
     keep_checkpoints: int = 3,
+    verify_every: int | None = None,
 ) -> "Job":
     """Join the job that launched this process, or make a world of one, and seed torch, NumPy and `random`.
 
     With `exact`, the result is the same bit for bit whoever takes part. `checkpoint_dir` defaults to `checkpoints/`
     in the run folder; under plain `python` there are then no checkpoints. A folder that holds one is resumed from.
-    `checkpoint_every` is a number of steps or a time.
+    `checkpoint_every` is a number of steps or a time. With `verify_every`, members check each other's arithmetic in
+    every such step, which needs `exact`.
     """
     require_count("seed", seed, least=0)
     require_count("keep_checkpoints", keep_checkpoints)
@@ -57,6 +62,11 @@ def init(
         require_count("checkpoint_every, if it is not a timedelta,", checkpoint_every)
     elif checkpoint_every <= timedelta(0):
         raise UsageError(f"checkpoint_every must be positive, got {checkpoint_every!r}")
+    if verify_every is not None:
+        require_count("verify_every", verify_every)
+        if not exact:
+            raise UsageError("verify_every needs exact=True: only then must two workers get the very same gradient")
+        verify_every = int(verify_every)
 
     client: SupervisorClient | LocalClient
     given = coordinates()
@@ -72,7 +82,8 @@ def init(
     else:
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         job_id, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
-        _clients.append(client := SupervisorClient(given))
+        _clients.append(client := SupervisorClient(given, verifies=verify_every is not None))
+        sources.note_imported()
         is_lead = client.welcome.is_initial and given.rank == given.lead_rank
         member = Member(given.worker, given.rank, given.world_size, is_lead)
         if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
@@ -87,24 +98,24 @@ def init(
     if folder is None and given is not None:
         folder = Path(client.welcome.run_dir) / "checkpoints"
     at_loop_end = ExitStack()
-    if folder:
-        at_loop_end.callback(lock_folder(folder, job_id).close)
+    lock = _claim(folder, job_id, client) if folder else None
     _seed(int(seed))
     if exact:
         determinism.turn_on(device)
     if device.type == "cuda":
         if isinstance(client, SupervisorClient):
-            client.blame_device = partial(device_check.blame, device)
+            client.crashes.blame_device = partial(device_check.blame, device)
             device_check.check(device)
         torch.cuda.set_device(device)
     warn = WarnOnce(client.log_event, lambda: member.step)
     state = StateManager(device, bool(exact), folder, warn)
-    checkpointer = Checkpointer(state, checkpoint_every, keep_checkpoints, client.log_event)
+    checkpointer = Checkpointer(state, lock, checkpoint_every, keep_checkpoints, client.log_event)
     rounds = Rounds(member, client, state, checkpointer)
     if given is not None:
         at_loop_end.callback(process_groups.watch(warn, is_initial=client.welcome.is_initial))
-    at_loop_end.callback(checkpointer.wait)
-    return Job(Context(int(seed), bool(exact), device, client, state, checkpointer, rounds, warn), at_loop_end)
+    at_loop_end.callback(checkpointer.close)
+    context = Context(int(seed), bool(exact), verify_every, device, client, state, checkpointer, rounds, warn)
+    return Job(context, at_loop_end)
 
 
 class Job:
@@ -210,6 +221,18 @@ class Job:
         if not isinstance(seconds, int | float) or not (math.isfinite(seconds) and seconds > 0):
             raise UsageError(f"slow_section needs a positive number of seconds or a timedelta, got {timeout!r}")
         return self._context.rounds.slow_section(seconds)
+
+
+def _claim(folder: Path, job: str, client: SupervisorClient | LocalClient) -> FolderLock:
+    try:
+        lock = lock_folder(folder, job)
+        if client.welcome.is_initial:  # A replacement must get in even if the disk has filled up since.
+            checkpoint.try_folder(folder)
+    except FolderError as error:
+        if isinstance(client, LocalClient):
+            exit_as_the_launcher_would(error)
+        raise
+    return lock
 
 
 def _is_imported_by_a_child() -> bool:

@@ -11,6 +11,7 @@ from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
 from reknit.training.break_detection import find_break, find_loop, raise_in
 from reknit.training.checks import process_groups
+from reknit.training.checks.same_code import require_same_code
 from reknit.training.client import SupervisorClient
 from reknit.training.context import Context
 from reknit.training.data.loader import seed_all
@@ -114,6 +115,8 @@ class Steps:
         self._context, self._plan, self._on_exit = context, plan, on_exit
         self._data: MapStyleData | StreamingData
         if isinstance(dataset, Shards):
+            if context.verify_every:
+                raise UsageError("verify_every cannot go with a stream, since only one worker can read each lane")
             self._data = StreamingData(dataset, plan, context.seed, context.device, context.warn)
         else:
             self._data = MapStyleData(dataset, plan, context.seed, context.device, context.warn)
@@ -181,12 +184,16 @@ class Steps:
         undo.callback(self._data.close)
         state.begin(
             {"seed": context.seed} | self._data.describe(),
-            {"exact": context.exact, "device_type": context.device.type} | self._plan.describe(),
+            {"exact": context.exact, "verify_every": context.verify_every, "device_type": context.device.type}
+            | self._plan.describe(),
             self._data.changes,
             fingerprint,
         )
         process_groups.warn_of_group(context.warn)
-        if not context.client.welcome.is_initial:
+        if context.client.welcome.is_initial:
+            context.client.share_sources()
+        else:
+            require_same_code(context.client.welcome.sources)
             transfer.warm_up(state)
             context.rounds.auditor.checksums()
         context.client.total_steps = None if self._plan.order else self._length()

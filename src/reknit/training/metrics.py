@@ -18,8 +18,10 @@ class MicroBatchResult(Struct, array_like=True):
     samples: int
     weight: float = 0.0
     loss: Any = 0.0
+    gradient: Any = 0.0
+    """The sum of a little of it, to show whether it is finite."""
     values: dict[str, Any] = {}
-    """These and `loss` are floats, or tensors on a GPU until `fetch_numbers`."""
+    """These, `loss` and `gradient` are floats, or tensors on a GPU until `fetch_numbers`."""
 
 
 def as_number(name: str, value: Any) -> float | Tensor:
@@ -47,12 +49,16 @@ def as_numbers(values: Mapping[str, Any]) -> dict[str, float | Tensor]:
 def fetch_numbers(results: list[MicroBatchResult]) -> None:
     """Turn every tensor in `results` into a float, waiting for the GPU once."""
     tensors = [
-        value for result in results for value in (result.loss, *result.values.values()) if isinstance(value, Tensor)
+        value
+        for result in results
+        for value in (result.loss, result.gradient, *result.values.values())
+        if isinstance(value, Tensor)
     ]
     if tensors:
         numbers = iter(torch.stack(tensors).tolist())
         for result in results:
             result.loss = next(numbers) if isinstance(result.loss, Tensor) else result.loss
+            result.gradient = next(numbers) if isinstance(result.gradient, Tensor) else result.gradient
             result.values = {key: next(numbers) if isinstance(x, Tensor) else x for key, x in result.values.items()}
 
 

@@ -43,6 +43,7 @@ class Rounds:
         self._client, self._state, self._checkpointer = client, state, checkpointer
         self._group: Group | None = None
         client.on_new_generation = self._abort_outdated
+        checkpointer.on_progress = self.publish_position
 
     def between_steps(self) -> None:
         self._run(self.member.between_steps())
@@ -118,20 +119,22 @@ class Rounds:
                 if is_broken:
                     device_check.raise_pending_error(self._state.device)
             case effects.Audit():
-                self.auditor.history.is_lead = self.member.directive.lead == self.member.worker
+                self.auditor.standing.is_lead = self.member.directive.lead == self.member.worker
                 self.auditor.compare(self._connected(), self.member.step)
+                self._client.share_sources()
             case effects.Transfer(source, joiners, info):
                 if received := transfer.copy_state(self._connected(), self._state, source, joiners, info):
                     self._checkpointer.warn_if_ahead(received.step)
-                    self.auditor.history.joined_after = None if self._client.welcome.is_initial else received.step
+                    self.auditor.standing.joined_after = None if self._client.welcome.is_initial else received.step
                 return received
             case effects.FindCheckpoint():
                 return self._checkpointer.find()
             case effects.LoadCheckpoint():
                 return self._checkpointer.load()
-            case effects.SaveCheckpoint(info, version, background):
-                return self._checkpointer.save(info, version, background=background)
+            case effects.SaveCheckpoint(info, version, background, is_final):
+                return self._checkpointer.save(info, version, background=background, is_final=is_final)
             case effects.Recovered():
+                self._client.share_sources()
                 if (event := self.timer.finish(self.member.position.step)) and self.member.is_lead:
                     self._client.log_event(event)
             case _:
@@ -144,6 +147,7 @@ class Rounds:
             return
         self._group = group = Group(self._client, directive, self._state.device)
         group.on_device_collectives = lambda count: self.publish_position(collectives=count)
+        group.on_progress = self.publish_position
         self._abort_outdated()
         group.connect()
         if directive.action is Action.TRAIN:

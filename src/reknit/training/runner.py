@@ -26,8 +26,10 @@ from reknit.core.events import StepRow
 from reknit.core.messages import Place
 from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Purpose, derive_seed
+from reknit.core.voting import Result, Standing
 from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
+from reknit.training.checks.arithmetic import SpotChecks
 from reknit.training.checks.forward_writes import ForwardWrites, Writes
 from reknit.training.checks.same_data import Listings, warn_if_listings_differ
 from reknit.training.checks.usage import UsageChecks
@@ -44,7 +46,7 @@ from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, a
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
-from reknit.training.state.audit import History, require_same_dicts
+from reknit.training.state.audit import require_same_dicts
 from reknit.training.warn import WarnOnce
 
 
@@ -70,7 +72,8 @@ class _Contribution(Struct, array_like=True):
     lanes: dict[int, LaneCursor]
     weight_per_sample: float
     due: Maintenance
-    history: History
+    standing: Standing
+    spot_checks: list[Result]
     writes: Writes
     resized_buffers: Shapes
     # The rest must be the same on every member. Most are checksums.
@@ -97,7 +100,8 @@ class _Attempt:
     expected_weight: float
     """A guess at the step's total weight. Each gradient is divided by it, and the sum is corrected afterwards."""
     results: list[MicroBatchResult] = field(default_factory=list)
-    is_in_micro_batch: bool = False
+    current: MicroBatchResult | None = None
+    """Set inside a micro-batch."""
     has_backward: bool = False
 
 
@@ -112,6 +116,8 @@ class StepRunner:
             scaler.scale(torch.zeros((), device=context.device))
         self.checks = UsageChecks(context.state, self._gradients, self._optimizers)
         self._writes = ForwardWrites(context.state)
+        self._spot_checks = SpotChecks(context)
+        self._gradients.inspect = self._spot_checks.note_gradient
         self._determinism = determinism.Watch(context.device, context.warn) if context.exact else None
         self.is_in_step = False
         """From a step's first `begin` until it is committed."""
@@ -154,7 +160,8 @@ class StepRunner:
         progress = self._state.progress
         # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
         split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
-        share = self._data.share(progress, split, group.rank)
+        self._spot_checks.begin(group, is_last_step=bool(self._context.verify_every) and self._is_last_step())
+        share = self._data.share(progress, split, group.rank, self._spot_checks.choose_extras)
         self._attempt = _Attempt(group, share, buffers, share.expected_samples * progress.weight_per_sample)
         buffers.begin()
         most = sum(map(len, share.assignment)) if self._plan.global_batch_size else self._plan.micro_batches_per_worker
@@ -167,33 +174,38 @@ class StepRunner:
         attempt, device = self._current_attempt(), self._context.device
         attempt.buffers.before_micro_batch()
         seed_all(batch.seed, device)
-        attempt.results.append(MicroBatchResult(batch.position, batch.samples))
-        attempt.is_in_micro_batch, attempt.has_backward = True, False
+        self._spot_checks.note_inputs(batch)
+        attempt.current = result = MicroBatchResult(batch.position, batch.samples)
+        attempt.has_backward = False
         try:
             yield to_device(batch.data, device)
         finally:
-            attempt.is_in_micro_batch = False
-        attempt.buffers.after_micro_batch()
-        self._writes.after_micro_batch()
+            attempt.current = None
+        if not batch.is_extra:
+            attempt.results.append(result)
+            attempt.buffers.after_micro_batch()
+            self._writes.after_micro_batch()
         self._rounds.publish_position()
 
     def backward(self, loss: Tensor, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
-        attempt = self._require_micro_batch("backward")
+        attempt, result = self._require_micro_batch("backward")
         if attempt.has_backward:
             raise UsageError("step.backward was called twice for one micro-batch: add the losses and call it once")
         self.checks.check_scaler(scaler)
-        attempt.has_backward, result = True, attempt.results[-1]
+        attempt.has_backward = True
         result.weight = float(result.samples) if weight is None else as_weight(weight)
         if not result.weight:
             return
         if not isinstance(loss, Tensor):
             raise UsageError(f"step.backward needs the loss as a tensor, not a {type(loss).__name__}")
         result.loss = as_number("the loss", loss)
-        factor, is_last = result.weight / attempt.expected_weight, result.position == attempt.share.positions[-1]
-        self._gradients.backward(scaler.scale(loss) if scaler else loss, factor, result.position, is_last=is_last)
+        factor, position, own = result.weight / attempt.expected_weight, result.position, attempt.share.positions
+        loss, is_last, is_extra = scaler.scale(loss) if scaler else loss, position in own[-1:], position not in own
+        sample = self._gradients.backward(loss, factor, position, is_last=is_last, is_extra=is_extra)
+        result.gradient = as_number("the gradient", sample)
 
     def record(self, values: Mapping[str, Any]) -> None:
-        self._require_micro_batch("record").results[-1].values.update(as_numbers(values))
+        self._require_micro_batch("record")[1].values.update(as_numbers(values))
 
     def finish(self) -> Committed | Retry:
         """Sum what the members have computed, and commit it."""
@@ -225,6 +237,10 @@ class StepRunner:
         self._writes.enter_inner_loop()
         return Buffers(self._state.tracked.index())
 
+    def _is_last_step(self) -> bool:
+        progress = self._state.progress
+        return self._plan.is_complete(progress.step + 1, progress.cursor.epoch + bool(self.will_end_epoch()))
+
     def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
         """Returns every member's contribution, in rank order."""
         group, share, gradients, progress = attempt.group, attempt.share, self._gradients, self._state.progress
@@ -237,7 +253,8 @@ class StepRunner:
             share.lanes,
             progress.weight_per_sample,
             self._maintenance_after(step),
-            self._rounds.auditor.history,
+            self._rounds.auditor.standing,
+            self._spot_checks.results,
             self._writes.report(attempt.buffers),
             attempt.buffers.resized,
             share.epoch_length,
@@ -269,6 +286,10 @@ class StepRunner:
             gradients.overlaps &= not has_late_gradient
             progress.weight_per_sample = max(guesses)
             return None
+        checked = [result for part in parts for result in part.spot_checks]
+        if not self._spot_checks.judge([part.standing for part in parts], checked):
+            return None
+        self._state.finite_weights.note(step, ((part.standing.worker, each) for part in parts for each in part.results))
         firsts = [(part.results[0].position, rank) for rank, part in enumerate(parts) if part.results]
         if not firsts:
             raise UsageError(f"step {step} has no samples: the shards are empty, or drop_last=True drops them all")
@@ -292,6 +313,7 @@ class StepRunner:
         context, progress, metrics, world_size = self._context, self._state.progress, total.metrics, attempt.group.size
         attempt.buffers.publish()
         self._writes.publish()
+        self._spot_checks.publish()
         # Equal but for rounding means equal, which spares a pass over every gradient.
         as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
         self._gradients.publish(total.touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)
@@ -303,6 +325,7 @@ class StepRunner:
         self._optimizers.lr_factor = progress.ramp.factor if progress.ramp else 1.0
         self.checks.leave_inner_loop(has_gradient=bool(total.touched))
         self._rounds.member.complete_step(total.due)
+        self._rounds.auditor.standing.complete_step(progress.step, gave_gradient=bool(attempt.results))
         if total.due is Maintenance.CHECKPOINT:
             context.checkpointer.restart_clock()
         self._log(metrics, world_size)
@@ -312,12 +335,12 @@ class StepRunner:
 
     def _maintenance_after(self, step: int) -> Maintenance:
         member = self._rounds.member
-        if not member.is_lead:
-            return Maintenance.NOTHING
         # An earlier checkpoint is still due if a failure got in its way.
-        if self._context.checkpointer.is_due(step) or member.due is Maintenance.CHECKPOINT:
+        is_wanted = self._spot_checks.wants_checkpoint or member.due is Maintenance.CHECKPOINT
+        if member.is_lead and (self._context.checkpointer.is_due(step) or is_wanted):
             return Maintenance.CHECKPOINT
-        return Maintenance.AUDIT if member.world_size > 1 and self._rounds.auditor.is_due() else Maintenance.NOTHING
+        is_audit_due = member.world_size > 1 and self._rounds.auditor.is_due(step, is_lead=member.is_lead)
+        return Maintenance.AUDIT if is_audit_due else Maintenance.NOTHING
 
     def _log(self, metrics: RoundMetrics, world_size: int) -> None:
         now = time.monotonic()
@@ -333,22 +356,22 @@ class StepRunner:
             raise UsageError("the loop has ended, so this step cannot go on")
         return self._attempt
 
-    def _require_micro_batch(self, method: str) -> _Attempt:
-        if self._attempt is None or not self._attempt.is_in_micro_batch:
+    def _require_micro_batch(self, method: str) -> tuple[_Attempt, MicroBatchResult]:
+        if self._attempt is None or self._attempt.current is None:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step:`")
-        return self._attempt
+        return self._attempt, self._attempt.current
 
 
 def _require_agreement(parts: list[_Contribution], step: int, warn: WarnOnce) -> None:
-    require_same_dicts([part.history for part in parts], [part.dicts for part in parts], step)
+    require_same_dicts([part.standing for part in parts], [part.dicts for part in parts], step)
     warn_if_listings_differ([part.listings for part in parts], "members", warn)
     first, *others = parts
     for other in others:
         require_same_orders(first.orders, other.orders)
         if other.epoch_length != first.epoch_length:
             raise UsageError(
-                f"at step {step}, the dataset has {first.epoch_length} samples on worker {first.history.worker} and "
-                f"{other.epoch_length} on worker {other.history.worker}. Change it alike on every member"
+                f"at step {step}, the dataset has {first.epoch_length} samples on worker {first.standing.worker} and "
+                f"{other.epoch_length} on worker {other.standing.worker}. Change it alike on every member"
             )
         if other.bucket_layout != first.bucket_layout:
             raise UsageError(
@@ -367,8 +390,8 @@ def _plan_reserve(context: Context, plan: BatchPlan) -> int:
     client = context.client
     if not (context.exact and context.device.type == "cuda" and isinstance(client, SupervisorClient)):
         return 0
-    if copies := plan.max_partial_sums(client.welcome.min_workers):
-        client.hints[torch.OutOfMemoryError] = (
+    if copies := plan.max_partial_sums(client.welcome.min_workers) + bool(context.verify_every):
+        client.crashes.hints[torch.OutOfMemoryError] = (
             f"exact=True sets aside {copies} x the gradient's memory from the start, so that the job still fits "
             f"with --min-workers {client.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"
         )

@@ -9,7 +9,13 @@ from typing import Any
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+_ALWAYS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.SIGQUIT)
+
+
+def stop_signals() -> set[signal.Signals]:
+    """With those of `--signals-to-handle`."""
+    chosen = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").split(",")
+    return {*_ALWAYS, *(number for number in signal.Signals if number.name in chosen)}
 
 
 class StopSignals:
@@ -22,7 +28,7 @@ class StopSignals:
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
+            for number in stop_signals():
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
 

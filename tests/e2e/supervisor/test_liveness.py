@@ -11,29 +11,13 @@ from types import SimpleNamespace
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+from support.connected import connected
 from support.launching import REKNIT_RUN, until
 from support.servers import free_port
 
 from reknit.core.messages import StoreEntries
 from reknit.core.record import WorkerSpec
 from reknit.supervisor.worker import Worker
-
-CONNECTED = """
-from reknit.coordinates import coordinates
-from reknit.core.messages import Place, Position
-from reknit.training.client import SupervisorClient
-client = SupervisorClient(coordinates())
-WORKER = client.worker
-client.publish_position(Position(round=4, step=5, place=Place.STEP))
-def idle():
-    mark(f"ready{WORKER}", os.getpid())
-    while True:
-        time.sleep(0.02)
-"""
-
-
-def connected(source):
-    return CONNECTED + textwrap.dedent(source)
 
 
 def test_a_frozen_worker_is_killed_and_replaced(launch):

@@ -50,7 +50,23 @@ def stall_the_stand_in():
     fake_cuda.hung.set()
 
 
+def flip_bits_from_now_on():
+    """As a faulty device would, and with no help from reknit's own rehearsal."""
+
+    def flip(gradient):
+        (gradient := gradient.clone()).view(-1)[:1].view(torch.int32).bitwise_xor_(1 << 12)
+        return gradient
+
+    next(sys.modules["__main__"].model.parameters()).register_hook(flip)
+
+
+def update_wrongly():
+    next(sys.modules["__main__"].model.parameters()).data.mul_(0.9)
+
+
 ACTIONS = {
+    "flip": flip_bits_from_now_on,
+    "diverge": update_wrongly,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
@@ -109,6 +125,7 @@ class Faults:
                     _wait_until(self._is_last_row_safe)
                 time.sleep(fault.get("after_s", 0))
                 waits = {"await a signal": self._await_signal, "await a pause": self._await_pause}
+                waits["await chaos"] = lambda: _wait_until(lambda: "now flips" in _event_logs())
                 (ACTIONS | waits)[fault["action"]]()
 
     def _is_weight(self, tensor):

@@ -5,7 +5,7 @@ import pytest
 from reknit.core.coordinator import broken_groups, hangs
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.messages import Action, Directive, Place, Position
-from reknit.core.record import DesiredState, Node, NodeView, Record, Settings, WorkerSpec, WorkerView
+from reknit.core.record import Node, NodeView, Record, Settings, WorkerSpec, WorkerView
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def after_standing_still(positions, seconds):
         ctx.begin_pass(now)
         hangs.mark_stuck(ctx, workers)
         is_deadlocked = hangs.is_deadlocked(ctx, workers)
-    return [worker for worker in workers if record.workers[worker].desired is DesiredState.STUCK], is_deadlocked
+    return [worker for worker in workers if record.workers[worker].is_stuck], is_deadlocked
 
 
 def begun(collectives, **more):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.supervisor.output.tracebacks import TracebackFilter, is_secondary, shorten, summarise, without_launcher
-from reknit.supervisor.process import forkserver
+from reknit.supervisor.process import as_main
 
 HEADER = "Traceback (most recent call last):\n"
 FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-packages/torch/x.py", line 9, in f\n'
@@ -19,7 +19,7 @@ FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-pa
             f'  + Exception Group {HEADER}  |   File "g.py", line 2\n  | ExceptionGroup: e\n',
             "ExceptionGroup: e at g.py:2",
         ),
-        (f'{HEADER}{FRAMES}  File "{forkserver.__file__}", line 7, in f\nOSError: a\n', "OSError: a at train.py:4"),
+        (f'{HEADER}{FRAMES}  File "{as_main.__file__}", line 7, in f\nOSError: a\n', "OSError: a at train.py:4"),
         (f"{HEADER}{FRAMES}ImportError: \nsecond line\n", "ImportError: second line at train.py:4"),
         (HEADER, "an exception"),
     ],
@@ -62,7 +62,7 @@ def test_a_long_detail_keeps_both_ends():
 
 def test_a_stack_dump_ends_at_the_script():
     own = 'Stack (most recent call first):\n  File "train.py", line 10 in <module>'
-    assert without_launcher(f'{own}\n  File "{forkserver.__file__}", line 51 in run\n  File "<string>"') == own
+    assert without_launcher(f'{own}\n  File "{as_main.__file__}", line 51 in run\n  File "<string>"') == own
 
 
 @pytest.mark.parametrize(("first_frame", "due"), [("load", [False, True, True]), ("<module>", [False, False, True])])

@@ -4,7 +4,7 @@ import re
 
 from reknit.core.coordinator import admission, failures
 from reknit.core.coordinator.context import CoordinatorContext
-from reknit.core.coordinator.failures import TRIES
+from reknit.core.coordinator.scheduling import TRIES
 from reknit.core.events import Cause, Outcome
 from reknit.core.messages import Blame, Report
 from reknit.core.record import EXIT_REQUEUE, Breaks, Exit, JobResult

@@ -3,9 +3,12 @@
 from collections.abc import Hashable
 from typing import Any
 
-from reknit.core.events import Event, Kind
+from msgspec.structs import replace
+
+from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Incident, Trigger
-from reknit.core.messages import Action, Directive, Report
+from reknit.core.membership import WorldSizeError
+from reknit.core.messages import Action, Directive, Place, Report
 from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
 _UNSEEN = WorkerView()
@@ -67,6 +70,16 @@ class CoordinatorContext:
         pid = f", pid {spec.pid}" if spec.pid else ""
         return f"{who} (node {self.record.nodes[spec.node].name}{pid})"
 
+    def whereabouts(self, worker: int) -> str:
+        position = self.view(worker).position
+        if self.record.workers[worker].desired is DesiredState.RELEASED:
+            return "after the loop"
+        if position.place is Place.OUTSIDE:
+            return "while joining" if position.forming else "before the loop"
+        if position.place is Place.EVALUATION:
+            return f"in an evaluation at step {position.step}"
+        return f"in step {position.step}"
+
     def view(self, worker: int) -> WorkerView:
         node = self.views.get(self.record.workers[worker].node)
         return node.workers.get(worker, _UNSEEN) if node else _UNSEEN
@@ -79,7 +92,7 @@ class CoordinatorContext:
 
     def is_working(self, worker: int) -> bool:
         spec = self.record.workers.get(worker)
-        return spec is not None and spec.desired in (DesiredState.WORK, DesiredState.STUCK)
+        return spec is not None and spec.desired is DesiredState.WORK
 
     def working(self) -> list[int]:
         return sorted(filter(self.is_working, self.record.workers))
@@ -111,6 +124,17 @@ class CoordinatorContext:
         del self.record.workers[worker]
         self.record.membership.forget(worker)
 
+    def dismiss(self, worker: int) -> None:
+        membership = self.record.membership
+        if membership.is_member(worker):
+            try:
+                membership.leave(worker)
+            except WorldSizeError:
+                membership.fail(worker)  # A spot notice cannot be refused. The job has saved, or has joiners.
+        self.record.workers[worker].desired = DesiredState.DISMISSED
+        membership.forget(worker)
+        self.log_worker(Kind.WORKER_LEFT, worker, "has left")
+
     def plan_end(self, result: JobResult) -> None:
         """End the job once it has saved what it can. The first cause stands."""
         if self.record.pending_result is None:
@@ -120,6 +144,8 @@ class CoordinatorContext:
     def end(self, result: JobResult) -> None:
         """End the job now."""
         record = self.record
+        if result.outcome is not Outcome.FAILED and (errors := record.errors.count):
+            result = replace(result, reason=f"{result.reason}; {count(errors, 'worker')} lost to errors on the way")
         record.result = result
         record.dismissal = record.dismissal or dismissal(result.reason)
         for worker, spec in list(record.workers.items()):

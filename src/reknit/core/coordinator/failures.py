@@ -1,8 +1,9 @@
 """What the failure of a worker means for a job that heals: usually a replacement, sometimes the end."""
 
 from reknit.core.coordinator.context import CoordinatorContext
+from reknit.core.coordinator.scheduling import TRIES, retry_delay_s, unusable_slots
 from reknit.core.events import Cause, Kind, Outcome, count
-from reknit.core.lifecycle import Incident, Phase, Trigger
+from reknit.core.lifecycle import Incident, Phase, SaveStatus, Trigger
 from reknit.core.messages import Action, Blame, Place
 from reknit.core.record import (
     EXIT_FAILED,
@@ -17,11 +18,9 @@ from reknit.core.record import (
     WorkerView,
 )
 
-TRIES = 3
-"""How often a round may fail, or the replacements in one slot, before the job stops trying."""
-
 _DEVICE_ERRORS = 2
 """After this many, a GPU is not used again."""
+_REMEMBERED = 16
 _AFTER_THE_LOOP = -1
 """Stands for the code after the loop among the rounds in `Record.round_failures`."""
 _FROM_OUTSIDE = (128 + 9, 128 + 15)
@@ -61,10 +60,12 @@ def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
         ctx.fire(Trigger.ROUND_COMPLETED)
     if spec.desired is DesiredState.RELEASED:
         _handle_released_exit(ctx, worker, exit)
+    elif spec.desired is DesiredState.DISMISSED:
+        ctx.remove_worker(worker)
     elif exit.blame is Blame.STATE:
         ctx.end(as_result(_describe(ctx, worker, exit)))
-    elif spec.desired is DesiredState.DISMISSED or record.pending_result or is_unwanted:
-        ctx.remove_worker(worker)
+    elif record.pending_result or is_unwanted:
+        _lose_on_the_way_out(ctx, worker, exit)
     elif exit.status == 0 and position.place is Place.OUTSIDE:
         ctx.log_worker(Kind.WORKER_LEFT, worker, "has finished without entering the loop")
         record.nodes[spec.node].closed.append(spec.slot)
@@ -73,14 +74,15 @@ def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
         handle_failure(ctx, worker, exit)
 
 
-def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
+def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit, *, is_alone: bool = True) -> None:
+    """Without `is_alone`, the other members are about to go too."""
     record, spec, view = ctx.record, ctx.record.workers[worker], ctx.view(worker)
     failure = _describe(ctx, worker, exit)
     if exit.blame in (Blame.JOB, Blame.NODE):
         holders = record.workers.keys() & {*record.membership.members, record.directive.source}
         is_joiner = bool(holders) and worker not in holders and not view.report.holds_state
         if is_joiner and all(record.workers[holder].node != spec.node for holder in holders):
-            _expel(ctx, spec.node, "was refused", EXIT_USAGE, failure)
+            expel(ctx, spec.node, "was refused", EXIT_USAGE, failure)
             return
         if spec.is_initial or not is_joiner:
             ctx.plan_end(as_result(failure))
@@ -88,29 +90,49 @@ def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
         _open_incident(ctx, failure)
         if exit.cause is not Cause.FROZEN and exit.status not in _FROM_OUTSIDE:
             ctx.fire(Trigger.SCRIPT_FAILED)
-        if record.lifecycle.incident is not Incident.COUNTED:
-            ctx.fire(Trigger.ROUND_FAILED)
-            _count_round_failure(ctx, view.position.round, failure)
-    if not ctx.is_leaving(spec.node):
+        if exit.status:
+            _count_incident(ctx, view.position.round, failure)
+        _count_lead_error(ctx, worker, exit, failure)
+    if exit.status and not ctx.is_leaving(spec.node):
         _count_restart(ctx, failure)
-    _lose(ctx, worker, exit, failure)
-    if record.pending_result is None and (reason := _count_against_slot(ctx, spec, view, exit)):
-        _retire(ctx, spec, reason, failure)
+    _lose(ctx, worker, exit, failure, is_alone=is_alone)
+    if record.pending_result is None:
+        _count_against_slot(ctx, spec, view, exit, failure)
 
 
-def _lose(ctx: CoordinatorContext, worker: int, exit: Exit, failure: Failure) -> None:
+def count_clean_exit(ctx: CoordinatorContext, rounds_before: int) -> None:
+    """Call this when members are left to regroup. Only now is it plain that not all were leaving with status 0."""
+    failure = ctx.record.failure
+    if ctx.record.lifecycle.incident is Incident.OPEN and failure and not failure.status:
+        _count_incident(ctx, rounds_before, failure)
+        _count_restart(ctx, failure)
+
+
+def _lose_on_the_way_out(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
+    """The job is ending anyway. But a stop has failed if the last copy of the state is lost before it is saved."""
+    record, failure = ctx.record, _describe(ctx, worker, exit)
+    is_stopping = record.pending_result is not None and record.pending_result.outcome is Outcome.STOPPED
+    is_unsaved = record.lifecycle.checkpoint is not SaveStatus.CURRENT and ctx.report(worker).has_committed
+    if is_stopping and is_unsaved and exit.status and list(record.membership.members) == [worker]:
+        record.pending_result = as_result(failure, "The job was stopping, and had not yet saved its state.")
+    ctx.remove_worker(worker)
+
+
+def _lose(ctx: CoordinatorContext, worker: int, exit: Exit, failure: Failure, *, is_alone: bool = True) -> None:
     record, membership = ctx.record, ctx.record.membership
     if worker in record.directive.group or not membership.size:
         _open_incident(ctx, failure)
         record.breaks = Breaks()
-    left = membership.size - membership.is_member(worker)
+    left = membership.size - membership.is_member(worker) if is_alone else 0
     outlook = f" Continuing with {count(left, 'worker')}." if left and record.pending_result is None else ""
     _log_failure(ctx, worker, exit, outlook)
     ctx.remove_worker(worker)
 
 
 def _open_incident(ctx: CoordinatorContext, failure: Failure) -> None:
-    if not ctx.in_incident:
+    """Its failure is the first one, unless that was an exit with status 0."""
+    first = ctx.record.failure
+    if not (ctx.in_incident and first and (first.status or not failure.status)):
         ctx.record.failure = failure
     ctx.fire(Trigger.WORKER_LOST)
 
@@ -126,7 +148,11 @@ def _handle_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> N
             ctx.remove_worker(worker)
         return
     failure = _describe(ctx, worker, exit)
-    if decides and not ctx.is_leaving(record.workers[worker].node):
+    if decides and exit.blame in (Blame.JOB, Blame.STATE):
+        ctx.plan_end(as_result(failure))
+    elif worker != record.lead and exit.is_error and record.lifecycle.phase is not Phase.RERUN:
+        record.errors.after_the_loop = record.errors.after_the_loop or failure
+    elif decides and not ctx.is_leaving(record.workers[worker].node):
         _count_round_failure(ctx, _AFTER_THE_LOOP, failure)
         _count_restart(ctx, failure)
     if decides:
@@ -136,12 +162,33 @@ def _handle_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> N
     ctx.remove_worker(worker)
 
 
+def _count_incident(ctx: CoordinatorContext, rounds_before: int, failure: Failure) -> None:
+    if ctx.record.lifecycle.incident is not Incident.COUNTED:
+        ctx.fire(Trigger.ROUND_FAILED)
+        _count_round_failure(ctx, rounds_before, failure)
+
+
+def _count_lead_error(ctx: CoordinatorContext, worker: int, exit: Exit, failure: Failure) -> None:
+    """A new lead begins after the step that killed the last, so a bug under `if job.is_lead` fails no round twice."""
+    errors, signature = ctx.record.errors, exit.signature or exit.summary
+    if worker != ctx.record.lead:
+        if exit.is_error and signature not in errors.of_others:
+            errors.of_others = [*errors.of_others[1 - _REMEMBERED :], signature]
+        return
+    if len(ctx.record.workers) == 1:
+        return  # The error may have nothing to do with being the lead.
+    last, leads = errors.of_leads
+    errors.of_leads = (signature, 1 + leads * (signature == last)) if exit.is_error else ("", 0)
+    if errors.of_leads[1] >= TRIES and signature not in errors.of_others:
+        ctx.plan_end(as_result(failure, f"{TRIES} leads in a row have died of this error, and no other member has."))
+
+
 def _count_round_failure(ctx: CoordinatorContext, rounds_before: int, failure: Failure) -> None:
     round_failures = ctx.record.round_failures
     round_failures[rounds_before] = round_failures.pop(rounds_before, 0) + 1
     if round_failures[rounds_before] >= TRIES:
         ctx.plan_end(as_result(failure, f"The job failed {TRIES} times at this point."))
-    if len(round_failures) > 16:
+    if len(round_failures) > _REMEMBERED:
         del round_failures[next(iter(round_failures))]
 
 
@@ -152,33 +199,40 @@ def _count_restart(ctx: CoordinatorContext, failure: Failure) -> None:
         ctx.plan_end(as_result(failure, f"--max-restarts {allowed} allows no more."))
 
 
-def _count_against_slot(ctx: CoordinatorContext, spec: WorkerSpec, view: WorkerView, exit: Exit) -> str | None:
-    """Return why the slot should get no further worker, if that is so."""
+def _count_against_slot(
+    ctx: CoordinatorContext, spec: WorkerSpec, view: WorkerView, exit: Exit, failure: Failure
+) -> None:
+    """A bad device retires its slot for good. Replacements that fail retire it for a while, as the cause may pass."""
     node, slot = ctx.record.nodes[spec.node], spec.slot
-    if exit.blame is Blame.UNFIT_DEVICE:
-        return f"GPU {view.gpu} failed its check"
     if exit.blame is Blame.DEVICE and view.gpu:
-        errors = node.device_errors[view.gpu] = node.device_errors.get(view.gpu, 0) + 1
-        if errors >= _DEVICE_ERRORS:
-            return f"GPU {view.gpu} has had {errors} errors"
-    if not spec.is_initial and not view.report.has_committed:
-        node.failures[slot] = node.failures.get(slot, 0) + 1
-        if node.failures[slot] >= TRIES:
-            return f"{TRIES} replacements failed before their first step"
-    return None
+        node.device_errors[view.gpu] = node.device_errors.get(view.gpu, 0) + 1
+    if exit.blame is Blame.UNFIT_DEVICE:
+        _retire(ctx, spec, f"{f'GPU {view.gpu}' if view.gpu else 'its processor'} failed its check", failure)
+    elif exit.blame is Blame.DEVICE and (errors := node.device_errors.get(view.gpu or "", 0)) >= _DEVICE_ERRORS:
+        _retire(ctx, spec, f"GPU {view.gpu} has had {errors} errors", failure)
+    elif not spec.is_initial and not view.report.has_committed:
+        tries = node.failures[slot] = node.failures.get(slot, 0) + 1
+        ctx.record.errors.last = failure
+        if tries >= TRIES:
+            reason = f"{tries} replacements failed before their first step"
+            _retire(ctx, spec, reason, failure, for_s=retry_delay_s(tries))
 
 
-def _retire(ctx: CoordinatorContext, spec: WorkerSpec, reason: str, failure: Failure) -> None:
+def _retire(ctx: CoordinatorContext, spec: WorkerSpec, reason: str, failure: Failure, for_s: float = 0.0) -> None:
     record, node = ctx.record, ctx.record.nodes[spec.node]
-    node.failures.pop(spec.slot, None)
-    node.closed.append(spec.slot)
-    ctx.log(Kind.SLOT_RETIRED, f"slot {spec.slot} of node {node.name} is retired: {reason}", node=node.name)
+    if not for_s:
+        node.failures.pop(spec.slot, None)
+        node.closed.append(spec.slot)
+    message = f"slot {spec.slot} of node {node.name} is retired{f' for {for_s:g} s' if for_s else ''}: {reason}"
+    ctx.log(Kind.SLOT_RETIRED, message, node=node.name, seconds=for_s or None)
+    # A node whose slots will be tried again makes way only for one that stands by.
+    has_rival = any(other.rank is None for other in record.nodes.values()) if for_s else len(record.nodes) > 1
     is_empty = all(other.node != spec.node for other in record.workers.values())
-    if len(record.nodes) > 1 and is_empty and set(ctx.views[spec.node].slots) <= set(node.closed):
-        _expel(ctx, spec.node, "has no slot left, and makes way", failure.status or EXIT_FAILED, failure)
+    if has_rival and is_empty and set(ctx.views[spec.node].slots) <= unusable_slots(node):
+        expel(ctx, spec.node, "has no slot left, and makes way", failure.status or EXIT_FAILED, failure)
 
 
-def _expel(ctx: CoordinatorContext, node: str, predicate: str, status: int, failure: Failure) -> None:
+def expel(ctx: CoordinatorContext, node: str, predicate: str, status: int, failure: Failure) -> None:
     record = ctx.record
     name = record.nodes[node].name
     reason = f"node {name} {predicate}: {failure.reason}"
@@ -200,6 +254,7 @@ def _describe(ctx: CoordinatorContext, worker: int, exit: Exit) -> Failure:
 
 
 def _log_failure(ctx: CoordinatorContext, worker: int, exit: Exit, outlook: str) -> None:
+    ctx.record.errors.count += exit.is_error
     ctx.log_worker(
         Kind.WORKER_LOST,
         worker,
@@ -213,15 +268,6 @@ def _log_failure(ctx: CoordinatorContext, worker: int, exit: Exit, outlook: str)
 
 
 def _what_happened(ctx: CoordinatorContext, worker: int, exit: Exit) -> str:
-    position = ctx.view(worker).position
-    if ctx.record.workers[worker].desired is DesiredState.RELEASED:
-        when = "after the loop"
-    elif position.place is Place.OUTSIDE:
-        when = "while joining" if position.forming else "before the loop"
-    elif position.place is Place.EVALUATION:
-        when = f"in an evaluation at step {position.step}"
-    else:
-        when = f"in step {position.step}"
     is_unexplained_kill = exit.cause is Cause.KILLED and exit.status == 128 + 9 and not exit.sent_by_supervisor
     hint = ", perhaps out of memory" if is_unexplained_kill else ""
-    return f"{exit.summary} {when}{hint}"
+    return f"{exit.summary} {ctx.whereabouts(worker)}{hint}"

@@ -1,7 +1,8 @@
 """Hang detection: the deadlines on members that are alive but make no progress.
 
 A worker publishes its `Position` whenever it gets further. One that stands still in its own code while another waits
-for it is stuck. (A process that is frozen outright is its supervisor's business: see `supervisor.freeze_detection`.)
+for it is *stuck*. One that nobody waits for has only *stalled*, and may be doing long work. (A process that
+is frozen outright is its supervisor's business: see `supervisor.freeze_detection`.)
 """
 
 from reknit.core.coordinator.context import CoordinatorContext
@@ -10,6 +11,8 @@ from reknit.core.messages import Action, Place
 from reknit.core.record import DesiredState
 
 _MIN_ABORT_GRACE_S = 3.0
+_SLOWER_START = 3
+"""How many times longer than the first workers a later one may take to start, as it shares the machine with them."""
 
 
 def mark_stuck(ctx: CoordinatorContext, workers: list[int]) -> None:
@@ -18,20 +21,42 @@ def mark_stuck(ctx: CoordinatorContext, workers: list[int]) -> None:
     waiting = _waiting(ctx, workers)
     longest_wait_s = max((still_s[worker] for worker in waiting), default=0.0)
     for worker in workers:
-        spec, position = ctx.record.workers[worker], ctx.view(worker).position
-        limit_s, flag = ctx.settings.step_timeout_s, "--step-timeout"
-        if position.place is Place.OUTSIDE and not position.forming and ctx.settings.join_timeout_s > limit_s:
-            limit_s, flag = ctx.settings.join_timeout_s, "--join-timeout"  # A start takes longer than a step.
-        limit_s += position.allowance_s
+        limit_s, flag = _limit(ctx, worker)
         wait_limit_s = limit_s
         if ctx.record.breaks.is_deadlock and ctx.record.directive.action is Action.REPORT:
             # The step timeout has already passed once. A healthy member reports soon after the abort, so wait briefly.
             wait_limit_s = min(limit_s, max(limit_s / 10, _MIN_ABORT_GRACE_S))
         is_late = still_s[worker] > limit_s and longest_wait_s > wait_limit_s
-        if is_late and worker not in waiting and spec.desired is DesiredState.WORK:
-            spec.desired = DesiredState.STUCK
-            message = f"has kept the others waiting for {limit_s:g} s ({flag}), and will be replaced"
-            ctx.log_worker(Kind.WORKER_STUCK, worker, message, step=position.step)
+        if is_late and worker not in waiting:
+            _replace(ctx, worker, f"has kept the others waiting for {limit_s:g} s ({flag})")
+
+
+def watch_stalls(ctx: CoordinatorContext) -> None:
+    """At each step timeout, show where every worker is that stands still. Replace it if the user has set that flag."""
+    record, group, is_patient = ctx.record, ctx.group(), not (ctx.settings.ends_stalls and ctx.record.healing)
+    waiting = _waiting(ctx, group)
+    for worker, spec in record.workers.items():
+        view = ctx.view(worker)
+        is_waiting = worker in waiting if worker in group else view.position.waiting
+        is_running = view.pid is not None and view.exit is None and spec.desired is not DesiredState.DISMISSED
+        if is_waiting or not is_running or view.is_held_up or spec.is_stuck:
+            continue
+        still_s = ctx.lasted("stall", worker, view.has_called_init, view.position.moves)
+        limit_s, flag = _limit(ctx, worker)
+        timeouts = int((still_s - view.position.allowance_s) // ctx.settings.step_timeout_s)
+        if still_s > limit_s and not is_patient:
+            _replace(ctx, worker, f"has made no progress {ctx.whereabouts(worker)} for {limit_s:.4g} s ({flag})")
+        elif timeouts > 0 and ctx.is_new("stalled", worker, view.position.moves, timeouts):
+            spec.dumps += 1
+            hint = "" if ctx.settings.ends_stalls else ". To have such a worker replaced, set --step-timeout"
+            message = f"has made no progress {ctx.whereabouts(worker)} for {still_s:.0f} s{hint}"
+            ctx.log_worker(Kind.WORKER_STALLED, worker, message, step=view.position.step, seconds=still_s)
+
+
+def time_the_start(ctx: CoordinatorContext) -> None:
+    if ctx.record.start_s is None:
+        since_launch_s = ctx.lasted("launch", ctx.record.attempt)
+        ctx.record.start_s = since_launch_s if ctx.record.directive.action is Action.TRAIN else None
 
 
 def is_deadlocked(ctx: CoordinatorContext, group: list[int]) -> bool:
@@ -48,8 +73,27 @@ def has_diverged(ctx: CoordinatorContext, group: list[int]) -> bool:
     return len(waits) > len({round_ for round_, _ in waits})
 
 
+def _limit(ctx: CoordinatorContext, worker: int) -> tuple[float, str]:
+    """How long a worker may stand still, and the flag that sets it. A start takes longer than a step."""
+    settings, position, start_s = ctx.settings, ctx.view(worker).position, ctx.record.start_s
+    limit_s, flag = settings.step_timeout_s, "--step-timeout"
+    if position.place is Place.OUTSIDE and not position.forming:
+        if start_s is not None:
+            limit_s, flag = limit_s + _SLOWER_START * start_s, f"{flag}, and the time that a start takes"
+        elif settings.join_timeout_s > limit_s:
+            limit_s, flag = settings.join_timeout_s, "--join-timeout"
+    return limit_s + position.allowance_s, flag
+
+
+def _replace(ctx: CoordinatorContext, worker: int, predicate: str) -> None:
+    if not (spec := ctx.record.workers[worker]).is_stuck:
+        spec.is_stuck, step = True, ctx.view(worker).position.step
+        ctx.log_worker(Kind.WORKER_STUCK, worker, f"{predicate}, and will be replaced", step=step)
+
+
 def _still_for(ctx: CoordinatorContext, worker: int) -> float:
-    return ctx.lasted("position", worker, ctx.view(worker).position.moves)
+    view = ctx.view(worker)
+    return 0.0 if view.is_held_up else ctx.lasted("position", worker, view.position.moves)
 
 
 def _waiting(ctx: CoordinatorContext, workers: list[int]) -> set[int]:

@@ -40,6 +40,7 @@ def _judge(ctx: CoordinatorContext, failures: dict[int, Exit], *, all_exited: bo
     if ctx.settings.expects_init and ctx.settings.max_restarts != 0:
         patience_s = INIT_WAIT_S
     if all_exited or ctx.lasted("failure") >= patience_s:
+        ctx.record.errors.count += first.is_error
         fields = {"cause": first.cause, "status": first.status, "detail": first.detail}
         ctx.log_worker(Kind.WORKER_LOST, worker, first.summary, **fields)
         _restart_or_end(

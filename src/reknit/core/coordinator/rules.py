@@ -7,11 +7,13 @@ to the present state, whatever changed:
 - `scheduling`: which workers should run on them
 - `restart`: what a failure means for a script that does not call `reknit.init`
 - `failures`, `regroup`, `hangs` and `broken_groups`: what it means for one that does
+- `verdicts`: what follows when its members turn out to differ
+- `startup` and `ending`: where its state comes from when nobody has it, and how it is saved and released
 
 `offline` has the rules by which a node acts alone, while it cannot reach the coordinator's store.
 """
 
-from reknit.core.coordinator import admission, failures, regroup, restart, scheduling
+from reknit.core.coordinator import admission, failures, hangs, regroup, restart, scheduling
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Event, Outcome
 from reknit.core.messages import Action, StoreEntries
@@ -64,21 +66,31 @@ class Coordinator:
         admission.admit(ctx)
         admission.evict_silent(ctx)
         for node in ctx.views.values():
-            # A stop that comes too late for the loop must not cut short the code after it.
-            is_moot = node.stop and node.stop.outcome is Outcome.STOPPED and record.directive.action is Action.RELEASE
-            if node.stop and node.id in record.nodes and not is_moot:
+            if node.stop and node.id in record.nodes and not _is_moot(node, record):
                 ctx.plan_end(node.stop)
 
+        if record.launched:
+            hangs.time_the_start(ctx)
         if record.healing:
             failures.handle_exits(ctx)
             if record.result is None:
                 regroup.heal(ctx)
+                hangs.watch_stalls(ctx)
         elif record.pending_result:
             ctx.end(record.pending_result)
         elif record.launched:
             restart.supervise(ctx)
+            if record.settings.expects_init:
+                hangs.watch_stalls(ctx)
         else:
             scheduling.launch(ctx)
 
         if admission.remove_departed(ctx) and not record.nodes and record.result is None:
             ctx.end(record.pending_result or JobResult(Outcome.STOPPED, 0, "the job was stopped"))
+
+
+def _is_moot(node: NodeView, record: Record) -> bool:
+    """A stop that comes too late for the loop must not cut short the code after it."""
+    if node.stop is None or node.stop.outcome is not Outcome.STOPPED:
+        return False
+    return record.directive.action is Action.RELEASE or 0 < node.stops == record.nodes[node.id].refused_stop[0]

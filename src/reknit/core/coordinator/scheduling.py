@@ -6,7 +6,11 @@ from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import Membership
-from reknit.core.record import EXIT_REQUEUE, EXIT_USAGE, JobResult, WorkerSpec
+from reknit.core.record import EXIT_REQUEUE, EXIT_USAGE, JobResult, Node, WorkerSpec
+
+TRIES = 3
+"""How often a round may fail, or the replacements in one slot, before the job stops trying or tries less often."""
+_RETIRED_S, _LONGEST_RETIRED_S = 10.0, 300.0
 
 
 def launch(ctx: CoordinatorContext) -> None:
@@ -70,10 +74,24 @@ def wait_for_more(ctx: CoordinatorContext, shortage: str) -> None:
     timeout_s = ctx.settings.join_timeout_s
     if all(map(ctx.is_leaving, ctx.record.nodes)):
         return
-    if ctx.is_new("shortage", shortage):
+    is_brief = any(0 < failures < TRIES for node in ctx.record.nodes.values() for failures in node.failures.values())
+    if ctx.is_new("shortage", shortage) and not is_brief:  # The next try in a slot is only seconds away.
         ctx.log(Kind.WAITING, f"waiting up to {timeout_s:g} s: {shortage}")
     if ctx.lasted("shortage") > timeout_s:
-        ctx.end(JobResult(Outcome.FAILED, EXIT_REQUEUE, f"gave up after waiting {timeout_s:g} s: {shortage}"))
+        reason, detail = f"gave up after waiting {timeout_s:g} s: {shortage}", None
+        if (last := ctx.record.errors.last) and any(node.failures for node in ctx.record.nodes.values()):
+            reason, detail = f"{reason}. Replacements keep failing: {last.reason}", last.detail
+        ctx.end(JobResult(Outcome.FAILED, EXIT_REQUEUE, reason, detail))
+
+
+def retry_delay_s(failures: int) -> float:
+    """How long a slot stays empty after that many replacements in a row have failed in it."""
+    return failures if failures < TRIES else min(_RETIRED_S * 2.0 ** min(failures - TRIES, 16), _LONGEST_RETIRED_S)
+
+
+def unusable_slots(node: Node) -> set[int]:
+    """Those that were drained or retired, even if only for a while."""
+    return {*node.closed, *(slot for slot, failures in node.failures.items() if failures >= TRIES)}
 
 
 def fill_slots(ctx: CoordinatorContext) -> None:
@@ -86,7 +104,9 @@ def fill_slots(ctx: CoordinatorContext) -> None:
         if entry.rank is not None and node in ctx.views and not ctx.is_leaving(node):
             wanted = ctx.views[node].slots
             entry.closed = [slot for slot in entry.closed if slot in wanted]
-            empty += [(node, slot) for slot in wanted if slot not in entry.closed and (node, slot) not in taken]
+            entry.failures = {slot: failures for slot, failures in entry.failures.items() if slot in wanted}
+            free = [slot for slot in wanted if slot not in entry.closed and (node, slot) not in taken]
+            empty += [(node, slot) for slot in free if _has_rested(ctx, node, slot)]
     if not empty:
         return
 
@@ -100,6 +120,11 @@ def fill_slots(ctx: CoordinatorContext) -> None:
     for slot in empty:
         worker = _add_worker(ctx, WorkerSpec(*slot, next(free_ranks), world_size, is_initial=False))
         ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting")
+
+
+def _has_rested(ctx: CoordinatorContext, node: str, slot: int) -> bool:
+    failures = ctx.record.nodes[node].failures.get(slot, 0)
+    return ctx.lasted("empty", node, slot, failures) >= retry_delay_s(failures)
 
 
 def _fill_node_vacancies(ctx: CoordinatorContext) -> None:

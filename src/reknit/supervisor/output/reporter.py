@@ -58,9 +58,9 @@ class ConsoleReporter:
                 self.console.print(f"reknit: {line}")
             self._is_recovering &= event.kind is not Kind.RECOVERED
 
-    def show_stack(self, worker: int, stack: str) -> None:
+    def show_stack(self, worker: int, stack: str, *, is_stuck: bool) -> None:
         self._last_stack = stack
-        self.console.print(f"reknit: worker {worker} is stuck here:\n{stack}")
+        self.console.print(f"reknit: worker {worker} is {'stuck ' if is_stuck else ''}here:\n{stack}")
 
     def close_view(self) -> None:
         if self._view:
@@ -70,7 +70,7 @@ class ConsoleReporter:
     def print_result(self, result: JobResult) -> None:
         if result.outcome is not Outcome.FAILED:
             self._show_survived(before_step=math.inf)
-        if result.outcome is not Outcome.FINISHED or (self._healing and not self._quiet):
+        if result.outcome is not Outcome.FINISHED or self._survived or (self._healing and not self._quiet):
             self.console.print(f"reknit: {result.reason}")
         if result.detail and result.detail != self._last_stack:
             self.console.print(result.detail)

@@ -40,9 +40,13 @@ class Stream:
         self._unfinished_since = 0.0
 
     @property
-    def wants_input(self) -> bool:
+    def is_held_up(self) -> bool:
         """While the console is behind, the pipe fills and the worker waits, as it would without a supervisor."""
-        return not self.ended and not (self.shown and self._console.is_congested(self._target))
+        return not self.ended and self.shown and self._console.is_congested(self._target)
+
+    @property
+    def wants_input(self) -> bool:
+        return not (self.ended or self.is_held_up)
 
     def read(self, now: float) -> bool:
         """Read what is in the pipe, and return whether there was anything."""

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from reknit.supervisor.process import forkserver
+from reknit.supervisor.process import as_main
 
 _HOLD_S = 3.0
 """If a worker is still alive this long after a traceback, that was only logged, so it is shown."""
@@ -95,9 +95,7 @@ def summarise(traceback: str) -> str:
     frames, error = _last_error(traceback)
     line = re.sub(r"^(\S+:)\s+", r"\1 ", error).partition("\n")[0].strip() or "an exception"
     line = line if len(line) <= _MAX_SUMMARY else f"{line[:_MAX_SUMMARY]}..."
-    places = _FRAME.findall(frames)
-    own = [place for place in places if "-packages/" not in place[0] and not place[0].startswith(_PACKAGE)] or places
-    return f"{line} at {Path(own[-1][0]).name}:{own[-1][1]}" if own else line
+    return f"{line} at {place}" if (place := _own_place(frames)) else line
 
 
 def is_secondary(traceback: str) -> bool:
@@ -119,12 +117,18 @@ def is_unfinished(traceback: str) -> bool:
 def signature(traceback: str) -> str:
     """Identify an error by its type and location. The message is left out, because it can differ between ranks."""
     frames, error = _last_error(traceback)
-    return f"{re.split(r'[^A-Za-z0-9_.]', error, maxsplit=1)[0]} {_FRAME.findall(frames)[-1:]}"
+    return f"{_type_of(error)} {_FRAME.findall(frames)[-1:]}"
+
+
+def own_signature(traceback: str) -> str:
+    """The same, by the last line of the user's own code. Many mistakes end on the same line of a library."""
+    frames, error = _last_error(traceback)
+    return f"{_type_of(error)} at {_own_place(frames)}"
 
 
 def without_launcher(stack: str) -> str:
-    """Remove the fork server's frames. They come last, because a stack dump lists the newest call first."""
-    return stack.partition(f'\n  File "{forkserver.__file__}"')[0]
+    """Remove reknit's frames above the script. They come last, because a stack dump lists the newest call first."""
+    return stack.partition(f'\n  File "{as_main.__file__}"')[0]
 
 
 def shorten(detail: str) -> str:
@@ -133,6 +137,16 @@ def shorten(detail: str) -> str:
         return detail
     head = _MAX_DETAIL // 3
     return f"{detail[:head]}\n  [... cut: the event log has it all ...]\n{detail[head - _MAX_DETAIL :]}"
+
+
+def _type_of(error: str) -> str:
+    return re.split(r"[^A-Za-z0-9_.]", error, maxsplit=1)[0]
+
+
+def _own_place(frames: str) -> str | None:
+    places = _FRAME.findall(frames)
+    own = [place for place in places if "-packages/" not in place[0] and not place[0].startswith(_PACKAGE)] or places
+    return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else None
 
 
 def _last_error(traceback: str) -> tuple[str, str]:

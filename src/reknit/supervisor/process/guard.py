@@ -6,8 +6,9 @@ worker adopts its own orphans; whatever the guard adopts therefore belonged to a
 It exchanges lines of JSON with the supervisor's `GuardClient`:
 
     ["setup", program, preload]                ->  ["ready"] or ["refused", reason]
-    ["start", worker, variables] + two pipes   ->  ["started", worker, pid] or ["failed", worker, reason]
+    ["start", worker, variables, kept] + pipes ->  ["started", worker, pid] or ["failed", worker, reason]
     ["signal", worker, number, pid]
+    ["ping"]                                   ->  ["pong"]
                                                    ["exited", worker, returncode]
 """
 
@@ -22,7 +23,7 @@ from collections import deque
 from contextlib import suppress
 from typing import NoReturn
 
-from reknit.supervisor.process import forkserver
+from reknit.supervisor.process import as_main, forkserver
 from reknit.supervisor.process.program import Program
 from reknit.system import linux
 from reknit.system.lines import LineBuffer
@@ -95,10 +96,13 @@ class _Guard:
             match json.loads(line):
                 case ["setup", program, preload]:
                     self._set_up(Program(*program), preload)
-                case ["start", worker, variables]:
+                case ["start", worker, variables, kept]:
+                    self.program = self.program._replace(kept=kept)
                     self._start(worker, variables, self._pipes.popleft(), self._pipes.popleft())
                 case ["signal", worker, number, pid] if worker in self._pids:
                     _signal(self._pids[worker], number, pid)
+                case ["ping"]:
+                    self._send("pong")
         return bool(data)
 
     def _send(self, *message: object) -> None:
@@ -167,7 +171,7 @@ class _Guard:
         if not self._forks:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and other programs do not.
                 signal.signal(number, signal.SIG_DFL)
-            command = self.program.command()
+            command = as_main.command(self.program)
             os.execvp(command[0], command)
 
     def _reap(self) -> None:

@@ -1,6 +1,7 @@
 """The supervisor's connection to the guard process, through which it starts, signals and reaps workers."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from reknit.system import linux
 from reknit.system.lines import LineBuffer
 
 _MAIN = f"from {guard.__name__} import {guard.main.__name__} as main; main()"
+_PING_S = 1.0
 _STARTS_IN_FLIGHT = 16
 """A limit on unanswered requests, so that the two sides cannot both block on a full socket."""
 
@@ -27,6 +29,8 @@ class GuardClient:
         self.ready = False
         self.lost = False
         self._starts = 0
+        self._pinged_at = 0.0
+        self._has_answered = True
         self._buffer = LineBuffer()
         # If the guard dies, the workers die with it, and this process adopts their orphans.
         self._earlier_children = linux.children()
@@ -48,13 +52,34 @@ class GuardClient:
     def can_start(self) -> bool:
         return self.ready and self._starts < _STARTS_IN_FLIGHT
 
-    def start(self, worker: int, variables: dict[str, str], stdout: int, stderr: int) -> None:
+    def start(
+        self, worker: int, variables: dict[str, str], kept: tuple[str, str] | None, stdout: int, stderr: int
+    ) -> None:
         self._starts += 1
-        self._send(["start", worker, variables], [stdout, stderr])
+        self._send(["start", worker, variables, kept], [stdout, stderr])
 
     def signal(self, worker: int, number: int, pid: int | None = None) -> None:
         """Signal the worker's process group, or only `pid`. Only their parent, the guard, can rule out pid reuse."""
         self._send(["signal", worker, number, pid])
+
+    def silent_for(self, now: float) -> float:
+        """Call this on every pass of the loop. A fork server answers only once it has finished its imports."""
+        if self._has_answered and now - self._pinged_at >= _PING_S:
+            self._pinged_at, self._has_answered = now, False
+            self._send(["ping"])
+        return 0.0 if self._has_answered else now - self._pinged_at
+
+    def wake(self) -> bool:
+        """Let the guard go on if a signal has stopped it, and return whether one had."""
+        is_stopped = (stat := linux.stat(self._process.pid)) is not None and stat.state == "T"
+        if is_stopped:
+            self._process.send_signal(signal.SIGCONT)
+            self._has_answered = True
+        return is_stopped
+
+    def kill(self) -> None:
+        self._process.kill()
+        self.lost = True
 
     def receive(self) -> list[list[Any]]:
         try:
@@ -65,6 +90,7 @@ class GuardClient:
         messages = [json.loads(line) for line in self._buffer.feed(data)]
         for kind, *_ in messages:
             self.ready |= kind == "ready"
+            self._has_answered |= kind in ("ready", "pong")
             self._starts -= kind in ("started", "failed")
         return messages
 

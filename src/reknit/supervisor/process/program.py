@@ -17,6 +17,8 @@ class Program(NamedTuple):
     target: str
     arguments: tuple[str, ...] = ()
     python: str = sys.executable
+    kept: tuple[str, str] | None = None
+    """The path of its source file, and that of an earlier copy which is to run in its place."""
 
     def command(self) -> list[str]:
         prefix = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "executable": []}
@@ -34,14 +36,14 @@ class Program(NamedTuple):
 
     def calls_init(self) -> bool:
         """Whether the program's own text calls `reknit.init`. A call in a module that it imports is not seen."""
-        source = self._source_file()
+        source = self.source_file()
         try:
             with warnings.catch_warnings(action="ignore"):
                 return source is not None and source.is_file() and _calls_init(ast.parse(source.read_bytes()))
         except (OSError, SyntaxError, ValueError, RecursionError):
             return False  # The workers will say what is wrong with it.
 
-    def _source_file(self) -> Path | None:
+    def source_file(self) -> Path | None:
         if self.kind == "module":
             return _module_source(self.target)
         path = Path(self.target)

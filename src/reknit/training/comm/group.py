@@ -46,7 +46,9 @@ class Group:
         """After `close`: no collective can still write to its tensors."""
         self.on_device_collectives: Callable[[int], None] = lambda count: None
         """Is told how many collectives on a GPU have been begun and not yet waited for."""
-        self._welcome, self._breaks = client.welcome, directive.breaks
+        self.on_progress: Callable[[], None] = lambda: None
+        """For a long exchange to call now and then, so that it is not taken for a hang."""
+        self.welcome, self._breaks = client.welcome, directive.breaks
         self._store = GroupStore(client, directive.generation)
         self._backends: dict[torch.device, Backend] = {}
         self._works: list[tuple[Backend, Any]] = []
@@ -60,12 +62,12 @@ class Group:
 
     def connect(self) -> None:
         if self.size > 1:
-            self._add(_HOST, Gloo(self._store, self.rank, self.size, self._welcome, self._breaks))
+            self._add(_HOST, Gloo(self._store, self.rank, self.size, self.welcome, self._breaks))
         self.check()
 
     def connect_device(self, *, uses_all_to_all: bool) -> None:
         """Add NCCL if every member can use it and wants to. Members that differ find that out later, over Gloo."""
-        choice = self._welcome.backend
+        choice = self.welcome.backend
         has_nccl = self.device.type == "cuda" and torch.distributed.is_nccl_available()
         wants_nccl = has_nccl and (choice == "nccl" or (choice == "auto" and self.size > 1))
         wishes, uses = zip(*self.exchange("backend", (wants_nccl, uses_all_to_all), tuple[bool, bool]), strict=True)

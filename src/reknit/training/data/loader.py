@@ -17,11 +17,13 @@ from torch.utils.data._utils import worker as loader_process
 
 from reknit.core.partition import Assignment
 from reknit.training.data.plan import LaneCursor
-from reknit.training.signals import STOP_SIGNALS
+from reknit.training.signals import stop_signals
 from reknit.training.tensors import map_leaves
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+Extras = Callable[[Assignment], list[int]]
+"""Gives the positions of the other members' micro-batches that this one computes too, after its own."""
 
 
 class MicroBatch(NamedTuple):
@@ -31,6 +33,8 @@ class MicroBatch(NamedTuple):
     seed: int
     """For the inner loop."""
     data: Any
+    is_extra: bool = False
+    """It is another member's, and is computed only to be compared."""
 
 
 class Share(NamedTuple):
@@ -130,11 +134,11 @@ def _leave_stopping_to_the_parent() -> None:
     """A terminal or a scheduler signals every process of a job, and the parent needs this one to finish its step."""
     if not hasattr(signal, "sigwaitinfo"):
         return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    parent, signals = os.getppid(), stop_signals()
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     def listen() -> None:
-        while (sent := signal.sigwaitinfo(STOP_SIGNALS)).si_pid != parent or sent.si_signo != signal.SIGTERM:
+        while (sent := signal.sigwaitinfo(signals)).si_pid != parent or sent.si_signo != signal.SIGTERM:
             pass
         os._exit(0)
 

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from reknit.errors import UsageError
 from reknit.training.checks.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Loader, MicroBatch, Share, fork_rng
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, fork_rng
 from reknit.training.data.orders import Orders
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
@@ -72,22 +72,23 @@ class MapStyleData:
             self._keep_up(progress)
             return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
 
-    def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
+    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras) -> Share:
         size, step = len(split.members), progress.step
         self.changes.begin_reading()
         self._keep_up(progress)
-        if self._next_up != (step, progress.cursor, split):
-            seed = derive_seed(self._seed, Purpose.EPOCH, step, rank)
-            self._results = self._loader.start(self._tasks(progress, split, rank), seed)
-        self._next_up = None
         spans, after = self._take(progress.cursor, size)
         assignment, own = self._cut(spans, split, rank)
+        extras = self._pieces(spans, also(assignment))
+        if extras or self._next_up != (step, progress.cursor, split):
+            tasks = self._tasks(progress, split, rank, extras)
+            self._results = self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, step, rank))
+        self._next_up = None
 
         def micro_batches() -> Iterator[MicroBatch]:
-            for position, piece in own.items():
+            for position, piece in (own | extras).items():
                 seed = seed_at(self._seed, Purpose.MICRO_BATCH, piece)
-                yield MicroBatch(position, _count(piece), seed, next(self._results))
-            if not own:
+                yield MicroBatch(position, _count(piece), seed, next(self._results), position in extras)
+            if not (own or extras):
                 next(self._results)
             self._next_up = (step + 1, after, split)
 
@@ -136,16 +137,18 @@ class MapStyleData:
                 "so that they see it. That is slow: change it less often, or pass num_workers=0"
             )
 
-    def _tasks(self, progress: Progress, split: WorkSplit, rank: int) -> Iterator[FetchTask | None]:
+    def _tasks(
+        self, progress: Progress, split: WorkSplit, rank: int, extras: dict[int, list[Span]]
+    ) -> Iterator[FetchTask | None]:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
         cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
         for done in itertools.count(progress.step):
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, len(split.members))
-            own = self._cut(spans, split, rank)[1]
-            yield from (FetchTask(self._indices(piece), piece, self._seed, may_batch) for piece in own.values())
-            if not own:
+            pieces, extras = self._cut(spans, split, rank)[1] | extras, {}
+            yield from (FetchTask(self._indices(piece), piece, self._seed, may_batch) for piece in pieces.values())
+            if not pieces:
                 yield None
 
     def _take(self, cursor: Cursor, world_size: int) -> tuple[list[Span], Cursor]:
@@ -156,9 +159,12 @@ class MapStyleData:
 
     def _cut(self, spans: list[Span], split: WorkSplit, rank: int) -> tuple[Assignment, dict[int, list[Span]]]:
         """A step's assignment, and this member's micro-batches by their position."""
+        assignment = split.assign(-(-_count(spans) // self._plan.micro_batch_size))
+        return assignment, self._pieces(spans, assignment[rank])
+
+    def _pieces(self, spans: list[Span], positions: Iterable[int]) -> dict[int, list[Span]]:
         micro = self._plan.micro_batch_size
-        assignment = split.assign(-(-_count(spans) // micro))
-        return assignment, {at: cut(spans, at * micro, (at + 1) * micro) for at in assignment[rank]}
+        return {at: cut(spans, at * micro, (at + 1) * micro) for at in positions}
 
     def _indices(self, spans: list[Span]) -> list[int]:
         indices: list[int] = []

@@ -26,7 +26,7 @@ def find_parts(**roots: Any) -> Owners:
     parts: Owners = {}
     queue = list(roots.items())
     for name, value in queue:
-        if isinstance(value, list | tuple):
+        if type(value) in (list, tuple):
             queue += [(f"{name}[{at}]", item) for at, item in enumerate(value[:_MAX_PARTS]) if _is_part(item)]
         elif _is_part(value) and len(parts) < _MAX_PARTS and not any(value is part for part in parts.values()):
             parts[name] = value

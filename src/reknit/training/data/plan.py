@@ -103,6 +103,8 @@ class Progress(Struct, kw_only=True):
     """Whether `__getitems__` and a sampler's `set_epoch` are called. A job that began without keeps its samples."""
     orders: dict[int, int] = {}
     """With `order=`: the fingerprint of each epoch that the last step drew on."""
+    verified: int | None = None
+    """With `verify_every`: the last step whose arithmetic was checked, or at which the checks began."""
     ramp: Ramp | None = None
     weight_per_sample: float = 1.0
     """In the last step. It keeps gradients near their final size before the step's weight is known."""

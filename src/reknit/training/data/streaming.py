@@ -19,7 +19,7 @@ from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuff
 from reknit.errors import UsageError
 from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.loader import Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
@@ -213,7 +213,8 @@ class StreamingData:
         """Not known until every lane has been read."""
         return None
 
-    def share(self, progress: Progress, split: WorkSplit, rank: int) -> Share:
+    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras) -> Share:
+        """A stream has no extras."""
         last_epoch = None if self._plan.wraps else progress.cursor.epoch
         assignment = split.assign(self._lane_count)
         self.changes.begin_reading()

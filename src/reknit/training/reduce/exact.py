@@ -46,12 +46,15 @@ class ExactSums:
         for bucket_sum in self._sums.values():
             bucket_sum.begin(blocks[group.rank], leaves)
 
-    def absorb(self, leaf: int) -> None:
-        """Take the buckets' content as this leaf, which frees them for the next."""
-        for bucket, bucket_sum in self._sums.items():
-            if any(bucket.filled):
-                bucket.zero_leftovers()
-                bucket_sum.absorb(leaf)
+    def absorb(self, leaf: int, filled: list[Bucket]) -> None:
+        """Take these buckets' content as this leaf, which frees them for the next."""
+        for bucket in filled:
+            self._sums[bucket].absorb(leaf)
+
+    def vacate(self) -> None:
+        """Free the buckets of the block's last leaf, for a micro-batch that is not part of the sum."""
+        for bucket_sum in self._sums.values():
+            bucket_sum.vacate()
 
     def reduce(self, group: Group, buckets: list[Bucket]) -> None:
         """`group.wait` finishes this."""
@@ -112,6 +115,10 @@ class _BucketSum:
         self._skip_to(leaf)
         self._push(self._bucket.flat)
 
+    def vacate(self) -> None:
+        if self._tree.subtrees and (last := self._tree.subtrees[-1])[1] is self._bucket.flat:
+            self._tree.subtrees[-1] = last[0], self._take_spare().copy_(last[1])
+
     def finish(self) -> list[Tensor]:
         self._skip_to(self._block.stop)
         return [tensor for _, tensor in self._tree.subtrees]
@@ -125,10 +132,13 @@ class _BucketSum:
         span, flat = range(self._next_leaf, self._next_leaf + 1), self._bucket.flat
         if not self._tree.completes_pair(span):
             is_last = span.stop == self._block.stop
-            home = flat if is_last else self.spares.pop() if self.spares else torch.empty_like(flat)
+            home = flat if is_last else self._take_spare()
             value = home if home is value else home.copy_(value)
         self._tree.push(span, value)
         self._next_leaf = span.stop
+
+    def _take_spare(self) -> Tensor:
+        return self.spares.pop() if self.spares else torch.empty_like(self._bucket.flat)
 
     def _add(self, left: Tensor, right: Tensor) -> Tensor:
         self._recycle(right)

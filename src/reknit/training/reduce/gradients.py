@@ -1,7 +1,8 @@
 """Sums the gradients of a step over its micro-batches and its members."""
 
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import add_all
 
 _MAX_PENDING_BYTES = 25 << 20
+_SMALL, _SAMPLED = 1 << 14, 4
 
 
 class Gradients:
@@ -34,6 +36,8 @@ class Gradients:
 
     def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
         """`max_partial_sums` is as for `ExactSums`."""
+        self.inspect: Callable[[int, list[Tensor]], None] = lambda position, buckets: None
+        """In exact mode, this is shown each micro-batch's own gradient."""
         self.overlaps = not exact
         self.has_late_gradient = False
         """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
@@ -62,6 +66,8 @@ class Gradients:
         self._pending: dict[nn.Parameter, Tensor] = {}
         """Gradients on a GPU that have yet to be added to their buckets."""
         self._pending_bytes = 0
+        self._latest: deque[Tensor] = deque(maxlen=_SAMPLED)
+        """The last small gradients of a backward pass. A NaN anywhere on the way nearly always reaches these."""
 
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         names = self._tracked.index().parameters
@@ -82,12 +88,16 @@ class Gradients:
             parameter.grad = view.zero_()
             self._held, self._versions = {parameter: view}, [(view, view._version)]
 
-    def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool) -> None:
-        """Add `factor` times the gradient of `loss`."""
+    def backward(
+        self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool = False
+    ) -> Tensor | float:
+        """Add `factor` times the gradient of `loss`, unless it `is_extra`. Return the sum of a little of it."""
         self._require_undisturbed()
         for parameter in self._held:
             parameter.grad = None
-        if self._exact:
+        if self._sums:
+            if is_extra:
+                self._sums.vacate()
             for bucket in self._buckets:
                 bucket.filled = [False] * len(bucket.parameters)
             self._held = {}
@@ -106,10 +116,17 @@ class Gradients:
         for parameter, view in self._held.items():
             parameter.grad = view
         if self._sums:
-            self._sums.absorb(position)
+            filled = [bucket for bucket in self._buckets if any(bucket.filled)]
+            for bucket in filled:
+                bucket.zero_leftovers()
+            self.inspect(position, [bucket.flat for bucket in filled])
+            if not is_extra:
+                self._sums.absorb(position, filled)
         if is_last:
             self._launch(self._eager)
         self._versions = [(bucket.flat, bucket.flat._version) for bucket in self._buckets if any(bucket.filled)]
+        sample = [self._latest.pop().reshape(-1) for _ in range(len(self._latest))]
+        return torch.cat(sample).sum(dtype=torch.float32) if sample else 0.0
 
     def flush(self) -> bytes:
         """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
@@ -202,6 +219,8 @@ class Gradients:
         bucket, parameter.grad = self._buckets[bucket_index], None
         self._add(bucket, index, gradient.detach())
         self._touched.add(number)
+        if gradient.numel() <= _SMALL and gradient.is_floating_point() and parameter.device == self._group.device:
+            self._latest.append(gradient.detach())
         self.has_late_gradient |= bucket_index < self._launched
         if self._in_last_backward and number not in self._delivered:
             self._delivered.add(number)

@@ -4,12 +4,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reknit.errors import ReplicaError, UsageError
+from reknit.core.effects import GroupBroken
+from reknit.core.voting import Standing, judge_states
+from reknit.errors import UsageError
 from reknit.training.comm.group import Group
+from reknit.training.state import checkpoint
 from reknit.training.state.checksums import checksum, checksums, quick_checksum
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_index import plain
@@ -24,17 +27,6 @@ _TIME_SHARE = 1 / 500
 Sums = dict[str, int]
 
 
-class History(Struct, array_like=True):
-    """What is known of one member that may explain why it differs from the others."""
-
-    worker: int
-    is_lead: bool = False
-    joined_after: int | None = None
-    """The step whose state it was given, unless it has been there from the start."""
-    equal_after: int | None = None
-    """The step of the last audit that it passed."""
-
-
 class Checksums(NamedTuple):
     dicts: Sums
     tensors: Sums
@@ -47,21 +39,25 @@ class Checksums(NamedTuple):
 
 class Auditor:
     def __init__(self, state: StateManager, worker: int) -> None:
-        self._state, self.history = state, History(worker)
+        self._state, self.standing = state, Standing(worker)
         self._next = 0.0
+        self._differed_after: int | None = None
 
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._next
+    def is_due(self, step: int, *, is_lead: bool) -> bool:
+        """Right after a member's first update, a difference has yet to taint the others. So it is after an eviction."""
+        is_urgent = not self.standing.has_vote or step - 1 == self._differed_after
+        return is_urgent or (is_lead and time.monotonic() >= self._next)
 
     def compare(self, group: Group, step: int) -> None:
+        """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
         began = time.monotonic()
         if group.size > 1:
             own = self.checksums()
             whole, spent_s = checksum([sorted(sums.items()) for sums in own]), time.monotonic() - began
             if len(set(group.exchange("audit", whole, int))) > 1:
-                self._explain(group.exchange("checksums", (own, self.history), tuple[Checksums, History]), step)
+                self._explain(group, own, step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
-        self.history.equal_after = step
+        self.standing.pass_audit(step)
 
     def checksums(self) -> Checksums:
         tracked = self._state.tracked
@@ -71,19 +67,27 @@ class Auditor:
         sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})
         return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
 
-    def _explain(self, reports: list[tuple[Checksums, History]], step: int) -> None:
-        members = [history for _, history in reports]
-        dicts, tensors, settings, attributes = zip(*(sums for sums, _ in reports), strict=True)
+    def _explain(self, group: Group, own: Checksums, step: int) -> None:
+        has_checkpoint = self._state.folder is not None and checkpoint.has_any(self._state.folder)
+        reports = group.exchange("checksums", (own, self.standing, has_checkpoint), tuple[Checksums, Standing, bool])
+        members = [standing for _, standing, _ in reports]
+        dicts, tensors, settings, attributes = zip(*(sums for sums, *_ in reports), strict=True)
         require_same_dicts(members, dicts, step)
         everywhere = set.intersection(*map(set, attributes))
         causes = _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
         if names := _differing(tensors):
             camps = _camps(members, tensors, names[0])
-            raise ReplicaError(
+            reason = (
                 f"after step {step}, {some_of(names)} differs between {_name_camps(camps)}. {_since(members)}"
                 + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
-                + f"{_advice(camps, self._suspects(names[0]))}. This state was not checkpointed"
+                + f"{_advice(camps, self._suspects(names[0]))}"
             )
+            self._differed_after, states = step, [frozenset(each.items()) for each in tensors]
+            verdict, has_checkpoint = (
+                judge_states(members, states, group.generation, step),
+                any(has for *_, has in reports),
+            )
+            raise GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
         if causes:
             self._state.warn(
                 f"{some_of(causes)} differs between members, though their weights are still equal. If training depends "
@@ -106,7 +110,7 @@ def dict_checksums(tracked: TrackedObjects) -> Sums:
     return {name: quick_checksum(value) for name, value in _entries(tracked)}
 
 
-def require_same_dicts(members: list[History], sums: Sequence[Sums], step: int) -> None:
+def require_same_dicts(members: list[Standing], sums: Sequence[Sums], step: int) -> None:
     if names := _differing(sums):
         camps = _camps(members, sums, names[0])
         raise UsageError(
@@ -144,27 +148,27 @@ def _differing(sums: Sequence[Sums]) -> list[str]:
     return [name for name in names if len({each.get(name) for each in sums}) > 1]
 
 
-def _camps(members: list[History], sums: Sequence[Sums], name: str) -> list[list[History]]:
+def _camps(members: list[Standing], sums: Sequence[Sums], name: str) -> list[list[Standing]]:
     """The members, grouped by the value that they hold."""
-    camps: dict[int | None, list[History]] = {}
+    camps: dict[int | None, list[Standing]] = {}
     for member, each in zip(members, sums, strict=True):
         camps.setdefault(each.get(name), []).append(member)
     return list(camps.values())
 
 
-def _name_camps(camps: list[list[History]]) -> str:
+def _name_camps(camps: list[list[Standing]]) -> str:
     names = [("workers " if camp[1:] else "worker ") + ", ".join(str(each.worker) for each in camp) for camp in camps]
     return " and ".join(names)
 
 
-def _since(members: list[History]) -> str:
+def _since(members: list[Standing]) -> str:
     audits = [member.equal_after for member in members if member.equal_after is not None]
     if len(audits) < len(members):
         return ""
     return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
 
 
-def _advice(camps: list[list[History]], suspects: list[str]) -> str:
+def _advice(camps: list[list[Standing]], suspects: list[str]) -> str:
     """The likeliest cause, from who is on which side."""
     causes = [
         *suspects,

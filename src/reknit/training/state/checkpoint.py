@@ -5,28 +5,39 @@ A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 
 """
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import pickle
 import re
 import secrets
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from reknit.errors import CheckpointError
+from reknit.errors import CheckpointError, FolderError
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.compatibility import from_format_1
+from reknit.training.state.metered_file import MeteredFile
 
 FORMAT = 2
 
 _NAME = re.compile(r"step-(\d+)-v(\d+)\.pt(\.\w+\.partial)?")
 _MARK = b"reknit sha256 "
 _COMMENT_SIZE = len(_MARK) + 64
+_TRIAL_BYTES = 8192
+_ABANDONED_S = 3600.0
+
+OnProgress = Callable[[], None]
+
+
+def _ignore() -> None:
+    pass
 
 
 class CheckpointId(NamedTuple):
@@ -56,11 +67,11 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return state
 
 
-def find_newest(folder: Path, warn: Callable[[str], None]) -> CheckpointFile | None:
+def find_newest(folder: Path, warn: Callable[[str], None], on_progress: OnProgress = _ignore) -> CheckpointFile | None:
     """The newest checkpoint that is whole, or None if the folder has none at all."""
     damaged = []
     for found in sorted(_list(folder), reverse=True):
-        if damage := _find_damage(found.path):
+        if damage := _find_damage(found.path, on_progress):
             damaged.append(f"{found.path}: {damage}")
             continue
         for description in damaged:
@@ -79,9 +90,15 @@ def find_later(folder: Path, step: int) -> CheckpointFile | None:
     return next((found for found in later if not _find_damage(found.path)), None)
 
 
-def read(path: Path) -> dict[str, Any]:
+def has_any(folder: Path) -> bool:
+    """One that is still being written counts."""
+    return any(folder.glob("step-*.pt")) or bool(_list(folder, partial=True))
+
+
+def read(path: Path, on_progress: OnProgress = _ignore) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        with MeteredFile(path, "r", on_progress) as file:
+            content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise CheckpointError(f"cannot load {path}: {error}") from error
     if content["format"] > FORMAT:
@@ -93,30 +110,67 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def write(folder: Path, name: CheckpointId, content: dict[str, Any], keep: int) -> Path:
+def write(
+    folder: Path, name: CheckpointId, content: dict[str, Any], keep: int, on_progress: OnProgress = _ignore
+) -> Path:
     """Publish a checkpoint, whole or not at all, and then remove the oldest."""
     path = folder / f"step-{name.step:09d}-v{name.version}.pt"
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder, name)
-        with partial.open("w+b") as file:
+        _remove_abandoned(folder)
+        with _publishing(path, on_progress) as file:
             torch.save({"format": FORMAT, **content}, file)
             failpoints.reach(Failpoint.SAVE)
             _sign(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-        _sync(folder)
     except (OSError, RuntimeError) as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise CheckpointError(f"could not write the checkpoint {path}: {_root_cause(error)}") from error
     # Never anything newer: this may be an evicted lead that has woken up.
-    for old in sorted(found for found in _list(folder) if found.id <= name)[:-keep]:
-        with contextlib.suppress(OSError):
-            old.path.unlink()
+    older = sorted(found for found in _list(folder) if found.id <= name)
+    verified = content.get("progress", {}).get("verified")
+    last_verified = [found for found in older if verified is not None and found.id.step <= verified][-1:]
+    for old in older[:-keep]:
+        if old not in last_verified:
+            with contextlib.suppress(OSError):
+                old.path.unlink()
     return path
+
+
+def try_folder(folder: Path) -> None:
+    """Take every action that a checkpoint takes, so that a folder which refuses one shows at the start."""
+    path = folder / f".trial-{secrets.token_hex(4)}"
+    try:
+        with _publishing(path, _ignore) as file:
+            file.write(bytes(_TRIAL_BYTES))
+            _sign(file)
+        path.unlink()
+    except OSError as error:
+        raise FolderError(f"cannot write checkpoints to the folder {folder}: {error.strerror}") from None
+
+
+def set_aside(folder: Path, after: int) -> list[Path]:
+    """Rename the checkpoints of later steps so that no resume takes them. Returns their new paths."""
+    paths = []
+    for found in _list(folder):
+        if found.id.step > after:
+            with contextlib.suppress(FileNotFoundError):  # Every member does this.
+                paths.append(found.path.replace(found.path.with_name(f"{found.path.name}.unverified")))
+    return paths
+
+
+@contextlib.contextmanager
+def _publishing(path: Path, on_progress: OnProgress) -> Iterator[MeteredFile]:
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with MeteredFile(partial, "w+", on_progress) as file:
+            with contextlib.suppress(OSError):  # This tells other writers in the folder that the file is in use.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield file
+            file.sync()
+            partial.replace(path)
+        _sync(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:
@@ -128,30 +182,43 @@ def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:
     ]
 
 
-def _remove_abandoned(folder: Path, name: CheckpointId) -> None:
+def _remove_abandoned(folder: Path) -> None:
     for found in _list(folder, partial=True):
-        if found.id.version <= name.version or found.id.step < name.step:
-            found.path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            if _is_abandoned(found.path):
+                found.path.unlink()
 
 
-def _sign(file: BinaryIO) -> None:
+def _is_abandoned(partial: Path) -> bool:
+    """Nodes that share a folder may save at once. A writer locks its file before it writes to it."""
+    with partial.open("r+b") as file:
+        status = os.fstat(file.fileno())
+        is_old = time.time() - status.st_mtime > _ABANDONED_S
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:  # It is in use, or this file system has no locks.
+            return is_old
+        return status.st_size > 0 or is_old
+
+
+def _sign(file: MeteredFile) -> None:
     # A zip archive ends with the length of its comment, which `torch.save` leaves at zero.
     size = file.seek(-2, os.SEEK_END) + file.write(_COMMENT_SIZE.to_bytes(2, "little"))
     file.write(_comment_for(file, size))
 
 
-def _comment_for(file: BinaryIO, size: int) -> bytes:
+def _comment_for(file: MeteredFile, size: int) -> bytes:
     """Hash the first `size` bytes, and leave the file at their end."""
     file.seek(0)
-    digest = hashlib.sha256()
-    while chunk := file.read(min(1 << 20, size - file.tell())):
-        digest.update(chunk)
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(1 << 20))
+    while read := file.readinto(buffer[: size - file.tell()]):
+        digest.update(buffer[:read])
     return _MARK + digest.hexdigest().encode()
 
 
-def _find_damage(path: Path) -> str | None:
+def _find_damage(path: Path, on_progress: OnProgress = _ignore) -> str | None:
     try:
-        with path.open("rb") as file:
+        with MeteredFile(path, "r", on_progress) as file:
             expected = _comment_for(file, max(0, file.seek(0, os.SEEK_END) - _COMMENT_SIZE))
             comment = file.read()
     except OSError as error:

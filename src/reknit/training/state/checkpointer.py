@@ -3,13 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from reknit.core.effects import StateInfo
 from reknit.core.events import Event, Kind
-from reknit.errors import CheckpointError, UsageError
+from reknit.errors import CheckpointError, FolderError, UsageError
+from reknit.system.locks import FolderLock
 from reknit.training.checks import same_data
 from reknit.training.state import checkpoint
 from reknit.training.state.checkpoint import CheckpointFile, CheckpointId
@@ -20,19 +22,37 @@ from reknit.training.state.staging import StagingMemory
 from reknit.training.tensors import map_distinct
 from reknit.training.warn import some_of
 
+_FINAL_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
+"""Between the tries at a job's last checkpoint. Together they fit in the default shutdown timeout."""
+_LOOK_S = 1.0
+_TICK_S = 0.1
+
 
 class Checkpointer:
     def __init__(
-        self, state: StateManager, every: int | timedelta, keep: int, log_event: Callable[[Event], None]
+        self,
+        state: StateManager,
+        lock: FolderLock | None,
+        every: int | timedelta,
+        keep: int,
+        log_event: Callable[[Event], None],
     ) -> None:
+        """`lock` is that of the state's folder, and is closed with this."""
+        self.on_progress: checkpoint.OnProgress = lambda: None
+        """Is called while the script waits for a disk that is getting somewhere."""
         self._state, self._folder, self._every, self._keep = state, state.folder, every, keep
-        self._log_event = log_event
+        self._lock, self._log_event = lock, log_event
+        self._newest: Path | None = None
+        """The last checkpoint that this worker has written or loaded."""
+        self._looked_at = time.monotonic()
         self._found: CheckpointFile | None = None
         self._on_disk: object = None
         """Identifies the state that the newest checkpoint holds."""
         self._problem: str | None = None
         """Why the last checkpoint was not written."""
         self._writer: threading.Thread | None = None
+        self._written = threading.Event()
+        """The writer sets this whenever it gets further."""
         self._staging = StagingMemory()
         self.restart_clock()
 
@@ -42,40 +62,64 @@ class Checkpointer:
     def is_due(self, step: int) -> bool:
         if self._folder is None:
             return False
+        if self._has_lost_newest():
+            self._warn(f"the checkpoint {self._newest} has been deleted, so another is written now", step)
+            self._newest = None
+            return True
         if isinstance(self._every, timedelta):
             return time.monotonic() - self._since >= self._every.total_seconds()
         return step % self._every == 0
 
-    def save(self, info: StateInfo, version: int, *, background: bool) -> str | None:
+    def save(self, info: StateInfo, version: int, *, background: bool, is_final: bool = False) -> str | None:
         """Write a checkpoint unless the newest holds this very state. Return why it failed, as far as is known yet.
 
         In the background it is written from a copy, and training waits only for the copying.
         """
         self.wait()
         state, began = self._state, time.monotonic()
+        state.finite_weights.require(info.step)
         # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
         is_initial = not info.round and not state.progress.broke_out
-        if self._folder is None or is_initial or (self._identify(info) == self._on_disk and not self._problem):
+        is_saved = self._identify(info) == self._on_disk and self._newest is not None and self._newest.exists()
+        if self._folder is None or is_initial or (is_saved and not self._problem):
             return self._problem
         content, name = state.capture(info), CheckpointId(info.step, state.progress.version_base + version)
         if background:
-            arguments = (self._folder, name, self._staging.copy(content), time.monotonic() - began)
+            arguments = (self._folder, name, self._staging.copy(content), self._written.set, time.monotonic() - began)
             self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
             self._writer.start()
         else:
-            self._write(self._folder, name, map_distinct(lambda tensor: tensor.detach().cpu(), content), None)
+            content = map_distinct(lambda tensor: tensor.detach().cpu(), content)
+            self._write(self._folder, name, content, self.on_progress)
+            for pause_s in _FINAL_PAUSES_S if is_final else ():
+                if self._problem:
+                    self._pause(pause_s)
+                    self._write(self._folder, name, content, self.on_progress)
         self._on_disk = self._identify(info)
         return self._problem
 
     def wait(self) -> None:
-        if self._writer is not None:
-            self._writer.join()
-            self._writer = None
+        while self._writer is not None and self._writer.is_alive():
+            self._writer.join(_TICK_S)
+            if self._written.is_set():
+                self._written.clear()
+                self.on_progress()
+        self._writer = None
+
+    def set_aside(self, *, after: int) -> None:
+        self.wait()
+        for path in checkpoint.set_aside(self._folder, after) if self._folder else ():
+            self._warn(f"a wrong gradient may have gone into a checkpoint, which is now {path}")
+
+    def close(self) -> None:
+        self.wait()
+        if self._lock is not None:
+            self._lock.close()
 
     def find(self) -> tuple[int | None, str | None]:
         """The step of the newest valid checkpoint, or why there is none although there should be."""
         try:
-            self._found = checkpoint.find_newest(self._folder, self._warn) if self._folder else None
+            self._found = checkpoint.find_newest(self._folder, self._warn, self.on_progress) if self._folder else None
         except CheckpointError as error:
             return None, str(error)
         return self._found.id.step if self._found else None, None
@@ -85,7 +129,7 @@ class Checkpointer:
         state, found = self._state, self._found
         if found is None:
             raise CheckpointError("told to resume, but no checkpoint was found")
-        content = checkpoint.read(found.path)
+        content = checkpoint.read(found.path, self.on_progress)
         if difference := first_difference(state.fixed_settings, content["fixed"], "in the checkpoint"):
             raise UsageError(
                 f"cannot resume from {found.path}: {difference}. "
@@ -101,6 +145,7 @@ class Checkpointer:
                 "must put back all that its state_dict() gives, or training goes on from other values"
             )
         state.progress.version_base, self._on_disk = found.id.version, self._identify(info)
+        self._newest = found.path
         return info
 
     def warn_if_ahead(self, step: int) -> None:
@@ -111,15 +156,40 @@ class Checkpointer:
                 "to resume from it, start the job again with a minimum of nodes that makes it wait for this one"
             )
 
-    def _write(self, folder: Path, name: CheckpointId, content: dict[str, Any], stall_s: float | None) -> None:
+    def _has_lost_newest(self) -> bool:
+        """This looks at the disk only now and then."""
+        if time.monotonic() - self._looked_at < _LOOK_S or (self._writer is not None and self._writer.is_alive()):
+            return False
+        self._looked_at = time.monotonic()
+        with suppress(FolderError):  # The next checkpoint will report it.
+            if self._lock is not None:
+                self._lock.renew()
+        return self._newest is not None and not self._newest.exists()
+
+    def _pause(self, seconds: float) -> None:
+        for _ in range(round(seconds / _TICK_S)):
+            time.sleep(_TICK_S)
+            self.on_progress()
+
+    def _write(
+        self,
+        folder: Path,
+        name: CheckpointId,
+        content: dict[str, Any],
+        on_progress: checkpoint.OnProgress,
+        stall_s: float | None = None,
+    ) -> None:
         began = time.monotonic()
         try:
-            path = checkpoint.write(folder, name, content, self._keep)
-        except CheckpointError as error:
+            if self._lock is not None:
+                self._lock.renew()
+            path = checkpoint.write(folder, name, content, self._keep, on_progress)
+        except (CheckpointError, FolderError) as error:
+            if self._problem != str(error):
+                self._warn(f"{error}. Earlier checkpoints are kept", name.step)
             self._problem = str(error)
-            self._warn(f"{error}. Earlier checkpoints are kept", name.step)
             return
-        self._problem = None
+        self._problem, self._newest = None, path
         seconds = time.monotonic() - began if stall_s is None else stall_s
         message = f"saved step {name.step} to {path}"
         self._log_event(Event(kind=Kind.CHECKPOINT, message=message, step=name.step, path=str(path), seconds=seconds))

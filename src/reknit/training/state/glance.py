@@ -57,7 +57,7 @@ class Glance:
             stride = value.size // (items * _ELEMENTS_FOR_AN_ITEM + 1) + 1
             return id(value), value.shape, is_readable and hash(value.flat[::stride].tobytes())
         if isinstance(value, list | tuple | dict | set | deque):
-            if isinstance(value, list | tuple):
+            if type(value) is list or type(value) is tuple:  # A subclass may be a dataset, and take no slices.
                 some = value[:: len(value) // items + 1] if items else ()
             else:
                 some = tuple(itertools.islice(value.values() if isinstance(value, dict) else value, items))

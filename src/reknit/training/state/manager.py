@@ -17,6 +17,7 @@ from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.plan import Progress
 from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.module_attributes import ModuleAttributes
+from reknit.training.state.non_finite import FiniteWeights
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import TrackedObjects
@@ -30,8 +31,9 @@ class StateManager:
     structure: Structure
     attributes: ModuleAttributes
     dataset: DatasetChanges
+    finite_weights: FiniteWeights
     data_fingerprint: dict[str, Any]
-    """These four exist from `begin` on."""
+    """These five exist from `begin` on."""
 
     def __init__(self, device: torch.device, exact: bool, folder: Path | None, warn: WarnOnce) -> None:
         self.device, self.exact, self.warn = device, exact, warn
@@ -58,6 +60,7 @@ class StateManager:
         self.tracked.begin()
         self.dataset, self.data_fingerprint = dataset, data_fingerprint
         self.structure = Structure(self.tracked, self.warn, is_saved=self.folder is not None)
+        self.finite_weights = FiniteWeights(self.tracked)
         self.attributes = ModuleAttributes(self.tracked, self.warn)
 
     def capture(self, info: StateInfo) -> dict[str, Any]:

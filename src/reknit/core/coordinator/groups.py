@@ -1,0 +1,50 @@
+"""The two directives that form a group: to train, and to save."""
+
+from typing import Any
+
+from reknit.core.coordinator.context import CoordinatorContext
+from reknit.core.coordinator.scheduling import TRIES
+from reknit.core.events import Kind, count
+from reknit.core.lifecycle import Trigger
+from reknit.core.messages import Action
+
+
+def train(
+    ctx: CoordinatorContext, holders: list[int], joiners: list[int] | None = None, *, restore: bool = False
+) -> None:
+    record = ctx.record
+    record.goes_back = False
+    group = sorted(holders + (joiners or []))
+    # In the first group the lead may be a joiner, so `--lead-rank` applies even if another worker has the checkpoint.
+    if record.lead not in (holders if record.membership.size else group):
+        record.lead = holders[0]
+    source = record.lead if record.lead in holders else holders[0]
+    report = ctx.report(source)
+    step = report.checkpoint if restore else report.step
+    _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore)
+    message = f"training with {count(len(group), 'worker')} after step {step}; the lead is worker {record.lead}"
+    ctx.log(Kind.GROUPED, message, step=step, world_size=len(group), worker=record.lead)
+
+
+def save(ctx: CoordinatorContext, holders: list[int], reason: str, *, is_final: bool) -> None:
+    record = ctx.record
+    step = ctx.report(holders[0]).step
+    lasting = [worker for worker in holders if not ctx.is_leaving(record.workers[worker].node)]
+    if lasting and record.lead not in lasting:
+        record.lead = lasting[0]  # The checkpoint belongs on a disk that stays.
+    if record.breaks.count >= TRIES and record.directive.action is Action.REPORT and record.lead is not None:
+        # They cannot form a group, so the lead saves without an audit.
+        for worker in set(holders) - {record.lead}:
+            ctx.dismiss(worker)
+        holders = [record.lead]
+    _form(ctx, Action.SAVE, holders, is_final=is_final)
+    ctx.log(Kind.SAVING, f"saving step {step}: {reason}", step=step, worker=record.lead)
+
+
+def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: Any) -> None:
+    record = ctx.record
+    ctx.fire(Trigger.TOLD_TO_TRAIN if action is Action.TRAIN else Trigger.TOLD_TO_SAVE)
+    # A group that was formed only to save has no NCCL, so it cannot be kept for training.
+    can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
+    keeps_group = can_train and record.directive.group == tuple(group)
+    ctx.direct(action, group, lead=record.lead, breaks=record.breaks.count, keeps_group=keeps_group, **fields)

@@ -1,0 +1,82 @@
+"""Where the state comes from when no worker holds it: at a launch, or after all its holders were lost."""
+
+from reknit.core.coordinator import groups, scheduling
+from reknit.core.coordinator.context import CoordinatorContext
+from reknit.core.coordinator.failures import as_result
+from reknit.core.coordinator.scheduling import TRIES, shortage_among, unusable_slots
+from reknit.core.events import Kind, Outcome
+from reknit.core.lifecycle import Phase
+from reknit.core.messages import Action
+from reknit.core.record import EXIT_FAILED, JobResult
+
+
+def find_state(ctx: CoordinatorContext) -> None:
+    """Take the newest checkpoint, or start afresh if that loses nothing."""
+    record = ctx.record
+    # Nobody waits for a worker that is only another try in a retired slot.
+    workers = [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
+    if record.pending_result:
+        ctx.end(record.pending_result)
+    elif ctx.in_incident and record.failure and record.failure.status == 0:
+        ctx.end(JobResult(Outcome.FINISHED, 0, "the script has exited from inside the loop"))
+    elif not workers and not any(map(ctx.is_leaving, record.nodes)) and _has_no_usable_slot(ctx):
+        idle = JobResult(Outcome.FINISHED, 0, "every worker has finished")
+        ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
+    elif shortage := shortage_among(ctx, workers):
+        scheduling.wait_for_more(ctx, shortage)
+    elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
+        _start_from_what_was_found(ctx, workers)
+    elif all(ctx.report(worker).at for worker in workers):
+        ctx.direct(Action.FIND_CHECKPOINT, workers)
+
+
+def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
+    spec = ctx.record.workers[worker]
+    return spec.slot in unusable_slots(ctx.record.nodes[spec.node])
+
+
+def _has_no_usable_slot(ctx: CoordinatorContext) -> bool:
+    """A job that has trained waits for a retired slot. In one that never has, the script is more likely at fault."""
+    is_fresh = ctx.record.lifecycle.phase is Phase.FRESH
+    return all(
+        node in ctx.views and set(ctx.views[node].slots) <= (unusable_slots(entry) if is_fresh else set(entry.closed))
+        for node, entry in ctx.record.nodes.items()
+    )
+
+
+def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> None:
+    record = ctx.record
+    found = {worker: step for worker in workers if (step := ctx.report(worker).checkpoint) is not None}
+    problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
+    lead = record.lead if record.lead is not None and record.lead in workers else workers[0]
+    if found:
+        source = max(found, key=lambda worker: (found[worker], worker == lead))
+        if _count_resume(ctx, found[source]):
+            ctx.log(Kind.RESUMED, f"resuming from the checkpoint of step {found[source]}", step=found[source])
+            groups.train(ctx, [source], [worker for worker in workers if worker != source], restore=True)
+    elif problem:
+        ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, problem))
+    elif record.goes_back and record.verdict and record.verdict.may_start_over:
+        ctx.log(Kind.RESUMED, "starting from the beginning, as no verified step has a checkpoint yet", step=0)
+        groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
+    elif record.lifecycle.phase is not Phase.FRESH:
+        reason = "No worker holds the state, and there is no checkpoint to resume from."
+        if ctx.settings.max_nodes > 1:
+            reason += " If the run folders are not shared, look in those of the nodes that have left."
+        ctx.end(as_result(record.failure, reason) if record.failure else JobResult(Outcome.FAILED, EXIT_FAILED, reason))
+    else:
+        groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
+
+
+def _count_resume(ctx: CoordinatorContext, step: int) -> bool:
+    """Return whether the job may resume. One that never reaches a newer checkpoint would do so for ever."""
+    record = ctx.record
+    # Each return for wrong arithmetic has retired a device, so those come to an end by themselves.
+    if record.failure is None or not ctx.in_incident or record.goes_back:
+        return True
+    newest, times = record.resumes
+    record.resumes = (step, 1) if step > newest else (newest, times + 1)
+    if record.resumes[1] > TRIES:
+        consequence = f"The job has resumed from step {step} {TRIES} times, and never reached a newer checkpoint."
+        ctx.end(as_result(record.failure, consequence))
+    return record.result is None

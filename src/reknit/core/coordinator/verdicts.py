@@ -1,0 +1,98 @@
+"""What follows when members find that they differ, in their state or in their arithmetic. `core.voting` has the vote.
+
+The odd members are put out. If a wrong gradient may have reached the others, all are replaced, and the job resumes from
+a checkpoint. A difference that returns is the script's, and ends the job.
+"""
+
+from reknit.core.coordinator import failures
+from reknit.core.coordinator.context import CoordinatorContext
+from reknit.core.events import Cause, Kind
+from reknit.core.lifecycle import Trigger
+from reknit.core.messages import Blame, Fault, Verdict
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, Exit, Failure, dismissal
+
+_DIVERGED = Exit(cause=Cause.EVICTED, status=EXIT_REQUEUE, summary="was evicted for differing from the others")
+_MISCALCULATED = Exit(
+    cause=Cause.EVICTED,
+    status=EXIT_REQUEUE,
+    summary="was evicted for computing a wrong gradient",
+    blame=Blame.UNFIT_DEVICE,
+)
+
+
+def find_new(ctx: CoordinatorContext, workers: list[int]) -> Verdict | None:
+    """A member goes on reporting a verdict until it has a new group."""
+    acted_on = ctx.record.verdict.generation if ctx.record.verdict else -1
+    verdicts = (ctx.report(worker).verdict for worker in workers)
+    return next((verdict for verdict in verdicts if verdict and verdict.generation > acted_on), None)
+
+
+def carry_out(ctx: CoordinatorContext, verdict: Verdict) -> None:
+    """Call this once the whole group has reported."""
+    record, failure = ctx.record, Failure(EXIT_FAILED, f"reknit.ReplicaError: {verdict.reason}", None)
+    blames_lead = not verdict.is_arithmetic and record.lead in verdict.odd
+    has_returned = _has_returned(verdict, record.verdict) or (blames_lead and record.blamed_lead)
+    record.verdict, record.blamed_lead = verdict, record.blamed_lead or blames_lead
+    odd = list(filter(ctx.is_working, verdict.odd))
+    if has_returned and not verdict.is_tainted and _are_newcomers(verdict):
+        _keep_out(ctx, verdict, odd, failure)
+    elif verdict.is_arithmetic and not verdict.odd and not verdict.is_tainted:
+        ctx.plan_end(failures.as_result(failure))
+    elif has_returned or _cannot_go_back(ctx, verdict):
+        record.dismissal = dismissal(verdict.reason, Fault.REPLICAS)
+        again = "The members have differed before. " if has_returned else ""
+        ctx.end(failures.as_result(failure, f"{again}This state was not checkpointed."))
+    else:
+        ctx.log(Kind.WARNING, verdict.reason, step=verdict.step)
+        _put_out(ctx, verdict, odd)
+        if verdict.is_tainted:
+            _go_back(ctx, verdict, failure)
+
+
+def _has_returned(verdict: Verdict, earlier: Verdict | None) -> bool:
+    """Whether the job has not got past the last difference, or no newcomer has done better than the last odd one."""
+    if earlier is None or earlier.is_arithmetic or verdict.is_arithmetic:
+        return False
+    if _are_newcomers(verdict) and _are_newcomers(earlier):
+        return max(verdict.voters) < min(earlier.odd)
+    return verdict.sound_after <= earlier.step
+
+
+def _are_newcomers(verdict: Verdict) -> bool:
+    return bool(verdict.odd) and set(verdict.odd).isdisjoint(verdict.voters)
+
+
+def _cannot_go_back(ctx: CoordinatorContext, verdict: Verdict) -> bool:
+    is_undecided = verdict.is_arithmetic and not verdict.odd  # The wrong device would get a new worker.
+    is_ending = ctx.record.pending_result is not None
+    return verdict.is_tainted and (is_undecided or is_ending or not verdict.has_checkpoint)
+
+
+def _keep_out(ctx: CoordinatorContext, verdict: Verdict, odd: list[int], failure: Failure) -> None:
+    """Newcomers keep differing. If they have a machine to themselves it is at fault, and otherwise the script is."""
+    specs = ctx.record.workers
+    homes = {specs[worker].node for worker in odd}
+    if homes.isdisjoint(specs[worker].node for worker in verdict.voters if worker in specs):
+        for node in sorted(homes):
+            failures.expel(ctx, node, "was refused", EXIT_FAILED, failure)
+    else:
+        ctx.plan_end(failures.as_result(failure, "The last worker that joined came out different too."))
+        _put_out(ctx, verdict, odd)
+
+
+def _put_out(ctx: CoordinatorContext, verdict: Verdict, odd: list[int]) -> None:
+    exit = _MISCALCULATED if verdict.is_arithmetic else _DIVERGED
+    for worker in odd:
+        if ctx.is_working(worker):  # An eviction can take a whole node with it.
+            failures.handle_failure(ctx, worker, exit, is_alone=not verdict.is_tainted)
+
+
+def _go_back(ctx: CoordinatorContext, verdict: Verdict, failure: Failure) -> None:
+    record = ctx.record
+    message = f"a wrong gradient may have reached every member since step {verdict.sound_after}, so all are replaced"
+    ctx.log(Kind.WARNING, message, step=verdict.step)
+    for worker in ctx.group():
+        ctx.dismiss(worker)
+        record.workers[worker].dismissal = dismissal(verdict.reason, Fault.REPLICAS)
+    ctx.fire(Trigger.WORKER_LOST)
+    record.failure, record.goes_back = failure, verdict.is_arithmetic

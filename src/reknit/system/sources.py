@@ -1,0 +1,51 @@
+"""Checksums of the project's own Python files, so that no replacement trains with code edited since the launch."""
+
+import os
+import sys
+import sysconfig
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+_ELSEWHERE = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+
+_checksums: dict[str, int] = {}
+"""By path, as each file was when this process, or the fork server before it, first looked."""
+_seen: set[str] = set()
+
+
+def describe(path: str | Path, text: bytes) -> dict[str, int]:
+    return {os.path.abspath(path): zlib.crc32(text)}  # noqa: PTH100 (`resolve` would follow a link that may change)
+
+
+def note(path: str, text: bytes) -> None:
+    """For a process that runs this text in place of what the file now has."""
+    _checksums.update(describe(path, text))
+
+
+def note_imported() -> dict[str, int]:
+    """Call this soon after imports, since a file may be edited as soon as it has been read."""
+    for name in sys.modules.keys() - _seen:
+        _seen.add(name)
+        # A lazy module would import all its parts if it were asked for a `__file__` that it lacks.
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and _is_own(file):
+            _checksums.update(_read(file) | _checksums)
+    return {path: each for path, each in _checksums.items() if path.isprintable()}
+
+
+def find_changed(expected: Mapping[str, int]) -> list[str]:
+    """The files that this process has imported with other content, or would if it came to that."""
+    own = note_imported()
+    return [path for path, each in expected.items() if (own if path in own else _read(path)).get(path, each) != each]
+
+
+def _read(path: str) -> dict[str, int]:
+    with suppress(OSError):
+        return describe(path, Path(path).read_bytes())
+    return {}
+
+
+def _is_own(file: str) -> bool:
+    return file.endswith(".py") and "-packages/" not in file and not any(map(Path(file).is_relative_to, _ELSEWHERE))

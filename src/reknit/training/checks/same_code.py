@@ -1,0 +1,18 @@
+"""Keeps out a replacement that would train with other code than the job was launched with."""
+
+from collections.abc import Mapping
+
+from reknit.errors import UsageError
+from reknit.system import sources
+from reknit.training.crashes import MismatchNote
+from reknit.training.warn import some_of
+
+
+def require_same_code(expected: Mapping[str, int]) -> None:
+    if changed := sources.find_changed(expected):
+        error = UsageError(
+            f"{some_of(changed)} has changed since the job was launched, so this worker would train with other code "
+            "than the rest. Put the file back, or stop the job and resume it with the new code"
+        )
+        error.add_note(MismatchNote("To edit freely, launch the job from a copy of the project."))
+        raise error

@@ -1,0 +1,38 @@
+"""A file that reports its progress, so that a slow disk is not taken for a hung worker."""
+
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_PIECE_BYTES = 1 << 20
+_SYNC_BYTES = 64 << 20
+"""Left to the end, one sync would have to wait for the whole file."""
+
+
+class MeteredFile(io.FileIO):
+    def __init__(self, path: Path, mode: str, on_progress: Callable[[], None]) -> None:
+        super().__init__(path, mode)
+        self._on_progress, self._unsynced = on_progress, 0
+
+    def write(self, data: Any) -> int:
+        view, done = memoryview(data).cast("B"), 0
+        while done < len(view):
+            done += (written := super().write(view[done : done + _PIECE_BYTES]))
+            self._unsynced += written
+            if self._unsynced >= _SYNC_BYTES:
+                self.sync()
+            self._on_progress()
+        return done
+
+    def readinto(self, buffer: Any) -> int:
+        view, done = memoryview(buffer).cast("B"), 0
+        while done < len(view) and (read := super().readinto(view[done : done + _PIECE_BYTES])):
+            done += read
+            self._on_progress()
+        return done
+
+    def sync(self) -> None:
+        os.fsync(self.fileno())
+        self._unsynced = 0
