@@ -28,6 +28,7 @@ class Settings:
     """After this much silence a worker is taken for lost."""
     checkpoint_every: int | None = None
     exact: bool = False
+    verify_every: int | None = None
     """Only for reknit."""
     sched_batch: bool = False
     """Only for DDP. reknit's CPU workers choose SCHED_BATCH themselves."""

@@ -9,6 +9,7 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "step-a": step_time.step_a,
     "step-b": step_time.step_b,
     "checks": checks.checks,
+    "verify": checks.verify,
     "kill": recovery.kill,
     "freeze": recovery.freeze,
     "join": recovery.join,

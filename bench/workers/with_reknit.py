@@ -11,7 +11,8 @@ from bench.workers.work import Training
 
 def main() -> None:
     settings = Settings.inherited()
-    job = reknit.init(exact=settings.exact, checkpoint_every=settings.checkpoint_every or timedelta(days=1))
+    every = settings.checkpoint_every or timedelta(days=1)
+    job = reknit.init(exact=settings.exact, checkpoint_every=every, verify_every=settings.verify_every)
     training = Training(settings, job.device)
     job.track(model=training.model, optimizer=training.optimizer)
     for step in job.steps(

@@ -343,3 +343,4 @@ def test_a_node_whose_every_slot_is_retired_makes_way(cluster):
     cluster.run(2)
     assert dud.result.status == 1 and "FileNotFoundError" in dud.result.reason
     assert spare.view.workers and a.result is None
+    assert [event.node for event in a.record.decisions if event.kind is Kind.NODE_LEFT] == ["b"]

@@ -136,6 +136,7 @@ def test_a_stop_finishes_the_step_and_saves_it():
 
     assert job.run_to_the_end().outcome is Outcome.STOPPED
     assert job.world.checkpoint[0].step == 5 and redone(job[0]) == 0
+    assert job.log(Kind.ENDING) == ["ending the job (stopped)"]
 
 
 def test_a_worker_that_hangs_is_replaced_at_the_step_timeout():

@@ -1,38 +1,50 @@
-"""`make soak`: 200 random faults in one job, sent from outside at random moments."""
+"""`make soak`: 2,000 random faults of every kind that a job survives in place, at random moments."""
 
 import json
 import os
 import random
+import shutil
 import signal
+import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
 from support.launching import until
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
-FAULTS, WORKERS, STEP_TIMEOUT_S = 200, 4, 10
+WORKERS, STEP_TIMEOUT_S = 4, 5
+WEIGHTS = {"SIGKILL": 30, "two at once": 12, "SIGSEGV": 12, "SIGSTOP": 4, "SIGTERM": 12, "raise": 12, "exit": 6}
+WEIGHTS |= {"flip": 3, "odd joiner": 5, "hang": 1, "stopped guard": 1, "cleaned /tmp": 1, "edited script": 1}
+CAUSES = {"SIGSTOP": ["frozen"], "SIGTERM": [], "raise": ["raised"], "exit": ["exited"], "hang": ["stuck"]}
+CAUSES |= {"flip": ["evicted"], "odd joiner": ["killed", "evicted"], "two at once": ["killed"] * 2}
 
 SCRIPT = """
     import hashlib, reknit, torch
-    from faults import OPTIONS
+    from faults import ACTIONS, OPTIONS
     from torch import nn
-    job = reknit.init(exact=True)
+    job = reknit.init(exact=True, verify_every=None if OPTIONS.get("steps") else 1)
     data = torch.utils.data.TensorDataset(torch.randn(1000, 32), torch.randn(1000, 1))
     model = nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.Dropout(), nn.Linear(256, 256), nn.Linear(256, 1))
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.to(job.device).parameters())
     job.track(model=model, optimizer=optimizer)
+    order, is_odd = Path(f"order-{os.getpid()}"), os.path.exists("odd") and not os.remove("odd")
     for step in job.steps(data, global_batch_size=48, micro_batch_size=8, max_steps=OPTIONS.get("steps")):
         for x, y in step:
+            if order.exists():
+                action = order.read_text()
+                order.unlink(), ACTIONS[action]()
             step.backward(nn.functional.mse_loss(model(x), y))
             step.record(enough=os.path.exists("enough"))
         optimizer.step()
+        is_odd and ACTIONS["diverge"]()
         if step.metrics["enough"] and not OPTIONS.get("steps"):
             break
     if job.is_lead:
-        weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+        weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in model.state_dict().values())
         torch.save({"steps": step.number, "hash": hashlib.sha256(weights).hexdigest()}, "result.pt")
 """
 
@@ -71,8 +83,27 @@ def footprint(pid):
     return [min(column) for column in zip(*looks, strict=True)]
 
 
-def test_200_faults_leave_one_hash_and_no_growth(run):
-    job = run(SCRIPT, WORKERS, f"--heartbeat-timeout 1 --step-timeout {STEP_TIMEOUT_S} --lead-rank 1")
+def inject(kind, job, pids):
+    if kind in ("raise", "exit", "hang", "flip"):
+        (order := job.folder / "order").write_text(kind)
+        order.rename(f"{order}-{pids[0]}")
+        return
+    if kind == "odd joiner":
+        (job.folder / "odd").touch()
+    elif kind == "stopped guard":
+        psutil.Process(pids[0]).parent().suspend()
+    elif kind == "cleaned /tmp":
+        shutil.rmtree(private := Path(job.events("job_started")[0]["start"]["control"]).parent)
+        until((private / "workers").exists)
+    elif kind == "edited script":
+        (job.folder / "script.py").write_text("raise SystemExit('edited')")
+    for pid in pids:
+        os.kill(pid, getattr(signal, kind, signal.SIGKILL))
+
+
+@pytest.mark.parametrize(("device", "faults"), [("cpu", 1500), ("stand-in", 500)], indirect=["device"])
+def test_faults_of_every_kind_leave_one_hash_and_no_growth(run, faults):
+    job = run(SCRIPT, WORKERS, f"--heartbeat-timeout 2 --step-timeout {STEP_TIMEOUT_S} --lead-rank 1")
     rng, follower, kinds = random.Random(0), Follower(job), Counter()
     members, peak_threads = follower.await_full_size(), 0
     watched = {"survivor": members[0], "supervisor": job.process.pid}
@@ -81,17 +112,16 @@ def test_200_faults_leave_one_hash_and_no_growth(run):
         time.sleep(2 * STEP_TIMEOUT_S + 2)  # By then Gloo has given up any collective that a fault stranded.
         return {name: footprint(pid) for name, pid in watched.items()}
 
-    for number in range(FAULTS):
-        if number == 20:
+    for number, kind in enumerate(rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)):
+        if number == 100:
             early = settled_footprints()
-        kind, count = rng.choice(
-            [("SIGKILL", 1)] * 4 + [("SIGKILL", 2), ("SIGSEGV", 1), ("SIGSTOP", 1), ("SIGTERM", 1)]
-        )
-        victims = rng.sample(sorted(members.keys() - {0}), count)
+        victims = rng.sample(sorted(members.keys() - {0}), 1 + (kind == "two at once"))
         time.sleep(rng.uniform(0, 0.03))
-        for victim in victims:
-            os.kill(members[victim], signal.Signals[kind])
-        kinds[kind] += count
+        inject(kind, job, [members[victim] for victim in victims])
+        kinds[kind] += 1
+        if kind == "flip":
+            until(lambda pid=members[victims[0]]: not psutil.pid_exists(pid))
+            run.launcher.start(sys.executable, "-m", "reknit", "scale", "run", WORKERS).process.wait()
         members = follower.await_full_size(gone=victims)
         peak_threads = max(peak_threads, psutil.Process(watched["survivor"]).num_threads())
     late = settled_footprints()
@@ -101,9 +131,12 @@ def test_200_faults_leave_one_hash_and_no_growth(run):
     result = job.succeed().result
     print(f"\n{dict(kinds)} in {result['steps']} steps; threads, descriptors, MB: {early} -> {late}")
     print(f"the survivor had at most {peak_threads} threads")
-    assert len(job.failures()) == kinds.total() - kinds["SIGTERM"]
+    expected = Counter(cause for kind in kinds.elements() for cause in CAUSES.get(kind, ["killed"]))
+    assert Counter(cause for cause, _ in job.failures()) == expected
     assert members[0] == watched["survivor"]
     for name in watched:
         assert late[name][:2] == early[name][:2]
         assert late[name][2] < 1.03 * early[name][2] + 2
-    assert run.alone(SCRIPT, steps=result["steps"]).succeed().result == result
+    alone = run.alone(SCRIPT, steps=result["steps"])
+    alone.process.wait()
+    assert alone.succeed().result == result
