@@ -2,7 +2,8 @@
 
 from simulation.one_node import Simulation, Worker
 
-from reknit.core.events import Kind
+from reknit.core.events import Cause, Kind
+from reknit.core.record import Exit
 
 
 class Story(Simulation):
@@ -26,7 +27,10 @@ class Story(Simulation):
             for worker in self.world.live():
                 if condition():
                     return
-                if worker.number not in self.record.workers or self.record.workers[worker.number].is_stuck:
+                if worker.number not in self.record.workers:
+                    worker.end(137)
+                elif self.record.workers[worker.number].is_stuck:
+                    worker.exit = Exit(cause=Cause.STUCK, status=137, summary="was stuck")
                     worker.end(137)
                 elif only is None or worker.number in only:
                     worker.directive = self.record.directive_for(worker.number)

@@ -71,6 +71,7 @@ def test_an_error_that_kills_three_leads_and_nobody_else_is_the_scripts(others_t
     [
         (lambda job: job[0].raise_error(blame=Blame.JOB), 1),
         (lambda job: job[1].raise_error(), 1),
+        (lambda job: job[1].end(139), 139),
         (lambda job: job.kill(1), 0),
     ],
 )
@@ -79,6 +80,22 @@ def test_a_failure_after_the_loop_that_no_rerun_could_heal(end, status):
     job.run_until(lambda: job.log(Kind.RELEASED))
     end(job)
     assert job.run_to_the_end().status == status and len(job.world.workers) == 2
+
+
+@pytest.mark.parametrize(("allowance_s", "status"), [(0, 137), (60, 0)])
+def test_a_member_that_outlasts_the_lead_has_a_step_timeout_and_its_allowance(allowance_s, status):
+    job = Story(workers=2, step_timeout_s=5)
+    job.run_until(lambda: job[1].directive.action == "release" and not job[1].position.waiting)
+    job[1].position = job[1].member.update_position(allowance_s=allowance_s).position
+    job.wait(10, only=[0])
+    assert job.run_to_the_end().status == status
+
+
+def test_a_lead_that_raises_below_the_last_inner_loop_is_not_made_up_for():
+    job = Story(workers=2)
+    job.run_until(lambda: job[0].member.round == 10)
+    job[0].raise_error()
+    assert "No other worker has done that work" in job.run_to_the_end().reason and job[1].ran_after_loop
 
 
 def test_a_stop_fails_if_the_last_member_dies_before_it_has_saved():

@@ -16,7 +16,7 @@ from reknit.core.messages import Action
 
 PLANNED = ["grow", "drain", "signal"]
 EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop", "raise"]
-CAUSES = "no checkpoint|3 times|had not yet saved|3 leads in a row|raised ValueError.* after the loop"
+CAUSES = "no checkpoint|3 times|had not yet saved|3 leads in a row|raised ValueError.* No other worker has done"
 
 
 def schedules(count, kinds, most, **options):

@@ -7,13 +7,15 @@ _RENDEZVOUS = ("--rdzv-backend", "--rdzv-endpoint", "--rdzv-conf", "--node-rank"
 _MASTER = ("--master-addr", "--master-port")
 
 
-def describe(options: Namespace, given: set[str], *, expects_init: bool) -> tuple[str, ...]:
+def describe(options: Namespace, given: set[str], *, expects_init: bool, workers: int) -> tuple[str, ...]:
     """One warning for each cause. `given` has the flags of the command line and of `PET_*` variables."""
     warnings, left = [], set(given)
     for flags, cause in _causes(options, expects_init):
         if idle := [flag for flag in flags if flag in left]:
             left -= set(idle)
             warnings.append(f"{' and '.join(idle)} {'have' if idle[1:] else 'has'} no effect {cause}")
+    if options.local_ranks_filter and min(options.local_ranks_filter) >= workers:
+        warnings.append(f"--local-ranks-filter hides all output, as the local ranks here end at {workers - 1}")
     return tuple(warnings)
 
 

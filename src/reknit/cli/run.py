@@ -208,9 +208,10 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
     master_addr = (takes_master and options.master_addr) or (one_machine and options.local_addr) or ""
     duplicates = {Std.OUT: options.duplicate_stdout_filters, Std.ERR: options.duplicate_stderr_filters}
     devices = None if options.devices is None else options.devices.split(",")
+    plan = plan_devices(options.nproc_per_node, devices, options.backend)
     return LaunchConfig(
         program=program,
-        devices=plan_devices(options.nproc_per_node, devices, options.backend),
+        devices=plan,
         settings=settings,
         store=store,
         run_dir=options.run_dir,
@@ -235,7 +236,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         quiet=options.quiet,
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
-        warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init),
+        warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init, workers=plan.size),
     )
 
 

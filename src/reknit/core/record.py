@@ -21,6 +21,9 @@ EXIT_USAGE = 2
 EXIT_REQUEUE = 75
 EXIT_TIMEOUT = 124
 
+_CRASH_SIGNALS = (4, 6, 7, 8, 11)
+"""SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV."""
+
 
 class Settings(Struct, frozen=True, kw_only=True):
     """The launch flags that concern the whole job. The node that creates the record sets them."""
@@ -74,10 +77,14 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     onset: int = 0
     """Among the exits on one node, a lower value means that the failure began earlier."""
     unnoticed_s: float = 0.0
+    is_after_script: bool = False
+    """The interpreter was already shutting down."""
 
     @property
     def is_error(self) -> bool:
-        """The script failed by itself, and was not killed or lost."""
+        """The script failed by itself, and was not killed from outside or lost."""
+        if self.cause is Cause.STUCK or (self.cause is Cause.KILLED and self.status - 128 in _CRASH_SIGNALS):
+            return not self.is_after_script
         return self.cause in (Cause.RAISED, Cause.EXITED) and self.status != 0
 
 
@@ -213,8 +220,10 @@ class Errors(Struct):
     """The signature that the last leads died of, and how many they were."""
     of_others: list[str] = []
     """The latest signatures of members that were not the lead."""
-    after_the_loop: Failure | None = None
-    """Of a member that was not the lead. No rerun makes up for it."""
+    of_last_lead: tuple[int, Failure] | None = None
+    """The latest lead's, and how many rounds were complete then."""
+    unhealed: Failure | None = None
+    """One at the job's end, in code that nobody runs again."""
 
 
 class Record(Struct, kw_only=True):

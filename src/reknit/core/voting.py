@@ -1,6 +1,6 @@
 """Who is wrong when members' checksums differ: those of their states, or those of one micro-batch's gradient."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -60,9 +60,10 @@ def spot_checks(assignment: Assignment, number: int) -> list[int | None]:
 
     Every member that has a share is checked. Both its checker and its checked micro-batch rotate.
     """
-    size, checks = len(assignment), []
-    for rank in range(size):
-        others = [assignment[(rank + 1 + (number + turn) % (size - 1)) % size] for turn in range(size - 1)]
+    checks = []
+    for rank in range(len(assignment)):
+        others = deque([*assignment[rank + 1 :], *assignment[:rank]])
+        others.rotate(-number)
         checks.append(next((share[number % len(share)] for share in others if share), None))
     return checks
 

@@ -181,7 +181,8 @@ class Worker:
         self._dumps = spec.dumps
         if spec.is_stuck:
             self.traceback = stack or None
-            self._set_exit(exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at))
+            ending = exits.killed("was stuck", Cause.STUCK, self._clock.now - self._moved_at)
+            self._set_exit(replace(ending, signature="".join(stack.splitlines()[1:2])))
             self.kill()
         return tracebacks.shorten(stack) or None
 
@@ -252,6 +253,7 @@ class Worker:
                 summary=ending.summary[:500],
                 detail=self.traceback and tracebacks.shorten(self.traceback),
                 sent_by_supervisor=ending.status - 128 in self._signals_sent,
+                is_after_script=self.view.has_called_init and not self._sends_heartbeats,
                 was_asked=self._asked_at is not None,
                 onset=ending.onset or round(1e6 * (self._clock.now - ending.unnoticed_s)),
             )

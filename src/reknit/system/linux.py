@@ -43,6 +43,12 @@ def stat(pid: int) -> Stat | None:
         return None
 
 
+def age_s(pid: int) -> float:
+    if sys.platform != "linux" or (found := stat(pid)) is None:
+        return 0.0
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - found.start_ticks / os.sysconf("SC_CLK_TCK")
+
+
 def children() -> set[int]:
     me = os.getpid()
     try:

@@ -3,10 +3,13 @@
 import os
 import sys
 import sysconfig
+import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from reknit.system import linux
 
 _ELSEWHERE = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 
@@ -38,7 +41,18 @@ def note_imported() -> dict[str, int]:
 def find_changed(expected: Mapping[str, int]) -> list[str]:
     """The files that this process has imported with other content, or would if it came to that."""
     own = note_imported()
-    return [path for path, each in expected.items() if (own if path in own else _read(path)).get(path, each) != each]
+    for path in expected.keys() - own.keys():
+        own |= _read(path)
+    return [path for path in expected if path in own and own[path] != expected[path]]
+
+
+def find_edited_since_start() -> list[str]:
+    """The imported files of which it is not known whether this process has the old text or the new."""
+    started, main = time.time() - linux.age_s(os.getpid()), getattr(sys.modules["__main__"], "__file__", None)
+    paths = [path for path in note_imported() if path != main]
+    with suppress(OSError):
+        return [path for path in paths if started < Path(path).stat().st_mtime <= time.time()]
+    return []
 
 
 def _read(path: str) -> dict[str, int]:

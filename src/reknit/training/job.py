@@ -19,10 +19,9 @@ from reknit.coordinates import coordinates
 from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import FolderError, UsageError
-from reknit.system import sources
 from reknit.system.locks import FolderLock, lock_folder
 from reknit.training import determinism, device_check, tuning
-from reknit.training.checks import process_groups, untracked
+from reknit.training.checks import process_groups, same_code, untracked
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
 from reknit.training.crashes import exit_as_the_launcher_would
@@ -83,7 +82,6 @@ def init(
         # The supervisor hands out GPUs without knowing whether this build of torch can use one.
         job_id, device = given.job, torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
         _clients.append(client := SupervisorClient(given, verifies=verify_every is not None))
-        sources.note_imported()
         is_lead = client.welcome.is_initial and given.rank == given.lead_rank
         member = Member(given.worker, given.rank, given.world_size, is_lead)
         if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
@@ -112,6 +110,7 @@ def init(
     checkpointer = Checkpointer(state, lock, checkpoint_every, keep_checkpoints, client.log_event)
     rounds = Rounds(member, client, state, checkpointer)
     if given is not None:
+        same_code.note_code(warn)
         at_loop_end.callback(process_groups.watch(warn, is_initial=client.welcome.is_initial))
     at_loop_end.callback(checkpointer.close)
     context = Context(int(seed), bool(exact), verify_every, device, client, state, checkpointer, rounds, warn)

@@ -119,6 +119,18 @@ def test_a_replacement_runs_the_text_that_the_job_was_launched_with(launch, targ
     assert second == first.replace("/./", "/")
 
 
+def test_a_module_that_is_edited_between_its_import_and_the_first_look_is_known(launch):
+    (launch.folder / "early.py").touch(), (launch.folder / "edited.py").touch()
+    source = """
+        import early, edited
+        from reknit.system import sources
+        time.sleep(0.05)
+        Path("edited.py").write_text("RATE = 2")
+        print(*sources.find_edited_since_start())
+        """
+    assert launch("", source).succeed().stdout == f"{launch.folder / 'edited.py'}\n"
+
+
 def test_deleted_folders_are_made_again_and_let_no_second_job_in(launch):
     job = launch("--run-dir run", connected("idle()"))
     (pid,) = job.ready(1)
@@ -149,6 +161,7 @@ def test_deleted_folders_are_made_again_and_let_no_second_job_in(launch):
         ),
         ("--rdzv-backend c10d --master-port 1234", "--master-port has no effect with --rdzv-backend c10d"),
         ("--run-path -m", "--module has no effect with --run-path"),
+        ("--local-ranks-filter 5", "--local-ranks-filter hides all output"),
         ("--metrics-host ::1", "--metrics-host has no effect without --metrics-port"),
         ("--step-timeout 5", "--step-timeout has no effect unless the script calls reknit.init"),
         ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --nnodes 1", None),

@@ -40,7 +40,9 @@ def test_a_collective_that_would_stay_local_gets_one_warning(place, name, run):
 
 
 def test_merely_asking_for_a_group_gets_none(run):
-    assert not run(script(inside="pick(x)"), 2).succeed().events("warning")
+    """Neither does torch's own import of its collectives, which the first optimizer brings about."""
+    top = "import importlib, torch.distributed.nn.functional as collectives; importlib.reload(collectives)"
+    assert not run(script(top=top, inside="pick(x)"), 2).succeed().events("warning")
 
 
 def test_a_replacement_does_not_wait_for_a_group_that_has_long_been_made(run):

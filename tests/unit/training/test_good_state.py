@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from support.resuming import DATA, in_reknit, small_model
+from support.resuming import DATA, in_reknit, small_model, warnings_in, with_sgd
 
 import reknit
 from reknit.training import failpoints
@@ -62,6 +62,32 @@ def test_a_weight_that_is_infinite_from_the_start_or_merely_large_is_meant(tmp_p
 
     in_reknit(build, lambda parts, number: parts["model"].large.fill_(60_000), folder=tmp_path)
     assert reknit.load_checkpoint(tmp_path)["model"]["mask"][1] == -math.inf
+
+
+@pytest.mark.parametrize("spoiled", ["model.0.running_mean", "the state of optimizer for model.1.bias"])
+def test_other_state_that_is_spoiled_gets_a_warning_and_the_checkpoint_before_it_stays(spoiled, tmp_path, capsys):
+    job = reknit.init(checkpoint_dir=tmp_path, checkpoint_every=1, keep_checkpoints=1)
+    model = with_sgd(torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1)))["model"]
+    job.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters())))
+    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=8, max_steps=6):
+        for x in step:
+            step.backward(model(x * (math.nan if step.number == 3 and "running" in spoiled else 1)).mean())
+        if math.isfinite(step.loss):
+            optimizer.step()
+        if step.number == 3 and "optimizer" in spoiled:
+            optimizer.state[model[1].bias]["exp_avg_sq"].fill_(math.inf)
+    (warning,) = warnings_in(capsys)
+    assert spoiled in warning
+    assert sorted(path.name[:14] for path in tmp_path.glob("*.pt")) == ["step-000000002", "step-000000006"]
+
+
+def test_steps_that_end_a_job_unverified_are_named(capsys):
+    job = reknit.init(exact=True, verify_every=10)
+    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4):
+        list(step)
+        if step.number == 3:
+            break
+    assert warnings_in(capsys) == ["reknit: warning: the job ends with steps 1 to 3 not verified by verify_every"]
 
 
 def test_a_folder_that_cannot_take_a_checkpoint_is_refused_at_the_start(tmp_path, monkeypatch):

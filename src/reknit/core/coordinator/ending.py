@@ -24,6 +24,8 @@ def finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> No
         for worker in ctx.working():
             record.workers[worker].desired = DesiredState.RELEASED if worker in released else DesiredState.DISMISSED
         record.dismissal = dismissal("training was complete before this worker could join")
+        if (last := record.errors.of_last_lead) and last[0] == ctx.report(holders[0]).round:
+            record.errors.unhealed = last[1]  # It died below the last inner loop, where it may have been saving.
         ctx.direct(Action.RELEASE, holders)
         step = ctx.report(holders[0]).step
         ctx.log(Kind.RELEASED, f"training is complete after step {step}", step=step, worker=record.lead)
@@ -71,19 +73,15 @@ def after_release(ctx: CoordinatorContext) -> None:
     if record.pending_result is None:
         if record.lead not in record.workers:
             ctx.fire(Trigger.LEAD_LOST_AFTER_LOOP)
-            record.errors.after_the_loop = None
+            record.errors.unhealed = None
             for worker in record.membership.members:
                 record.membership.forget(worker)
             ctx.direct(Action.REPORT, [])
             ctx.log(Kind.REGROUPING, "the lead was lost after the loop: one worker reruns from the final checkpoint")
         return
     released = [worker for worker, spec in record.workers.items() if spec.desired is DesiredState.RELEASED]
-    running = [worker for worker in released if ctx.view(worker).exit is None]
     is_success = record.pending_result.outcome is Outcome.FINISHED
-    if running and is_success:
-        if ctx.lasted("finished") <= ctx.settings.step_timeout_s:
-            return
-        for worker in running:
-            ctx.log_worker(Kind.WARNING, worker, "has outlasted the lead by --step-timeout, and is ended")
-    failure = record.errors.after_the_loop if is_success else None
-    ctx.end(as_result(failure) if failure else record.pending_result)
+    if is_success and any(ctx.view(worker).exit is None for worker in released):
+        return  # `hangs.watch_stalls` has the deadline.
+    failure = record.errors.unhealed if is_success else None
+    ctx.end(as_result(failure, "No other worker has done that work.") if failure else record.pending_result)

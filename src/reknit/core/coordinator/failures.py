@@ -151,7 +151,7 @@ def _handle_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> N
     if decides and exit.blame in (Blame.JOB, Blame.STATE):
         ctx.plan_end(as_result(failure))
     elif worker != record.lead and exit.is_error and record.lifecycle.phase is not Phase.RERUN:
-        record.errors.after_the_loop = record.errors.after_the_loop or failure
+        record.errors.unhealed = record.errors.unhealed or failure
     elif decides and not ctx.is_leaving(record.workers[worker].node):
         _count_round_failure(ctx, _AFTER_THE_LOOP, failure)
         _count_restart(ctx, failure)
@@ -175,11 +175,14 @@ def _count_lead_error(ctx: CoordinatorContext, worker: int, exit: Exit, failure:
         if exit.is_error and signature not in errors.of_others:
             errors.of_others = [*errors.of_others[1 - _REMEMBERED :], signature]
         return
+    if exit.is_error:
+        errors.of_last_lead = ctx.view(worker).position.round, failure
     if len(ctx.record.workers) == 1:
         return  # The error may have nothing to do with being the lead.
     last, leads = errors.of_leads
-    errors.of_leads = (signature, 1 + leads * (signature == last)) if exit.is_error else ("", 0)
-    if errors.of_leads[1] >= TRIES and signature not in errors.of_others:
+    leads = leads + 1 if signature == last else 1
+    errors.of_leads = (signature, leads) if exit.is_error else ("", 0)
+    if exit.is_error and leads >= TRIES and signature not in errors.of_others:
         ctx.plan_end(as_result(failure, f"{TRIES} leads in a row have died of this error, and no other member has."))
 
 

@@ -33,7 +33,10 @@ def mark_stuck(ctx: CoordinatorContext, workers: list[int]) -> None:
 
 def watch_stalls(ctx: CoordinatorContext) -> None:
     """At each step timeout, show where every worker is that stands still. Replace it if the user has set that flag."""
-    record, group, is_patient = ctx.record, ctx.group(), not (ctx.settings.ends_stalls and ctx.record.healing)
+    record, group = ctx.record, ctx.group()
+    # Once the lead has finished, the job's end waits for the rest.
+    is_lead_done = record.directive.action is Action.RELEASE and record.pending_result is not None
+    is_patient = not (record.healing and (ctx.settings.ends_stalls or is_lead_done))
     waiting = _waiting(ctx, group)
     for worker, spec in record.workers.items():
         view = ctx.view(worker)
@@ -41,7 +44,7 @@ def watch_stalls(ctx: CoordinatorContext) -> None:
         is_running = view.pid is not None and view.exit is None and spec.desired is not DesiredState.DISMISSED
         if is_waiting or not is_running or view.is_held_up or spec.is_stuck:
             continue
-        still_s = ctx.lasted("stall", worker, view.has_called_init, view.position.moves)
+        still_s = ctx.lasted("stall", worker, is_patient, view.has_called_init, view.position.moves)
         limit_s, flag = _limit(ctx, worker)
         timeouts = int((still_s - view.position.allowance_s) // ctx.settings.step_timeout_s)
         if still_s > limit_s and not is_patient:
@@ -88,7 +91,8 @@ def _limit(ctx: CoordinatorContext, worker: int) -> tuple[float, str]:
 def _replace(ctx: CoordinatorContext, worker: int, predicate: str) -> None:
     if not (spec := ctx.record.workers[worker]).is_stuck:
         spec.is_stuck, step = True, ctx.view(worker).position.step
-        ctx.log_worker(Kind.WORKER_STUCK, worker, f"{predicate}, and will be replaced", step=step)
+        fate = "replaced" if ctx.record.pending_result is None else "ended"
+        ctx.log_worker(Kind.WORKER_STUCK, worker, f"{predicate}, and will be {fate}", step=step)
 
 
 def _still_for(ctx: CoordinatorContext, worker: int) -> float:

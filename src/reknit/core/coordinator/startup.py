@@ -53,6 +53,7 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
         source = max(found, key=lambda worker: (found[worker], worker == lead))
         if _count_resume(ctx, found[source]):
             ctx.log(Kind.RESUMED, f"resuming from the checkpoint of step {found[source]}", step=found[source])
+            record.errors.of_last_lead = None
             groups.train(ctx, [source], [worker for worker in workers if worker != source], restore=True)
     elif problem:
         ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, problem))

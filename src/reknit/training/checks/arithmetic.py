@@ -112,6 +112,8 @@ class SpotChecks:
                 f"{seen} different gradients for micro-batch {position} from the same inputs. One of their devices "
                 "computes wrongly, and it takes a third worker to tell which"
             )
+        if any(member.is_lead for member in suspects):
+            reason += ". Code under `if job.is_lead` that draws random numbers or changes the loss would do this too"
         return Verdict(
             generation=self._generation,
             step=self._step,

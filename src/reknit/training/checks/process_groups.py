@@ -57,6 +57,8 @@ def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
                     if is_late:
                         _refuse_to_wait(frame)
                     break
+                if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+                    break  # An import, with `group.WORLD` as the default of an argument.
                 if frame.f_globals is not vars(c10d) and _has_collective(frame.f_code):
                     _warn_of_collective(warn, frame.f_code)
                     break

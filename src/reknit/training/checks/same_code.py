@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from reknit.errors import UsageError
 from reknit.system import sources
 from reknit.training.crashes import MismatchNote
-from reknit.training.warn import some_of
+from reknit.training.warn import WarnOnce, some_of
 
 
 def require_same_code(expected: Mapping[str, int]) -> None:
@@ -16,3 +16,12 @@ def require_same_code(expected: Mapping[str, int]) -> None:
         )
         error.add_note(MismatchNote("To edit freely, launch the job from a copy of the project."))
         raise error
+
+
+def note_code(warn: WarnOnce) -> None:
+    """Call this as soon as the script has done its imports."""
+    if edited := sources.find_edited_since_start():
+        warn(
+            f"{some_of(edited)} was written while a worker was starting, so workers may have different code and "
+            "reknit cannot tell. If that was an edit, stop the job and launch it again"
+        )

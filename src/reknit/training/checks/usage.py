@@ -75,7 +75,7 @@ class UsageChecks:
         self._optimizers.allow()
 
     def leave_step(self, number: int) -> None:
-        self._state.finite_weights.leave_step(number)
+        self._state.finite_weights.leave_step(self._state.progress)
         self._untracked.leave_step(number)
         self._state.structure.review()
         if is_review_step(number):

@@ -105,6 +105,8 @@ class Progress(Struct, kw_only=True):
     """With `order=`: the fingerprint of each epoch that the last step drew on."""
     verified: int | None = None
     """With `verify_every`: the last step whose arithmetic was checked, or at which the checks began."""
+    spoiled_in: int | None = None
+    """The step after which a buffer or an optimizer's state was first found not to be finite, if it still is."""
     ramp: Ramp | None = None
     weight_per_sample: float = 1.0
     """In the last step. It keeps gradients near their final size before the step's weight is known."""

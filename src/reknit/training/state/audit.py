@@ -82,11 +82,9 @@ class Auditor:
                 + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
                 + f"{_advice(camps, self._suspects(names[0]))}"
             )
-            self._differed_after, states = step, [frozenset(each.items()) for each in tensors]
-            verdict, has_checkpoint = (
-                judge_states(members, states, group.generation, step),
-                any(has for *_, has in reports),
-            )
+            self._differed_after = step
+            verdict = judge_states(members, [frozenset(each.items()) for each in tensors], group.generation, step)
+            has_checkpoint = any(has for *_, has in reports)
             raise GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
         if causes:
             self._state.warn(

@@ -126,10 +126,9 @@ def write(
         raise CheckpointError(f"could not write the checkpoint {path}: {_root_cause(error)}") from error
     # Never anything newer: this may be an evicted lead that has woken up.
     older = sorted(found for found in _list(folder) if found.id <= name)
-    verified = content.get("progress", {}).get("verified")
-    last_verified = [found for found in older if verified is not None and found.id.step <= verified][-1:]
+    spared = _last_sound(older, content.get("progress", {}))
     for old in older[:-keep]:
-        if old not in last_verified:
+        if old not in spared:
             with contextlib.suppress(OSError):
                 old.path.unlink()
     return path
@@ -171,6 +170,14 @@ def _publishing(path: Path, on_progress: OnProgress) -> Iterator[MeteredFile]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _last_sound(files: list[CheckpointFile], progress: dict[str, Any]) -> list[CheckpointFile]:
+    """The newest of a verified step, and the newest from before the state was spoiled."""
+    verified, spoiled_in = progress.get("verified"), progress.get("spoiled_in")
+    of_verified = [found for found in files if verified is not None and found.id.step <= verified]
+    unspoiled = [found for found in files if spoiled_in is not None and found.id.step < spoiled_in]
+    return of_verified[-1:] + unspoiled[-1:]
 
 
 def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:

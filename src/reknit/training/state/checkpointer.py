@@ -77,7 +77,9 @@ class Checkpointer:
         """
         self.wait()
         state, began = self._state, time.monotonic()
-        state.finite_weights.require(info.step)
+        state.finite_weights.require(state.progress)
+        if is_final and (verified := state.progress.verified) is not None and verified < info.step:
+            self._warn(f"the job ends with steps {verified + 1} to {info.step} not verified by verify_every")
         # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
         is_initial = not info.round and not state.progress.broke_out
         is_saved = self._identify(info) == self._on_disk and self._newest is not None and self._newest.exists()

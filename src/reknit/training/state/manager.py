@@ -60,7 +60,7 @@ class StateManager:
         self.tracked.begin()
         self.dataset, self.data_fingerprint = dataset, data_fingerprint
         self.structure = Structure(self.tracked, self.warn, is_saved=self.folder is not None)
-        self.finite_weights = FiniteWeights(self.tracked)
+        self.finite_weights = FiniteWeights(self.tracked, self.warn)
         self.attributes = ModuleAttributes(self.tracked, self.warn)
 
     def capture(self, info: StateInfo) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Ends a job whose weights have become NaN or infinite, before they can displace a good checkpoint.
 
 A loss or a gradient that is not finite is no fault in itself, since a scaler or the script may skip that step. It only
-makes reknit look at the weights afterwards.
+makes reknit look at the weights afterwards. Buffers and optimizer state can be spoiled even so, and training may go on
+without them, so for those there is a warning, and the last checkpoint before it is kept.
 """
 
 import math
@@ -9,21 +10,23 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from reknit.errors import NonFiniteError
+from reknit.training.data.plan import Progress
 from reknit.training.metrics import MicroBatchResult
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.tensors import is_plain
-from reknit.training.warn import some_of
+from reknit.training.tensors import is_plain, tensors_in
+from reknit.training.warn import WarnOnce, some_of
 
 _REMEDY = "To get past a bad batch, skip optimizer.step() when the norm from clip_grad_norm_ is not finite"
 
 
 class FiniteWeights:
-    def __init__(self, tracked: TrackedObjects) -> None:
+    def __init__(self, tracked: TrackedObjects, warn: WarnOnce) -> None:
         """Make it when the loop starts, before any state is restored."""
-        self._tracked = tracked
-        self._meant = set(self._find())
+        self._tracked, self._warn = tracked, warn
+        self._meant = {*_find(self._weights()), *_find(self._other_state())}
         """Such as a mask of -inf that is kept in a parameter."""
         self._suspicion: str | None = None
 
@@ -40,24 +43,52 @@ class FiniteWeights:
                 f"In step {step}, the {what} of micro-batch {first.position} on worker {worker} was {value}{others}"
             )
 
-    def leave_step(self, step: int) -> None:
+    def leave_step(self, progress: Progress) -> None:
         if self._suspicion:
-            self.require(step)
+            self.require(progress)
 
-    def require(self, step: int) -> None:
-        if names := [name for name in self._find() if name not in self._meant]:
-            cause = self._suspicion or "That step's losses were finite, so look at the gradients and the update"
+    def require(self, progress: Progress) -> None:
+        cause = self._suspicion or "That step's losses were finite, so look at the gradients and the update"
+        if names := [name for name in _find(self._weights()) if name not in self._meant]:
             raise NonFiniteError(
-                f"after step {step}, {some_of(names)} is not finite. {cause}. "
+                f"after step {progress.step}, {some_of(names)} is not finite. {cause}. "
                 f"This state was not checkpointed. {_REMEDY}"
             )
+        if not (names := [name for name in _find(self._other_state()) if name not in self._meant]):
+            progress.spoiled_in = None
+        elif progress.spoiled_in is None:
+            progress.spoiled_in = progress.step
+            self._warn(
+                f"after step {progress.step}, {some_of(names)} is not finite, though the weights are. {cause}. "
+                "The last checkpoint before that step is kept. A batch of NaN spoils BatchNorm's statistics even if "
+                "its step is skipped, so leave such a batch out before the forward pass",
+                topic="spoiled state",
+            )
 
-    def _find(self) -> list[str]:
-        weights = {name: each.detach() for each, name in self._tracked.index().parameters.items() if _can_sum(each)}
-        # Sums are quick and need no memory, but one can overflow though every element is finite.
-        sums = [each.sum().isfinite() for each in weights.values()]
-        fine = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
-        return [name for name, ok in zip(weights, fine, strict=True) if not (ok or weights[name].isfinite().all())]
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: each for each, name in self._tracked.index().parameters.items()}
+
+    def _other_state(self) -> dict[str, Tensor]:
+        """An infinite buffer is left alone: masks and observers have those."""
+        index, state = self._tracked.index(), {}
+        for home, name in index.buffers.items():
+            if _can_sum(buffer := getattr(*home)):
+                state[name] = torch.where(buffer.isnan().any(), math.nan, 0.0)
+        for name, optimizer in self._tracked.of_type(Optimizer).items():
+            for parameter in filter(index.parameters.__contains__, optimizer.state):
+                for at, tensor in enumerate(tensors_in(optimizer.state[parameter])):
+                    state[f"part {at} of the state of {name} for {index.parameters[parameter]}"] = tensor
+        return state
+
+
+def _find(tensors: dict[str, Tensor]) -> list[str]:
+    """Those that are not finite. Sums are quick and need no memory, but one can overflow though no element has."""
+    tensors = {name: each.detach() for name, each in tensors.items() if _can_sum(each)}
+    sums = {name: each.sum().isfinite() for name, each in tensors.items()}
+    for device in {each.device for each in sums.values()}:  # One wait for each device, if all is well.
+        if not torch.stack([each for each in sums.values() if each.device == device]).all():
+            return [name for name, each in tensors.items() if not (sums[name] or each.isfinite().all())]
+    return []
 
 
 def _can_sum(weight: Tensor) -> bool:
