@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from support.devices import on_every_device, on_gpus
+from support.devices import on_every_device_at_length, on_gpus
 from support.jobs import Jobs, fault
 from support.launching import until
 
@@ -154,7 +154,7 @@ def test_the_scripts_in_the_reference_print_what_their_last_comment_says(launch,
     assert launch.start(sys.executable, script).succeed().stdout.endswith(expected)
 
 
-@on_every_device
+@on_every_device_at_length
 def test_the_demo_ends_with_one_hash(launch):
     (launch.folder / "text").write_text("Zwölf Boxkämpfer jagen Viktor quer über den großen Deich. " * 20)
     steps = 150 * launch.device.slowness

@@ -128,6 +128,7 @@ class Worker:
             yield
             if number in EVALUATES_AFTER:
                 yield from self._round(Place.EVALUATION, f"after {number}")
+                yield
         yield from self._run(member.end_loop())
         assert self.world.checkpoint[1] == self.history, "released before the final checkpoint"
         yield

@@ -31,12 +31,15 @@ def find(name):
     return Device()
 
 
-def _on(*names):
-    each = [pytest.param(name, marks=[pytest.mark.gpu] if name == "gpu" else []) for name in names]
+def _on(*names, stand_in_marks=()):
+    marks = {"cpu": (), "stand-in": stand_in_marks, "gpu": pytest.mark.gpu}
+    each = [pytest.param(name, marks=marks[name]) for name in names]
     return pytest.mark.parametrize("device", each, indirect=True)
 
 
 on_every_device = _on("cpu", "stand-in", "gpu")
+on_every_device_at_length = _on("cpu", "stand-in", "gpu", stand_in_marks=pytest.mark.soak)
+"""For a long test that shows little more on the stand-in than on the CPU. It runs there in `make soak`."""
 on_gpus = _on("stand-in", "gpu")
 on_the_stand_in = _on("stand-in")
 """For a test that needs its counters, or a fault that a real GPU cannot be made to have."""

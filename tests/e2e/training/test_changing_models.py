@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 
 CHANGING = """
@@ -26,7 +26,7 @@ CHANGING = """
 """
 
 
-@on_every_device
+@on_every_device_at_length
 @pytest.mark.parametrize(
     ("flags", "step"), [("", 6), ("--min-workers 2", 4), ("--max-restarts 0", 4)], ids=["join", "mid-step", "resume"]
 )

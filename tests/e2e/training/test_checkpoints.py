@@ -1,7 +1,7 @@
 import os
 import signal
 
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.small_job import Script, steps_in
 
@@ -15,7 +15,7 @@ def test_a_failure_before_the_first_step_does_not_bind_the_folder(run):
     assert steps_in(run.folder / "run/checkpoints") == []
 
 
-@on_every_device
+@on_every_device_at_length
 def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(run, undisturbed):
     every_5 = {"init": {"checkpoint_every": 5}}
     job = run("trainee", 3, "", [fault("await a signal", "after step", 3, lead=True)], **every_5)
@@ -36,6 +36,6 @@ def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(ru
 
 def test_a_second_job_is_kept_out_of_a_checkpoint_folder(run):
     holder = Script(run.folder / "taken")
-    job = run.alone("trainee", init={"checkpoint_dir": "taken"}).end_with(1)
+    job = run.alone("trainee", init={"checkpoint_dir": "taken"}).end_with(2)
     assert f"pid {os.getpid()}" in job.stderr
     assert holder.train(1).trained == [1]

@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.launching import untagged
 
@@ -11,7 +11,7 @@ from reknit.core import hashed_assignment, window_for_step
 FAULTS = [fault("kill", "backward", 6, rank=1), fault("kill", "commit", 21, rank=0)]
 
 
-@on_every_device
+@on_every_device_at_length
 def test_loader_processes_survive_a_regroup_with_more_workers_than_micro_batches(run, undisturbed):
     """They are new only in each epoch."""
     job = run("trainee", 8, "", FAULTS, steps={"num_workers": 1}).succeed()

@@ -15,8 +15,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import reknit
 
-SEEDS, JOB_SEEDS = range(40), range(2)
-SOAK_SEEDS, SOAK_JOB_SEEDS = range(40, 260), range(2, 14)
+SEEDS, JOB_SEEDS = range(40), range(1)
+SOAK_SEEDS, SOAK_JOB_SEEDS = range(40, 260), range(1, 14)
 POINTS = ["before step", "backward", "reduce", "exchanged", "wait", "commit", "committed", "after step"]
 TOLERANCE = 1e-8
 

@@ -88,8 +88,7 @@ def test_a_signal_that_was_chosen_saves_and_stops(run):
     assert len(job.end_with(128 + signal.SIGUSR2).events("checkpoint")) == 1
 
 
-def test_a_checkpoint_folder_in_use_gives_status_2_with_and_without_the_launcher(run):
-    lock, source = lock_folder(run.folder / "taken", "another"), script("checkpoint_dir='taken'")
-    for job in run(source, 1), run.alone(source):
-        assert "is in use by job another" in job.end_with(2).stderr
+def test_a_checkpoint_folder_in_use_gives_status_2_under_the_launcher_too(run):
+    lock = lock_folder(run.folder / "taken", "another")
+    assert "is in use by job another" in run(script("checkpoint_dir='taken'"), 1).end_with(2).stderr
     lock.close()

@@ -85,7 +85,7 @@ DRIFTING = """
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Dropout(), torch.nn.Linear(2, 1))
     optimizer, count = {optimizer}(model.parameters(), lr=0.1, momentum=0.9), 0
     job.track(model=model, optimizer=optimizer)
-    for step in Faults(job).steps(job.steps(torch.randn(8, 2), global_batch_size=4, micro_batch_size=2, max_steps=9)):
+    for step in Faults(job).steps(job.steps(torch.randn(8, 2), global_batch_size=4, micro_batch_size=2, max_steps=12)):
         for x in step:
             step.backward(loss := model(x).square().mean())
         optimizer.step()
@@ -98,12 +98,12 @@ KILL = [fault("kill", "commit", 3, rank=1)]
 @pytest.mark.parametrize(
     ("optimizer", "deed", "faults", "advice"),
     [
-        ("Rounding", "", KILL, r"the state of optimizer for model\.0\.weight .*Worker 2 has just joined.*load_state"),
+        ("Rounding", "", KILL, r"the state of optimizer for model\.0\.weight .*Worker 3 has just joined.*load_state"),
         (
             "torch.optim.SGD",
             "model[2].bias.data += 1 / count",
             KILL,
-            r"model\.2\.bias differs between worker 0 and worker 2.* Worker 2 joined after step .*every counter",
+            r"model\.2\.bias differs between worker 0 and worker 3.* Worker 3 joined after step .*every counter",
         ),
         (
             "torch.optim.SGD",

@@ -27,7 +27,7 @@ def since(before):
 
 
 job = reknit.init(exact=OPTIONS["exact"])
-Auditor.is_due = lambda _: False
+Auditor.is_due = lambda *_, **__: False
 layers = (layer for _ in range(53) for layer in (nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8)))
 model = nn.Sequential(*layers).to(job.device)
 optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)  # As few launches as there can be.

@@ -74,7 +74,7 @@ class CoordinatorContext:
         position = self.view(worker).position
         if self.record.workers[worker].desired is DesiredState.RELEASED:
             return "after the loop"
-        if position.place is Place.OUTSIDE:
+        if position.place is Place.OUTSIDE or (position.forming and not position.step):
             return "while joining" if position.forming else "before the loop"
         if position.place is Place.EVALUATION:
             return f"in an evaluation at step {position.step}"

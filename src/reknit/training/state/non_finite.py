@@ -75,9 +75,9 @@ class FiniteWeights:
             if _can_sum(buffer := getattr(*home)):
                 state[name] = torch.where(buffer.isnan().any(), math.nan, 0.0)
         for name, optimizer in self._tracked.of_type(Optimizer).items():
-            for parameter in filter(index.parameters.__contains__, optimizer.state):
-                for at, tensor in enumerate(tensors_in(optimizer.state[parameter])):
-                    state[f"part {at} of the state of {name} for {index.parameters[parameter]}"] = tensor
+            for parameter, key in index.parameters.items():
+                for at, tensor in enumerate(tensors_in(optimizer.state.get(parameter))):
+                    state[f"part {at} of the state of {name} for {key}"] = tensor
         return state
 
 
