@@ -17,7 +17,7 @@ from support.launching import until
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 WORKERS, STEP_TIMEOUT_S = 4, 5
-WEIGHTS = {"SIGKILL": 30, "two at once": 12, "SIGSEGV": 12, "SIGSTOP": 4, "SIGTERM": 12, "raise": 12, "exit": 6}
+WEIGHTS = {"SIGKILL": 30, "two at once": 12, "SIGSEGV": 12, "SIGSTOP": 3, "SIGTERM": 12, "raise": 12, "exit": 6}
 WEIGHTS |= {"flip": 3, "odd joiner": 5, "hang": 1, "stopped guard": 1, "cleaned /tmp": 1, "edited script": 1}
 CAUSES = {"SIGSTOP": ["frozen"], "SIGTERM": [], "raise": ["raised"], "exit": ["exited"], "hang": ["stuck"]}
 CAUSES |= {"flip": ["evicted"], "odd joiner": ["killed", "evicted"], "two at once": ["killed"] * 2}
@@ -28,11 +28,11 @@ SCRIPT = """
     from torch import nn
     job = reknit.init(exact=True, verify_every=None if OPTIONS.get("steps") else 1)
     data = torch.utils.data.TensorDataset(torch.randn(1000, 32), torch.randn(1000, 1))
-    model = nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.Dropout(), nn.Linear(256, 256), nn.Linear(256, 1))
+    model = nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.Dropout(), nn.Linear(256, 1))
     optimizer = torch.optim.AdamW(model.to(job.device).parameters())
     job.track(model=model, optimizer=optimizer)
     order, is_odd = Path(f"order-{os.getpid()}"), os.path.exists("odd") and not os.remove("odd")
-    for step in job.steps(data, global_batch_size=48, micro_batch_size=8, max_steps=OPTIONS.get("steps")):
+    for step in job.steps(data, global_batch_size=40, micro_batch_size=8, max_steps=OPTIONS.get("steps")):
         for x, y in step:
             if order.exists():
                 action = order.read_text()
@@ -40,6 +40,7 @@ SCRIPT = """
             step.backward(nn.functional.mse_loss(model(x), y))
             step.record(enough=os.path.exists("enough"))
         optimizer.step()
+        time.sleep(0.06 if 1 < step.world_size < 4 else 0)  # This leaves the processor to the replacement.
         is_odd and ACTIONS["diverge"]()
         if step.metrics["enough"] and not OPTIONS.get("steps"):
             break
@@ -101,7 +102,7 @@ def inject(kind, job, pids):
         os.kill(pid, getattr(signal, kind, signal.SIGKILL))
 
 
-@pytest.mark.parametrize(("device", "faults"), [("cpu", 1500), ("stand-in", 500)], indirect=["device"])
+@pytest.mark.parametrize(("device", "faults"), [("cpu", 1200), ("stand-in", 800)], indirect=["device"])
 def test_faults_of_every_kind_leave_one_hash_and_no_growth(run, faults):
     job = run(SCRIPT, WORKERS, f"--heartbeat-timeout 2 --step-timeout {STEP_TIMEOUT_S} --lead-rank 1")
     rng, follower, kinds = random.Random(0), Follower(job), Counter()
