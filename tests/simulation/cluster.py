@@ -74,7 +74,7 @@ class SharedWorld(World):
     """An evicted worker may hold a round that the job goes on to redo, so only workers in the record must agree."""
 
     def __init__(self, cluster):
-        super().__init__(cluster.rng)
+        super().__init__(cluster.rng, is_dismissed=lambda worker: False)  # `live` leaves those out.
         self.cluster, self.stamp = cluster, (0, 0)
 
     def live(self):
