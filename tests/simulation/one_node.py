@@ -218,7 +218,7 @@ class Worker:
             raise GroupBroken(
                 verdict=replace(verdict, reason="they differ", has_checkpoint=bool(self.world.checkpoint))
             )
-        self.standing.pass_audit(self.member.step)
+        self.standing.pass_audit(self.member.step, members)
 
     def _connect(self, directive):
         world, self.group = self.world, directive

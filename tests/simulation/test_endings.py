@@ -197,6 +197,17 @@ def test_if_the_next_newcomer_errs_too_the_job_saves_and_fails():
     assert job.world.checkpoint[1] == job[0].history and not any(job.world.checkpoint[2:])
 
 
+def test_but_not_if_one_in_between_did_well_and_has_died_since():
+    job = Story(workers=1)
+    job.run_until(lambda: job[0].member.holds_state)
+    job.inject_grow()
+    join_odd(job, 1)
+    job.run_until(lambda: 2 in job.world.workers and job[2].standing.has_vote and job[0].standing.newest_voter == 2)
+    job.kill(2)
+    join_odd(job, 3)
+    assert job.run_to_the_end().status == 0 and evicted(job) == [1, 3]
+
+
 def test_a_member_whose_gradient_has_spread_takes_the_job_back_to_its_checkpoint():
     job = Story(workers=3)
     job.run_into("step 5", step=5)

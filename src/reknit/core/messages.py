@@ -100,6 +100,8 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sound_after: int = 0
     """The last step after which all was found well."""
     voters: tuple[int, ...] = ()
+    newest_voter: int = -1
+    """Of all that the job has had."""
     has_checkpoint: bool = True
     """Some member sees one in its folder."""
     is_arithmetic: bool = False

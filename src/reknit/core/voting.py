@@ -22,6 +22,8 @@ class Standing(Struct, array_like=True):
     has_updated: bool = False
     has_vote: bool = False
     """It has passed an audit after an update of its own. So newcomers that err alike cannot outvote the true holder."""
+    newest_voter: int = -1
+    """The youngest worker that it has seen earn a vote, which may be gone by now."""
     last_gradient: int = 0
     """The last step to which it gave one."""
 
@@ -29,8 +31,9 @@ class Standing(Struct, array_like=True):
         self.has_updated = True
         self.last_gradient = step if gave_gradient else self.last_gradient
 
-    def pass_audit(self, step: int) -> None:
+    def pass_audit(self, step: int, members: Iterable["Standing"]) -> None:
         self.equal_after, self.has_vote = step, self.has_updated
+        self.newest_voter = max([self.newest_voter, *(member.worker for member in members if member.has_updated)])
 
     @property
     def may_have_tainted(self) -> bool:
@@ -52,6 +55,7 @@ def judge_states(members: Sequence[Standing], states: Sequence[Hashable], genera
         is_tainted=not odd or any(member.may_have_tainted for member in odd),
         sound_after=max(member.equal_after or 0 for member in members),
         voters=tuple(voters),
+        newest_voter=max(member.newest_voter for member in members),
     )
 
 

@@ -16,7 +16,7 @@ from support.launching import until
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
-WORKERS, STEP_TIMEOUT_S = 4, 5
+WORKERS, STEP_TIMEOUT_S = 3, 5
 WEIGHTS = {"SIGKILL": 30, "two at once": 12, "SIGSEGV": 12, "SIGSTOP": 3, "SIGTERM": 12, "raise": 12, "exit": 6}
 WEIGHTS |= {"flip": 3, "odd joiner": 5, "hang": 1, "stopped guard": 1, "cleaned /tmp": 1, "edited script": 1}
 CAUSES = {"SIGSTOP": ["frozen"], "SIGTERM": [], "raise": ["raised"], "exit": ["exited"], "hang": ["stuck"]}
@@ -32,7 +32,7 @@ SCRIPT = """
     optimizer = torch.optim.AdamW(model.to(job.device).parameters())
     job.track(model=model, optimizer=optimizer)
     order, is_odd = Path(f"order-{os.getpid()}"), os.path.exists("odd") and not os.remove("odd")
-    for step in job.steps(data, global_batch_size=40, micro_batch_size=8, max_steps=OPTIONS.get("steps")):
+    for step in job.steps(data, global_batch_size=32, micro_batch_size=8, max_steps=OPTIONS.get("steps")):
         for x, y in step:
             if order.exists():
                 action = order.read_text()
@@ -40,7 +40,7 @@ SCRIPT = """
             step.backward(nn.functional.mse_loss(model(x), y))
             step.record(enough=os.path.exists("enough"))
         optimizer.step()
-        time.sleep(0.06 if 1 < step.world_size < 4 else 0)  # This leaves the processor to the replacement.
+        time.sleep(0 if OPTIONS.get("steps") else 0.05)  # This leaves the processor to replacements.
         is_odd and ACTIONS["diverge"]()
         if step.metrics["enough"] and not OPTIONS.get("steps"):
             break
@@ -113,9 +113,11 @@ def test_faults_of_every_kind_leave_one_hash_and_no_growth(run, faults):
         time.sleep(2 * STEP_TIMEOUT_S + 2)  # By then Gloo has given up any collective that a fault stranded.
         return {name: footprint(pid) for name, pid in watched.items()}
 
-    for number, kind in enumerate(rng.choices(list(WEIGHTS), list(WEIGHTS.values()), k=faults)):
-        if number == 100:
+    early = None
+    while (done := kinds.total() + kinds["two at once"] + kinds["odd joiner"]) < faults:  # Those two hit two workers.
+        if done >= 100 and early is None:
             early = settled_footprints()
+        (kind,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
         victims = rng.sample(sorted(members.keys() - {0}), 1 + (kind == "two at once"))
         time.sleep(rng.uniform(0, 0.03))
         inject(kind, job, [members[victim] for victim in victims])

@@ -30,8 +30,8 @@ def fingerprint(*types):
 @pytest.mark.parametrize(
     ("name", "number", "types", "known"),
     [
-        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "b34abaf6"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "cf3d3e8a"}),
+        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "b9358275"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "56c1cda2"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

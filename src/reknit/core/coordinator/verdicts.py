@@ -54,7 +54,7 @@ def _has_returned(verdict: Verdict, earlier: Verdict | None) -> bool:
     if earlier is None or earlier.is_arithmetic or verdict.is_arithmetic:
         return False
     if _are_newcomers(verdict) and _are_newcomers(earlier):
-        return max(verdict.voters) < min(earlier.odd)
+        return verdict.newest_voter < min(earlier.odd)
     return verdict.sound_after <= earlier.step
 
 

@@ -50,14 +50,15 @@ class Auditor:
 
     def compare(self, group: Group, step: int) -> None:
         """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
-        began = time.monotonic()
+        began, members = time.monotonic(), (self.standing,)
         if group.size > 1:
             own = self.checksums()
             whole, spent_s = checksum([sorted(sums.items()) for sums in own]), time.monotonic() - began
-            if len(set(group.exchange("audit", whole, int))) > 1:
+            sums, members = zip(*group.exchange("audit", (whole, self.standing), tuple[int, Standing]), strict=True)
+            if len(set(sums)) > 1:
                 self._explain(group, own, step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
-        self.standing.pass_audit(step)
+        self.standing.pass_audit(step, members)
 
     def checksums(self) -> Checksums:
         tracked = self._state.tracked
