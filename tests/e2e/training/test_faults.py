@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 import pytest
-from support.devices import on_every_device
+from support.devices import on_every_device, on_every_device_at_length
 from support.jobs import fault
 
 STEPS = 60
@@ -59,7 +59,7 @@ def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cau
     assert_each_step_ran_once_on_each_member(job)
 
 
-@on_every_device
+@on_every_device_at_length
 @pytest.mark.parametrize("action", ["kill", "freeze"])
 def test_a_worker_is_lost_while_a_group_forms_or_state_is_sent(run, undisturbed, action):
     faults = [
@@ -87,7 +87,7 @@ def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
     assert_undisturbed(job, undisturbed)
 
 
-@on_every_device
+@on_every_device_at_length
 def test_a_stuck_worker_is_named_dumped_and_replaced(run, undisturbed):
     faults = [fault("hang", "forward", 5, worker=1)]
     job = run("trainee", 2, f"--step-timeout {3 * run.device.slowness}", faults).succeed()
@@ -146,7 +146,7 @@ def test_the_job_goes_on_above_its_minimum_without_a_retired_slot(run):
     assert len(job.events("worker_started")) == 5
 
 
-@on_every_device
+@on_every_device_at_length
 def test_below_its_minimum_a_job_waits_for_a_joiner_and_takes_no_step(run, undisturbed):
     job = run("trainee", 2, "--min-workers 2", [fault("kill", "backward", 7, rank=0)]).succeed()
     assert set(job.by_step("world_size").values()) == {2}
@@ -185,7 +185,7 @@ def test_with_no_holder_and_no_checkpoint_a_job_fails_and_does_not_start_over(ru
     assert {row["worker"] for row in job.rows()} == {0, 1}
 
 
-@on_every_device
+@on_every_device_at_length
 def test_with_no_holder_a_job_resumes_from_its_checkpoint_and_says_so(run, undisturbed):
     faults = [fault("kill", "forward", 27, worker=worker, together=True) for worker in (0, 1)]
     job = run("trainee", 2, "", faults, init={"checkpoint_every": 10}).succeed()
@@ -201,7 +201,7 @@ def test_the_code_after_the_loop_runs_although_the_lead_is_lost_there(run, undis
     assert_undisturbed(job, undisturbed)
 
 
-@on_every_device
+@on_every_device_at_length
 def test_a_worker_that_is_sent_sigterm_leaves_after_its_step(run, undisturbed):
     job = run("trainee", 2, "", [fault("term", "forward", 5, lead=True)]).succeed()
     assert job.failures() == []
@@ -212,7 +212,7 @@ def test_a_worker_that_is_sent_sigterm_leaves_after_its_step(run, undisturbed):
     assert_undisturbed(job, undisturbed)
 
 
-@on_every_device
+@on_every_device_at_length
 def test_a_scale_and_a_drain_cost_no_step(run, undisturbed):
     faults = [fault("await a pause", "after step", step, lead=True) for step in (5, 20)]
     job = run("trainee", 2, "--max-workers 3", faults, heal_until=0)
