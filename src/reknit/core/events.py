@@ -36,6 +36,8 @@ class Kind(StrEnum):
     """A group is to form and train on from `step`: `world_size`, and the lead as `worker`."""
     RESUMED = "resumed"
     """The state comes from the checkpoint of `step`. Later steps that were logged before are void."""
+    LOOP_STARTED = "loop_started"
+    """A further loop begins at its first step. Steps that were logged before for it, or for a later loop, are void."""
     SAVING = "saving"
     RELEASED = "released"
     """Training is complete, and members run the code after the loop."""
@@ -143,6 +145,8 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     """With `seq`: the job's nonce. The pair identifies a decision across the logs of several nodes."""
     seq: int | None = None
     version: int | None = None
+    loop: int = 1
+    """The call of `job.steps` that `step` and `steps` belong to."""
     step: int | None = None
     world_size: int | None = None
     worker: int | None = None
