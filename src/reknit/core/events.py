@@ -106,6 +106,8 @@ class StepRow(Struct, array_like=True, frozen=True):
     world_size: int
     learning_rate: float | None
     """The rate of the first tracked optimizer's first group, with any scaling applied."""
+    metrics: dict[str, float | None] = {}
+    """The means of what the script gave to `step.record`. None where one is not finite."""
 
 
 class RosterRow(Struct, frozen=True):

@@ -346,9 +346,10 @@ class StepRunner:
         now = time.monotonic()
         seconds, self._last_commit = now - max(self._last_commit, self._rounds.timer.ready_at), now
         loss = metrics.loss if math.isfinite(metrics.loss) else None
+        means = {name: mean if math.isfinite(mean) else None for name, mean in metrics.means.items()}
         number, rate = self._state.progress.step, self._optimizers.learning_rate()
         self._context.client.log_step(
-            StepRow(number, round(time.time(), 4), round(seconds, 6), loss, metrics.samples, world_size, rate)
+            StepRow(number, round(time.time(), 4), round(seconds, 6), loss, metrics.samples, world_size, rate, means)
         )
 
     def _current_attempt(self) -> _Attempt:
