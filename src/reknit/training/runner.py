@@ -31,14 +31,13 @@ from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
 from reknit.training.checks.arithmetic import SpotChecks
 from reknit.training.checks.forward_writes import ForwardWrites, Writes
-from reknit.training.checks.same_data import Listings, warn_if_listings_differ
 from reknit.training.checks.usage import UsageChecks
 from reknit.training.client import SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.data.loader import MicroBatch, Share, seed_all, to_device
 from reknit.training.data.map_style import MapStyleData
-from reknit.training.data.orders import require_same_orders
+from reknit.training.data.outline import Outline, require_same_outlines
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
@@ -47,7 +46,6 @@ from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.state.audit import require_same_dicts
-from reknit.training.warn import WarnOnce
 
 
 class Committed(NamedTuple):
@@ -77,9 +75,7 @@ class _Contribution(Struct, array_like=True):
     writes: Writes
     resized_buffers: Shapes
     # The rest must be the same on every member. Most are checksums.
-    epoch_length: int | None
-    orders: dict[int, int]
-    listings: Listings
+    outline: Outline
     dicts: dict[str, int]
     bucket_layout: int
     buffer_layout: int
@@ -109,7 +105,7 @@ class StepRunner:
     def __init__(self, context: Context, plan: BatchPlan, data: MapStyleData | StreamingData) -> None:
         self._context, self._plan, self._data = context, plan, data
         self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
-        self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, plan))
+        self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, data))
         self._optimizers = OptimizerHooks(tracked, scales_rate=plan.lr_scaling is not None)
         for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
@@ -161,11 +157,10 @@ class StepRunner:
         # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
         split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
         self._spot_checks.begin(group, is_last_step=bool(self._context.verify_every) and self._is_last_step())
-        share = self._data.share(progress, split, group.rank, self._spot_checks.choose_extras)
+        share = self._data.share(progress, split, group.rank, self._spot_checks.choose_extras, group.size)
         self._attempt = _Attempt(group, share, buffers, share.expected_samples * progress.weight_per_sample)
         buffers.begin()
-        most = sum(map(len, share.assignment)) if self._plan.global_batch_size else self._plan.micro_batches_per_worker
-        self._gradients.begin(group, share.assignment, may_accumulate=most != 1)
+        self._gradients.begin(group, share.assignment, may_accumulate=share.may_accumulate)
         return itertools.takewhile(lambda _: not group.is_broken, share.micro_batches)
 
     @contextmanager
@@ -257,9 +252,7 @@ class StepRunner:
             self._spot_checks.results,
             self._writes.report(attempt.buffers),
             attempt.buffers.resized,
-            share.epoch_length,
-            share.orders,
-            share.listings,
+            share.outline,
             dicts,
             gradients.layout_checksum,
             attempt.buffers.layout_checksum,
@@ -268,9 +261,9 @@ class StepRunner:
         failpoints.reach(Failpoint.REDUCE)
         parts = group.exchange("contributions", own, _Contribution)
         failpoints.reach(Failpoint.EXCHANGED)
-        for part in parts:
-            require_same_orders(progress.orders, part.orders)
-        _require_agreement(parts, step, self._context.warn)
+        outlines = {part.standing.worker: part.outline for part in parts}
+        require_same_outlines(outlines, step, progress, self._plan, self._context.warn)
+        _require_agreement(parts, step)
         self._writes.judge([part.writes for part in parts if part.results], sum(len(part.results) for part in parts))
         return parts
 
@@ -363,17 +356,10 @@ class StepRunner:
         return self._attempt, self._attempt.current
 
 
-def _require_agreement(parts: list[_Contribution], step: int, warn: WarnOnce) -> None:
+def _require_agreement(parts: list[_Contribution], step: int) -> None:
     require_same_dicts([part.standing for part in parts], [part.dicts for part in parts], step)
-    warn_if_listings_differ([part.listings for part in parts], "members", warn)
     first, *others = parts
     for other in others:
-        require_same_orders(first.orders, other.orders)
-        if other.epoch_length != first.epoch_length:
-            raise UsageError(
-                f"at step {step}, the dataset has {first.epoch_length} samples on worker {first.standing.worker} and "
-                f"{other.epoch_length} on worker {other.standing.worker}. Change it alike on every member"
-            )
         if other.bucket_layout != first.bucket_layout:
             raise UsageError(
                 f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
@@ -386,12 +372,12 @@ def _require_agreement(parts: list[_Contribution], step: int, warn: WarnOnce) ->
             )
 
 
-def _plan_reserve(context: Context, plan: BatchPlan) -> int:
+def _plan_reserve(context: Context, data: MapStyleData | StreamingData) -> int:
     """How many copies of the gradient exact mode sets aside on a GPU. Running out of memory will mention them."""
     client = context.client
     if not (context.exact and context.device.type == "cuda" and isinstance(client, SupervisorClient)):
         return 0
-    if copies := plan.max_partial_sums(client.welcome.min_workers) + bool(context.verify_every):
+    if copies := data.max_partial_sums(client.welcome.min_workers) + bool(context.verify_every):
         client.crashes.hints[torch.OutOfMemoryError] = (
             f"exact=True sets aside {copies} x the gradient's memory from the start, so that the job still fits "
             f"with --min-workers {client.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_process
 
 from reknit.core.partition import Assignment
+from reknit.training.data.outline import Outline
 from reknit.training.data.plan import LaneCursor
 from reknit.training.signals import stop_signals
 from reknit.training.tensors import map_leaves
@@ -49,11 +50,9 @@ class Share(NamedTuple):
     micro_batches: Iterator[MicroBatch]
     lanes: dict[int, LaneCursor]
     """For a stream: where this member's lanes are after the step."""
-    orders: dict[int, int]
-    """With `order=`: the fingerprint of each epoch that the step draws on."""
-    listings: dict[str, int]
-    """Checksums of the dataset's lists, as they were when the epoch began or the script last changed it."""
-    epoch_length: int | None
+    outline: Outline
+    may_accumulate: bool
+    """Some member may have several micro-batches in this step, if only after a failure."""
 
 
 class Loader(Generic[Task, Result]):

@@ -16,6 +16,7 @@ from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
 from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, fork_rng
 from reknit.training.data.orders import Orders
+from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
@@ -35,7 +36,9 @@ class MapStyleData:
         self._orders = Orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
-        """The step, cursor and group for which `_results` has prefetched the next share."""
+        """The step, cursor, group and world size for which `_results` has prefetched the next share."""
+        self._committed = -1
+        """`progress.step` as it was before the last `advance`. To be given that again means a further pass."""
         self._edition = (-1, 0)
         """The epoch and the count of the script's changes, for which the loader and the next two are valid."""
         self._lengths: dict[int, int] = {}
@@ -67,20 +70,27 @@ class MapStyleData:
             return epochs * ((self._length + spare) // batch)
         return sum((self._orders.foresee_length(epoch) + spare) // batch for epoch in range(epochs))
 
+    def max_partial_sums(self, min_workers: int) -> int:
+        return self._plan.max_partial_sums(min_workers)
+
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         with self.changes.reading():
             self._keep_up(progress)
             return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
 
-    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras) -> Share:
-        size, step = len(split.members), progress.step
+    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
+        """`world_size` decides how many samples the step has, and `split` deals them out.
+
+        For a further pass over the last committed step, give the progress from before that step.
+        """
+        step = progress.step
         self.changes.begin_reading()
         self._keep_up(progress)
-        spans, after = self._take(progress.cursor, size)
+        spans, after = self._take(progress.cursor, world_size)
         assignment, own = self._cut(spans, split, rank)
         extras = self._pieces(spans, also(assignment))
-        if extras or self._next_up != (step, progress.cursor, split):
-            tasks = self._tasks(progress, split, rank, extras)
+        if extras or self._next_up != (step, progress.cursor, split, world_size):
+            tasks = self._tasks(progress, split, rank, extras, world_size)
             self._results = self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, step, rank))
         self._next_up = None
 
@@ -90,12 +100,14 @@ class MapStyleData:
                 yield MicroBatch(position, _count(piece), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
-            self._next_up = (step + 1, after, split)
+            self._next_up = (step + 1, after, split, len(split.members))
 
-        orders, length = self._fingerprints(spans), self._length_of(progress.cursor.epoch)
-        return Share(assignment, _count(spans), list(own), micro_batches(), {}, orders, self._listings, length)
+        outline = Outline(self._length_of(progress.cursor.epoch), self._fingerprints(spans), self._listings)
+        may_accumulate = self._plan.may_accumulate(sum(map(len, assignment)))
+        return Share(assignment, _count(spans), list(own), micro_batches(), {}, outline, may_accumulate)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
+        self._committed = progress.step
         spans, progress.cursor = self._take(progress.cursor, world_size)
         progress.orders = self._fingerprints(spans)
         progress.epoch_length = self._lengths.get(progress.cursor.epoch) if progress.cursor.offset else None
@@ -116,7 +128,8 @@ class MapStyleData:
         self.close()
         self.changes.epochs.set(epoch)
         self._listings = listings_of(self._dataset)
-        self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
+        if progress.step != self._committed or epoch != before[0]:  # A further pass keeps the step's samples.
+            self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
         if self.changes.is_as_at_start:
             warn_if_listings_differ([progress.listings, self._listings], "this worker and the job's state", self._warn)
         if self._orders:
@@ -138,15 +151,15 @@ class MapStyleData:
             )
 
     def _tasks(
-        self, progress: Progress, split: WorkSplit, rank: int, extras: dict[int, list[Span]]
+        self, progress: Progress, split: WorkSplit, rank: int, extras: dict[int, list[Span]], world_size: int
     ) -> Iterator[FetchTask | None]:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
         cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
         for done in itertools.count(progress.step):
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
-            spans, cursor = self._take(cursor, len(split.members))
-            pieces, extras = self._cut(spans, split, rank)[1] | extras, {}
+            spans, cursor = self._take(cursor, world_size)
+            pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.members)
             yield from (FetchTask(self._indices(piece), piece, self._seed, may_batch) for piece in pieces.values())
             if not pieces:
                 yield None

@@ -62,15 +62,6 @@ class Orders:
         return again
 
 
-def require_same_orders(first: dict[int, int], second: dict[int, int]) -> None:
-    for epoch in first.keys() & second.keys():
-        if first[epoch] != second[epoch]:
-            raise UsageError(
-                f"order({epoch}) has given two different orders, so samples would be repeated and skipped. It must "
-                "depend on the epoch alone: shuffle a fresh list, with the global generators or one seeded by the epoch"
-            )
-
-
 def _own_copy(indices: Any) -> Any:
     """A script may shuffle the same list again for the next epoch, while this one is still in use."""
     if isinstance(indices, torch.Tensor):

@@ -60,6 +60,10 @@ class BatchPlan:
     def batch_size(self, world_size: int) -> int:
         return self.global_batch_size or world_size * (self.micro_batches_per_worker or 1) * self.micro_batch_size
 
+    def may_accumulate(self, micro_batches: int) -> bool:
+        """Whether a member may have several of a step's micro-batches, if only after a failure."""
+        return (self.micro_batches_per_worker or micro_batches) != 1
+
     def max_partial_sums(self, min_workers: int) -> int:
         """The most partial sums that a member holds in exact mode, in any world that may train."""
         if self.global_batch_size is None:

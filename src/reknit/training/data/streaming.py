@@ -20,6 +20,7 @@ from reknit.errors import UsageError
 from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
+from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
@@ -209,12 +210,15 @@ class StreamingData:
     def steps_in(self, epochs: int) -> int | None:
         return None
 
+    def max_partial_sums(self, min_workers: int) -> int:
+        return self._plan.max_partial_sums(min_workers)
+
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         """Not known until every lane has been read."""
         return None
 
-    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras) -> Share:
-        """A stream has no extras."""
+    def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
+        """As for `MapStyleData`. A stream has no extras, and its batch does not depend on `world_size`."""
         last_epoch = None if self._plan.wraps else progress.cursor.epoch
         assignment = split.assign(self._lane_count)
         self.changes.begin_reading()
@@ -232,7 +236,8 @@ class StreamingData:
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, {}, {}, None)
+        may_accumulate = self._plan.may_accumulate(self._lane_count)
+        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, Outline(), may_accumulate)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))
