@@ -14,10 +14,13 @@ class Story:
         self.events, self.job, self.now = [], job, now
         self.seq = self.step = self.version = 0
         self.workers = {}
+        self.loop = 1
         self.total_steps = None
 
     def tell(self, kind, message="", **fields):
         self.now += 0.001
+        if fields.keys() & {"step", "steps"}:
+            fields.setdefault("loop", self.loop)
         self.events.append(Event(kind=kind, time=self.now, message=message, **fields))
         return self.events[-1]
 
@@ -32,6 +35,7 @@ class Story:
         return self
 
     def launch(self, size, node=lambda worker: "n0"):
+        self.loop = 1
         self.decide(Kind.LAUNCHED, f"starting {size} workers", world_size=size)
         self.workers = {worker: (node(worker), "active") for worker in range(size)}
         self.decide(Kind.GROUPED, "training", world_size=size)
@@ -49,12 +53,12 @@ class Story:
         self.tell(Kind.ROSTER, workers=rows, version=self.version, world_size=self.size)
         return self
 
-    def train(self, steps, seconds=0.5, loss=lambda step: 1 / step):
+    def train(self, steps, seconds=0.5, loss=lambda step: 1 / step, metrics=lambda step: {}):
         rows = []
         for _ in range(steps):
             self.step += 1
             self.now += seconds
-            rows.append(StepRow(self.step, self.now, seconds, loss(self.step), 32, self.size, 0.1))
+            rows.append(StepRow(self.step, self.now, seconds, loss(self.step), 32, self.size, 0.1, metrics(self.step)))
         self.tell(Kind.STEPS, steps=rows, total_steps=self.total_steps)
         return self
 
@@ -83,6 +87,26 @@ class Story:
         self.decide(Kind.RESUMED, f"resumed from step {step}", step=step)
         return self
 
+    def release(self):
+        self.decide(Kind.RELEASED, f"training is complete after step {self.step}", step=self.step)
+        return self
+
+    def next_loop(self, total_steps=None, resume=None):
+        self.release()
+        self.loop, self.step, self.total_steps = self.loop + 1, 0, total_steps
+        if resume:
+            self.resume(resume)
+        else:
+            self.decide(Kind.LOOP_STARTED, f"starting loop {self.loop}", step=0)
+        self.decide(Kind.GROUPED, "training", step=self.step)
+        return self
+
+    def delay_steps(self):
+        """Make the latest batch of steps arrive only now."""
+        late = self.events.pop(max(at for at, event in enumerate(self.events) if event.steps))
+        self.tell(Kind.STEPS, loop=late.loop, steps=late.steps, total_steps=late.total_steps)
+        return self
+
     def end(self, outcome=Outcome.FINISHED, status=0, message="", detail=None):
         self.tell(Kind.JOB_ENDED, message, outcome=outcome, status=status, detail=detail)
         return self
@@ -94,14 +118,14 @@ class Story:
         return folder
 
 
-def large(workers, steps, faults, batch=10):
+def large(workers, steps, faults, batch=10, metrics=lambda step: {}):
     """A long job on nodes of eight workers, each fault followed by a replacement."""
     chance = random.Random(0)
     story = Story().start().launch(workers, lambda worker: f"gpu-{worker // 8}")
     batches = steps // batch
     unlucky = set(chance.sample(range(batches), faults))
     for index in range(batches):
-        story.train(batch, loss=lambda step: 2 + 8 / math.sqrt(1 + step / 1000) + chance.gauss(0, 0.1))
+        story.train(batch, 0.5, lambda step: 2 + 8 / math.sqrt(1 + step / 1000) + chance.gauss(0, 0.1), metrics)
         if index in unlucky:
             victim = chance.choice(list(story.workers))
             node = story.workers[victim][0]

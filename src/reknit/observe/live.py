@@ -1,5 +1,6 @@
 """The view on a terminal: a panel about the job, with the script's own output scrolling above it."""
 
+import itertools
 import os
 import re
 import sys
@@ -28,6 +29,9 @@ _LINE_OVERHEAD_BYTES = 48
 _CLOSE_TIMEOUT_S = 5.0
 _NAMED_WORKERS = 8
 """Beyond this many, each worker is one mark."""
+_READINGS_WIDTH = 140
+"""With the note on how many more there are, about two lines of a narrow terminal."""
+_SEPARATOR = "  ·  "
 
 _COLOUR = re.compile(r"(\x1b\[[0-9;:]*m)")
 _OTHER_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-ln-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -126,12 +130,15 @@ def panel(state: JobState, now: float) -> RenderableType:
     style = _ACTIVITY_STYLES.get(state.activity, "yellow")
     title = Text.assemble(("reknit ", "bold"), (state.activity, f"bold {style}"))
     figures = state.figures()
-    if state.checkpoint:
-        figures.append(f"checkpoint at step {state.checkpoint.step}")
+    if saved := state.checkpoint:
+        of_loop = "" if saved.loop == state.loop else f" of loop {saved.loop}"
+        figures.append(f"checkpoint at step {saved.step}{of_loop}")
     rows: list[RenderableType] = [Rule(title, align="left", style="dim")]
-    if state.step:
+    if state.has_progress:
         rows.append(_progress(state, now, style))
-    rows.append(Text("  ·  ".join(figures)))
+    rows.append(Text(_SEPARATOR.join(figures)))
+    if readings := state.readings():
+        rows.append(_readings(readings))
     if state.workers:
         rows.append(_workers(state.workers))
     rows += map(_event_line, state.latest_events)
@@ -151,6 +158,15 @@ def _progress(state: JobState, now: float, style: str) -> RenderableType:
     bar = ProgressBar(state.total_steps, state.step, complete_style=style, finished_style=style)
     row.add_row(Text(state.progress(), "bold"), bar if state.total_steps else "", estimate)
     return row
+
+
+def _readings(readings: list[str]) -> Text:
+    ends = itertools.accumulate(len(reading) + len(_SEPARATOR) for reading in readings)
+    shown = [reading for reading, end in zip(readings, ends, strict=True) if end <= _READINGS_WIDTH]
+    line = Text(_SEPARATOR.join(shown))
+    if hidden := len(readings) - len(shown):
+        line.append(f"{_SEPARATOR}{hidden:,} more", "dim")
+    return line
 
 
 def _workers(workers: list[RosterRow]) -> Text:

@@ -15,6 +15,7 @@ import msgspec
 
 from reknit.core.events import LOG_FORMAT, Event, Kind
 from reknit.errors import UsageError
+from reknit.observe.steps import RESTARTS
 from reknit.system import linux
 
 RUNS = Path("reknit-runs")
@@ -105,21 +106,22 @@ class RunLog:
 
     def __iter__(self) -> Iterator[Event]:
         decisions: set[tuple[str | None, int]] = set()
-        roster, newest_step, source = None, 0, None
+        roster, newest, source = None, (0, 0), None
         readers = [_Reader(log) for log in _logs(self._run)]
         streams = (zip(itertools.repeat(reader), reader) for reader in readers)
         for reader, event in heapq.merge(*streams, key=lambda pair: pair[1].time):
-            if event.steps:
-                if reader is not source and event.steps[0].number <= newest_step:
+            # A late batch of an earlier loop says nothing about whose log has the steps of this one.
+            if event.steps and event.loop >= newest[0]:
+                if reader is not source and (event.loop, event.steps[0].number) <= newest:
                     reader.skip_steps()
                 else:
-                    newest_step, source = event.steps[-1].number, reader
+                    newest, source = (event.loop, event.steps[-1].number), reader
             elif event.seq is not None:
                 if (event.job, event.seq) in decisions:
                     continue
                 decisions.add((event.job, event.seq))
-                if event.kind in (Kind.LAUNCHED, Kind.RESUMED):
-                    roster, newest_step, source = None, 0, None
+                if event.kind in RESTARTS:
+                    roster, newest, source = None, (event.loop, 0), None
             elif event.kind is Kind.ROSTER:
                 if roster == (event.version, event.workers):
                     continue

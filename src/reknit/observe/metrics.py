@@ -2,12 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from reknit.core.events import Cause, Event, Kind, StepRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe.state import JobState
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 _STEP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -31,9 +35,13 @@ class MetricsServer:
 
         self._state = state = JobState()
         self._last: StepRow | None = None
-        """Unlike `state.last`, this is kept across a resume."""
-        gauge("step", "The newest committed step.", lambda: state.step)
-        gauge("planned_steps", "The steps in the whole job.", lambda: state.total_steps)
+        """Unlike `state.last`, this is kept across a resume, and from one loop to the next."""
+        self._recorded: dict[str, float | None] = {}
+        """The metrics as of `_last`. It is replaced and never changed, because the server's thread reads it."""
+        registry.register(self)
+        gauge("loop", "The call of job.steps that the job is in, from 1.", lambda: state.loop)
+        gauge("step", "The newest committed step of the loop.", lambda: state.step)
+        gauge("planned_steps", "The steps in the whole loop.", lambda: state.total_steps)
         gauge(
             "last_step_timestamp_seconds",
             "When the newest step was committed.",
@@ -47,6 +55,7 @@ class MetricsServer:
         gauge("membership_version", "Rises whenever a member comes or goes.", lambda: state.version)
         meaning = "The step of the newest checkpoint that this node published."
         gauge("checkpoint_step", meaning, lambda: state.checkpoint.step if state.checkpoint else None)
+        gauge("checkpoint_loop", "The loop of that checkpoint.", lambda: getattr(state.checkpoint, "loop", None))
         self._workers = prometheus.Gauge("reknit_workers", "Workers, by state.", ["state"], registry=registry)
         self._samples = counter("samples", "Samples in committed steps.")
         self._faults = counter("workers_lost", "Workers lost, by cause.", "cause")
@@ -74,7 +83,8 @@ class MetricsServer:
         for row in state.apply(event):
             self._samples.inc(row.samples)
             self._step_seconds.observe(row.seconds)
-        self._last = state.last or self._last
+        if state.last and state.last is not self._last:
+            self._last, self._recorded = state.last, dict(state.metrics)
         match event.kind:
             case Kind.ROSTER:
                 present = Counter(worker.state for worker in state.workers)
@@ -87,6 +97,15 @@ class MetricsServer:
             case Kind.RECOVERED:
                 for phase, seconds in (event.phases or {}).items():
                     self._recovery.labels(phase).inc(max(seconds, 0.0))
+
+    def collect(self) -> Iterator["Metric"]:
+        """The registry calls this for each scrape. The script's names are labels, since they can be any text."""
+        from prometheus_client.core import GaugeMetricFamily
+
+        family = GaugeMetricFamily("reknit_metric", "The latest mean of each name in step.record.", labels=["name"])
+        for name, mean in self._recorded.items():
+            family.add_metric([name], math.nan if mean is None else mean)
+        yield family
 
     def close(self) -> None:
         self._server.shutdown()

@@ -1,14 +1,17 @@
 """The current state of a job, computed from its events in constant memory."""
 
+import itertools
 from collections import deque
 
 from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow, count
 from reknit.observe import text
-from reknit.observe.steps import StepDeduplicator
+from reknit.observe.steps import RESTARTS, StepDeduplicator
 
 _RECENT_STEPS = 200
 _STALL_S = 10.0
 """How late a step must be before the job is shown as stalled."""
+_MAX_METRICS = 1000
+"""A script may make up a new name in every step."""
 
 ROUTINE = {Kind.JOB_ENDED, Kind.WORKER_ADDED, Kind.WORKER_LEAVING, Kind.GROUPED, Kind.ENDING}
 """These are not shown to the user, because they are routine or a more informative event soon follows."""
@@ -21,6 +24,7 @@ _ACTIVITY = {
     Kind.WORKER_LOST: "recovering",
     Kind.NODE_LOST: "recovering",
     Kind.GROUPED: "training",
+    Kind.LOOP_STARTED: "training",
     Kind.SAVING: "saving",
     Kind.RELEASED: "finishing",
     Kind.ENDING: "ending",
@@ -32,7 +36,10 @@ class JobState:
         self.activity = "starting"
         self._activity_since = 0.0
         self._steps = StepDeduplicator()
-        self.total_steps: int | None = None
+        self._planned: tuple[int, int | None] = (1, None)
+        """A loop, and its number of steps."""
+        self.metrics: dict[str, float | None] = {}
+        """The latest value of everything recorded in this loop, since a step need not record every metric."""
         self.version = 0
         self.world_size = 0
         self.workers: list[RosterRow] = []
@@ -47,7 +54,10 @@ class JobState:
 
     def apply(self, event: Event) -> list[StepRow]:
         """Return the steps that the event adds, which leaves out those that were already reported."""
-        rows = self._steps.new_steps(event)
+        loop, rows = self.loop, self._steps.new_steps(event)
+        if event.kind in RESTARTS or self.loop != loop:
+            self._recent.clear()
+            self.metrics.clear()
         if (
             event.message
             and event.kind not in _NOT_LISTED
@@ -59,12 +69,10 @@ class JobState:
         match event.kind:
             case Kind.STOP_REFUSED:
                 self.activity = "training"
-            case Kind.STEPS:
-                self.total_steps = event.total_steps
+            case Kind.STEPS if event.loop == self.loop:
+                self._planned = event.loop, event.total_steps
                 if rows and rows[-1].number == self.step:
                     self._advance(rows)
-            case Kind.LAUNCHED | Kind.RESUMED:
-                self._recent.clear()
             case Kind.ROSTER:
                 self.workers = event.workers or []
                 self.version = event.version or 0
@@ -87,8 +95,22 @@ class JobState:
         return rows
 
     @property
+    def loop(self) -> int:
+        return self._steps.loop
+
+    @property
     def step(self) -> int:
+        """The newest step of `loop`. The total, the pace and the estimate are those of that loop too."""
         return self._steps.newest
+
+    @property
+    def total_steps(self) -> int | None:
+        loop, steps = self._planned
+        return steps if loop == self.loop else None
+
+    @property
+    def has_progress(self) -> bool:
+        return self.step > 0 or self.loop > 1
 
     @property
     def last(self) -> StepRow | None:
@@ -113,15 +135,16 @@ class JobState:
         return silence if silence > _STALL_S + 3 * self.last.seconds else None
 
     def progress(self) -> str:
+        where = f"loop {self.loop}, step {self.step:,}" if self.loop > 1 else f"step {self.step:,}"
         if not self.total_steps:
-            return f"step {self.step:,}"
-        return f"step {self.step:,}/{self.total_steps:,} ({100 * self.step // self.total_steps}%)"
+            return where
+        return f"{where}/{self.total_steps:,} ({100 * self.step // self.total_steps}%)"
 
     def figures(self) -> list[str]:
         """The loss, the speed, the world size and what faults have cost, as far as each is known."""
         figures = []
         if self.last:
-            figures.append("loss not finite" if self.last.loss is None else f"loss {self.last.loss:.4g}")
+            figures.append(f"loss {text.value(self.last.loss)}")
         if speed := self.samples_per_second:
             figures.append(f"{text.rate(speed)} samples/s")
         figures.append(count(self.world_size, "worker"))
@@ -130,14 +153,24 @@ class JobState:
             figures.append(count(self.faults, "fault") + cost)
         return figures
 
+    def readings(self) -> list[str]:
+        """The learning rate, and then the script's metrics in the order in which it first recorded them."""
+        rate = self.last.learning_rate if self.last else None
+        readings = [] if rate is None else [f"learning rate {text.value(rate)}"]
+        return readings + [f"{text.short(name)} {text.value(mean)}" for name, mean in self.metrics.items()]
+
     def summary(self, seconds_left: float | None) -> str:
-        parts = [self.progress(), *self.figures()] if self.step else self.figures()
+        parts = [self.progress(), *self.figures()] if self.has_progress else self.figures()
         return ", ".join([*parts, f"{text.duration(seconds_left)} left"] if seconds_left else parts)
 
     def _advance(self, rows: list[StepRow]) -> None:
         if self.last and self.last.world_size != rows[-1].world_size:
             self._recent.clear()  # The speed at another world size says little about the speed at this one.
         self._recent.extend(rows)
+        for row in rows:
+            self.metrics.update(row.metrics)
+        if len(self.metrics) > _MAX_METRICS:
+            self.metrics = dict(itertools.islice(rows[-1].metrics.items(), _MAX_METRICS))
         # Training goes on with no GROUPED event if only a joiner or a standby node has failed.
         if self.activity in ("recovering", "waiting") and rows[-1].time > self._activity_since:
             self.activity = "training"
@@ -150,12 +183,15 @@ class ProgressLines:
         self._every_s = every_s
         self._state = JobState()
         self._written: float | None = None
+        self._loop = 1
 
     def event(self, event: Event) -> str | None:
-        """The line that is due, if any: one for the first steps, then one in each interval that has steps."""
+        """The line that is due, if any: one for a loop's first steps, then one in each interval that has steps."""
         state = self._state
-        if not state.apply(event):
+        if not state.apply(event) or event.loop != state.loop:
             return None
+        if state.loop != self._loop:
+            self._loop, self._written = state.loop, None
         # `abs`, so that a clock that was set back does not silence the log.
         if self._written is not None and abs(event.time - self._written) < self._every_s:
             return None

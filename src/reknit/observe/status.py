@@ -15,6 +15,8 @@ from reknit.observe.log import RunLog, Writer, is_running
 from reknit.observe.state import JobState
 
 _RECENT_S = 120.0
+_LISTED_READINGS = 16
+_LABEL_WIDTH = 12
 
 
 class Status(Struct, kw_only=True):
@@ -29,9 +31,12 @@ class Status(Struct, kw_only=True):
     command: list[str]
     started: float
     updated: float
+    loop: int
     step: int
     total_steps: int | None
     loss: float | None
+    learning_rate: float | None
+    metrics: dict[str, float | None]
     samples_per_second: float | None
     seconds_left: float | None
     seconds_stalled: float | None
@@ -74,9 +79,12 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
         command=latest.started.start.command if latest.started.start else [],
         started=latest.started.time,
         updated=latest.last.time,
+        loop=job.loop,
         step=job.step,
         total_steps=job.total_steps,
         loss=job.last.loss if job.last else None,
+        learning_rate=job.last.learning_rate if job.last else None,
+        metrics=job.metrics,
         samples_per_second=job.samples_per_second,
         seconds_left=job.seconds_left if running else None,
         seconds_stalled=job.stalled_for(time.time()) if running else None,
@@ -122,7 +130,7 @@ def describe(status: Status, job: JobState) -> str:
         "checkpoint": status.checkpoint,
     }
     sections = [
-        [f"{name:<12}{text.one_line(value)}" for name, value in facts.items() if value],
+        [f"{name:<{_LABEL_WIDTH}}{text.one_line(value)}" for name, value in facts.items() if value] + _readings(job),
         _table(status.workers) if status.state == "running" else [],
         [f"{text.date(event.time)}  {text.one_line(event.message)}" for event in job.latest_events],
         text.printable(status.detail or "").splitlines(),
@@ -132,6 +140,13 @@ def describe(status: Status, job: JobState) -> str:
 
 def _when(moment: float) -> str:
     return f"{text.date(moment)} ({text.duration(time.time() - moment)} ago)"
+
+
+def _readings(job: JobState) -> list[str]:
+    lines = job.readings()
+    if len(lines) > _LISTED_READINGS + 1:
+        lines[_LISTED_READINGS:] = [f"and {len(lines) - _LISTED_READINGS:,} more, which --json lists"]
+    return [f"{'' if index else 'metrics':<{_LABEL_WIDTH}}{line}" for index, line in enumerate(lines)]
 
 
 def _table(workers: list[RosterRow]) -> list[str]:

@@ -1,26 +1,62 @@
 """Picks out the new steps in a stream of events. Every member reports every step, so most are repeats."""
 
+from dataclasses import dataclass, field
+
 from reknit.core.events import Event, Kind, StepRow
 
+RESTARTS = (Kind.LAUNCHED, Kind.RESUMED, Kind.LOOP_STARTED)
+"""After one of these, the job goes on from the event's loop and step, wherever it was before."""
+
 _MAX_SKIPPED = 10_000
+_REMEMBERED_LOOPS = 64
+"""The last steps of a loop may be reported after later loops have begun, but not after this many."""
+
+
+@dataclass
+class _Seen:
+    """The steps of one loop that have been reported."""
+
+    newest: int = 0
+    skipped: set[int] = field(default_factory=set)
+    """The steps that the latest jump passed over. They may still come, from a node whose clock is ahead."""
+
+    def add(self, number: int) -> bool:
+        """Return whether the step is new."""
+        if number > self.newest + 1:
+            self.skipped = set(range(self.newest + 1, number)[-_MAX_SKIPPED:])
+        if number > self.newest:
+            self.newest = number
+        elif number in self.skipped:
+            self.skipped.remove(number)
+        else:
+            return False
+        return True
 
 
 class StepDeduplicator:
     def __init__(self) -> None:
-        self.newest = 0
-        self._skipped: set[int] = set()
-        """The steps that the latest jump passed over. They may still come, from a node whose clock is ahead."""
+        self.loop = 1
+        """The loop that the job is in, or has just left."""
+        self._seen = {1: _Seen()}
+
+    @property
+    def newest(self) -> int:
+        """The newest step of `loop`."""
+        return self._seen[self.loop].newest
 
     def new_steps(self, event: Event) -> list[StepRow]:
         """Call this for every event, because a launch or a resume makes the job train some steps again."""
-        if event.kind in (Kind.LAUNCHED, Kind.RESUMED):
-            self.newest, self._skipped = (event.step or 0) if event.kind is Kind.RESUMED else 0, set()
-        rows = []
-        for row in event.steps or ():
-            if row.number > self.newest + 1:
-                self._skipped = set(range(self.newest + 1, row.number)[-_MAX_SKIPPED:])
-            if row.number > self.newest or row.number in self._skipped:
-                self._skipped.discard(row.number)
-                self.newest = max(self.newest, row.number)
-                rows.append(row)
-        return rows
+        if event.kind is Kind.LAUNCHED:
+            self._enter(1, 0)
+        elif event.kind in RESTARTS:
+            self._enter(event.loop, event.step or 0)
+        elif event.steps:
+            if event.loop > self.loop:  # A node that was out of touch may have missed the decision.
+                self._enter(event.loop, 0)
+            if seen := self._seen.get(event.loop):
+                return [row for row in event.steps if seen.add(row.number)]
+        return []
+
+    def _enter(self, loop: int, step: int) -> None:
+        earlier = {number: seen for number, seen in self._seen.items() if loop - _REMEMBERED_LOOPS < number < loop}
+        self.loop, self._seen = loop, earlier | {loop: _Seen(step)}

@@ -5,6 +5,7 @@ import shlex
 import time
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_NAME = 40
 
 
 def duration(seconds: float) -> str:
@@ -38,6 +39,17 @@ def command(words: list[str]) -> str:
 
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+
+
+def value(number: float | None) -> str:
+    """A loss or a metric, which the log gives as None where it is not finite."""
+    return "not finite" if number is None else f"{number:.4g}"
+
+
+def short(name: str, length: int = _LONGEST_NAME) -> str:
+    """A user's name for something, on one line. Long names tend to differ in their ends, so that part is kept."""
+    name = one_line(name)
+    return name if len(name) <= length else f"…{name[1 - length :]}"
 
 
 def printable(text: str) -> str:

@@ -88,7 +88,8 @@ class Chaos:
         """The slot of each worker that was sent a fault and is still in the record."""
         self._corrupted: set[int] = set()
         """Slots that are about to be retired for a fault that was only rehearsed."""
-        self._last_fault_step = 0
+        self._last_fault = (1, 0)
+        """The loop and the step in which it was injected."""
         self._has_warned = False
         self._injected = 0
         self._changes = sum(map(len, self._timelines))
@@ -173,7 +174,7 @@ class Chaos:
             timeline.popleft()
 
     def _inject(self, record: Record, worker: int, fault: str) -> None:
-        step = self._last_fault_step = self._view.workers[worker].position.step
+        loop, step = self._last_fault = self._event_log.loop, self._view.workers[worker].position.step
         self._injected += 1
         self._targets[worker] = record.workers[worker].slot
         if fault in _SIGNALS:
@@ -184,7 +185,7 @@ class Chaos:
             self._corrupted.add(self._targets[worker])
             if channel := self._workers[worker].channel:
                 channel.send(Corrupt())
-        self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, step=step))
+        self._event_log.log(Event(kind=Kind.CHAOS, message=message, worker=worker, loop=loop, step=step))
 
     def _remove_slot(self, slot: int) -> None:
         self._view.slots = [other for other in self._view.slots if other != slot]
@@ -192,11 +193,13 @@ class Chaos:
     def _has_recovered(self, record: Record) -> bool:
         """Whether a step has been committed since the last failure, injected or not."""
         is_training = record.lifecycle.incident is Incident.NONE and record.directive.action is Action.TRAIN
-        if self._targets or not is_training:
+        loop = self._event_log.loop
+        # Until a further loop has trained, a member's position may still give a step of the loop before it.
+        if self._targets or not is_training or (loop > 1 and not self._event_log.has_trained):
             return False
         failed_round = max(record.round_failures, default=-1)
         positions = [self._view.workers[worker].position for worker in self._eligible(record)]
-        return any(at.step > self._last_fault_step and at.round > failed_round for at in positions)
+        return any((loop, at.step) > self._last_fault and at.round > failed_round for at in positions)
 
     def _can_spare_one(self, record: Record, least: int) -> bool:
         """The lead's node always keeps a member, so the state survives even if all nodes inject a fault at once."""

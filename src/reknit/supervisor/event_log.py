@@ -21,7 +21,7 @@ from reknit.core.membership import WorkerState
 from reknit.core.record import DesiredState, Record
 from reknit.errors import UsageError
 from reknit.observe.log import RUNS
-from reknit.observe.steps import StepDeduplicator
+from reknit.observe.steps import RESTARTS, StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, is_same_file, lock_folder
 
@@ -56,7 +56,10 @@ class EventLog:
         self._unwritten = bytearray()
         self._failing = False
         self._steps = StepDeduplicator()
-        self._saved_step = 0
+        self.has_trained = False
+        """A step has been logged since the job entered `loop`, or last resumed."""
+        self._saved = (1, 0)
+        """The loop and the step of the checkpoint that a resume would load."""
         self._checkpoint: str | None = None
         self._warnings: set[str] = set()
         self._roster: tuple[list[RosterRow], int] = ([], 0)
@@ -65,6 +68,10 @@ class EventLog:
     @property
     def is_open(self) -> bool:
         return self._file is not None
+
+    @property
+    def loop(self) -> int:
+        return self._steps.loop
 
     def open(self, job: str) -> None:
         """Lock the run folder for `job`. A node that has not launched workers yet may switch to another job."""
@@ -99,10 +106,14 @@ class EventLog:
         event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
         if event.kind is Kind.STEPS and not event.steps:
             return
+        if event.kind in RESTARTS:
+            self.has_trained = False
+        elif event.steps and event.loop == self._steps.loop:
+            self.has_trained = True
         if event.kind is Kind.RESUMED:
-            self._saved_step = event.step or 0
+            self._saved = event.loop, event.step or 0
         elif event.kind is Kind.CHECKPOINT:
-            self._saved_step, self._checkpoint = event.step or 0, event.path
+            self._saved, self._checkpoint = (event.loop, event.step or 0), event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
             self._unnoticed_s = event.seconds or 0.0
         elif event.kind is Kind.GROUPED and not self._is_here(event.worker):
@@ -138,9 +149,12 @@ class EventLog:
     @property
     def unsaved(self) -> str | None:
         """Describe the steps that would be lost if the job ended now, as far as this node knows."""
-        if self._steps.newest <= self._saved_step:
+        loop = self._steps.loop
+        saved = self._saved[1] if self._saved[0] == loop else 0
+        if self._steps.newest <= saved:
             return None
-        return f"the steps after step {self._saved_step} were not saved" if self._saved_step else "no step was saved"
+        of_loop = f" of loop {loop}" if loop > 1 else ""
+        return f"the steps after step {saved}{of_loop} were not saved" if saved else f"no step{of_loop} was saved"
 
     @property
     def has_checkpoint_in_run_dir(self) -> bool:

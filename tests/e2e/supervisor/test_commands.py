@@ -191,6 +191,7 @@ def test_a_terminal_gets_the_live_view(launch, ask):
         for step in job.steps(torch.ones(4, 1), global_batch_size=1, micro_batch_size=1, max_steps=10**9):
             for x in step:
                 step.backward(model(x).mean())
+                step.record(accuracy=0.25, ratio=float("inf"))
     """
     job = launch("--run-dir run", script, stdout=slave, stderr=slave, env={"TERM": "xterm", "NO_COLOR": "1"})
     os.close(slave)
@@ -208,6 +209,7 @@ def test_a_terminal_gets_the_live_view(launch, ask):
     watcher.join()
     assert b"[first] step" in screen
     assert "◆ 0" in screen.decode()
+    assert "accuracy 0.25  ·  ratio not finite" in screen.decode()
     assert screen.endswith(b"reknit: the job was stopped by `reknit stop`\r\n")
 
 

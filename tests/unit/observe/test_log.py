@@ -65,6 +65,21 @@ def test_no_step_is_missed_when_the_node_whose_steps_are_read_dies(tmp_path_fact
     assert len(numbers) < 150 + 50 * len(batches), "most copies are passed over"
 
 
+@given(batches=st.lists(st.integers(1, 7), min_size=2, max_size=3), lag_s=st.floats(0, 2))
+def test_no_step_of_a_further_loop_is_missed_when_a_node_has_members_only_in_one(tmp_path_factory, batches, lag_s):
+    run = tmp_path_factory.mktemp("run")
+    for node, batch in enumerate(batches):
+        story = Story(now=Story().now + (lag_s if node else 0)).start().launch(4)
+        for loop, last in ((1, 60), (2, 40 if node else 0)):
+            if loop == 2:
+                story.next_loop().delay_steps()
+            while story.step < last:
+                story.train(min(batch, last - story.step))
+        story.write(run, f"events.{node}.jsonl")
+    found = {(event.loop, row.number) for event in RunLog(run) for row in event.steps or ()}
+    assert found == {(1, step) for step in range(1, 61)} | {(2, step) for step in range(1, 41)}
+
+
 def test_the_default_run_is_the_one_written_to_last(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, written in (("a", 2), ("b", 3), ("c", 1)):

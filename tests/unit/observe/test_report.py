@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 import time
 from html.parser import HTMLParser
 from pathlib import Path
@@ -13,7 +14,7 @@ from reknit.core.events import Kind, Outcome
 from reknit.observe.log import RunLog
 from reknit.observe.report.chart import downsample, pack
 from reknit.observe.report.history import History
-from reknit.observe.report.page import render_report, time_budget
+from reknit.observe.report.page import loops_of, render_report, time_budget
 from reknit.observe.status import read_status
 
 
@@ -94,6 +95,70 @@ def test_a_launch_voids_everything_only_once_it_trains_from_nothing():
     assert list(history_of(first.events + second.train(2).events)[1].number) == [1, 2]
 
 
+def test_a_launch_that_failed_before_it_resumed_voids_nothing():
+    first = Story().start().launch(2).train(4)
+    failed, third = Story("b2", first.now).start().launch(2), Story("c3", first.now + 9).start().launch(2)
+    _, steps, void = history_of(first.events + failed.events + third.resume(4).train(1).events)
+    assert (list(steps.number), list(void.number)) == ([1, 2, 3, 4, 5], [])
+
+
+@pytest.mark.parametrize(
+    ("relaunch", "counted", "undone"),
+    [
+        (lambda story: story.resume(3), [11, 12, 13, 21, 22, 31], []),
+        (lambda story: story.resume(3).next_loop(resume=2).next_loop(resume=1), [11, 12, 13, 21, 22, 31], []),
+        (lambda story: story.resume(3).next_loop(resume=1).train(1), [11, 12, 13, 21, 22], [22, 31]),
+        (lambda story: story.resume(3).next_loop(), [11, 12, 13], [21, 22, 31]),
+        (lambda story: story.resume(1).train(1), [11, 12], [12, 13, 21, 22, 31]),
+        (lambda story: story.resume(2).train(1).next_loop().train(1).delay_steps(), [11, 12, 13, 21], [13, 21, 22, 31]),
+        (lambda story: story.train(1), [11], [11, 12, 13, 21, 22, 31]),
+    ],
+    ids=["passing", "passed", "back in loop 2", "loop 2 anew", "back in loop 1", "on into loop 2", "from nothing"],
+)
+def test_later_loops_are_void_only_once_an_earlier_one_trains_again(relaunch, counted, undone):
+    """A step is written as two digits: its loop and its number."""
+    first = Story().start().launch(2).train(2).train(1).next_loop().delay_steps().train(2).next_loop().train(1)
+    second = relaunch(Story("b2", first.now).start().launch(2))
+    _, steps, void = history_of(first.events + second.events)
+    assert (list(10 * steps.loop + steps.number), list(10 * void.loop + void.number)) == (counted, undone)
+
+
+def test_each_loop_is_summed_up_and_its_time_accounted_for(tmp_path):
+    story = Story().start().launch(2).train(10).next_loop().train(1, seconds=2).delay_steps().train(3, seconds=2).end()
+    history, steps, void = history_of(story.events)
+    assert loops_of(steps) == [(1, 10, 320, 5, 0.1), (2, 4, 128, 8, 0.25)]
+    assert time_budget(history, steps, void)["committed"] == 13
+    text = " ".join(Page(render_report(story.write(tmp_path))).text.split())
+    assert "Steps14 in 2 loops, 448 samples" in text
+
+
+def test_a_metric_keeps_the_steps_that_have_it_apart_from_void_ones():
+    def every_other(step):
+        return {} if step % 2 else {"auc": None if step == 2 else float(step)}
+
+    story = Story().start().launch(2).train(8, metrics=every_other).resume(5).train(1, metrics=every_other)
+    history, steps, _ = history_of(story.events)
+    counted, void = history.metrics["auc"]
+    np.testing.assert_equal((counted.value, void.value), ([math.nan, 4, 6], [6, 8]))
+    assert list(counted.time) == list(steps.time[1::2])
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_metrics_make_a_page_in_which_their_names_stay_text(tmp_path):
+    odd = ["_hidden", "$\\x$ {{ 1 }}", "</svg><script>节", ""]
+
+    def metrics(step):
+        hard = {"never finite": None, "huge": 1e308 * (-1) ** step, "wide": 10.0 ** (step % 600 - 291)}
+        return dict.fromkeys(odd, 1.0) | hard | {f"norm/{layer}": layer + 0.5 for layer in range(300 * (step == 1))}
+
+    page = Page(render_report(Story().start().launch(1).train(1000, metrics=metrics).write(tmp_path)))
+    assert "script" not in page.tags
+    for name in [*odd[:3], "never finite", "norm/4"]:
+        assert len(re.findall(re.escape(name) + r"\s", page.text + " ")) == 2, "above its plot, and in the list"
+    for expected in ("no finite value", "the first 12", "307 metrics", "norm/299 299.5"):
+        assert expected in page.text
+
+
 def test_what_two_nodes_both_logged_counts_once(tmp_path):
     for node in "ab":
         Story().start(node=node).launch(3).train(5).lose(2).train(5).write(tmp_path, f"events.{node}.jsonl")
@@ -161,9 +226,12 @@ def test_a_bad_output_is_one_line_and_harms_nothing(tmp_path, capsys, output, re
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("logs", [1, 32])
-def test_a_million_steps_on_256_workers(tmp_path, logs):
-    large(workers=256, steps=1_000_000, faults=200, batch=1).write(tmp_path)
+@pytest.mark.parametrize(("logs", "metrics"), [(1, 0), (32, 0), (1, 4)])
+def test_a_million_steps_on_256_workers(tmp_path, logs, metrics):
+    def recorded(step):
+        return {f"metric {number}": math.sin(step / 10**number) for number in range(metrics)}
+
+    large(workers=256, steps=1_000_000, faults=200, batch=1, metrics=recorded).write(tmp_path)
     for node in range(1, logs):
         (tmp_path / f"events.{node}.jsonl").hardlink_to(tmp_path / "events.jsonl")
     seconds = {}
@@ -172,6 +240,6 @@ def test_a_million_steps_on_256_workers(tmp_path, logs):
         assert main([command, str(tmp_path)]) == 0
         seconds[command] = round(time.process_time() - began, 1)
     sizes = {name: (tmp_path / name).stat().st_size for name in ("events.jsonl", "report.html")}
-    print(f"logs: {logs}, processor seconds: {seconds}, bytes: {sizes}")
+    print(f"logs: {logs}, metrics: {metrics}, processor seconds: {seconds}, bytes: {sizes}")
     assert "32,000,000 samples" in (tmp_path / "report.html").read_text()
     assert sizes["report.html"] < 1 << 20

@@ -73,6 +73,25 @@ def test_a_resumed_run_shows_its_last_launch(tmp_path, status, outcome):
     assert [status()[key] for key in ("state", "step", "exit_status", "reason")] == [outcome, 7, 3, "why"]
 
 
+def test_a_resume_that_passes_through_a_finished_loop_shows_the_later_one(tmp_path, status):
+    first = Story().start().launch(2).train(9, metrics=lambda step: {"old": 1.0}).next_loop(8).train(6)
+    first.write(tmp_path)
+    second = Story("b2", first.now).start().launch(2).resume(9).next_loop(8, resume=3)
+    second.train(1, metrics=lambda step: {"auc": 0.5, "nan": None}).write(tmp_path)
+    expected = {"loop": 2, "step": 4, "total_steps": 8, "learning_rate": 0.1, "metrics": {"auc": 0.5, "nan": None}}
+    assert expected.items() <= status().items()
+
+
+def test_the_text_lists_some_metrics_and_the_json_all(tmp_path, status, capsys):
+    metrics = {"a\x1b[2J\nb": 0.25} | {f"norm/{layer}": 1.0 for layer in range(300)}
+    Story().start().launch(2).train(1, metrics=lambda step: metrics).write(tmp_path)
+    assert status()["metrics"] == metrics
+    assert main(["status", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "\nmetrics     learning rate 0.1\n            a\N{REPLACEMENT CHARACTER}[2J b 0.25\n" in shown
+    assert " norm/13 1\n            and 286 more, which --json lists\n" in shown
+
+
 def test_the_text_gives_the_cause_and_obeys_no_escape(tmp_path, capsys):
     Story().start().launch(2).end(Outcome.FAILED, 1, "bad \x1b[2J sample", "Traceback\n\x1b]0;x\x07").write(tmp_path)
     assert main(["status", str(tmp_path)]) == 0

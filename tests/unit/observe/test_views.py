@@ -1,4 +1,5 @@
 import io
+import math
 import os
 import re
 import socket
@@ -62,6 +63,45 @@ def test_the_panel_shows_the_job_at_a_glance():
         assert expected in screen
     assert "1 fault (600 ms lost)" in screen
     assert "KeyError('[/bold] :smile:')" in screen
+
+
+def test_the_panel_shows_the_latest_value_of_each_metric_as_text():
+    story = story_with_a_failure().train(1, metrics=lambda step: {"rare": 7.0, "accuracy": 0.1})
+    screen = frame(story.train(1, metrics=lambda step: {"accuracy": 0.25, "[/b]\x1b[2J\n:smile:": None}))
+    expected = "learning rate 0.1 · rare 7 · accuracy 0.25 · [/b]\N{REPLACEMENT CHARACTER}[2J :smile: not finite"
+    assert expected in " ".join(screen.split())
+
+
+def test_hundreds_of_metrics_take_two_lines_of_the_panel():
+    story = story_with_a_failure()
+    lines = frame(story).count("\n")
+    screen = frame(story.train(1, metrics=lambda step: {f"{'block.' * 50}{n}": n for n in range(300)}))
+    assert screen.count("\n") == lines + 1
+    assert "block.1 1  ·  298 more" in screen
+
+
+def test_a_new_metric_name_in_every_step_takes_bounded_memory():
+    story, state = Story().start().launch(1), JobState()
+    for _ in range(30):
+        story.train(100, metrics=lambda step: {"accuracy": step, f"loss of step {step}": 1.0})
+    for event in story.events:
+        state.apply(event)
+        assert len(state.metrics) <= 1000
+    assert (state.metrics["accuracy"], state.metrics["loss of step 3000"]) == (3000, 1.0)
+
+
+def test_the_panel_follows_the_job_into_a_further_loop():
+    story = story_with_a_failure().train(75, metrics=lambda step: {"perplexity": 9.0})
+    story.tell(Kind.CHECKPOINT, step=100)
+    assert "reknit finishing" in frame(story.release())
+    screen = frame(story.next_loop(20).delay_steps(), story.now + 300)
+    for expected in ("reknit training", "loop 2, step 0 ", "checkpoint at step 100 of loop 1"):
+        assert expected in screen
+    for gone in ("perplexity", "samples/s", "no step for"):
+        assert gone not in screen
+    screen = frame(story.train(5, seconds=2))
+    for expected in ("loop 2, step 5/20 (25%)", "30 s left", "loss 0.2", "16 samples/s"):
+        assert expected in screen
 
 
 def test_a_job_that_loses_a_joiner_is_seen_to_train_on():
@@ -145,6 +185,14 @@ def test_progress_lines_come_once_an_interval():
     ]
 
 
+def test_each_loop_gets_a_progress_line_for_its_first_steps():
+    story, lines = Story().start().launch(2).train(1).train(1).next_loop(4).delay_steps().train(1), ProgressLines()
+    assert [line for event in story.events if (line := lines.event(event))] == [
+        "step 1, loss 1, 64 samples/s, 2 workers",
+        "loop 2, step 1/4 (25%), loss 1, 64 samples/s, 2 workers",
+    ]
+
+
 def test_what_a_supervisor_always_imports_is_light():
     code = "import sys, reknit.observe.state, reknit.observe.log, reknit.cli.observe; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
@@ -159,15 +207,19 @@ def test_durations_round_into_the_next_unit(seconds, written):
     assert text.duration(seconds) == written
 
 
-def test_prometheus_can_scrape_the_job():
+def scrape(events):
     with closing(MetricsServer("127.0.0.1", 0)) as metrics:
-        events = story_with_a_failure().events
-        for event in [*events, events[-1]]:
+        for event in events:
             metrics.event(event)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         page = direct.open(f"http://127.0.0.1:{metrics.port}/metrics").read().decode()
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
-    values = {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+    return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+
+
+def test_prometheus_can_scrape_the_job():
+    events = story_with_a_failure().events
+    values = scrape([*events, events[-1]])
     expected = {
         "reknit_step": 25,
         "reknit_samples_total": 800,
@@ -180,6 +232,30 @@ def test_prometheus_can_scrape_the_job():
         "reknit_step_seconds_count": 25,
     }
     assert {name: values[name] for name in expected} == pytest.approx(expected)
+
+
+def test_prometheus_gets_this_loops_metrics_under_any_name():
+    odd = 'top-1 "é" \\ {x}\n'
+    story = Story().start().launch(2).train(3, metrics=lambda step: {"of loop 1": 1.0})
+    story.tell(Kind.CHECKPOINT, step=3)
+    story.next_loop(10).train(2, metrics=lambda step: {odd: step / 4, "nan": None})
+    values = scrape(story.events)
+    assert {name for name in values if name.startswith("reknit_metric")} == {
+        f"reknit_metric {odd}",
+        "reknit_metric nan",
+    }
+    assert math.isnan(values["reknit_metric nan"])
+    expected = {
+        f"reknit_metric {odd}": 0.5,
+        "reknit_learning_rate": 0.1,
+        "reknit_loop": 2,
+        "reknit_step": 2,
+        "reknit_planned_steps": 10,
+        "reknit_checkpoint_loop": 1,
+        "reknit_checkpoint_step": 3,
+        "reknit_step_seconds_count": 5,
+    }
+    assert {name: values[name] for name in expected} == expected
 
 
 def test_metrics_that_cannot_be_served_say_why(monkeypatch):

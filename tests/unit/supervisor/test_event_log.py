@@ -15,8 +15,8 @@ def event_log(tmp_path, logged):
     return EventLog(tmp_path, None, [logged.append])
 
 
-def steps(*numbers):
-    return Event(kind=Kind.STEPS, steps=[StepRow(number, 0.0, 0.1, 1.0, 8, 2, None) for number in numbers])
+def steps(*numbers, loop=1):
+    return Event(kind=Kind.STEPS, loop=loop, steps=[StepRow(number, 0.0, 0.1, 1.0, 8, 2, None) for number in numbers])
 
 
 def healing_record():
@@ -35,6 +35,22 @@ def test_each_step_is_logged_once_until_a_resume_voids_it(event_log, logged):
     event_log.log(Event(kind=Kind.RESUMED, step=1))
     event_log.log_from_worker(steps(2), 0)
     assert [[row.number for row in event.steps] for event in logged if event.steps] == [[1, 2], [3], [2]]
+
+
+def test_a_further_loop_has_its_own_steps_and_checkpoints(event_log, logged):
+    def unsaved_after(*events):
+        for event in events:
+            event_log.log(event)
+        return event_log.unsaved
+
+    assert unsaved_after(steps(1, 2)) == "no step was saved"
+    saved, started = Event(kind=Kind.CHECKPOINT, step=3), Event(kind=Kind.LOOP_STARTED, loop=2, step=0)
+    assert unsaved_after(saved, started, steps(2, 3)) is None
+    assert unsaved_after(steps(1, 2, loop=2), steps(3)) == "no step of loop 2 was saved"
+    saved = Event(kind=Kind.CHECKPOINT, loop=2, step=1)
+    assert unsaved_after(saved) == "the steps after step 1 of loop 2 were not saved"
+    batches = [(event.loop, [row.number for row in event.steps]) for event in logged if event.steps]
+    assert batches == [(1, [1, 2]), (1, [3]), (2, [1, 2])]
 
 
 def test_a_recovery_is_charged_the_time_for_which_its_first_failure_went_unnoticed(event_log, logged):

@@ -1,8 +1,9 @@
-"""The report's picture: a lane for each worker, above the loss, the world size and the learning rate."""
+"""The report's pictures: a lane for each worker above the loss, world size and learning rate, and the metrics."""
 
 import io
 import re
 import warnings
+from collections.abc import Callable
 from itertools import groupby
 
 import matplotlib.style
@@ -10,10 +11,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
 
 from reknit.observe import text
-from reknit.observe.report.history import Floats, History, StepSeries, WorkerSpan
+from reknit.observe.report.history import Curve, Floats, History, StepSeries, WorkerSpan
 
 COLOURS = {
     "active": "#8fb8e8",
@@ -27,9 +29,15 @@ COLOURS = {
 
 _POINTS = 900
 """About one for each pixel. Longer series are drawn as a mean within a band from minimum to maximum."""
+_METRIC_COLUMNS = 3
+_VOID_COLOUR = "#b8c0cc"
+_LARGEST = 1e100
+"""Values are drawn no further out than this, because matplotlib overflows near the limit of a float."""
 _OWN_LANES = 32
 """With more workers than this, a newcomer takes over a lane that has fallen free on its node."""
 _NUMBERED_INCIDENTS = 30
+_MARKED_LOOPS = 30
+_TIME_TICKS = 12
 _TICKS_S = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 
 _STYLE = {
@@ -57,13 +65,19 @@ _STYLE = {
 
 
 def draw(history: History, steps: StepSeries, void: StepSeries) -> str:
+    return _svg(lambda: _figure(history, steps, void))
+
+
+def draw_metrics(history: History, steps: StepSeries) -> str:
+    return _svg(lambda: _metrics_figure(history, steps)) if history.metrics else ""
+
+
+def _svg(make_figure: Callable[[], Figure]) -> str:
     """An <svg> element, in which matplotlib has escaped all text."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser's fonts draw the text, not matplotlib's.
         svg = io.StringIO()
-        _figure(history, steps, void).savefig(
-            svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        make_figure().savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return re.sub(r"^.*?(?=<svg)", "", svg.getvalue(), count=1, flags=re.DOTALL)
 
 
@@ -82,27 +96,46 @@ def _figure(history: History, steps: StepSeries, void: StepSeries) -> Figure:
     _draw_lanes(axes["Workers"], lanes, history)
     _draw_sizes(axes["World size"], history, steps)
     if "Loss" in axes:
-        _draw_series(axes["Loss"], void.time, void.loss, "#b8c0cc", history)
-        _draw_series(axes["Loss"], steps.time, steps.loss, COLOURS["lead"], history)
+        _draw_series(axes["Loss"], Curve(void.loop, void.time, void.loss), _VOID_COLOUR, history)
+        _draw_series(axes["Loss"], Curve(steps.loop, steps.time, steps.loss), COLOURS["lead"], history)
         saves = [moment for moment, _ in history.checkpoints]
         saves = saves[:: len(saves) // _POINTS + 1]
         along_bottom = axes["Loss"].get_xaxis_transform()
         axes["Loss"].plot(saves, [0.03] * len(saves), "^", ms=4, color=COLOURS["muted"], transform=along_bottom)
-        if np.nanmin(steps.loss) > 0 and np.nanmax(steps.loss) > 100 * np.nanmin(steps.loss):
-            axes["Loss"].set_yscale("log")
-            axes["Loss"].minorticks_off()
+        _choose_scale(axes["Loss"], steps.loss, np.nanmin(steps.loss))
     if "Learning rate" in axes:
-        _draw_series(axes["Learning rate"], steps.time, steps.learning_rate, "#7c4dcc", history)
+        _draw_series(axes["Learning rate"], Curve(steps.loop, steps.time, steps.learning_rate), "#7c4dcc", history)
         axes["Learning rate"].set_ylim(0, 1.15 * np.nanmax(steps.learning_rate) or 1)
         axes["Learning rate"].yaxis.set_major_locator(MaxNLocator(3))
 
     for title, ax in axes.items():
         ax.set_title(title, pad=14 if title == "Workers" else 5)
-        _draw_moments(ax, history)
+        _draw_moments(ax, history, steps)
         if title != "Workers":
-            ax.grid(axis="y")
-            ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            _draw_value_axis(ax)
+    _name_loops(grid[1], history, steps)
     _draw_time_axis(grid[-1], max(history.now, 0.1))
+    return figure
+
+
+def _metrics_figure(history: History, steps: StepSeries) -> Figure:
+    columns = min(len(history.metrics), _METRIC_COLUMNS)
+    rows = -(-len(history.metrics) // columns)
+    figure = Figure(figsize=(11.5, 1.8 * rows), layout=ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08))
+    for place, (name, (counted, void)) in enumerate(history.metrics.items(), 1):
+        ax = figure.add_subplot(rows, columns, place)
+        ax.set_title(text.short(name), pad=5)
+        _draw_series(ax, void, _VOID_COLOUR, history, _POINTS // columns)
+        _draw_series(ax, counted, COLOURS["lead"], history, _POINTS // columns)
+        if np.isfinite(counted.value).any():
+            # An accuracy that begins near zero is no reason for a logarithmic axis.
+            _choose_scale(ax, counted.value, np.nanquantile(counted.value, 0.25, method="lower"))
+        elif not np.isfinite(void.value).any():
+            ax.text(0.5, 0.5, "no finite value", ha="center", transform=ax.transAxes)
+            ax.set_yticks([])
+        _draw_moments(ax, history, steps)
+        _draw_value_axis(ax)
+        _draw_time_axis(ax, max(history.now, 0.1), _TIME_TICKS if columns == 1 else _TIME_TICKS // 2)
     return figure
 
 
@@ -172,7 +205,7 @@ def _lane_labels(lanes: list[list[WorkerSpan]]) -> dict[int, str]:
         nodes.setdefault(lane[0].node, y)
 
     def short(node: str) -> str:
-        return text.one_line(node if len(node) <= 20 else f"…{node[-19:]}")
+        return text.short(node, 20)
 
     if len(nodes) == 1 or sum(map(len, lanes)) <= _OWN_LANES:
         labels = {
@@ -200,23 +233,38 @@ def _draw_sizes(ax: Axes, history: History, steps: StepSeries) -> None:
     ax.yaxis.set_major_locator(MaxNLocator(3, integer=True))
 
 
-def _draw_series(ax: Axes, times: Floats, values: Floats, colour: str, history: History) -> None:
-    if len(times) <= _POINTS:
-        breaks = np.searchsorted(times, history.relaunches)
-        marker = "." if len(times) < 30 else ""
+def _draw_series(ax: Axes, curve: Curve, colour: str, history: History, points: int = _POINTS) -> None:
+    times, values = curve.time, np.clip(curve.value, -_LARGEST, _LARGEST)
+    if len(times) <= points:
+        marker = "." if np.isfinite(values).sum() < 30 else ""
+        breaks = [*np.searchsorted(times, history.relaunches), *np.flatnonzero(np.diff(curve.loop)) + 1]
         ax.plot(np.insert(times, breaks, np.nan), np.insert(values, breaks, np.nan), c=colour, lw=1.1, marker=marker)
         return
-    middles, low, mean, high = downsample(times, values, history.now)
+    middles, low, mean, high = downsample(times, values, history.now, points)
     ax.fill_between(middles, low, high, color=colour, alpha=0.18, linewidth=0)
-    ax.plot(middles, mean, color=colour, linewidth=1.1)
+    ax.plot(middles, mean, color=colour, linewidth=1.1, marker="." if np.isfinite(mean).sum() < 30 else "")
 
 
-def downsample(times: Floats, values: Floats, end: float) -> tuple[Floats, Floats, Floats, Floats]:
+def _choose_scale(ax: Axes, values: Floats, small: float) -> None:
+    """Make the axis logarithmic if `small` could not be told from zero on a linear one."""
+    if np.nanmin(values) > 0 and np.nanmax(values) / 100 > small:
+        ax.set_yscale("log")
+        ax.minorticks_off()
+
+
+def _draw_value_axis(ax: Axes) -> None:
+    ax.grid(axis="y")
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def downsample(
+    times: Floats, values: Floats, end: float, points: int = _POINTS
+) -> tuple[Floats, Floats, Floats, Floats]:
     """The middle, minimum, mean and maximum of each slice of time. One spike in a million steps still shows."""
     known = np.isfinite(values)
     times, values = times[known], values[known]
     # A slice must be long enough to hold a few steps, or the line would break between them.
-    slices = int(np.clip(end / max(3 * float(np.median(np.diff(times))), 1e-9), 1, _POINTS)) if len(times) > 1 else 1
+    slices = int(np.clip(end / max(3 * float(np.median(np.diff(times))), 1e-9), 1, points)) if len(times) > 1 else 1
     width = max(end, 1e-9) / slices
     index = np.clip(times / width, 0, slices - 1).astype(int)
     low, high = np.full(slices, np.nan), np.full(slices, np.nan)
@@ -227,16 +275,33 @@ def downsample(times: Floats, values: Floats, end: float) -> tuple[Floats, Float
     return (np.arange(slices) + 0.5) * width, low, mean, high
 
 
-def _draw_moments(ax: Axes, history: History) -> None:
+def _draw_moments(ax: Axes, history: History, steps: StepSeries) -> None:
     full_height = ax.get_xaxis_transform()
     if len(history.incidents) <= _NUMBERED_INCIDENTS:
         faults = [incident.time for incident in history.incidents]
         ax.vlines(faults, 0, 1, colors=COLOURS["fault"], linewidth=0.7, alpha=0.35, transform=full_height)
     ax.vlines(history.relaunches, 0, 1, colors="#202939", linewidth=0.9, linestyles="dashed", transform=full_height)
+    if 1 < len(starts := _loop_starts(steps)) <= _MARKED_LOOPS:
+        later = list(starts.values())[1:]
+        ax.vlines(later, 0, 1, colors=COLOURS["muted"], linewidth=0.9, linestyles="dotted", transform=full_height)
 
 
-def _draw_time_axis(ax: Axes, end: float) -> None:
-    spacing = next((tick for tick in _TICKS_S if end / tick <= 12), 86400 * np.ceil(end / 86400 / 12))
+def _loop_starts(steps: StepSeries) -> dict[int, float]:
+    firsts = np.flatnonzero(np.diff(steps.loop, prepend=0))
+    return {int(steps.loop[row]): steps.time[row] - steps.seconds[row] for row in firsts}
+
+
+def _name_loops(ax: Axes, history: History, steps: StepSeries) -> None:
+    starts, free_from = _loop_starts(steps), history.now / 12  # The title is in the way before that.
+    for loop, start in starts.items():
+        if loop > 1 and len(starts) <= _MARKED_LOOPS and start >= free_from:
+            free_from = start + history.now / 20  # The width of a name.
+            above = {"xycoords": ax.get_xaxis_transform(), "textcoords": "offset points", "ha": "center"}
+            ax.annotate(f"loop {loop}", (start, 1), (0, 4), **above)  # type: ignore[arg-type]
+
+
+def _draw_time_axis(ax: Axes, end: float, ticks: int = _TIME_TICKS) -> None:
+    spacing = next((tick for tick in _TICKS_S if end / tick <= ticks), 86400 * np.ceil(end / 86400 / ticks))
     unit_s, unit = next(
         pair for pair in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if pair[0] <= max(spacing, 1)
     )

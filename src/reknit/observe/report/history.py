@@ -15,11 +15,14 @@ Floats = NDArray[np.float64]
 
 _SLACK_S = 2.0
 """Allows for the time that a failure takes to reach the lead, and for clocks that differ."""
+_PLOTTED_METRICS = 12
+"""Every value is kept only for this many names, the first that the script records."""
 
 
 class StepSeries(NamedTuple):
-    """One column for each field of `StepRow`, with NaN for None."""
+    """One column for the loop and for each number in `StepRow`, with NaN for None."""
 
+    loop: Floats
     number: Floats
     time: Floats
     seconds: Floats
@@ -27,6 +30,23 @@ class StepSeries(NamedTuple):
     samples: Floats
     world_size: Floats
     learning_rate: Floats
+
+
+class Curve(NamedTuple):
+    """One quantity over the steps that have it."""
+
+    loop: Floats
+    time: Floats
+    value: Floats
+
+
+class _Restart(NamedTuple):
+    """The job goes on from this loop and step, so the rows before that lie beyond them may be void."""
+
+    rows_before: int
+    kind: Kind
+    loop: int
+    step: int
 
 
 @dataclass
@@ -74,6 +94,8 @@ class History:
         self.regrouping_s = 0.0
         """Spent on joins and drains."""
         self.now = 0.0
+        self.metrics: dict[str, tuple[Curve, Curve]] = {}
+        """Filled in by `finish`: each plotted metric in the steps that count, and in the void ones."""
 
         self._origin: float | None = None
         self._job: str | None = None
@@ -84,15 +106,16 @@ class History:
         self._version = 0
         self._targets: set[int | None] = set()
         self._incident: Incident | None = None
-        self._recoveries: set[tuple[int | None, int | None]] = set()
+        self._recoveries: set[tuple[int | None, int, int | None]] = set()
         self._steps = StepDeduplicator()
         self._cells = array("d")
-        self._restarts: list[tuple[int, int]] = []
-        """For each restart, the number of rows before it, and the step above which it makes those rows void."""
+        self._recorded: dict[str, tuple[array[int], array[float]]] = {}
+        """For each plotted metric, the indices of the rows that have it, and its values."""
+        self._restarts: list[_Restart] = []
 
     def apply(self, event: Event) -> None:
         self._set_clock(event)
-        self._add_steps(self._steps.new_steps(event))
+        self._add_steps(event.loop, self._steps.new_steps(event))
         span = None if event.worker is None else self._workers.get(event.worker)
         match event.kind:
             case Kind.STEPS if (
@@ -104,13 +127,15 @@ class History:
                 self._apply_roster(event.workers or [])
                 self.sizes.append((self.now, event.world_size or 0))
             case Kind.LAUNCHED:
-                self._restarts.append((self._rows, 0))
+                self._restarts.append(_Restart(self._rows, event.kind, 1, 0))
                 self._close_incident("restarted")
             case Kind.RESUMED:
                 self._close_incident("resumed")
-                if self._restarts and self._restarts[-1] == (self._rows, 0):
-                    self._restarts.pop()
-                self._restarts.append((self._rows, event.step or 0))
+                while self._restarts and self._restarts[-1][:2] == (self._rows, Kind.LAUNCHED):
+                    self._restarts.pop()  # That launch did not start from nothing after all.
+                self._restarts.append(_Restart(self._rows, event.kind, event.loop, event.step or 0))
+            case Kind.LOOP_STARTED:
+                self._restarts.append(_Restart(self._rows, event.kind, event.loop, 0))
             case Kind.CHAOS:
                 self._targets.add(event.worker)
             case Kind.WORKER_LOST | Kind.NODE_LOST:
@@ -121,8 +146,8 @@ class History:
                 span.joined = self.now
             case Kind.WORKER_LEFT if span:
                 span.left = self.now
-            case Kind.RECOVERED if (event.version, event.step) not in self._recoveries:
-                self._recoveries.add((event.version, event.step))
+            case Kind.RECOVERED if (event.version, event.loop, event.step) not in self._recoveries:
+                self._recoveries.add((event.version, event.loop, event.step))
                 self._add_recovery(event)
             case Kind.CHECKPOINT:
                 self.checkpoints.append((self.now, event))
@@ -131,14 +156,33 @@ class History:
         """Close the workers' intervals. Return the steps that count, and those that a resume made void."""
         self._apply_roster([])
         rows = np.frombuffer(self._cells).reshape(-1, len(StepSeries._fields))
-        numbers, attempt = rows[:, 0], np.zeros(len(rows))
-        void = np.zeros(len(rows), bool)
-        for end, step in self._restarts:
-            attempt[end:] += 1
-            if step or end < len(rows):  # A launch that has neither resumed nor trained yet voids nothing.
-                void[:end] |= numbers[:end] > step
-        order = np.lexsort((numbers, attempt))
+        logged = StepSeries(*rows.T)
+        void = self._find_void(logged)
+        for name, (indices, values) in self._recorded.items():
+            at = np.asarray(indices)
+            curve, by_time = (logged.loop[at], logged.time[at], np.asarray(values)), np.argsort(logged.time[at])
+            counted, undone = by_time[~void[at[by_time]]], by_time[void[at[by_time]]]
+            self.metrics[name] = Curve(*(x[counted] for x in curve)), Curve(*(x[undone] for x in curve))
+        attempt = np.searchsorted([restart.rows_before for restart in self._restarts], np.arange(len(rows)), "right")
+        order = np.lexsort((logged.number, logged.loop, attempt))
         return StepSeries(*rows[order[~void[order]]].T), StepSeries(*rows[order[void[order]]].T)
+
+    def _find_void(self, logged: StepSeries) -> NDArray[np.bool_]:
+        """Go back through the log, lowering at each restart the last step of each loop that still counts."""
+        loops, loop_of = np.unique(logged.loop, return_inverse=True)
+        last_valid, is_trained_later = np.full(len(loops), np.inf), np.zeros(len(loops), bool)
+        void, end = np.zeros(self._rows, bool), self._rows
+        for start, kind, loop, step in reversed([_Restart(0, Kind.LAUNCHED, 1, 0), *self._restarts]):
+            void[start:end] = logged.number[start:end] > last_valid[loop_of[start:end]]
+            is_trained_later[loop_of[start:end]], end = True, start
+            is_retrained = is_trained_later[loops == loop].any()
+            # A launch that has neither resumed nor trained yet voids nothing.
+            if step or is_retrained or kind is Kind.LOOP_STARTED:
+                last_valid[loops == loop] = np.minimum(last_valid[loops == loop], step)
+            # A resume that only passes through a finished loop leaves the later ones as they are.
+            if is_retrained or kind is Kind.LOOP_STARTED:
+                last_valid[loops > loop] = 0
+        return void
 
     @property
     def _rows(self) -> int:
@@ -166,11 +210,26 @@ class History:
         self._targets.clear()
         self._recoveries.clear()
 
-    def _add_steps(self, rows: list[StepRow]) -> None:
+    def _add_steps(self, loop: int, rows: list[StepRow]) -> None:
         origin, nan = self._origin or 0.0, np.nan
         for row in rows:
+            if row.metrics:
+                self._add_metrics(row.metrics)
             loss, rate = nan if row.loss is None else row.loss, nan if row.learning_rate is None else row.learning_rate
-            self._cells.extend((row.number, row.time - origin, row.seconds, loss, row.samples, row.world_size, rate))
+            time = row.time - origin
+            self._cells.extend((loop, row.number, time, row.seconds, loss, row.samples, row.world_size, rate))
+
+    def _add_metrics(self, metrics: dict[str, float | None]) -> None:
+        recorded, index = self._recorded, self._rows
+        for name in metrics:
+            if len(recorded) == _PLOTTED_METRICS:
+                break
+            if name not in recorded:
+                recorded[name] = array("I"), array("d")
+        for name, (indices, values) in recorded.items():
+            if name in metrics:
+                indices.append(index)
+                values.append(np.nan if (mean := metrics[name]) is None else mean)
 
     def _add_failure(self, event: Event, *, was_member: bool) -> None:
         if self._incident is None:

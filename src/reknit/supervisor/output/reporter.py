@@ -48,7 +48,7 @@ class ConsoleReporter:
         if event.kind is Kind.WORKER_LOST and event.cause is Cause.RAISED and event.detail:
             self._survived.setdefault(tracebacks.signature(event.detail), event)
         elif event.steps:  # Training has gone on, so the job's result will not show the earlier errors.
-            self._show_survived(before_step=event.steps[-1].number)
+            self._show_survived(before=(event.loop, event.steps[-1].number))
         if self._view:
             self._view.event(event)
         elif not self._quiet:
@@ -69,15 +69,16 @@ class ConsoleReporter:
 
     def print_result(self, result: JobResult) -> None:
         if result.outcome is not Outcome.FAILED:
-            self._show_survived(before_step=math.inf)
+            self._show_survived(before=(math.inf, 0))
         if result.outcome is not Outcome.FINISHED or self._survived or (self._healing and not self._quiet):
             self.console.print(f"reknit: {result.reason}")
         if result.detail and result.detail != self._last_stack:
             self.console.print(result.detail)
 
-    def _show_survived(self, before_step: float) -> None:
+    def _show_survived(self, before: tuple[float, int]) -> None:
+        """Show the errors that were raised before this loop and step."""
         for signature, failure in self._survived.items():
-            if failure and (failure.step or 0) < before_step:
+            if failure and (failure.loop, failure.step or 0) < before:
                 self._survived[signature] = None
                 if not tracebacks.is_side_effect(failure.detail or ""):
                     self.console.print(f"reknit: the job went on after this error:\n{failure.detail}")
