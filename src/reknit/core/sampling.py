@@ -87,12 +87,12 @@ class Span(NamedTuple):
 
 
 def take(
-    cursor: Cursor, count: int, length_of: Callable[[int], int], *, wrap: bool, drop_last: bool = False
+    cursor: Cursor, count: int, length_of: Callable[[int], int], *, wrap: bool, least_left: int = 1
 ) -> tuple[list[Span], Cursor]:
     """The next `count` positions, and the cursor after them.
 
-    With `wrap` they run on into later epochs. Otherwise they stop at the epoch's end, and with `drop_last` the
-    cursor skips what is left of an epoch if another `count` would not fit.
+    With `wrap` they run on into later epochs. Otherwise they stop at the epoch's end, and the cursor skips what is
+    left of an epoch if that is less than `least_left`.
     """
     spans, (epoch, offset), wanted = [], cursor, count
     while True:
@@ -100,7 +100,7 @@ def take(
         stop = min(offset + wanted, length)
         spans.append(Span(epoch, range(offset, stop)))
         wanted -= stop - offset
-        used_up = stop == length or (drop_last and not wrap and length - stop < count)
+        used_up = stop == length or (not wrap and length - stop < least_left)
         epoch, offset = (epoch + 1, 0) if used_up else (epoch, stop)
         if not (wrap and wanted):
             return spans, Cursor(epoch, offset)

@@ -10,10 +10,12 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from reknit.coordinates import coordinates
 from reknit.core.member import Member
@@ -25,7 +27,8 @@ from reknit.training.checks import process_groups, same_code, untracked
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
 from reknit.training.crashes import exit_as_the_launcher_would
-from reknit.training.data.plan import BatchPlan
+from reknit.training.data.from_loader import refuse_beside_a_loader
+from reknit.training.data.plan import BatchPlan, BatchSize
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
@@ -156,33 +159,47 @@ class Job:
         self,
         dataset: Any,
         *,
-        micro_batch_size: int,
-        global_batch_size: int | None = None,
+        micro_batch_size: int | None = None,
+        global_batch_size: BatchSize | None = None,
+        micro_batches_per_step: BatchSize | None = None,
         micro_batches_per_worker: int | None = None,
         epochs: int | None = None,
         max_steps: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | EllipsisType = ...,
         order: Callable[[int], Iterable[int]] | None = None,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
         lr_scaling: Scaling | None = None,
     ) -> Steps:
-        """The training loop, over a map-style dataset or `Shards`.
+        """The training loop, over a map-style dataset, `Shards`, or a `DataLoader` whose batches are the micro-batches.
 
-        Give `global_batch_size` for a fixed batch, or `micro_batches_per_worker` for one that grows with the world.
+        Give `global_batch_size` or `micro_batches_per_step` for a batch that is the same in any world: a number, or a
+        function of the step's number. Or give `micro_batches_per_worker`, for one that grows with the world.
         `epochs` and `max_steps` are totals over all resumes. With `epochs` an epoch's last step may be short; without,
-        steps run across the ends of epochs. `order(epoch)` returns that epoch's indices, in place of a shuffle.
+        steps run across the ends of epochs. `order(epoch)` returns that epoch's indices, in place of a shuffle,
+        which is the default.
         """
         if self._steps is not None:
             raise UsageError("job.steps was called a second time, but a job has one loop: give it epochs=N")
+        if has_loader := isinstance(dataset, DataLoader):
+            refuse_beside_a_loader(
+                "job.steps",
+                micro_batch_size=micro_batch_size is not None,
+                shuffle=shuffle is not ...,
+                order=order is not None,
+                collate_fn=collate_fn is not None,
+                num_workers=bool(num_workers),
+            )
         plan = BatchPlan(
+            has_loader=has_loader,
             micro_batch_size=micro_batch_size,
             global_batch_size=global_batch_size,
+            micro_batches_per_step=micro_batches_per_step,
             micro_batches_per_worker=micro_batches_per_worker,
             epochs=epochs,
             max_steps=max_steps,
-            shuffle=bool(shuffle),
+            shuffle=shuffle is ... or bool(shuffle),
             order=order,
             drop_last=bool(drop_last),
             collate_fn=collate_fn,

@@ -15,6 +15,7 @@ from reknit.training.checks.same_code import require_same_code
 from reknit.training.client import SupervisorClient
 from reknit.training.context import Context
 from reknit.training.data.loader import seed_all
+from reknit.training.data.loader_batches import LoaderData
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan
 from reknit.training.data.streaming import Shards, StreamingData
@@ -119,7 +120,8 @@ class Steps:
                 raise UsageError("verify_every cannot go with a stream, since only one worker can read each lane")
             self._data = StreamingData(dataset, plan, context.seed, context.device, context.warn)
         else:
-            self._data = MapStyleData(dataset, plan, context.seed, context.device, context.warn)
+            kind = LoaderData if plan.has_loader else MapStyleData
+            self._data = kind(dataset, plan, context.seed, context.device, context.warn)
         self._is_begun = False
         self._runner: StepRunner | None = None
         """Set while the loop runs."""
@@ -128,7 +130,7 @@ class Steps:
         if (length := self._length()) is None:
             raise TypeError(
                 "the number of steps is not known ahead: give max_steps alone, "
-                "or epochs with a global_batch_size and a map-style dataset"
+                "or epochs with neither micro_batches_per_worker nor a stream"
             )
         return length
 
@@ -196,7 +198,7 @@ class Steps:
             require_same_code(context.client.welcome.sources)
             transfer.warm_up(state)
             context.rounds.auditor.checksums()
-        context.client.total_steps = None if self._plan.order else self._length()
+        context.client.total_steps = self._length() if self._data.counts_steps_cheaply else None
         self._runner = runner = StepRunner(context, self._plan, self._data)
         undo.callback(setattr, self, "_runner", None)
         undo.callback(runner.close)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import reknit
 from reknit.core.partition import WorkSplit
@@ -38,7 +39,7 @@ def one_pass(sources, progress, world_size):
 
 def run(dataset, options, *, again, between=lambda dataset: None):
     """Two members, of whom one is lost in step 2: after its first pass, if it has two."""
-    copies = [copy.copy(dataset) for _ in range(2)]
+    copies = [copy.deepcopy(dataset) for _ in range(2)]
     loops = [reknit.init().steps(each, **options) for each in copies]
     sources, progress, steps = [loop._data for loop in loops], Progress(loads_like_torch=True), []
     for source in sources:
@@ -68,10 +69,12 @@ def run(dataset, options, *, again, between=lambda dataset: None):
         (Noisy(), {"micro_batches_per_worker": 1, "epochs": 1, "num_workers": 1}),
         (reknit.Shards(range(4), read_noisy), {"global_batch_size": 6, "epochs": 2}),
         (reknit.Shards(range(4), read_noisy), {"global_batch_size": 6, "max_steps": 7, "num_workers": 1}),
+        (DataLoader(Noisy(), 3, shuffle=True), {"micro_batches_per_worker": 3, "epochs": 2}),
+        (DataLoader(Noisy(), 3, shuffle=True), {"micro_batches_per_step": lambda step: step, "max_steps": 7}),
     ],
 )
 def test_a_further_pass_gets_the_same_micro_batches_and_leaves_later_steps_alone(dataset, options):
-    options = options | {"micro_batch_size": 3}
+    options = options if isinstance(dataset, DataLoader) else options | {"micro_batch_size": 3}
     assert run(dataset, options, again=True) == run(dataset, options, again=False)
 
 

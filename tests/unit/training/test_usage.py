@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 import reknit
 from reknit import UsageError
@@ -258,7 +258,7 @@ class Endless(IterableDataset):
         yield 0
 
 
-@pytest.mark.parametrize("dataset", [Endless(), DataLoader(DATA), iter([1])])
+@pytest.mark.parametrize("dataset", [Endless(), iter([1])])
 def test_a_stream_that_is_not_shards_is_pointed_to_shards(dataset):
     with pytest.raises(UsageError, match=r"reknit.Shards\(items, read\)"):
         reknit.init().steps(dataset, global_batch_size=2, micro_batch_size=1)

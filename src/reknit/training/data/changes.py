@@ -1,4 +1,4 @@
-"""Follows what the script changes in a dataset or a collate function during the loop.
+"""Follows what the script changes in a dataset, a collate function or a sampler during the loop.
 
 Loader processes have copies of them, and a joiner has new ones. Both must see what the script's own see.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from reknit.training.data.batches import Sampling
 from reknit.training.data.epochs import Call, Epochs
 from reknit.training.data.parts import find_parts
 from reknit.training.state.attributes import Attributes, Key, Owners, read_attributes
@@ -26,11 +27,16 @@ _IN_AN_EPOCH, _BETWEEN_EPOCHS = Glance(FEW, identify=id), Glance(MANY, identify=
 class DatasetChanges:
     """Reading may change a dataset too, as by filling a cache. So only changes between reads count as the script's."""
 
-    def __init__(self, dataset: Any, collate_fn: Any, seed: int, warn: WarnOnce) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Any, seed: int, warn: WarnOnce, sampling: Sampling | None = None
+    ) -> None:
         """Make it when the loop starts."""
-        self.epochs, self._warn = Epochs(dataset, seed), warn
+        self.epochs, self._warn = Epochs(dataset, seed, sampling.takers if sampling else ()), warn
         self._roots = SimpleNamespace(dataset=dataset, collate_fn=collate_fn)
         """As an attribute of this, a dataset that is a plain list is followed too."""
+        self._samplers = sampling.samplers if sampling else {}
+        if sampling:
+            self._roots.sampler = sampling.sampler
         self._parts = self._find_parts()
         values, self._glance = self._read(), _BETWEEN_EPOCHS
         self._attributes, self._seen = Attributes(values, warn), self._glance(values)
@@ -119,7 +125,7 @@ class DatasetChanges:
         self.end_reading(ends_epoch=self._glance is _BETWEEN_EPOCHS)
 
     def _find_parts(self) -> Owners:
-        return {"job.steps": self._roots} | find_parts(**vars(self._roots))
+        return {"job.steps": self._roots} | find_parts(**vars(self._roots)) | self._samplers
 
     def _read(self) -> dict[Key, Any]:
         return {key: value for key, value in read_attributes(self._parts).items() if not _is_cache(key[1], value)}

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from reknit.core.sampling import Purpose, derive_seed
@@ -12,6 +13,17 @@ from reknit.training.data.parts import inner_datasets
 
 Call = tuple[Any, ...]
 """Positional and keyword arguments. It is empty if they are not known."""
+_is_noting = ContextVar("is_noting", default=True)
+
+
+@contextmanager
+def unnoted() -> Iterator[None]:
+    """Calls of `set_epoch` in this block do not count as the script's."""
+    token = _is_noting.set(False)
+    try:
+        yield
+    finally:
+        _is_noting.reset(token)
 
 
 class EpochTaker:
@@ -41,7 +53,7 @@ class EpochTaker:
 
         @functools.wraps(method)
         def set_epoch(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            if owner is self.owner:
+            if owner is self.owner and _is_noting.get():
                 self.scripts_call = args, kwargs
             return method(owner, *args, **kwargs)
 
@@ -57,10 +69,16 @@ class EpochTaker:
 class Epochs:
     """Tells a dataset the epoch of the samples that are about to be read. Each loader process has a copy."""
 
-    def __init__(self, dataset: Any, seed: int) -> None:
+    def __init__(self, dataset: Any, seed: int, samplers: Sequence[EpochTaker] = ()) -> None:
+        """The script's calls on `samplers` are noted and repeated too. They are told the epoch when it is drawn."""
         self._seed, self._takers = seed, [EpochTaker(each) for each in _find_takers(dataset)]
+        self._noted = [*self._takers, *samplers]
         self.scripts_settings: list[tuple[Any, str]] = []
         """The numbers and strings that the script has changed, each as its owner and its name."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned loader process needs no sampler, and one may not be picklable."""
+        return vars(self) | {"_noted": self._takers}
 
     @property
     def is_automatic(self) -> bool:
@@ -72,17 +90,17 @@ class Epochs:
                 self._call(taker, epoch)
 
     def scripts_calls(self) -> list[Call | None]:
-        return [taker.scripts_call for taker in self._takers]
+        return [taker.scripts_call for taker in self._noted]
 
     def repeat(self, calls: list[Call | None]) -> None:
-        for taker, call in zip(self._takers, calls, strict=False):
+        for taker, call in zip(self._noted, calls, strict=False):
             if call:
                 taker.owner.set_epoch(*call[0], **call[1])
             if call is not None:
                 taker.scripts_call = call
 
     def install(self, undo: ExitStack) -> None:
-        for taker in self._takers:
+        for taker in self._noted:
             undo.enter_context(taker.noting_calls())
 
     def _call(self, taker: EpochTaker, epoch: int) -> None:

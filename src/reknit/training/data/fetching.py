@@ -112,8 +112,8 @@ def length_of_dataset(dataset: Any, caller: str) -> int:
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and is_indexed):
         advice = "Stream with reknit.Shards(items, read)" if caller == "job.steps" else "Put its samples in a list"
         raise UsageError(
-            f"{caller} needs a dataset with __len__ and __getitem__, not this {type(dataset).__name__}: "
-            f"it could not be shared out or resumed. {advice}; in place of a DataLoader, pass its dataset"
+            f"{caller} needs a dataset with __len__ and __getitem__, or a DataLoader over one, not this "
+            f"{type(dataset).__name__}: it could not be shared out or resumed. {advice}"
         )
     if not (length := len(dataset)):
         raise UsageError(f"the dataset given to {caller} is empty")

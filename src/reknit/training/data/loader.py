@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -55,17 +56,31 @@ class Share(NamedTuple):
     """Some member may have several micro-batches in this step, if only after a failure."""
 
 
+class Processes(NamedTuple):
+    """The settings of loader processes, by `DataLoader`'s names."""
+
+    num_workers: int
+    worker_init_fn: Callable[[int], None] | None = None
+    pin_memory: bool = True
+    """If the device is a GPU."""
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = None
+
+
 class Loader(Generic[Task, Result]):
     """Turns a stream of tasks into their results, in order. Task i goes to process i modulo `num_workers`."""
 
-    def __init__(self, fetch: Callable[[Task], Result], dataset: Any, num_workers: int, device: torch.device) -> None:
-        self._fetching, self._num_workers, self._device = _Fetching(fetch, dataset), num_workers, device
+    def __init__(
+        self, fetch: Callable[[Task], Result], dataset: Any, processes: Processes, device: torch.device
+    ) -> None:
+        self._fetching, self.processes, self._device = _Fetching(fetch, dataset), processes, device
         self._tasks = _Tasks()
         self._loader: DataLoader[Result] | None = None
 
     def start(self, tasks: Iterator[Task], seed: int) -> Iterator[Result]:
         """Drop whatever was fetched ahead, and go on with `tasks`. New processes get `seed` in their worker info."""
-        if not self._num_workers:
+        if not (processes := self.processes).num_workers:
             return map(self._fetching.fetch, tasks)
         if self._loader is None:
             self._loader = DataLoader(
@@ -73,10 +88,13 @@ class Loader(Generic[Task, Result]):
                 batch_size=None,
                 sampler=self._tasks,
                 collate_fn=_as_it_is,
-                num_workers=self._num_workers,
+                num_workers=processes.num_workers,
                 persistent_workers=True,
-                pin_memory=self._device.type == "cuda",
-                worker_init_fn=_set_up_process,
+                pin_memory=processes.pin_memory and self._device.type == "cuda",
+                worker_init_fn=partial(_set_up_process, processes.worker_init_fn),
+                prefetch_factor=processes.prefetch_factor,
+                timeout=processes.timeout,
+                multiprocessing_context=processes.multiprocessing_context,
                 generator=torch.Generator().manual_seed(seed),
             )
         self._tasks.current = tasks
@@ -123,10 +141,12 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
-def _set_up_process(_: int) -> None:
+def _set_up_process(scripts_own: Callable[[int], None] | None, number: int) -> None:
     info: Any = loader_process._worker_info
     object.__setattr__(info, "dataset", info.dataset.dataset)  # The script's own, as `get_worker_info` promises.
     _leave_stopping_to_the_parent()
+    if scripts_own is not None:
+        scripts_own(number)
 
 
 def _leave_stopping_to_the_parent() -> None:

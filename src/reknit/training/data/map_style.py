@@ -14,7 +14,7 @@ from reknit.errors import UsageError
 from reknit.training.checks.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, fork_rng
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Processes, Share, fork_rng
 from reknit.training.data.orders import Orders
 from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
@@ -22,6 +22,9 @@ from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 8
 _RESTARTS_IN_A_ROW = 4
+_PROBED_STEPS = 4096
+_STEPS_WITHOUT_A_LIMIT = 1 << 20
+"""How far a batch size's function is followed, for the memory to set aside, if the job's length is not known."""
 
 
 class MapStyleData:
@@ -32,7 +35,11 @@ class MapStyleData:
         self._dataset, self._length = dataset, length_of_dataset(dataset, "job.steps")
         self._plan, self._seed, self._warn = plan, seed, warn
         self._fetcher = Fetcher(dataset, plan.collate_fn)
-        self._loader = Loader(self._fetcher, dataset, plan.num_workers, device)
+        self._loader = Loader(self._fetcher, dataset, Processes(plan.num_workers), device)
+        self._keeps_processes = False
+        """From one epoch to the next."""
+        self._steps_in: dict[int, int] = {}
+        """A script may ask for `len(steps)` in every step."""
         self._orders = Orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
@@ -46,9 +53,13 @@ class MapStyleData:
         self._restarts: deque[int] = deque(maxlen=_RESTARTS_IN_A_ROW)
         """The last steps before which the script changed the dataset."""
 
+    @property
+    def counts_steps_cheaply(self) -> bool:
+        return self._orders is None
+
     def open(self, *, may_read: bool) -> dict[str, Any]:
         """Call this when the loop starts. Returns what `same_data` compares."""
-        self.changes = DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)
+        self.changes = self._follow_changes()
         self._fetcher.epochs, readings = self.changes.epochs, Readings({}, {})
         listings = listings_of(self._dataset)
         with self.changes.reading(), fork_rng():
@@ -63,20 +74,22 @@ class MapStyleData:
         return {"dataset_length": self._length, "data_order": order}
 
     def steps_in(self, epochs: int) -> int | None:
-        if (batch := self._plan.global_batch_size) is None:
-            return None
-        spare = 0 if self._plan.drop_last else batch - 1
-        if self._orders is None:
-            return epochs * ((self._length + spare) // batch)
-        return sum((self._orders.foresee_length(epoch) + spare) // batch for epoch in range(epochs))
+        if epochs not in self._steps_in and not self._plan.micro_batches_per_worker:
+            self._steps_in[epochs] = self._plan.count_steps(self._foresee_lengths(epochs))
+        return self._steps_in.get(epochs)
 
     def max_partial_sums(self, min_workers: int) -> int:
-        return self._plan.max_partial_sums(min_workers)
+        plan = self._plan
+        if plan.schedule is None:
+            return plan.max_partial_sums(min_workers, plan.batch_size(1, 1))
+        last = (plan.epochs and self.steps_in(plan.epochs)) or plan.max_steps or _STEPS_WITHOUT_A_LIMIT
+        largest = max(plan.foresee_batch_size(last - back) for back in spread(last, _PROBED_STEPS))
+        return plan.max_partial_sums(min_workers, min(largest, self._length))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         with self.changes.reading():
             self._keep_up(progress)
-            return self._take(progress.cursor, world_size)[1].epoch > progress.cursor.epoch
+            return self._take(progress.cursor, progress.step + 1, world_size)[1].epoch > progress.cursor.epoch
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
         """`world_size` decides how many samples the step has, and `split` deals them out.
@@ -86,7 +99,9 @@ class MapStyleData:
         step = progress.step
         self.changes.begin_reading()
         self._keep_up(progress)
-        spans, after = self._take(progress.cursor, world_size)
+        if self._plan.schedule:
+            self._plan.schedule.confirm(step + 1)
+        spans, after = self._take(progress.cursor, step + 1, world_size)
         assignment, own = self._cut(spans, split, rank)
         extras = self._pieces(spans, also(assignment))
         if extras or self._next_up != (step, progress.cursor, split, world_size):
@@ -96,19 +111,18 @@ class MapStyleData:
 
         def micro_batches() -> Iterator[MicroBatch]:
             for position, piece in (own | extras).items():
-                seed = seed_at(self._seed, Purpose.MICRO_BATCH, piece)
-                yield MicroBatch(position, _count(piece), seed, next(self._results), position in extras)
+                seed = seed_at(self._seed, Purpose.MICRO_BATCH, rows := self._samples(piece))
+                yield MicroBatch(position, _count(rows), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
             self._next_up = (step + 1, after, split, len(split.members))
 
-        outline = Outline(self._length_of(progress.cursor.epoch), self._fingerprints(spans), self._listings)
-        may_accumulate = self._plan.may_accumulate(sum(map(len, assignment)))
-        return Share(assignment, _count(spans), list(own), micro_batches(), {}, outline, may_accumulate)
+        samples, may_accumulate = _count(self._samples(spans)), self._plan.may_accumulate(sum(map(len, assignment)))
+        return Share(assignment, samples, list(own), micro_batches(), {}, self._outline(spans, samples), may_accumulate)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         self._committed = progress.step
-        spans, progress.cursor = self._take(progress.cursor, world_size)
+        spans, progress.cursor = self._take(progress.cursor, progress.step + 1, world_size)
         progress.orders = self._fingerprints(spans)
         progress.epoch_length = self._lengths.get(progress.cursor.epoch) if progress.cursor.offset else None
         ends_epoch = progress.cursor.epoch > self._edition[0]
@@ -119,19 +133,36 @@ class MapStyleData:
         self._results, self._next_up = iter(()), None
         self._loader.close()
 
+    def _follow_changes(self) -> DatasetChanges:
+        return DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)
+
+    def _foresee_lengths(self, epochs: int) -> Iterable[int]:
+        if self._orders:
+            return map(self._orders.foresee_length, range(epochs))
+        return itertools.repeat(self._length, epochs)
+
     def _keep_up(self, progress: Progress) -> None:
         """As with a `DataLoader`, each epoch has new loader processes. So has each change by the script."""
-        (epoch, offset), before = progress.cursor, self._edition
+        epoch, before = progress.cursor.epoch, self._edition
         self._edition = epoch, self.changes.count()
         if self._edition == before:
             return
-        self.close()
+        self._results, self._next_up = iter(()), None
+        if not (self._keeps_processes and self._edition[1] == before[1]):
+            self._loader.close()
         self.changes.epochs.set(epoch)
         self._listings = listings_of(self._dataset)
-        if progress.step != self._committed or epoch != before[0]:  # A further pass keeps the step's samples.
-            self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
         if self.changes.is_as_at_start:
             warn_if_listings_differ([progress.listings, self._listings], "this worker and the job's state", self._warn)
+        self._review_order(progress, is_further_pass=progress.step == self._committed and epoch == before[0])
+        if epoch == before[0] and self._loader.processes.num_workers:
+            self._note_restart(progress.step)
+
+    def _review_order(self, progress: Progress, *, is_further_pass: bool) -> None:
+        """A further pass keeps the step's samples."""
+        epoch, offset = progress.cursor
+        if not is_further_pass:
+            self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
         if self._orders:
             self._orders.sets_epoch = progress.loads_like_torch
         elif self._length_of(epoch) > len(self._dataset):
@@ -139,8 +170,6 @@ class MapStyleData:
                 f"the dataset shrank from {self._length_of(epoch)} samples to {len(self._dataset)} in the middle of "
                 f"epoch {epoch}. Change it when step.ends_epoch, and give job.steps epochs=N so that no step has two"
             )
-        if epoch == before[0] and self._plan.num_workers:
-            self._note_restart(progress.step)
 
     def _note_restart(self, step: int) -> None:
         self._restarts.append(step)
@@ -158,36 +187,45 @@ class MapStyleData:
         for done in itertools.count(progress.step):
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
-            spans, cursor = self._take(cursor, world_size)
+            spans, cursor = self._take(cursor, done + 1, world_size)
             pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.members)
-            yield from (FetchTask(self._indices(piece), piece, self._seed, may_batch) for piece in pieces.values())
+            yield from (self._task(piece, may_batch) for piece in pieces.values())
             if not pieces:
                 yield None
 
-    def _take(self, cursor: Cursor, world_size: int) -> tuple[list[Span], Cursor]:
-        plan, batch = self._plan, self._plan.batch_size(world_size)
-        if plan.drop_last and not plan.wraps and (length := self._length_of(cursor.epoch)) < batch:
-            raise UsageError(f"drop_last=True leaves no step: an epoch has {length} samples and a step takes {batch}")
-        return take(cursor, batch, self._length_of, wrap=plan.wraps, drop_last=plan.drop_last)
+    def _take(self, cursor: Cursor, step: int, world_size: int) -> tuple[list[Span], Cursor]:
+        plan, batch = self._plan, self._plan.batch_size(step, world_size)
+        if plan.wraps or not plan.drop_last:
+            return take(cursor, batch, self._length_of, wrap=plan.wraps)
+        if (length := self._length_of(cursor.epoch)) < batch:
+            raise UsageError(
+                f"drop_last=True leaves no step: an epoch has {length} {'batches' if plan.has_loader else 'samples'} "
+                f"and a step takes {batch}"
+            )
+        return take(cursor, batch, self._length_of, wrap=False, least_left=plan.batch_size(step + 1, world_size))
 
     def _cut(self, spans: list[Span], split: WorkSplit, rank: int) -> tuple[Assignment, dict[int, list[Span]]]:
         """A step's assignment, and this member's micro-batches by their position."""
-        assignment = split.assign(-(-_count(spans) // self._plan.micro_batch_size))
+        assignment = split.assign(-(-_count(spans) // self._plan.micro_batch))
         return assignment, self._pieces(spans, assignment[rank])
 
     def _pieces(self, spans: list[Span], positions: Iterable[int]) -> dict[int, list[Span]]:
-        micro = self._plan.micro_batch_size
+        micro = self._plan.micro_batch
         return {at: cut(spans, at * micro, (at + 1) * micro) for at in positions}
 
-    def _indices(self, spans: list[Span]) -> list[int]:
+    def _samples(self, spans: list[Span]) -> list[Span]:
+        """Where the samples at these positions stand in their epochs."""
+        return spans
+
+    def _task(self, piece: list[Span], may_batch: bool) -> FetchTask:
         indices: list[int] = []
-        for epoch, positions in spans:
+        for epoch, positions in piece:
             if self._orders:
                 indices += map(operator.index, self._orders.of(epoch).indices[positions.start : positions.stop])
             else:
                 length = self._length_of(epoch)
                 indices += shuffled(self._seed, epoch, length, positions) if self._plan.shuffle else positions
-        return indices
+        return FetchTask(indices, piece, self._seed, may_batch)
 
     def _length_of(self, epoch: int) -> int:
         if self._orders:
@@ -196,6 +234,9 @@ class MapStyleData:
             self.changes.epochs.set(epoch)  # A curriculum's length may depend on it.
             self._lengths[epoch] = length_of_dataset(self._dataset, "job.steps")
         return self._lengths[epoch]
+
+    def _outline(self, spans: list[Span], samples: int) -> Outline:
+        return Outline(self._length_of(spans[0].epoch), self._fingerprints(spans), self._listings, [samples])
 
     def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
         return {epoch: self._orders.of(epoch).fingerprint for epoch, _ in spans} if self._orders else {}

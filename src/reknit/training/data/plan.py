@@ -11,12 +11,21 @@ from reknit.core.partition import max_partial_sums, max_partial_sums_in_any_worl
 from reknit.core.sampling import Cursor
 from reknit.core.scaling import Ramp, Scaling, require_count
 from reknit.errors import UsageError
+from reknit.training.data.schedule import Schedule
+
+BatchSize = int | Callable[[int], int]
+"""A number, or a function that gives one for each step's number."""
+_SIZES = ("global_batch_size", "micro_batches_per_step", "micro_batches_per_worker")
 
 
 @dataclass(kw_only=True)
 class BatchPlan:
-    micro_batch_size: int
-    global_batch_size: int | None
+    """Sizes are in *positions* of an epoch's order. Those are samples, or the batches of a `DataLoader`."""
+
+    has_loader: bool
+    micro_batch_size: int | None
+    global_batch_size: BatchSize | None
+    micro_batches_per_step: BatchSize | None
     micro_batches_per_worker: int | None
     epochs: int | None
     max_steps: int | None
@@ -28,24 +37,25 @@ class BatchPlan:
     lr_scaling: Scaling | None
 
     def __post_init__(self) -> None:
-        if (self.global_batch_size is None) == (self.micro_batches_per_worker is None):
-            raise UsageError(
-                "give job.steps exactly one of global_batch_size (a fixed batch) "
-                "and micro_batches_per_worker (a batch that grows with the world)"
-            )
+        self._require_sizes()
         require_count("num_workers", self.num_workers, least=0)
-        for name in ("micro_batch_size", "global_batch_size", "micro_batches_per_worker", "epochs", "max_steps"):
-            if (value := getattr(self, name)) is not None or name == "micro_batch_size":
+        self.schedule: Schedule | None = None
+        for name in ("micro_batch_size", *_SIZES, "epochs", "max_steps"):
+            if callable(value := getattr(self, name)) and name in _SIZES[:2]:
+                self.schedule = Schedule(name, value)
+            elif value is not None:
                 require_count(name, value)
                 setattr(self, name, operator.index(value))  # NumPy's integers could not be checkpointed.
+        self.micro_batch: int = self.micro_batch_size or 1
+        """Its positions."""
         if self.order is not None and not callable(self.order):
             raise UsageError("order must be a function of the epoch, as in order=lambda epoch: indices")
         if self.lr_scaling is not None and not isinstance(self.lr_scaling, Scaling):
             raise UsageError("lr_scaling must be a reknit.LinearScaling or a reknit.SqrtScaling")
-        if self.lr_scaling is not None and self.global_batch_size is not None:
+        if self.lr_scaling is not None and self.micro_batches_per_worker is None:
             raise UsageError(
                 "lr_scaling is for a batch that grows with the world: use micro_batches_per_worker, "
-                "or drop lr_scaling, since a fixed global_batch_size needs none"
+                "or drop lr_scaling, since a batch that is the same in any world needs none"
             )
 
     @property
@@ -57,18 +67,38 @@ class BatchPlan:
     def limits(self) -> tuple[int | None, int | None]:
         return self.epochs, self.max_steps
 
-    def batch_size(self, world_size: int) -> int:
-        return self.global_batch_size or world_size * (self.micro_batches_per_worker or 1) * self.micro_batch_size
+    def batch_size(self, step: int, world_size: int) -> int:
+        if self.micro_batches_per_worker:
+            return world_size * self.micro_batches_per_worker * self.micro_batch
+        return self._in_positions(self.schedule.at(step) if self.schedule else None)
+
+    def foresee_batch_size(self, step: int) -> int:
+        """Of a batch that does not grow with the world. This holds the script's function to nothing."""
+        return self._in_positions(self.schedule.ask(step) if self.schedule else None)
+
+    def count_steps(self, epoch_lengths: Iterable[int]) -> int:
+        """Of such a batch, if no step spans two epochs. It may stop counting at `max_steps`."""
+        steps = 0
+        for left in epoch_lengths:
+            while left > 0 and not self.is_complete(steps, 0):
+                batch = self.foresee_batch_size(steps + 1)
+                if self.drop_last and left < batch:
+                    break
+                taken = 1 if self.schedule else max(left // batch, 1)
+                steps, left = steps + taken, left - taken * batch
+            if self.is_complete(steps, 0):
+                break
+        return steps
 
     def may_accumulate(self, micro_batches: int) -> bool:
         """Whether a member may have several of a step's micro-batches, if only after a failure."""
         return (self.micro_batches_per_worker or micro_batches) != 1
 
-    def max_partial_sums(self, min_workers: int) -> int:
+    def max_partial_sums(self, min_workers: int, largest_batch: int) -> int:
         """The most partial sums that a member holds in exact mode, in any world that may train."""
-        if self.global_batch_size is None:
-            return max_partial_sums(self.micro_batches_per_worker or 1)
-        return max_partial_sums_in_any_world(-(-self.global_batch_size // self.micro_batch_size), min_workers)
+        if self.micro_batches_per_worker:
+            return max_partial_sums(self.micro_batches_per_worker)
+        return max_partial_sums_in_any_world(-(-largest_batch // self.micro_batch), min_workers)
 
     def is_complete(self, steps: int, epochs: int) -> bool:
         return any(
@@ -77,8 +107,29 @@ class BatchPlan:
 
     def describe(self) -> dict[str, object]:
         """What the members of one run must agree on."""
-        may_differ = ("order", "collate_fn", "num_workers")
-        return {name: value for name, value in vars(self).items() if name not in may_differ}
+        names = ("micro_batch_size", *_SIZES, "epochs", "max_steps", "shuffle", "drop_last", "lr_scaling")
+        facts = {name: getattr(self, name) for name in names}
+        return facts | ({self.schedule.name: self.schedule} if self.schedule else {})
+
+    def _in_positions(self, scheduled: int | None) -> int:
+        size: Any = scheduled or self.global_batch_size or self.micro_batches_per_step
+        return int(size if self.micro_batches_per_step is None else size * self.micro_batch)
+
+    def _require_sizes(self) -> None:
+        given = [name for name in _SIZES if getattr(self, name) is not None]
+        if self.has_loader and given not in (["micro_batches_per_step"], ["micro_batches_per_worker"]):
+            raise UsageError(
+                "with a DataLoader, each of its batches is a micro-batch. Give job.steps no global_batch_size, and "
+                "exactly one of micro_batches_per_step (the batches in a step, over all workers) and "
+                "micro_batches_per_worker (a step that grows with the world)"
+            )
+        if len(given) != 1:
+            raise UsageError(
+                "give job.steps exactly one of global_batch_size (a fixed batch, in samples), micro_batches_per_step "
+                "(the same, in micro-batches) and micro_batches_per_worker (a batch that grows with the world)"
+            )
+        if self.micro_batch_size is None and not self.has_loader:
+            raise UsageError("job.steps needs micro_batch_size, the samples in one forward pass, or else a DataLoader")
 
 
 class LaneCursor(NamedTuple):
@@ -106,7 +157,9 @@ class Progress(Struct, kw_only=True):
     loads_like_torch: bool = False
     """Whether `__getitems__` and a sampler's `set_epoch` are called. A job that began without keeps its samples."""
     orders: dict[int, int] = {}
-    """With `order=`: the fingerprint of each epoch that the last step drew on."""
+    """With `order=` or a `DataLoader`: the fingerprint of each epoch that the last step drew on."""
+    sampler_generators: dict[str, str] = {}
+    """With a `DataLoader`: the state of each of its sampler's own generators when the cursor's epoch began."""
     verified: int | None = None
     """With `verify_every`: the last step whose arithmetic was checked, or at which the checks began."""
     spoiled_in: int | None = None

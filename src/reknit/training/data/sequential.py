@@ -1,17 +1,22 @@
-"""Reads a whole dataset once and in order, for a round that does not train."""
+"""Reads a whole dataset or `DataLoader` once and in order, for a round that does not train."""
 
+import zlib
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from msgspec import Struct
+from torch.utils.data import DataLoader
 
-from reknit.core.sampling import Purpose, Span, derive_seed
+from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.training.checks.same_data import Listings, listings_of, warn_if_listings_differ
-from reknit.training.data.fetching import Fetcher, FetchTask, length_of_dataset
-from reknit.training.data.loader import Loader, MicroBatch
+from reknit.training.data.batches import Batches, Sampling
+from reknit.training.data.fetching import Fetcher, length_of_dataset
+from reknit.training.data.from_loader import refuse_beside_a_loader, take_apart
+from reknit.training.data.loader import Loader, MicroBatch, Processes
 from reknit.training.warn import WarnOnce
 
 
@@ -36,29 +41,45 @@ class SequentialData:
         caller: str,
     ) -> None:
         """`seed` is the job's, and `caller` is for messages, as in "job.evaluate"."""
-        require_count("micro_batch_size", micro_batch_size)
-        require_count("num_workers", num_workers, least=0)
-        self._dataset, self._caller, self._seed = dataset, caller, derive_seed(seed, Purpose.EVALUATION)
-        self._length, self._size = length_of_dataset(dataset, caller), int(micro_batch_size or 0)
-        self._loader = Loader(Fetcher(dataset, collate_fn), dataset, num_workers, device)
+        self._caller, self._seed = caller, derive_seed(seed, Purpose.EVALUATION)
+        if isinstance(dataset, DataLoader):
+            has_size, has_collate_fn = micro_batch_size is not None, collate_fn is not None
+            refuse_beside_a_loader(
+                caller, micro_batch_size=has_size, collate_fn=has_collate_fn, num_workers=bool(num_workers)
+            )
+            fetcher, processes = take_apart(dataset, caller)
+            self._batches = Sampling(dataset, self._seed, device).as_it_stands()
+        else:
+            length = length_of_dataset(dataset, caller)
+            if micro_batch_size is None:
+                raise UsageError(f"{caller} needs micro_batch_size, the samples in one forward pass, or a DataLoader")
+            require_count("micro_batch_size", micro_batch_size)
+            require_count("num_workers", num_workers, least=0)
+            fetcher, processes = Fetcher(dataset, collate_fn), Processes(num_workers)
+            self._batches = Batches(range(length), [*range(0, length, micro_batch_size), length], is_batched=True)
+        self._dataset, self._loader = fetcher.dataset, Loader(fetcher, fetcher.dataset, processes, device)
 
     def __len__(self) -> int:
-        return -(-self._length // self._size)
+        return len(self._batches)
 
     def micro_batches(self, positions: Iterable[int]) -> Iterator[MicroBatch]:
         """Their data is not yet on the device. A new call ends the last one's iterator."""
-        rows = {at: range(self._length)[at * self._size : (at + 1) * self._size] for at in positions}
-        tasks = (FetchTask(list(samples), [Span(0, samples)], self._seed) for samples in rows.values())
-        for (at, samples), data in zip(rows.items(), self._loader.start(tasks, self._seed), strict=True):
-            yield MicroBatch(at, len(samples), derive_seed(self._seed, Purpose.MICRO_BATCH, at), data)
+        positions, edges = list(positions), self._batches.edges
+        tasks = (self._batches.task(0, at, self._seed) for at in positions)
+        for at, data in zip(positions, self._loader.start(tasks, self._seed), strict=True):
+            yield MicroBatch(at, edges[at + 1] - edges[at], derive_seed(self._seed, Purpose.MICRO_BATCH, at), data)
 
     def describe(self) -> Description:
-        return Description([self._length, self._size], listings_of(self._dataset))
+        layout = [self._batches.fingerprint, zlib.crc32(array("q", self._batches.edges))]
+        return Description(layout, listings_of(self._dataset))
 
     def require_same(self, descriptions: list[Description], warn: WarnOnce) -> None:
         """Given every member's."""
         if any(each.layout != descriptions[0].layout for each in descriptions):
-            raise UsageError(f"members gave {self._caller} different datasets: give each the whole, reknit shares it")
+            raise UsageError(
+                f"members gave {self._caller} different datasets: give each the whole, in the same order and the same "
+                "batches, and reknit shares it"
+            )
         warn_if_listings_differ([each.listings for each in descriptions], "members", warn)
 
     def close(self) -> None:

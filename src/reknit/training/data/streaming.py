@@ -19,7 +19,7 @@ from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuff
 from reknit.errors import UsageError
 from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Processes, Share, as_only_reader, fork_rng, seed_all
 from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.warn import WarnOnce
@@ -61,7 +61,7 @@ def _read_shard(shards: Shards, seed: int, epoch: int, shard: int) -> Iterator[A
 class _Lane:
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int, number: int) -> None:
         self._shards, self._plan, self._seed, self._number = shards, plan, seed, number
-        self._size = min(plan.micro_batch_size, plan.batch_size(1) - number * plan.micro_batch_size)
+        self._size = min(plan.micro_batch, plan.batch_size(1, 1) - number * plan.micro_batch)
         self._recent: dict[LaneCursor, tuple[list[Any], LaneCursor]] = {}
         self._open: dict[LaneCursor, Iterator[tuple[list[Any], LaneCursor]]] = {}
         """At most one stream, under the cursor at which it goes on."""
@@ -169,15 +169,21 @@ class _Fetcher:
 class StreamingData:
     changes: DatasetChanges
     """This exists from `open` on. It follows the collate function alone, since lanes read their shards ahead."""
+    counts_steps_cheaply = True
 
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
-        if plan.global_batch_size is None:
+        if plan.micro_batches_per_worker is not None:
             raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
+        if plan.schedule is not None:
+            raise UsageError(
+                f"Shards needs a number as {plan.schedule.name}, not a function: each micro-batch of a step reads its "
+                "own lane of the shards, and the lanes are fixed. To ramp the batch, use a dataset that has indices"
+            )
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
         self._plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
         self._lane_count = _lane_count(plan)
-        self._loader = Loader(_Fetcher(shards, plan, seed), shards, plan.num_workers, device)
+        self._loader = Loader(_Fetcher(shards, plan, seed), shards, Processes(plan.num_workers), device)
         self._processes = max(plan.num_workers, 1)
         self._results: Iterator[list[_Read]] = iter(())
         self._next_up: object = None
@@ -211,7 +217,7 @@ class StreamingData:
         return None
 
     def max_partial_sums(self, min_workers: int) -> int:
-        return self._plan.max_partial_sums(min_workers)
+        return self._plan.max_partial_sums(min_workers, self._plan.batch_size(1, 1))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         """Not known until every lane has been read."""
@@ -237,7 +243,9 @@ class StreamingData:
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
         may_accumulate = self._plan.may_accumulate(self._lane_count)
-        return Share(assignment, self._plan.batch_size(1), positions, iter(batches), lanes, Outline(), may_accumulate)
+        return Share(
+            assignment, self._plan.batch_size(1, 1), positions, iter(batches), lanes, Outline(), may_accumulate
+        )
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))
@@ -260,4 +268,4 @@ class StreamingData:
 
 
 def _lane_count(plan: BatchPlan) -> int:
-    return -(-plan.batch_size(1) // plan.micro_batch_size)
+    return -(-plan.batch_size(1, 1) // plan.micro_batch)

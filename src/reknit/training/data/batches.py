@@ -1,0 +1,269 @@
+"""Draws each epoch's batches from a DataLoader's sampler, alike on every worker and whenever that worker began.
+
+Every worker draws whole epochs. The sampler is left as it was found: what it changes in itself is kept here, and put
+in place only for the next epoch's draw. So neither reading ahead nor the script's own use of the loader has an effect.
+"""
+
+import bisect
+import copy
+import itertools
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from reknit.core.sampling import Purpose, Span, derive_seed
+from reknit.errors import UsageError
+from reknit.training.checks.same_data import spread
+from reknit.training.data.epochs import Call, Epochs, EpochTaker, unnoted
+from reknit.training.data.fetching import FetchTask
+from reknit.training.data.loader import fork_rng, seed_all
+from reknit.training.data.sampler_state import (
+    Cell,
+    SamplerParts,
+    State,
+    generator_state,
+    read_again,
+    state_of,
+    write,
+    written,
+)
+from reknit.training.state.attributes import read_attributes
+from reknit.training.state.checksums import checksum
+from reknit.training.state.glance import MANY, Glance
+
+_ENDLESS_SAMPLES = 1 << 23
+_ENDLESS_FACTOR = 4
+"""A sampler counts as endless once it is past both: that many samples, and that many times what its lengths say."""
+_PROBES = 4096
+_NUMBERS_OF_WORKERS = ("num_replicas", "world_size", "num_processes")
+
+
+class Batches:
+    """One epoch's."""
+
+    def __init__(self, keys: Sequence[Any], edges: list[int], *, is_batched: bool) -> None:
+        self._keys, self._is_batched = keys, is_batched
+        self.edges = edges
+        """How many samples come before each batch, and lastly how many there are."""
+        self.fingerprint = _fingerprint(keys)
+        """Of the order of the samples, however they are cut into batches."""
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def samples(self, positions: range) -> range:
+        return range(self.edges[positions.start], self.edges[positions.stop])
+
+    def beginning_at(self, sample: int) -> int | None:
+        position = bisect.bisect_left(self.edges, sample, hi=len(self))
+        return position if position < len(self) and self.edges[position] == sample else None
+
+    def task(self, epoch: int, position: int, seed: int) -> FetchTask:
+        """Samples get the seeds that they would without a loader."""
+        rows = self.samples(range(position, position + 1))
+        if self._is_batched:
+            return FetchTask(list(self._keys[rows.start : rows.stop]), [Span(epoch, rows)], seed)
+        return FetchTask([self._keys[position]], [Span(epoch, rows[:1])], seed, may_batch=False)
+
+
+class _Draw(NamedTuple):
+    batches: Batches
+    after: State
+    """What the next epoch starts from."""
+    needs_history: bool
+    """The sampler has changed more in itself than its generators and its epoch."""
+
+
+class Sampling:
+    def __init__(self, loader: DataLoader[Any], seed: int, device: torch.device) -> None:
+        self._is_batched = loader.batch_sampler is not None
+        self.sampler: Any = loader.batch_sampler if self._is_batched else loader.sampler
+        self._dataset, self._generator, self._seed, self._device = loader.dataset, loader.generator, seed, device
+        self._is_persistent = loader.persistent_workers
+        for each in (loader.batch_sampler, loader.sampler):
+            if isinstance(each, Iterator) and not hasattr(each, "__dict__"):
+                raise UsageError(
+                    f"the DataLoader's sampler is a {type(each).__name__}, which can be read only once. "
+                    "Give it a list, or an object whose __iter__ starts an epoch"
+                )
+        parts = SamplerParts(self.sampler, self._dataset)
+        self.samplers, self._generators = parts.samplers, parts.generators
+        self.takers = [EpochTaker(each) for each in reversed(self.samplers.values()) if EpochTaker.fits(each)]
+        self.dataset_epochs = Epochs(None, seed)
+        """To be replaced when the loop starts. A curriculum's length may depend on the epoch."""
+        cells = [Cell(each, None, generator_state(each)) for each in self._generators.values()]
+        self._first = state_of(itertools.chain(cells, *map(_as_only_replica, self.samplers.values())))
+        self._states = {0: self._first}
+        """What each epoch starts from."""
+        self._drawn: dict[int, Batches] = {}
+        self._epoch = 0
+        """The cursor's."""
+        self._inputs: object = None
+
+    @property
+    def is_regular(self) -> bool:
+        """Every epoch has as many batches as the first, as with torch's own samplers."""
+        return all(type(each).__module__.startswith("torch.utils.data.") for each in self.samplers.values())
+
+    def of(self, epoch: int) -> Batches:
+        """That of `move_to`, or the one after an epoch that has been asked for."""
+        if epoch not in self._drawn:
+            self.dataset_epochs.set(epoch)
+            self._drawn[epoch], self._states[epoch + 1], _ = self._draw(epoch, self._states[epoch])
+        return self._drawn[epoch]
+
+    def as_it_stands(self) -> Batches:
+        """For a single pass, in which the epoch is the script's to set."""
+        return self._draw(0, self._first, sets_epoch=False).batches
+
+    def move_to(self, epoch: int, generators: dict[str, str], *, is_begun: bool) -> None:
+        """Call this for each new epoch, and when the script has changed something. `generators` are from the job.
+
+        If the epoch `is_begun`, and the sampler has changed, it is drawn again too. So if a joiner could not get the
+        same order, that shows at once.
+        """
+        self._epoch, before = epoch, self._inputs
+        attributes = read_attributes(self.samplers) | {("", ""): self.sampler}
+        self._inputs = Glance(MANY, identify=id)(attributes), len(self._dataset), repr(self._calls(epoch))  # type: ignore[arg-type]
+        is_valid = is_begun and epoch in self._drawn and self._inputs == before
+        self._drawn = {epoch: self._drawn[epoch]} if is_valid else {}
+        if epoch not in self._states:
+            self._states[epoch] = self._catch_up(epoch, generators)
+        self._states = {at: state for at, state in self._states.items() if at in (epoch, epoch + is_valid)}
+
+    def generators_before(self, epoch: int) -> dict[str, str]:
+        return {path: self._states[epoch][id(each), None].content for path, each in self._generators.items()}
+
+    def foresee_lengths(self, epochs: int) -> Iterator[int]:
+        """This keeps nothing, since the script may change the sampler before an epoch comes."""
+        state, length = self._first, 0
+        try:
+            for epoch in range(epochs):
+                if not (length and self.is_regular):
+                    batches, state, _ = self._draw(epoch, state)
+                    length = len(batches)
+                yield length
+        finally:
+            if self.takers and not self.is_regular:  # A sampler may have passed its epoch on to the dataset.
+                self._draw(self._epoch, self._first)
+
+    def _catch_up(self, epoch: int, generators: dict[str, str]) -> State:
+        """On a joiner or in a resume. Only a sampler that needs it goes through the earlier epochs."""
+        carried = state_of(
+            Cell(each, None, generators[path]) for path, each in self._generators.items() if path in generators
+        )
+        state = self._first
+        if self._draw(epoch, state | carried).needs_history:
+            for earlier in range(epoch):
+                state = self._draw(earlier, state).after
+        return state | carried
+
+    def _draw(self, epoch: int, state: State, *, sets_epoch: bool = True) -> _Draw:
+        with fork_rng(self._device), unnoted(), written(state):
+            parts = SamplerParts(self.sampler, self._dataset)
+            before = parts.read()
+            try:
+                seed_all(derive_seed(self._seed, Purpose.ORDER, epoch), self._device)
+                for taker, (args, kwargs) in self._calls(epoch) if sets_epoch else ():
+                    taker.owner.set_epoch(*args, **kwargs)
+                told = parts.find_changed(before)
+                batches = self._iterate(epoch)
+                changed = read_again(parts.find_changed(before))
+            finally:
+                write(parts.find_changed(before))
+        generators = [id(each) for each in self._generators.values()]
+        needs_history = any(
+            key[0] not in generators and not (key in told and type(cell.content) is int and cell.content == epoch)
+            for key, cell in changed.items()
+        )
+        return _Draw(batches, state | changed, needs_history)
+
+    def _calls(self, epoch: int) -> list[tuple[EpochTaker, Call]]:
+        """A script that passes the step's epoch asks for what reknit does anyway, also for epochs that lie ahead."""
+        automatic, scripts = [], []
+        for taker in self.takers:
+            if (call := taker.scripts_call) is None or (call and [*call[0], *call[1].values()] == [self._epoch]):
+                automatic.append((taker, ((epoch,), dict[str, Any]())))
+            elif call:
+                scripts.append((taker, call))
+        return [*automatic, *scripts]
+
+    def _iterate(self, epoch: int) -> Batches:
+        if self._generator in self._generators.values() and not (self._is_persistent and epoch):
+            # A DataLoader takes its processes' seed from the generator first. So the order is plain PyTorch's.
+            torch.empty((), dtype=torch.int64, device=self._generator.device).random_(generator=self._generator)
+        most_samples = max(_ENDLESS_SAMPLES, _ENDLESS_FACTOR * len(self._dataset))  # type: ignore[arg-type]
+        keys: list[Any] = []
+        edges, most_batches = [0], None
+        for item in self.sampler:
+            if self._is_batched:
+                keys += _indices_in(item)
+                samples = len(keys)
+            else:
+                keys.append(item.clone() if isinstance(item, torch.Tensor) else copy.copy(item))
+                samples = edges[-1] + _samples_in(item)
+            if samples > edges[-1]:  # An empty batch has nothing to train on.
+                edges.append(samples)
+            if samples > most_samples:
+                most_batches = most_batches or _ENDLESS_FACTOR * _length_if_any(self.sampler)
+                if len(edges) > most_batches:
+                    raise UsageError(
+                        f"the DataLoader's sampler has given {samples:,} samples and seems to have no end. Let it "
+                        "end after one epoch, and give it a __len__. With only max_steps, job.steps repeats it"
+                    )
+        if not keys:
+            raise UsageError(
+                f"the DataLoader has no batch in epoch {epoch}: its sampler gives nothing, or drop_last=True drops all"
+            )
+        return Batches(keys, edges, is_batched=self._is_batched)
+
+
+def _fingerprint(keys: Sequence[Any]) -> int:
+    if isinstance(keys, range):
+        return len(keys)
+    try:
+        return zlib.crc32(array("q", keys))
+    except (TypeError, ValueError, OverflowError):  # They are not all integers.
+        return checksum([len(keys), *(keys[at] for at in spread(len(keys), _PROBES))])
+
+
+def _as_only_replica(sampler: Any) -> list[Cell]:
+    """reknit shares out the batches itself, so a sampler must give all of them."""
+    if isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__:
+        length = len(sampler.dataset)  # type: ignore[arg-type]
+        whole = {"num_replicas": 1, "rank": 0, "num_samples": length, "total_size": length}
+        return [Cell(sampler, name, value) for name, value in whole.items()]
+    for name, value in vars(sampler).items():
+        if name.lstrip("_") in _NUMBERS_OF_WORKERS and isinstance(value, int) and value > 1:
+            raise UsageError(
+                f"the DataLoader's {type(sampler).__name__} has {name}={value}, so it gives only a part of the data. "
+                f"Build it as for a single process, with {name.lstrip('_')}=1 and rank 0: reknit shares out its batches"
+            )
+    return []
+
+
+def _indices_in(batch: Any) -> Any:
+    if not _is_collection(batch):
+        raise UsageError(f"a batch_sampler must give lists of indices, but this one gave {batch!r}. Pass it as sampler")
+    return batch.tolist() if isinstance(batch, np.ndarray | torch.Tensor) else batch
+
+
+def _samples_in(key: Any) -> int:
+    """With `batch_size=None`, the dataset makes a batch of each key. A tuple is an index with options."""
+    return max(len(key), 1) if isinstance(key, Sized) and _is_collection(key) and not isinstance(key, tuple) else 1
+
+
+def _is_collection(value: Any) -> bool:
+    return hasattr(value, "__iter__") and not isinstance(value, str | bytes | dict) and getattr(value, "ndim", 1) > 0
+
+
+def _length_if_any(sampler: Any) -> int:
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return 0
