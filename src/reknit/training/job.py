@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import random
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -21,7 +22,6 @@ from reknit.coordinates import coordinates
 from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import FolderError, UsageError
-from reknit.system.locks import FolderLock, lock_folder
 from reknit.training import determinism, device_check, tuning
 from reknit.training.checks import process_groups, same_code, untracked
 from reknit.training.client import LocalClient, SupervisorClient
@@ -32,8 +32,8 @@ from reknit.training.data.plan import BatchPlan, BatchSize
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.rounds import Rounds
-from reknit.training.state import checkpoint
 from reknit.training.state.checkpointer import Checkpointer
+from reknit.training.state.folder import CheckpointFolder
 from reknit.training.state.manager import StateManager
 from reknit.training.warn import WarnOnce
 
@@ -95,11 +95,10 @@ def init(
             tuning.yield_less_often()
             tuning.keep_freed_memory()
 
-    folder = Path(checkpoint_dir).absolute() if checkpoint_dir is not None else None
-    if folder is None and given is not None:
-        folder = Path(client.welcome.run_dir) / "checkpoints"
+    if checkpoint_dir is None and given is not None:
+        checkpoint_dir = Path(client.welcome.run_dir) / "checkpoints"
     at_loop_end = ExitStack()
-    lock = _claim(folder, job_id, client) if folder else None
+    folder, spool = (None, None) if checkpoint_dir is None else _claim(checkpoint_dir, job_id, client, member)
     _seed(int(seed))
     if exact:
         determinism.turn_on(device)
@@ -109,8 +108,8 @@ def init(
             device_check.check(device)
         torch.cuda.set_device(device)
     warn = WarnOnce(client.log_event, lambda: member.step)
-    state = StateManager(device, bool(exact), folder, warn)
-    checkpointer = Checkpointer(state, lock, checkpoint_every, keep_checkpoints, client.log_event)
+    state = StateManager(device, bool(exact), spool, warn)
+    checkpointer = Checkpointer(state, folder, checkpoint_every, keep_checkpoints, client.log_event)
     rounds = Rounds(member, client, state, checkpointer)
     if given is not None:
         same_code.note_code(warn)
@@ -239,16 +238,18 @@ class Job:
         return self._context.rounds.slow_section(seconds)
 
 
-def _claim(folder: Path, job: str, client: SupervisorClient | LocalClient) -> FolderLock:
+def _claim(
+    location: str | os.PathLike[str], job: str, client: SupervisorClient | LocalClient, member: Member
+) -> tuple[CheckpointFolder, Path]:
+    """Returns the folder for checkpoints, and a local one for temporary files."""
     try:
-        lock = lock_folder(folder, job)
-        if client.welcome.is_initial:  # A replacement must get in even if the disk has filled up since.
-            checkpoint.try_folder(folder)
+        folder = CheckpointFolder(location)
+        folder.claim(job, lambda: member.is_lead, is_initial=client.welcome.is_initial)
     except FolderError as error:
         if isinstance(client, LocalClient):
             exit_as_the_launcher_would(error)
         raise
-    return lock
+    return folder, Path(tempfile.gettempdir() if folder.storage.is_bucket else str(folder))
 
 
 def _is_imported_by_a_child() -> bool:

@@ -15,6 +15,7 @@ import reknit
 from reknit.training.state import checkpoint
 from reknit.training.state.checkpoint import CheckpointId
 from reknit.training.state.compatibility import first_difference, from_format_1
+from reknit.training.state.folder import CheckpointFolder
 
 FORMATS = Path(__file__).parents[2] / "support/formats/checkpoint"
 
@@ -217,15 +218,15 @@ def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    checkpoint.write(tmp_path, CheckpointId(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
+    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
     with pytest.raises(reknit.CheckpointError, match="upgrade reknit"):
         reknit.load_checkpoint(tmp_path)
 
 
 def test_an_evicted_lead_cannot_replace_or_delete_a_newer_checkpoint(tmp_path):
     for stamp in (CheckpointId(10, 4), CheckpointId(20, 4)):
-        checkpoint.write(tmp_path, stamp, {"state": "new"}, keep=2)
-    checkpoint.write(tmp_path, CheckpointId(10, 3), {"state": "old"}, keep=1)
+        checkpoint.write(CheckpointFolder(tmp_path), stamp, {"state": "new"}, keep=2)
+    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(10, 3), {"state": "old"}, keep=1)
     assert [reknit.load_checkpoint(path) for path in sorted(tmp_path.glob("*.pt"))] == ["old", "new", "new"]
 
 

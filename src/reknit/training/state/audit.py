@@ -12,7 +12,6 @@ from reknit.core.effects import GroupBroken
 from reknit.core.voting import Standing, judge_states
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.state import checkpoint
 from reknit.training.state.checksums import checksum, checksums, quick_checksum
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_index import plain
@@ -69,7 +68,7 @@ class Auditor:
         return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
 
     def _explain(self, group: Group, own: Checksums, step: int) -> None:
-        has_checkpoint = self._state.folder is not None and checkpoint.has_any(self._state.folder)
+        has_checkpoint = self._state.has_checkpoint()
         reports = group.exchange("checksums", (own, self.standing, has_checkpoint), tuple[Checksums, Standing, bool])
         members = [standing for _, standing, _ in reports]
         dicts, tensors, settings, attributes = zip(*(sums for sums, *_ in reports), strict=True)

@@ -1,104 +1,220 @@
-"""Writes and reads checkpoint files: their names, their checksum, and a folder of them.
+"""Writes and reads what is in a checkpoint file. `folder` has their names.
 
 A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 of every byte before it. So
-`torch.load` opens it as it is, and one rename publishes it together with its checksum.
+`torch.load` opens it as it is, and it is published together with its checksum.
 """
 
 import contextlib
-import fcntl
 import hashlib
+import io
 import os
 import pickle
-import re
-import secrets
-import time
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, cast
 
 import torch
 
-from reknit.errors import CheckpointError, FolderError
+from reknit.errors import CheckpointError
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
+from reknit.training.state.bucket import Bucket
 from reknit.training.state.compatibility import from_format_1
+from reknit.training.state.folder import CheckpointFile, CheckpointFolder, root_cause
+from reknit.training.state.folder import CheckpointId as CheckpointId
+from reknit.training.state.folder import require_name as require_name
 from reknit.training.state.metered_file import MeteredFile
 
 FORMAT = 2
 
-_NAME = re.compile(r"step-(\d+)-v(\d+)\.pt(\.\w+\.partial)?")
 _MARK = b"reknit sha256 "
 _COMMENT_SIZE = len(_MARK) + 64
-_TRIAL_BYTES = 8192
-_ABANDONED_S = 3600.0
-
-OnProgress = Callable[[], None]
+_PIECE_BYTES = 1 << 20
 
 
-def _ignore() -> None:
-    pass
+class _Damaged(CheckpointError):
+    """Reading it again would not help."""
 
 
-class CheckpointId(NamedTuple):
-    """Orders checkpoints. `version` is that of the group that wrote one, and only rises from run to run."""
+def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> dict[str, Any]:
+    """The tracked state in a checkpoint, or in a folder's newest, by tracked name. Tensors are on the CPU.
 
-    step: int
-    version: int
-
-
-class CheckpointFile(NamedTuple):
-    id: CheckpointId
-    path: Path
-
-
-def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The tracked state in a checkpoint, or in a folder's newest, by tracked name. Tensors are on the CPU."""
-    file = Path(path)
-    if file.is_dir():
-        folder = file / "checkpoints" if not _list(file) and (file / "checkpoints").is_dir() else file
-        found = find_newest(folder, lambda message: warnings.warn(message, stacklevel=4))
-        if found is None:
-            raise CheckpointError(f"there is no checkpoint in {file}")
-        file = found.path
-    elif damage := _find_damage(file):
-        raise CheckpointError(f"cannot load {file}: {damage}")
-    state: dict[str, Any] = read(file)["state"]
+    `path` may be a URL. With `name`, it is the checkpoint that `job.checkpoint(name)` saved in that folder.
+    """
+    problems: list[str] = []
+    _, content = read_any(path, name, problems.append)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    state: dict[str, Any] = content["state"]
     return state
 
 
-def find_newest(folder: Path, warn: Callable[[str], None], on_progress: OnProgress = _ignore) -> CheckpointFile | None:
-    """The newest checkpoint that is whole, or None if the folder has none at all."""
-    damaged = []
-    for found in sorted(_list(folder), reverse=True):
-        if damage := _find_damage(found.path, on_progress):
-            damaged.append(f"{found.path}: {damage}")
-            continue
-        for description in damaged:
-            warn(f"skipping the checkpoint {description}. Falling back to step {found.id.step}")
-        return found
-    if damaged:
-        raise CheckpointError(
-            f"no checkpoint is readable ({'; '.join(damaged)}). Restore one, or move them away to start over"
-        )
-    return None
-
-
-def find_later(folder: Path, step: int) -> CheckpointFile | None:
-    """The newest whole checkpoint of a step after `step`."""
-    later = sorted((found for found in _list(folder) if found.id.step > step), reverse=True)
-    return next((found for found in later if not _find_damage(found.path)), None)
-
-
-def has_any(folder: Path) -> bool:
-    """One that is still being written counts."""
-    return any(folder.glob("step-*.pt")) or bool(_list(folder, partial=True))
-
-
-def read(path: Path, on_progress: OnProgress = _ignore) -> dict[str, Any]:
+def read_any(path: str | os.PathLike[str], name: str | None, warn: Callable[[str], None]) -> tuple[str, dict[str, Any]]:
+    """The path and the content of the checkpoint that a user means by `path` and `name`."""
+    if name is not None:
+        require_name(name)
+    text = os.fspath(path).removeprefix("file://").rstrip("/") or "/"
+    parent, file_name = text.rsplit("/", 1) if "://" in text else os.path.split(text)
     try:
-        with MeteredFile(path, "r", on_progress) as file:
-            content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+        if Path(text).is_dir() or ("://" in text and file_name not in _files_beside(parent)):
+            folder = CheckpointFolder.at_or_in(text)
+            if not (files := folder.published(name=name)):
+                names = sorted({file.id.name for file in folder.files() if file.id.name and not file.status})
+                others = f". The named ones are: {', '.join(names) or 'none'}" if names or name else ""
+                raise CheckpointError(f"there is no checkpoint {f'named {name!r} ' if name else ''}in {path}{others}")
+            found, content = read_newest(folder, files, warn)
+            return folder.path_of(found.file_name), content
+        if name is not None:
+            raise CheckpointError(f"{path} is not a folder, so it has no checkpoint named {name!r}")
+        with _verified(folder := CheckpointFolder(parent), file_name, None) as file:
+            return text, _parse(file, text)
+    except (OSError, _Damaged) as error:
+        raise CheckpointError(f"cannot load {path}: {root_cause(error)}") from None
+
+
+def find_newest(folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None]) -> CheckpointFile:
+    """The first of `files` that is whole."""
+    with _first_whole(folder, files, warn, None) as (found, _):
+        return found
+
+
+def read_newest(
+    folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None = None
+) -> tuple[CheckpointFile, dict[str, Any]]:
+    """The first of `files` that is whole. It is fetched once, to a temporary file in `spool` if it is under a URL."""
+    with _first_whole(folder, files, warn, spool) as (found, file):
+        return found, _parse(file, folder.path_of(found.file_name))
+
+
+def read(path: Path, on_progress: Callable[[], None] = lambda: None) -> dict[str, Any]:
+    """Without a look at its checksum."""
+    with MeteredFile(path, "r", on_progress) as file:
+        return _parse(file, str(path))
+
+
+def write(folder: CheckpointFolder, id: CheckpointId, content: dict[str, Any], keep: int) -> str:
+    """Publish a checkpoint, whole or not at all, and then remove those that it replaces. Returns its name."""
+    try:
+        folder.require_claim()
+        folder.remove_abandoned(id.version)
+        if free := folder.free_id(id):
+            with folder.write_file((id := free).file_name) as file:
+                signer = _Signer(file)
+                torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
+                failpoints.reach(Failpoint.SAVE)
+                signer.sign()
+    except (OSError, RuntimeError) as error:
+        path = folder.path_of(id.file_name)
+        raise CheckpointError(f"could not write the checkpoint {path}: {root_cause(error)}") from error
+    with contextlib.suppress(OSError):  # The next checkpoint will remove them.
+        folder.prune(id, keep, content.get("progress", {}))
+    return id.file_name
+
+
+class _Signer:
+    """Hashes what is on its way to a file, which is then never read or sought in."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._digest = file, hashlib.sha256()
+        self._held = b""
+        """The last two bytes. A zip archive ends with the length of its comment, which `torch.save` leaves at zero."""
+        self._error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        for start in range(0, len(view), _PIECE_BYTES):
+            piece = memoryview(self._held + view[start : start + _PIECE_BYTES])
+            self._held = bytes(piece[-2:])
+            self._pass_on(piece[:-2])
+        return len(view)
+
+    def flush(self) -> None:
+        pass
+
+    def sign(self) -> None:
+        self._pass_on(_COMMENT_SIZE.to_bytes(2, "little"))
+        self._file.write(_MARK + self._digest.hexdigest().encode())
+
+    def _pass_on(self, data: bytes | memoryview) -> None:
+        if self._error is not None:  # After an error, `torch.save` still tries to write the end of the archive.
+            raise self._error
+        self._digest.update(data)
+        try:
+            if data:
+                self._file.write(data)
+        except OSError as error:
+            self._error = error
+            raise
+
+
+def _files_beside(url: str) -> dict[str, int]:
+    """Keys that are limited to a prefix may not list the folder above it."""
+    with contextlib.suppress(PermissionError):
+        return Bucket(url).sizes() if "://" in url else {}
+    return {}
+
+
+@contextlib.contextmanager
+def _first_whole(
+    folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None
+) -> Iterator[tuple[CheckpointFile, BinaryIO]]:
+    damaged = []
+    for found in files:
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(_verified(folder, found.file_name, spool))
+            except _Damaged as damage:
+                damaged.append(f"{folder.path_of(found.file_name)}: {damage}")
+                continue
+            for description in damaged:
+                warn(f"skipping the checkpoint {description}. Falling back to step {found.id.step}")
+            yield found, file
+            return
+    raise CheckpointError(
+        f"no checkpoint is readable ({'; '.join(damaged)}). Restore one, or move them away to start over"
+    )
+
+
+@contextlib.contextmanager
+def _verified(folder: CheckpointFolder, name: str, spool: Path | None) -> Iterator[BinaryIO]:
+    storage = folder.storage
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(storage.open(name))
+            if isinstance(storage, Bucket):
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".download-", dir=spool))) / name
+                source, file = file, stack.enter_context(MeteredFile(path, "w+", storage.on_progress))
+                path.unlink()  # So that a killed worker leaves nothing.
+                shutil.copyfileobj(source, file, _PIECE_BYTES)
+            _require_whole(file, storage.on_progress)
+        except OSError as error:
+            if isinstance(storage, Bucket) and not isinstance(error, FileNotFoundError):
+                raise  # A store that is down says nothing about the file.
+            raise _Damaged(root_cause(error)) from None
+        file.seek(0)
+        yield file
+
+
+def _require_whole(file: BinaryIO, on_progress: Callable[[], None]) -> None:
+    left = max(0, file.seek(0, io.SEEK_END) - _COMMENT_SIZE)
+    digest = hashlib.sha256()
+    file.seek(0)
+    while piece := file.read(min(left, _PIECE_BYTES)):
+        digest.update(piece)
+        left -= len(piece)
+        on_progress()
+    if not (comment := file.read()).startswith(_MARK):
+        raise _Damaged("it is cut short, or was not written by reknit")
+    if comment != _MARK + digest.hexdigest().encode():
+        raise _Damaged("it does not match its checksum")
+
+
+def _parse(file: BinaryIO, path: str) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise CheckpointError(f"cannot load {path}: {error}") from error
     if content["format"] > FORMAT:
@@ -108,146 +224,3 @@ def read(path: Path, on_progress: OnProgress = _ignore) -> dict[str, Any]:
     if content["format"] == 1:
         content["fixed"] = from_format_1(content["fixed"])
     return content
-
-
-def write(
-    folder: Path, name: CheckpointId, content: dict[str, Any], keep: int, on_progress: OnProgress = _ignore
-) -> Path:
-    """Publish a checkpoint, whole or not at all, and then remove the oldest."""
-    path = folder / f"step-{name.step:09d}-v{name.version}.pt"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(folder)
-        with _publishing(path, on_progress) as file:
-            torch.save({"format": FORMAT, **content}, file)
-            failpoints.reach(Failpoint.SAVE)
-            _sign(file)
-    except (OSError, RuntimeError) as error:
-        raise CheckpointError(f"could not write the checkpoint {path}: {_root_cause(error)}") from error
-    # Never anything newer: this may be an evicted lead that has woken up.
-    older = sorted(found for found in _list(folder) if found.id <= name)
-    spared = _last_sound(older, content.get("progress", {}))
-    for old in older[:-keep]:
-        if old not in spared:
-            with contextlib.suppress(OSError):
-                old.path.unlink()
-    return path
-
-
-def try_folder(folder: Path) -> None:
-    """Take every action that a checkpoint takes, so that a folder which refuses one shows at the start."""
-    path = folder / f".trial-{secrets.token_hex(4)}"
-    try:
-        with _publishing(path, _ignore) as file:
-            file.write(bytes(_TRIAL_BYTES))
-            _sign(file)
-        path.unlink()
-    except OSError as error:
-        raise FolderError(f"cannot write checkpoints to the folder {folder}: {error.strerror}") from None
-
-
-def set_aside(folder: Path, after: int) -> list[Path]:
-    """Rename the checkpoints of later steps so that no resume takes them. Returns their new paths."""
-    paths = []
-    for found in _list(folder):
-        if found.id.step > after:
-            with contextlib.suppress(FileNotFoundError):  # Every member does this.
-                paths.append(found.path.replace(found.path.with_name(f"{found.path.name}.unverified")))
-    return paths
-
-
-@contextlib.contextmanager
-def _publishing(path: Path, on_progress: OnProgress) -> Iterator[MeteredFile]:
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with MeteredFile(partial, "w+", on_progress) as file:
-            with contextlib.suppress(OSError):  # This tells other writers in the folder that the file is in use.
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield file
-            file.sync()
-            partial.replace(path)
-        _sync(path.parent)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _last_sound(files: list[CheckpointFile], progress: dict[str, Any]) -> list[CheckpointFile]:
-    """The newest of a verified step, and the newest from before the state was spoiled."""
-    verified, spoiled_in = progress.get("verified"), progress.get("spoiled_in")
-    of_verified = [found for found in files if verified is not None and found.id.step <= verified]
-    unspoiled = [found for found in files if spoiled_in is not None and found.id.step < spoiled_in]
-    return of_verified[-1:] + unspoiled[-1:]
-
-
-def _list(folder: Path, *, partial: bool = False) -> list[CheckpointFile]:
-    matches = ((_NAME.fullmatch(path.name), path) for path in folder.glob("step-*"))
-    return [
-        CheckpointFile(CheckpointId(int(name[1]), int(name[2])), path)
-        for name, path in matches
-        if name and bool(name[3]) == partial
-    ]
-
-
-def _remove_abandoned(folder: Path) -> None:
-    for found in _list(folder, partial=True):
-        with contextlib.suppress(OSError):
-            if _is_abandoned(found.path):
-                found.path.unlink()
-
-
-def _is_abandoned(partial: Path) -> bool:
-    """Nodes that share a folder may save at once. A writer locks its file before it writes to it."""
-    with partial.open("r+b") as file:
-        status = os.fstat(file.fileno())
-        is_old = time.time() - status.st_mtime > _ABANDONED_S
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:  # It is in use, or this file system has no locks.
-            return is_old
-        return status.st_size > 0 or is_old
-
-
-def _sign(file: MeteredFile) -> None:
-    # A zip archive ends with the length of its comment, which `torch.save` leaves at zero.
-    size = file.seek(-2, os.SEEK_END) + file.write(_COMMENT_SIZE.to_bytes(2, "little"))
-    file.write(_comment_for(file, size))
-
-
-def _comment_for(file: MeteredFile, size: int) -> bytes:
-    """Hash the first `size` bytes, and leave the file at their end."""
-    file.seek(0)
-    digest, buffer = hashlib.sha256(), memoryview(bytearray(1 << 20))
-    while read := file.readinto(buffer[: size - file.tell()]):
-        digest.update(buffer[:read])
-    return _MARK + digest.hexdigest().encode()
-
-
-def _find_damage(path: Path, on_progress: OnProgress = _ignore) -> str | None:
-    try:
-        with MeteredFile(path, "r", on_progress) as file:
-            expected = _comment_for(file, max(0, file.seek(0, os.SEEK_END) - _COMMENT_SIZE))
-            comment = file.read()
-    except OSError as error:
-        return error.strerror
-    if not comment.startswith(_MARK):
-        return "it is cut short, or was not written by reknit"
-    return None if comment == expected else "it does not match its checksum"
-
-
-def _sync(folder: Path) -> None:
-    """Make a rename durable. Some network file systems refuse, having done so already."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _root_cause(error: BaseException) -> str:
-    """`torch.save` buries a full disk under an error about file positions."""
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OSError):
-        cause = cause.__context__
-    return (cause and cause.strerror) or str(error)

@@ -2,28 +2,30 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reknit.core.effects import StateInfo
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, FolderError, UsageError
-from reknit.system.locks import FolderLock
 from reknit.training.checks import same_data
 from reknit.training.state import checkpoint
-from reknit.training.state.checkpoint import CheckpointFile, CheckpointId
+from reknit.training.state.backlog import Backlog, Unwritten
 from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
+from reknit.training.state.folder import UNVERIFIED, WRITING, CheckpointFile, CheckpointFolder, CheckpointId, root_cause
 from reknit.training.state.manager import StateManager
 from reknit.training.state.staging import StagingMemory
 from reknit.training.tensors import map_distinct
 from reknit.training.warn import some_of
 
+T = TypeVar("T")
+
 _FINAL_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
-"""Between the tries at a job's last checkpoint. Together they fit in the default shutdown timeout."""
+"""Between the tries at what a job cannot do without. Together they fit in the default shutdown timeout."""
 _LOOK_S = 1.0
 _TICK_S = 0.1
 
@@ -32,110 +34,184 @@ class Checkpointer:
     def __init__(
         self,
         state: StateManager,
-        lock: FolderLock | None,
+        folder: CheckpointFolder | None,
         every: int | timedelta,
         keep: int,
         log_event: Callable[[Event], None],
     ) -> None:
-        """`lock` is that of the state's folder, and is closed with this."""
-        self.on_progress: checkpoint.OnProgress = lambda: None
-        """Is called while the script waits for a disk that is getting somewhere."""
-        self._state, self._folder, self._every, self._keep = state, state.folder, every, keep
-        self._lock, self._log_event = lock, log_event
-        self._newest: Path | None = None
-        """The last checkpoint that this worker has written or loaded."""
-        self._looked_at = time.monotonic()
-        self._found: CheckpointFile | None = None
+        """The job has claimed `folder`."""
+        self.on_progress: Callable[[], None] = lambda: None
+        """Is called while the script waits for a disk that is getting somewhere, or for a store within a deadline."""
+        self.folder = folder
+        """Its `final_file`, `read_file` and `write_file` serve to copy a loop's final checkpoint between members."""
+        self._state, self._every, self._keep, self._log_event = state, every, keep, log_event
+        self._in_bucket = folder is not None and folder.storage.is_bucket
+        self._backlog, self._staging = Backlog(self._write), StagingMemory()
+        self._has_seen_any = False
+        state.has_checkpoint = self.has_any
+        if folder is not None:
+            folder.storage.on_progress = self._note_progress
+        self.open(1)
+
+    def open(self, loop: int) -> None:
+        """Call this when a loop starts. All else then concerns that loop alone."""
+        self.wait()
+        self._loop, self._training_thread = loop, threading.current_thread()
+        self._newest: str | None = None
+        """The name of the last checkpoint that this worker has written or loaded."""
+        self._found: list[CheckpointFile] = []
+        """What `load` is to try."""
         self._on_disk: object = None
         """Identifies the state that the newest checkpoint holds."""
-        self._problem: str | None = None
-        """Why the last checkpoint was not written."""
-        self._writer: threading.Thread | None = None
-        self._written = threading.Event()
-        """The writer sets this whenever it gets further."""
-        self._staging = StagingMemory()
+        self._problems: dict[str | None, str] = {}
+        """For each name, why its last checkpoint was not written."""
+        self._is_overdue = False
+        self._looked_at = time.monotonic()
         self.restart_clock()
+        if self.folder is not None:
+            self.folder.reclaim()
+
+    def close(self) -> None:
+        """Call this when a loop ends."""
+        self.wait()
+        self._backlog.entries.pop(None, None)
+        self._backlog.write_all()
+        for name, entry in self._backlog.entries.items():
+            self._warn(f"the checkpoint {name!r} of step {entry.id.step} is lost: {self._problems[name]}")
+        self._backlog.entries.clear()
+        if self.folder is not None:
+            self.folder.release()
 
     def restart_clock(self) -> None:
         self._since = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        if self._folder is None:
+        if self.folder is None:
             return False
-        if self._has_lost_newest():
-            self._warn(f"the checkpoint {self._newest} has been deleted, so another is written now", step)
+        if self._has_lost_newest(self.folder):
+            self._warn(f"the checkpoint {self.folder}/{self._newest} has been deleted, so another is written now", step)
             self._newest = None
             return True
         if isinstance(self._every, timedelta):
-            return time.monotonic() - self._since >= self._every.total_seconds()
-        return step % self._every == 0
+            is_due = time.monotonic() - self._since >= self._every.total_seconds()
+        else:
+            is_due = step % self._every == 0
+        if self._in_bucket and self._backlog.is_busy:
+            self._is_overdue |= is_due
+            return False
+        return is_due or self._is_overdue
 
     def save(self, info: StateInfo, version: int, *, background: bool, is_final: bool = False) -> str | None:
         """Write a checkpoint unless the newest holds this very state. Return why it failed, as far as is known yet.
 
-        In the background it is written from a copy, and training waits only for the copying.
+        In the background it is written from a copy, and training waits only for the copying. On a disk it also waits
+        for the write before. In a bucket it does not, and this one falls due again when that has ended.
         """
+        self._is_overdue = background and self._in_bucket and not self._backlog.halt_if_idle()
+        if self._is_overdue:
+            return self._problem()
         self.wait()
         state, began = self._state, time.monotonic()
         state.finite_weights.require(state.progress)
         if is_final and (verified := state.progress.verified) is not None and verified < info.step:
             self._warn(f"the job ends with steps {verified + 1} to {info.step} not verified by verify_every")
-        # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
-        is_initial = not info.round and not state.progress.broke_out
-        is_saved = self._identify(info) == self._on_disk and self._newest is not None and self._newest.exists()
-        if self._folder is None or is_initial or (is_saved and not self._problem):
-            return self._problem
-        content, name = state.capture(info), CheckpointId(info.step, state.progress.version_base + version)
-        if background:
-            arguments = (self._folder, name, self._staging.copy(content), self._written.set, time.monotonic() - began)
-            self._writer = threading.Thread(target=self._write, args=arguments, name="reknit-checkpoint")
-            self._writer.start()
-        else:
-            content = map_distinct(lambda tensor: tensor.detach().cpu(), content)
-            self._write(self._folder, name, content, self.on_progress)
-            for pause_s in _FINAL_PAUSES_S if is_final else ():
-                if self._problem:
-                    self._pause(pause_s)
-                    self._write(self._folder, name, content, self.on_progress)
-        self._on_disk = self._identify(info)
-        return self._problem
+        if self._is_worth_saving(info):
+            id, content = self._id(info, version), state.capture(info)
+            if background:
+                content = self._staging.copy(content)
+                self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
+            else:
+                self._backlog.entries[None] = Unwritten(id, _on_cpu(content))
+            self._on_disk = self._identify(info)
+        if not background:
+            self._write_now(_FINAL_PAUSES_S if is_final else ())
+            self._backlog.entries.pop(None, None)  # It may share its tensors with the live objects.
+        self._backlog.start()
+        return self._problem()
+
+    def save_requested(self, info: StateInfo, version: int, names: Sequence[str | None]) -> None:
+        """Publish the state under each name, of which None is an ordinary checkpoint.
+
+        What still fails after a few tries is retried in the background, from a copy, and at the loop's final save.
+        """
+        if self.folder is None:
+            return
+        self.wait()
+        self._state.finite_weights.require(self._state.progress)
+        entries, content = self._backlog.entries, _on_cpu(self._state.capture(info))
+        was_failing = bool(entries)
+        # Named ones go first: a resume from the ordinary one would not come by this step again.
+        for name in sorted(set(names), key=lambda name: (name is None, name)):
+            entries.pop(name, None)
+            entries[name] = Unwritten(self._id(info, version, name), content)
+        if None in names:
+            self._on_disk, self._is_overdue = self._identify(info), False
+        self._write_now(() if was_failing else _FINAL_PAUSES_S)
+        if failed := [name for name in entries if name in names]:
+            copy = StagingMemory().copy(content)
+            entries.update({name: entries[name]._replace(content=copy) for name in failed})
+            self._warn(
+                f"the checkpoint that the script asked for in step {info.step} is not saved yet. "
+                "Training goes on, while the lead keeps a copy and keeps trying",
+                info.step,
+            )
+        self._backlog.start()
 
     def wait(self) -> None:
-        while self._writer is not None and self._writer.is_alive():
-            self._writer.join(_TICK_S)
-            if self._written.is_set():
-                self._written.clear()
-                self.on_progress()
-        self._writer = None
+        """For the write that is under way. Retries stop until the next save."""
+        self._backlog.halt(self.on_progress)
 
     def set_aside(self, *, after: int) -> None:
         self.wait()
-        for path in checkpoint.set_aside(self._folder, after) if self._folder else ():
-            self._warn(f"a wrong gradient may have gone into a checkpoint, which is now {path}")
+        for name in [name for name, entry in self._backlog.entries.items() if entry.id.step > after]:
+            del self._backlog.entries[name]
+            self._problems.pop(name, None)
+        for path in self._insist(lambda folder: folder.set_aside(self._loop, after, UNVERIFIED)) or ():
+            self._warn(f"a wrong gradient may have gone into a checkpoint, which is now set aside: {path}")
+        self._backlog.start()
 
-    def close(self) -> None:
-        self.wait()
-        if self._lock is not None:
-            self._lock.close()
+    def has_any(self) -> bool:
+        """Whether any loop has a checkpoint without a name. One that is still being written counts."""
+        if self.folder is not None and not (self._in_bucket and self._has_seen_any):
+            with suppress(OSError):
+                files = self.folder.files()
+                self._has_seen_any = any(not file.id.name and file.status in (None, WRITING) for file in files)
+        return self._has_seen_any
+
+    def has_later_loop(self) -> bool:
+        return any(file.id.loop > self._loop for file in self._insist(lambda folder: folder.published()) or ())
 
     def find(self) -> tuple[int | None, str | None]:
-        """The step of the newest valid checkpoint, or why there is none although there should be."""
+        """The step of the newest valid checkpoint, or why there is none although there should be.
+
+        Every worker asks, so in a bucket this goes by the names alone, and `load` may fall back to an older one.
+        """
         try:
-            self._found = checkpoint.find_newest(self._folder, self._warn, self.on_progress) if self._folder else None
+            self._choose(self._insist(lambda folder: folder.published(loop=self._loop)) or [])
+            self._raise_version_base()  # For a job that starts afresh beside named checkpoints.
         except CheckpointError as error:
             return None, str(error)
-        return self._found.id.step if self._found else None, None
+        return self._found[0].id.step if self._found else None, None
+
+    def find_final(self, loop: int, step: int) -> bool:
+        """Look for a loop's checkpoint of `step`, which `load` then loads."""
+        files = self._insist(lambda folder: folder.published(loop=loop)) or []
+        try:
+            self._choose([file for file in files if file.id.step == step])
+        except CheckpointError as error:
+            self._warn(str(error))
+        return bool(self._found)
 
     def load(self) -> StateInfo:
-        """Resume from the checkpoint that `find` found."""
-        state, found = self._state, self._found
-        if found is None:
+        """Resume from the checkpoint that `find` or `find_final` found."""
+        state = self._state
+        if not self._found or (read := self._insist(self._read_found)) is None:
             raise CheckpointError("told to resume, but no checkpoint was found")
-        content = checkpoint.read(found.path, self.on_progress)
+        found, content = read
+        path = f"{self.folder}/{found.file_name}"
         if difference := first_difference(state.fixed_settings, content["fixed"], "in the checkpoint"):
             raise UsageError(
-                f"cannot resume from {found.path}: {difference}. "
-                "Use the same as before, or another folder to start a new job"
+                f"cannot resume from {path}: {difference}. Use the same as before, or another folder to start a new job"
             )
         if "data_fingerprint" in content:
             same_data.warn_if_changed(state.data_fingerprint, content["data_fingerprint"], state.warn)
@@ -146,58 +222,118 @@ class Checkpointer:
                 f"after the resume, {some_of(unequal)} does not have the state that was saved. Its load_state_dict() "
                 "must put back all that its state_dict() gives, or training goes on from other values"
             )
-        state.progress.version_base, self._on_disk = found.id.version, self._identify(info)
-        self._newest = found.path
+        self._raise_version_base()
+        self._newest, self._on_disk, self._has_seen_any = found.file_name, self._identify(info), True
         return info
 
     def warn_if_ahead(self, step: int) -> None:
-        """For a worker that has joined a job at `step`."""
-        if self._folder and (ahead := checkpoint.find_later(self._folder, step)):
+        """For a worker that has joined a job at `step`. All nodes see the same bucket."""
+        if self.folder is None or self._in_bucket:
+            return
+        with suppress(OSError, CheckpointError):
+            later = [file for file in self.folder.published(loop=self._loop) if file.id.step > step]
+            ahead = self.folder.path_of(checkpoint.find_newest(self.folder, later, lambda _: None).file_name)
             self._warn(
-                f"the job is at step {step}, but this node has {ahead.path}. It came too late to offer that: "
+                f"the job is at step {step}, but this node has {ahead}. It came too late to offer that: "
                 "to resume from it, start the job again with a minimum of nodes that makes it wait for this one"
             )
 
-    def _has_lost_newest(self) -> bool:
-        """This looks at the disk only now and then."""
-        if time.monotonic() - self._looked_at < _LOOK_S or (self._writer is not None and self._writer.is_alive()):
+    def _choose(self, files: list[CheckpointFile]) -> None:
+        self._found = []
+        if files and self.folder is not None and not self._in_bucket:
+            files = [checkpoint.find_newest(self.folder, files, self._warn)]
+        self._found = files
+
+    def _read_found(self, folder: CheckpointFolder) -> tuple[CheckpointFile, dict[str, Any]]:
+        if self._in_bucket:
+            return checkpoint.read_newest(folder, self._found, self._warn, self._state.folder)
+        return self._found[0], checkpoint.read(Path(folder.path_of(self._found[0].file_name)), self.on_progress)
+
+    def _raise_version_base(self) -> None:
+        progress = self._state.progress
+        progress.version_base = max(progress.version_base, self._insist(CheckpointFolder.next_version) or 0)
+
+    def _insist(self, action: Callable[[CheckpointFolder], T]) -> T | None:
+        """Give a store a few tries. None means that the job has no folder."""
+        pauses_s = list(_FINAL_PAUSES_S if self._in_bucket else ())
+        while self.folder is not None:
+            try:
+                return action(self.folder)
+            except OSError as error:
+                if not pauses_s:
+                    raise CheckpointError(f"cannot use the checkpoints in {self.folder}: {root_cause(error)}") from None
+            self._pause(pauses_s.pop(0))
+        return None
+
+    def _is_worth_saving(self, info: StateInfo) -> bool:
+        # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
+        if self.folder is None or (not info.round and not self._state.progress.broke_out):
+            return False
+        is_there = self._newest is not None and (self._in_bucket or Path(self.folder.path_of(self._newest)).exists())
+        return self._identify(info) != self._on_disk or not is_there or None in self._problems
+
+    def _has_lost_newest(self, folder: CheckpointFolder) -> bool:
+        """This looks at a disk only now and then, and never at a bucket, which may keep it waiting."""
+        if self._in_bucket or time.monotonic() - self._looked_at < _LOOK_S or self._backlog.is_busy:
             return False
         self._looked_at = time.monotonic()
         with suppress(FolderError):  # The next checkpoint will report it.
-            if self._lock is not None:
-                self._lock.renew()
-        return self._newest is not None and not self._newest.exists()
+            folder.require_claim()
+        return self._newest is not None and not Path(folder.path_of(self._newest)).exists()
+
+    def _write_now(self, pauses_s: Sequence[float]) -> None:
+        self._backlog.write_all()
+        for pause_s in pauses_s:
+            if self._backlog.entries:
+                self._pause(pause_s)
+                self._backlog.write_all()
+
+    def _write(self, entry: Unwritten) -> bool:
+        began, id = time.monotonic(), entry.id
+        if self.folder is None:
+            return True
+        try:
+            file_name = checkpoint.write(self.folder, id, entry.content, self._keep)
+        except (CheckpointError, FolderError) as error:
+            if self._problems.get(id.name) != str(error):
+                self._warn(f"{error}. Earlier checkpoints are kept", id.step)
+            self._problems[id.name] = str(error)
+            return False
+        self._problems.pop(id.name, None)
+        path = self.folder.path_of(file_name)
+        if id.name is None:
+            self._newest, self._has_seen_any = file_name, True
+        seconds = time.monotonic() - began if entry.stall_s is None else entry.stall_s
+        message = f"saved step {id.step} to {path}"
+        self._log_event(
+            Event(kind=Kind.CHECKPOINT, message=message, loop=id.loop, step=id.step, path=path, seconds=seconds)
+        )
+        return True
+
+    def _problem(self) -> str | None:
+        return next(iter(self._problems.copy().values()), None)
 
     def _pause(self, seconds: float) -> None:
         for _ in range(round(seconds / _TICK_S)):
             time.sleep(_TICK_S)
             self.on_progress()
 
-    def _write(
-        self,
-        folder: Path,
-        name: CheckpointId,
-        content: dict[str, Any],
-        on_progress: checkpoint.OnProgress,
-        stall_s: float | None = None,
-    ) -> None:
-        began = time.monotonic()
-        try:
-            if self._lock is not None:
-                self._lock.renew()
-            path = checkpoint.write(folder, name, content, self._keep, on_progress)
-        except (CheckpointError, FolderError) as error:
-            if self._problem != str(error):
-                self._warn(f"{error}. Earlier checkpoints are kept", name.step)
-            self._problem = str(error)
-            return
-        self._problem, self._newest = None, path
-        seconds = time.monotonic() - began if stall_s is None else stall_s
-        message = f"saved step {name.step} to {path}"
-        self._log_event(Event(kind=Kind.CHECKPOINT, message=message, step=name.step, path=str(path), seconds=seconds))
+    def _note_progress(self) -> None:
+        if threading.current_thread() is self._training_thread:
+            self.on_progress()
+        else:
+            self._backlog.has_advanced.set()
+
+    def _id(self, info: StateInfo, version: int, name: str | None = None) -> CheckpointId:
+        return CheckpointId(info.step, self._state.progress.version_base + version, self._loop, name)
 
     def _identify(self, info: StateInfo) -> object:
         return info.round, info.mid_step, self._state.progress.broke_out
 
     def _warn(self, message: str, step: int | None = None) -> None:
-        self._log_event(Event(kind=Kind.WARNING, message=message, step=step))
+        self._log_event(Event(kind=Kind.WARNING, message=message, loop=self._loop, step=step))
+
+
+def _on_cpu(content: dict[str, Any]) -> dict[str, Any]:
+    on_cpu: dict[str, Any] = map_distinct(lambda tensor: tensor.detach().cpu(), content)
+    return on_cpu

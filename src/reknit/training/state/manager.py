@@ -4,7 +4,7 @@
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,8 @@ class StateManager:
     def __init__(self, device: torch.device, exact: bool, folder: Path | None, warn: WarnOnce) -> None:
         self.device, self.exact, self.warn = device, exact, warn
         self.folder = folder
-        """For checkpoints, and for temporary copies of the state."""
+        """A local folder for temporary copies of the state, or None if the job has no checkpoints."""
+        self.has_checkpoint: Callable[[], bool] = lambda: False
         self.tracked, self.progress = TrackedObjects(), Progress(loads_like_torch=True)
         self.fixed_settings: ScriptSettings = {}
         """These must be the same in every resume."""

@@ -12,16 +12,16 @@ _SYNC_BYTES = 64 << 20
 
 
 class MeteredFile(io.FileIO):
-    def __init__(self, path: Path, mode: str, on_progress: Callable[[], None]) -> None:
+    def __init__(self, path: Path, mode: str, on_progress: Callable[[], None], *, syncs_early: bool = False) -> None:
         super().__init__(path, mode)
-        self._on_progress, self._unsynced = on_progress, 0
+        self._on_progress, self._syncs_early, self._unsynced = on_progress, syncs_early, 0
 
     def write(self, data: Any) -> int:
         view, done = memoryview(data).cast("B"), 0
         while done < len(view):
             done += (written := super().write(view[done : done + _PIECE_BYTES]))
             self._unsynced += written
-            if self._unsynced >= _SYNC_BYTES:
+            if self._syncs_early and self._unsynced >= _SYNC_BYTES:
                 self.sync()
             self._on_progress()
         return done

@@ -1,0 +1,157 @@
+"""Files under a URL, through fsspec. Every request has a deadline, and every failure is an `OSError`."""
+
+import contextlib
+import errno
+import io
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, BinaryIO, TypeVar, cast
+
+from reknit.errors import FolderError
+
+T = TypeVar("T")
+
+BLOCK_BYTES = 32 << 20
+"""The most that one request carries. S3 takes 10,000 parts, so a file may have 312 GiB."""
+_REQUEST_S = 120.0
+_SMALL_REQUEST_S = 20.0
+_TICK_S = 0.1
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+
+
+class Bucket:
+    is_bucket = True
+
+    def __init__(self, url: str) -> None:
+        import fsspec  # Only a job with a URL pays for this import.
+
+        self.location = url.rstrip("/")
+        self.on_progress: Callable[[], None] = lambda: None
+        try:
+            self._files, root = fsspec.core.url_to_fs(url)
+        except ImportError as error:
+            extra = _EXTRAS.get(url.partition("://")[0])
+            remedy = f"run `pip install 'reknit[{extra}]'`" if extra else str(error)
+            raise FolderError(f"the driver for {url} is not installed: {remedy}") from None
+        except Exception as error:
+            raise FolderError(f"cannot use {url}: {error}") from None
+        self._root = root.rstrip("/")
+
+    def sizes(self) -> dict[str, int]:
+        """Of every file, by its name."""
+
+        def look() -> list[dict[str, Any]]:
+            self._files.invalidate_cache()
+            return list(self._files.ls(self._root, detail=True))
+
+        try:
+            entries = self._request(look)
+        except FileNotFoundError:
+            return {}
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries if entry["type"] == "file"}
+
+    def open(self, name: str) -> BinaryIO:
+        file = self._request(lambda: self._files.open(f"{self._root}/{name}", "rb", cache_type="none"))
+        return io.BufferedReader(_Stream(file, self._request), BLOCK_BYTES)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """Write a file from start to end."""
+
+        def begin() -> Any:
+            if self._has_folders():
+                self._files.makedirs(self._root, exist_ok=True)
+            return self._files.open(f"{self._root}/{name}", "wb", block_size=BLOCK_BYTES)
+
+        file = self._request(begin)
+        stream = _Stream(file, self._request)
+        try:
+            yield cast(BinaryIO, stream)
+            stream.send()
+            self._request(file.close, _REQUEST_S if stream.has_bytes else _SMALL_REQUEST_S)
+        except BaseException:
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # Or the garbage collector would close it, which publishes the part that it has.
+            with contextlib.suppress(OSError, AttributeError):
+                self._request(file.discard)
+            raise
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._request(lambda: self._files.rm_file(f"{self._root}/{name}"))
+
+    def remove_abandoned(self, name: str) -> None:
+        """Remove what killed writers have left of the file `name`. S3 would keep those parts, and charge for them."""
+
+        def abort_uploads() -> None:
+            bucket, key, _ = self._files.split_path(f"{self._root}/{name}")
+            for upload in self._files.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
+                if upload["Key"] == key:
+                    self._files.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"])
+
+        if hasattr(self._files, "call_s3"):
+            with contextlib.suppress(OSError):  # The keys may not allow it.
+                self._request(abort_uploads)
+
+    def _has_folders(self) -> bool:
+        """The drivers of object stores are asynchronous. Their `makedirs` would create a misspelt bucket."""
+        return not self._files.async_impl
+
+    def _request(self, call: Callable[[], T], timeout_s: float | None = None) -> T:
+        """Drivers retry for minutes, or wait for ever. One that is given up on goes on in its thread."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(call())
+            except OSError as error:
+                outcome.set_exception(error)
+            except Exception as error:  # Each driver has errors of its own.
+                outcome.set_exception(OSError(errno.EIO, str(error) or type(error).__name__))
+
+        timeout_s = timeout_s or _SMALL_REQUEST_S
+        deadline = time.monotonic() + timeout_s
+        threading.Thread(target=run, name="reknit-bucket", daemon=True).start()
+        while not wait([outcome], _TICK_S).done:
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, f"the store has not answered for {timeout_s:g} s")
+            self.on_progress()
+        self.on_progress()
+        return outcome.result()
+
+
+class _Stream(io.RawIOBase):
+    """A driver's file, read or written one block at a time."""
+
+    def __init__(self, file: Any, request: Callable[[Callable[[], Any], float], Any]) -> None:
+        self._file, self._request = file, request
+        self._block = bytearray()
+        self.has_bytes = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = min(len(buffer), BLOCK_BYTES)
+        data = self._request(lambda: self._file.read(size), _REQUEST_S)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        size = len(view)
+        while view:
+            room = BLOCK_BYTES - len(self._block)
+            self._block += view[:room]
+            view = view[room:]
+            if len(self._block) == BLOCK_BYTES:
+                self.send()
+        return size
+
+    def send(self) -> None:
+        block, self._block = self._block, bytearray()
+        if block:
+            self.has_bytes = True
+            self._request(lambda: self._file.write(block), _REQUEST_S)
