@@ -122,7 +122,7 @@ class Worker:
                 yield from self._round(Place.EVALUATION, f"before {number}")
             due = yield from self._round(Place.STEP, f"step {number}")
             member.complete_step(due)
-            self.standing.complete_step(number, gave_gradient=True)
+            self.standing.complete_pass(number, gave_gradient=True)
             self.flaw = self.number + 1 if self.will_err else self.flaw
             self.ran_steps.append(number)
             yield

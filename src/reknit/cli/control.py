@@ -1,4 +1,4 @@
-"""`reknit scale`, `drain` and `stop`. Each sends a command to the supervisor that the run folder's log names."""
+"""`reknit scale`, `drain`, `stop` and `checkpoint save`. Each sends a command to the supervisor that the log names."""
 
 import socket
 from argparse import Namespace
@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from reknit.cli import Parser, flags, run_folder_parser
-from reknit.core.messages import Answer, Command, CommandStatus, Drain, Scale, Stop
+from reknit.core.messages import Answer, Command, CommandStatus, Drain, Save, Scale, Stop
 from reknit.errors import ReknitError, UsageError
 from reknit.observe import text
 from reknit.observe.log import find_run, is_running, read_writers
@@ -23,6 +23,9 @@ until `reknit scale` asks for more."""
 _STOP = """\
 Finish the step, write a checkpoint and end the job on every node.
 To resume, run the same command on the same run folder."""
+_SAVE = """\
+Have a live job write a checkpoint after its present step, and return once that is
+published. Training waits for the write, and then goes on."""
 
 
 def scale(argv: list[str]) -> int:
@@ -43,6 +46,10 @@ def drain(argv: list[str]) -> int:
 
 def stop(argv: list[str]) -> int:
     return _send(Stop(), _parser("stop", _STOP, "", "runs/llama").parse_args(argv))
+
+
+def save(argv: list[str]) -> int:
+    return _send(Save(), _parser("checkpoint save", _SAVE, "", "runs/llama").parse_args(argv))
 
 
 def _parser(name: str, description: str, *examples: str) -> Parser:

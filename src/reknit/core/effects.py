@@ -97,6 +97,10 @@ class SaveCheckpoint(NamedTuple):
     is_final: bool = False
 
 
+class CopyFinals(NamedTuple):
+    """Take part in copying the final checkpoints of finished loops to the members that cannot read them."""
+
+
 class Recovered(NamedTuple):
     """A new group has committed its first round."""
 
@@ -113,5 +117,6 @@ Effect = (
     | FindCheckpoint
     | LoadCheckpoint
     | SaveCheckpoint
+    | CopyFinals
     | Recovered
 )

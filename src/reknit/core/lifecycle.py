@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Phase(StrEnum):
-    """How far the job has come. It never goes back."""
+    """How far the job has come."""
 
     FRESH = "fresh"
     """No round is complete, so starting from the script's initial state would lose nothing."""
@@ -45,6 +45,7 @@ class Trigger(Enum):
     """Even if the write failed, since trying again at once would not help."""
     LEAD_DISK_LOST = auto()
     LEAD_LOST_AFTER_LOOP = auto()
+    NEXT_LOOP = auto()
 
 
 _CLOSE_INCIDENT: dict[StrEnum, StrEnum] = {Incident.OPEN: Incident.NONE, Incident.COUNTED: Incident.NONE}
@@ -62,6 +63,11 @@ TRANSITIONS: dict[Trigger, dict[StrEnum, StrEnum]] = {
     Trigger.LEAD_LOST_AFTER_LOOP: {
         Phase.FRESH: Phase.RERUN,
         Phase.TRAINED: Phase.RERUN,
+        SaveStatus.CURRENT: SaveStatus.STALE,
+    },
+    Trigger.NEXT_LOOP: {
+        Phase.FRESH: Phase.TRAINED,
+        Phase.RERUN: Phase.TRAINED,
         SaveStatus.CURRENT: SaveStatus.STALE,
     },
 }

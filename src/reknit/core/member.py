@@ -1,6 +1,6 @@
 """The worker's side of the protocol, and the commit rule. `coordinator.regroup` is the other side.
 
-A *round* is one piece of work that the members share, such as a training step or an evaluation. It has three parts:
+A *round* is one piece of work that the members share, such as a pass over a step, or an evaluation. It has three parts:
 
 1. `begin_round`: make sure that there is a group. Usually there is, and nobody is asked.
 2. The work: each member computes its share, and collectives give every member the sum.
@@ -60,20 +60,22 @@ class Member:
         self.label = ""
         """The label of the round that has begun and is not complete."""
 
+        self.loop = 1
         self.holds_state = False
         self.round = self.step = 0
-        """The rounds and steps that the job has completed, including those before this worker joined."""
+        """The rounds and steps that the loop has completed, including those before this worker joined."""
         self.mid_step = False
         """The state was taken at a step's inner loop, and this worker's script has yet to get there."""
         self.due = Maintenance.NOTHING
 
         self._generation = 0
         """The generation of the last directive that was acted on."""
-        self._version = 0
+        self.version = 0
         """The membership version of the last group that was formed."""
         self._holds_sum = False
         """True from entering a commit until its round is completed or discarded."""
         self._has_committed = False
+        self._lacks_final = False
         self._has_group = False
         """Rounds can begin without asking the coordinator."""
         self._is_group_new = False
@@ -96,7 +98,7 @@ class Member:
                 yield from self.drop_group(error)
                 continue
             if self.due is Maintenance.CHECKPOINT and self.is_lead:
-                yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self._version, background=True)
+                yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self.version, background=True)
             self.due = Maintenance.NOTHING
             return
 
@@ -144,6 +146,19 @@ class Member:
         while (yield from self._follow_directives(Place.END)).action is not Action.RELEASE:
             pass
 
+    def begin_loop(self, loop: int) -> Effects[None]:
+        """A further loop begins as a job does: no worker holds its state until one is chosen as the source."""
+        self.loop, self.holds_state, self._has_group, self._generation = loop, False, False, 0
+        self.round, self.step, self.mid_step, self.due = StateInfo()
+        yield self.update_position(place=Place.OUTSIDE, step=0)
+
+    def fetch_finals(self) -> Effects[None]:
+        """For a late worker that has to pass through a finished loop. Returns once the others have sent their files."""
+        self._lacks_final = True
+        yield from self._follow_directives(Place.OUTSIDE)
+        self._lacks_final = False
+        yield self._report(Place.OUTSIDE)
+
     def update_position(self, **changes: Any) -> effects.Publish:
         """Every call counts as a sign of progress, for the detection of hangs."""
         self.position = replace(self.position, round=self.round, moves=self.position.moves + 1, **changes)
@@ -157,8 +172,7 @@ class Member:
     def _ensure_group(self, place: Place) -> Effects[None]:
         if self._has_group and self.directive.ends_group(self._generation):
             yield from self.drop_group(GroupBroken())
-        # At an evaluation the script is half way through a step's code, so a pause has to wait.
-        if not self._has_group or (self._is_paused and place is not Place.EVALUATION):
+        if not self._has_group or (self._is_paused and not place.is_within_step):
             yield from self._follow_directives(place)
 
     def _follow_directives(self, place: Place) -> Effects[Directive]:
@@ -187,7 +201,10 @@ class Member:
                 case Action.SAVE:
                     if (yield from self._form_group(directive, place)) and self.is_lead:
                         info, is_final = self._info(place), directive.is_final
-                        problem = yield effects.SaveCheckpoint(info, self._version, background=False, is_final=is_final)
+                        problem = yield effects.SaveCheckpoint(info, self.version, background=False, is_final=is_final)
+                case Action.COPY:
+                    if (yield from self._copy_finals(directive)) and self._lacks_final:
+                        break
                 case Action.RELEASE:
                     self.is_lead = directive.lead == self.worker
                     break
@@ -207,6 +224,8 @@ class Member:
         return directive
 
     def _is_for_me(self, directive: Directive) -> bool:
+        if directive.action is Action.RELEASE and directive.loop < self.loop:
+            return False  # It stays in force until every worker has reached the next loop.
         is_personal = directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group
         return is_personal or (directive.generation > self._generation and self.worker in directive.group)
 
@@ -228,6 +247,8 @@ class Member:
         try:
             yield self.update_position(waiting=True)
             yield effects.Connect(directive)
+            if directive.joiners and self.loop > 1:
+                yield effects.CopyFinals()  # So that they outlive the machine that wrote them.
             if directive.source is not None and directive.joiners:
                 info = yield effects.Transfer(directive.source, directive.joiners, self._info(place))
                 if self.worker in directive.joiners:
@@ -238,12 +259,24 @@ class Member:
             yield from self.drop_group(error)
             return False
         self.rank, self.world_size = directive.group.index(self.worker), len(directive.group)
-        self.is_lead, self._version = directive.lead == self.worker, directive.version
+        self.is_lead, self.version = directive.lead == self.worker, directive.version
         self._has_group, self._is_group_new, self._is_paused = True, True, False
         step = max(self.step + self._info(place).mid_step, self.position.step)
         yield self.update_position(place=self._reported_place(place), step=step, waiting=False, forming=False)
         if directive.action is Action.TRAIN:
             yield self._report(None)
+        return True
+
+    def _copy_finals(self, directive: Directive) -> Effects[bool]:
+        try:
+            yield self.update_position(waiting=True)
+            yield effects.Connect(directive)
+            yield effects.CopyFinals()
+        except GroupBroken as error:
+            yield from self.drop_group(error)
+            return False
+        yield self.update_position(waiting=False)
+        yield effects.CloseGroup()
         return True
 
     def _audit(self) -> Effects[None]:
@@ -271,11 +304,13 @@ class Member:
                 generation=self._generation,
                 at=place,
                 label=self.label,
+                loop=self.loop,
                 round=self.round,
                 step=self.step,
                 holds_state=self.holds_state,
                 holds_sum=self._holds_sum,
                 has_committed=self._has_committed,
+                lacks_final=self._lacks_final,
                 leaving=self.is_leaving,
                 broken=self._failure,
                 verdict=self._verdict,

@@ -22,10 +22,17 @@ class Place(StrEnum):
     BOUNDARY = "boundary"
     """Between two steps."""
     STEP = "step"
-    """At a step's inner loop. The code above it, in the body of the outer loop, has run."""
+    """At a step's first inner loop or gather. The code above it, in the body of the outer loop, has run."""
     EVALUATION = "evaluation"
+    CALL = "call"
+    """In any other round of a step: one that follows the step's first, or a shared call such as `run_on_lead`."""
     END = "end"
     """Past the last step, or at an outer `break`."""
+
+    @property
+    def is_within_step(self) -> bool:
+        """The script is half way through a step's code, so nobody can join, leave or save."""
+        return self in (Place.EVALUATION, Place.CALL)
 
 
 class Action(StrEnum):
@@ -37,10 +44,16 @@ class Action(StrEnum):
     """Form a group, hand the state to its joiners, and carry on."""
     SAVE = "save"
     """Form a group, compare replicas, let the lead write a checkpoint, and report."""
+    COPY = "copy"
+    """Form a group, copy the final checkpoints of finished loops to those who lack them, and report."""
     RELEASE = "release"
-    """Leave the loop: training is complete."""
+    """Leave the loop: it is complete."""
     DISMISS = "dismiss"
     """Raise from the loop."""
+
+    @property
+    def forms_group(self) -> bool:
+        return self in (Action.TRAIN, Action.SAVE, Action.COPY)
 
 
 class Fault(StrEnum):
@@ -78,6 +91,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     """SAVE: the job cannot train on, so a write that fails is worth trying again."""
     pause: bool = False
     """TRAIN: report before the next step. The one field that changes within a generation."""
+    loop: int = 1
+    """RELEASE: the loop that is complete."""
     reason: str = ""
     """DISMISS: why."""
     fault: Fault | None = None
@@ -119,8 +134,10 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """Where it waits for a directive. None while it works."""
     label: str = ""
     """Of the round that it has begun, if any."""
+    loop: int = 1
+    """The call of `job.steps` that its script has reached. Rounds and steps count from the start of that loop."""
     round: int = 0
-    """Rounds completed. Steps and evaluations both count."""
+    """Rounds completed. Passes, evaluations and other shared calls all count."""
     step: int = 0
     """Steps completed."""
     holds_state: bool = False
@@ -128,6 +145,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """It has entered the commit of the next round, and could finish that round alone."""
     has_committed: bool = False
     """This process has completed a round."""
+    lacks_final: bool = False
+    """The job has finished this loop, and the worker cannot read that loop's final checkpoint."""
     leaving: bool = False
     """It was sent a stop signal."""
     broken: str | None = None
@@ -209,6 +228,8 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     """No step is taken with fewer."""
     sources: dict[str, int] = {}
     """A checksum of each of the project's source files, as this node's earlier workers had it."""
+    final_steps: list[int] = []
+    """The last step of each loop that the job has left behind. The worker passes through those."""
 
 
 class StoreEntries(Struct, frozen=True, tag="store_entries"):
@@ -269,7 +290,11 @@ class Stop(Struct, frozen=True, tag="stop"):
     pass
 
 
-Command = Scale | Drain | Stop
+class Save(Struct, frozen=True, tag="save"):
+    pass
+
+
+Command = Scale | Drain | Stop | Save
 
 
 class CommandStatus(StrEnum):

@@ -127,6 +127,8 @@ class NodeView(Struct, kw_only=True):
     """A request to end the whole job."""
     stops: int = 0
     """How often `reknit stop` has set `stop`."""
+    saves: int = 0
+    """How often `reknit checkpoint save` has been run on this node."""
     drains: list[int] = []
     """Workers, on any node, that a person asked to remove."""
     probe_port: int = 0
@@ -136,6 +138,13 @@ class NodeView(Struct, kw_only=True):
     unreachable: list[str] = []
     workers: dict[int, WorkerView] = {}
     """This node's workers that are in the record."""
+
+
+class SaveAnswer(Struct, frozen=True, array_like=True):
+    request: int = 0
+    """The last of `NodeView.saves` that it answers."""
+    step: int = 0
+    problem: str | None = None
 
 
 class Node(Struct, kw_only=True, omit_defaults=True):
@@ -154,6 +163,7 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """For each GPU, how many workers were lost to its errors."""
     refused_stop: tuple[int, str] = (0, "")
     """The last of `NodeView.stops` that was refused, and why."""
+    saved: SaveAnswer = SaveAnswer()
 
 
 class DesiredState(StrEnum):
@@ -255,6 +265,10 @@ class Record(Struct, kw_only=True):
     next_worker: int = 0
     membership: Membership = field(default_factory=Membership)
     lead: int | None = None
+    loop: int = 1
+    """The call of `job.steps` that the job is at."""
+    final_steps: list[int] = []
+    """The last step of each loop that is complete."""
 
     directive: Directive = Directive(generation=0, action=Action.REPORT)
     lifecycle: Lifecycle = Lifecycle()
@@ -289,7 +303,7 @@ class Record(Struct, kw_only=True):
         """The directive that this worker should have."""
         desired = self.workers[worker].desired
         if desired is DesiredState.RELEASED:
-            return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead)
+            return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead, loop=self.loop)
         if desired is DesiredState.DISMISSED:
             return self.workers[worker].dismissal or self.dismissal or dismissal("this worker was drained")
         return self.directive

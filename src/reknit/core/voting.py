@@ -26,10 +26,14 @@ class Standing(Struct, array_like=True):
     """The youngest worker that it has seen earn a vote, which may be gone by now."""
     last_gradient: int = 0
     """The last step to which it gave one."""
+    last_further_gradient: int = 0
+    """The last step to which it gave one in a further pass, before which the script may have updated the weights."""
 
-    def complete_step(self, step: int, *, gave_gradient: bool) -> None:
+    def complete_pass(self, step: int, *, gave_gradient: bool, is_further: bool = False) -> None:
         self.has_updated = True
-        self.last_gradient = step if gave_gradient else self.last_gradient
+        if gave_gradient:
+            self.last_gradient = step
+            self.last_further_gradient = step if is_further else self.last_further_gradient
 
     def pass_audit(self, step: int, members: Iterable["Standing"]) -> None:
         self.equal_after, self.has_vote = step, self.has_updated
@@ -37,8 +41,8 @@ class Standing(Struct, array_like=True):
 
     @property
     def may_have_tainted(self) -> bool:
-        """The gradient of the step right after an audit still comes from the audited weights."""
-        return self.last_gradient > (self.equal_after or 0) + 1
+        """The first gradient after an audit still comes from the audited weights."""
+        return max(self.last_gradient - 1, self.last_further_gradient) > (self.equal_after or 0)
 
 
 def judge_states(members: Sequence[Standing], states: Sequence[Hashable], generation: int, step: int) -> Verdict:

@@ -1,4 +1,4 @@
-"""Receives `reknit scale`, `drain` and `stop` on a socket, and carries them out without blocking.
+"""Receives `reknit scale`, `drain`, `stop` and `checkpoint save` on a socket, and carries them out without blocking.
 
 A command is a generator. It changes this node's view, is resumed with each new record, and returns its answer.
 """
@@ -12,7 +12,7 @@ from reknit.core.coordinator.scheduling import unusable_slots
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import WorkerState
-from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Scale, Stop
+from reknit.core.messages import Action, Answer, Command, CommandStatus, Drain, Save, Scale, Stop
 from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerSpec
 from reknit.system.ipc import Channel, Listener
 
@@ -59,6 +59,20 @@ class CommandHandler:
                 return (yield from self._scale(workers))
             case Drain(worker):
                 return (yield from self._drain(worker))
+            case Save():
+                return (yield from self._save())
+
+    def _save(self) -> PendingCommand:
+        view = self._view
+        view.saves = request = view.saves + 1
+        self._log_command("saving after this step, as `reknit checkpoint save` asks")
+        while not ((node := self._job.nodes.get(view.id)) and node.saved.request >= request):
+            if reason := self._why_too_late():
+                return Answer(CommandStatus.FAILED, f"nothing was saved on request: {reason}")
+            yield
+        if node.saved.problem:
+            return Answer(CommandStatus.FAILED, node.saved.problem)
+        return Answer(CommandStatus.DONE, f"step {node.saved.step} is saved")
 
     def _stop(self) -> PendingCommand:
         if self.record and self.record.directive.action is Action.RELEASE:

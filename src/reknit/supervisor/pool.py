@@ -161,7 +161,8 @@ class WorkerPool:
         self._guard_output.close()
 
     def _apply_desired_state(self, worker: Worker, desired: DesiredState | None, record: Record) -> None:
-        worker.is_past_the_loop |= desired is DesiredState.RELEASED
+        if desired is not None:
+            worker.is_past_the_loop = desired is DesiredState.RELEASED
         if desired is None and (not record.healing or (worker.is_past_the_loop and not worker.view.exit)):
             worker.ask_to_end(signal.SIGTERM, self._launch.shutdown_timeout_s, group=True)
         elif worker.view.exit:
@@ -272,6 +273,7 @@ class WorkerPool:
         if (hello.protocol, hello.job) != (WORKER_PROTOCOL, record.job):
             return None
         welcome = Welcome(
+            final_steps=record.final_steps[: record.loop - 1],
             is_initial=worker.spec.is_initial,
             run_dir=str(self._event_log.run_dir),
             status_file=str(worker.status_file),

@@ -318,7 +318,7 @@ class StepRunner:
         self._optimizers.lr_factor = progress.ramp.factor if progress.ramp else 1.0
         self.checks.leave_inner_loop(has_gradient=bool(total.touched))
         self._rounds.member.complete_step(total.due)
-        self._rounds.auditor.standing.complete_step(progress.step, gave_gradient=bool(attempt.results))
+        self._rounds.auditor.standing.complete_pass(progress.step, gave_gradient=bool(attempt.results))
         if total.due is Maintenance.CHECKPOINT:
             context.checkpointer.restart_clock()
         self._log(metrics, world_size)

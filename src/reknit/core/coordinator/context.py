@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Incident, Trigger
 from reknit.core.membership import WorldSizeError
-from reknit.core.messages import Action, Directive, Place, Report
-from reknit.core.record import DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
+from reknit.core.messages import Action, Directive, Fault, Place, Report
+from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
 _UNSEEN = WorkerView()
 _KEPT_DECISIONS = 64
@@ -54,10 +54,8 @@ class CoordinatorContext:
     def log(self, kind: Kind, message: str, **fields: Any) -> None:
         record = self.record
         record.seq += 1
-        version = record.membership.version
-        record.decisions.append(
-            Event(kind=kind, message=message, job=record.job, seq=record.seq, version=version, **fields)
-        )
+        fields |= {"job": record.job, "seq": record.seq, "version": record.membership.version, "loop": record.loop}
+        record.decisions.append(Event(kind=kind, message=message, **fields))
 
     def log_worker(self, kind: Kind, worker: int, predicate: str, **fields: Any) -> None:
         spec = self.record.workers[worker]
@@ -77,8 +75,11 @@ class CoordinatorContext:
         if position.place is Place.OUTSIDE or (position.forming and not position.step):
             return "while joining" if position.forming else "before the loop"
         if position.place is Place.EVALUATION:
-            return f"in an evaluation at step {position.step}"
-        return f"in step {position.step}"
+            return f"in an evaluation at {self.name_step(position.step)}"
+        return f"in {self.name_step(position.step)}"
+
+    def name_step(self, step: int) -> str:
+        return f"step {step}" + (f" of loop {self.record.loop}" if self.record.loop > 1 else "")
 
     def view(self, worker: int) -> WorkerView:
         node = self.views.get(self.record.workers[worker].node)
@@ -100,6 +101,11 @@ class CoordinatorContext:
     def group(self) -> list[int]:
         """What is left of the workers that the present directive addresses. They include every holder of the state."""
         return list(filter(self.is_working, self.record.directive.group))
+
+    def is_at_the_loop(self, worker: int) -> bool:
+        """Whether it waits for a directive, and in the loop that the job is at."""
+        report = self.report(worker)
+        return report.at is not None and report.loop == self.record.loop
 
     def has_answered(self, worker: int) -> bool:
         report = self.report(worker)
@@ -134,6 +140,11 @@ class CoordinatorContext:
         self.record.workers[worker].desired = DesiredState.DISMISSED
         membership.forget(worker)
         self.log_worker(Kind.WORKER_LEFT, worker, "has left")
+
+    def end_for_misuse(self, reason: str) -> None:
+        """End the job now, with a `UsageError` in every worker."""
+        self.record.dismissal = dismissal(reason, Fault.MISUSE)
+        self.end(self.record.pending_result or JobResult(Outcome.FAILED, EXIT_FAILED, f"reknit.UsageError: {reason}"))
 
     def plan_end(self, result: JobResult) -> None:
         """End the job once it has saved what it can. The first cause stands."""

@@ -9,7 +9,7 @@ from reknit.core.events import Kind, Outcome
 from reknit.core.lifecycle import SaveStatus, Trigger
 from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Place
-from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, dismissal
+from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, SaveAnswer, dismissal
 
 
 def finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> None:
@@ -28,16 +28,21 @@ def finish(ctx: CoordinatorContext, holders: list[int], *, finished: bool) -> No
             record.errors.unhealed = last[1]  # It died below the last inner loop, where it may have been saving.
         ctx.direct(Action.RELEASE, holders)
         step = ctx.report(holders[0]).step
-        ctx.log(Kind.RELEASED, f"training is complete after step {step}", step=step, worker=record.lead)
+        record.final_steps[record.loop - 1 :] = [step]
+        ctx.log(Kind.RELEASED, f"training is complete after {ctx.name_step(step)}", step=step, worker=record.lead)
 
 
 def finish_save(ctx: CoordinatorContext) -> None:
     """Every member has carried out SAVE. If the write failed, only a job that can still train goes on."""
     record = ctx.record
-    if record.lifecycle.checkpoint is SaveStatus.CURRENT or record.lead is None:
+    if record.lead is None:
+        return
+    report = ctx.report(record.lead)
+    for node in asking_to_save(ctx) if report.round else ():
+        record.nodes[node].saved = SaveAnswer(ctx.views[node].saves, report.step, report.problem)
+    if record.lifecycle.checkpoint is SaveStatus.CURRENT:
         return
     ctx.fire(Trigger.SAVE_ENDED)
-    report = ctx.report(record.lead)
     if not report.problem:
         return
     if record.pending_result and record.pending_result.outcome is Outcome.FAILED:
@@ -46,6 +51,12 @@ def finish_save(ctx: CoordinatorContext) -> None:
         _refuse_stop(ctx, report.problem)
     elif record.pending_result or report.at is Place.END or _all_leave(ctx):
         ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, report.problem))
+
+
+def asking_to_save(ctx: CoordinatorContext) -> list[str]:
+    """The nodes on which a `reknit checkpoint save` waits for its answer."""
+    nodes = ctx.record.nodes
+    return [node for node, view in ctx.views.items() if node in nodes and view.saves > nodes[node].saved.request]
 
 
 def _all_leave(ctx: CoordinatorContext) -> bool:

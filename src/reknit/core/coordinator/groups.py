@@ -22,7 +22,8 @@ def train(
     report = ctx.report(source)
     step = report.checkpoint if restore else report.step
     _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore)
-    message = f"training with {count(len(group), 'worker')} after step {step}; the lead is worker {record.lead}"
+    size = count(len(group), "worker")
+    message = f"training with {size} after {ctx.name_step(step or 0)}; the lead is worker {record.lead}"
     ctx.log(Kind.GROUPED, message, step=step, world_size=len(group), worker=record.lead)
 
 
@@ -38,7 +39,7 @@ def save(ctx: CoordinatorContext, holders: list[int], reason: str, *, is_final: 
             ctx.dismiss(worker)
         holders = [record.lead]
     _form(ctx, Action.SAVE, holders, is_final=is_final)
-    ctx.log(Kind.SAVING, f"saving step {step}: {reason}", step=step, worker=record.lead)
+    ctx.log(Kind.SAVING, f"saving {ctx.name_step(step)}: {reason}", step=step, worker=record.lead)
 
 
 def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: Any) -> None:

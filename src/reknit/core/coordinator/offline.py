@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Event, Kind, Outcome
-from reknit.core.messages import Action, Directive, Place
+from reknit.core.messages import Action, Directive
 from reknit.core.record import (
     EXIT_REQUEUE,
     DesiredState,
@@ -106,7 +106,8 @@ class StoreOutage:
             waiting = any(worker.report.at for worker in workers.values())
             return hurry or waiting or len(exits) == len(workers) or any(exit.status for exit in exits)
         if record.directive.action is Action.RELEASE:
-            return all(worker.exit for worker in workers.values())
+            has_gone_on = any(worker.report.loop > record.loop for worker in workers.values())
+            return has_gone_on or all(worker.exit for worker in workers.values())
         members = [worker for key, worker in workers.items() if key in record.directive.group]
         if not members or any(worker.exit or worker.report.at for worker in members):
             return True
@@ -156,7 +157,7 @@ class _LocalShutdown:
             fit = [
                 (report.round, key)
                 for key, report in answered.items()
-                if report.holds_state and not report.holds_sum and report.at is not Place.EVALUATION
+                if report.holds_state and not report.holds_sum and not (report.at and report.at.is_within_step)
             ]
             if not fit:
                 self._end(view, ", with no worker here at a point where it could save")

@@ -10,25 +10,29 @@ after the last step. Once every surviving member has reported and waits, `_regro
 
 from msgspec.structs import replace
 
-from reknit.core.coordinator import broken_groups, ending, failures, groups, hangs, scheduling, startup, verdicts
+from reknit.core.coordinator import broken_groups, ending, failures, groups, hangs, loops, scheduling, startup, verdicts
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES, shortage_among
 from reknit.core.events import Kind, Outcome
 from reknit.core.lifecycle import SaveStatus, Trigger
 from reknit.core.member import rounds_that_stand
 from reknit.core.membership import WorkerState
-from reknit.core.messages import Action, Fault, Place
-from reknit.core.record import EXIT_FAILED, JobResult, dismissal
+from reknit.core.messages import Action, Place
 
 _PAUSE_WAIT_S = 1.0
 """Members all pause at the same place. If some take longer than this to get there, they are told to report."""
 _SUCCESSOR_WAIT_SHARE = 2 / 3
 """The share of the shutdown timeout for `_awaits_successor`. The rest is for the last step, the save and the exit."""
 _WHAT_IT_DID = {"step": "went on to a training step", "evaluation": "called job.evaluate", Place.END: "left the loop"}
+"""The label of any other round says that itself."""
 
 
 def heal(ctx: CoordinatorContext) -> None:
     record = ctx.record
+    if record.directive.action is Action.RELEASE:
+        loops.await_next(ctx)
+    if record.result is not None:
+        return
     if record.directive.action is Action.RELEASE:
         ending.after_release(ctx)
         return
@@ -36,11 +40,12 @@ def heal(ctx: CoordinatorContext) -> None:
     leavers = _find_leavers(ctx)
     if record.pending_result is None:
         scheduling.fill_slots(ctx)
+        loops.make_room_for_a_rerun(ctx)
 
     group, action = ctx.group(), record.directive.action
     hangs.mark_stuck(ctx, group if record.membership.size or action is not Action.REPORT else ctx.working())
     answered = [worker for worker in group if ctx.has_answered(worker)]
-    if action in (Action.TRAIN, Action.SAVE) and _interrupt(ctx, group, answered):
+    if action.forms_group and _interrupt(ctx, group, answered):
         group, answered, action = ctx.group(), [], Action.REPORT
     if len(answered) == len(group):
         if action is Action.SAVE:
@@ -124,7 +129,8 @@ def _should_pause(ctx: CoordinatorContext, leavers: set[int]) -> bool:
     """Whether the group that is training should pause before its next step."""
     group = ctx.record.directive.group
     changes = leavers & set(group) or _ready_joiners(ctx, leavers, set(group))
-    return bool(ctx.record.pending_result or changes or shortage_among(ctx, list(group)))
+    requests = ending.asking_to_save(ctx) or loops.needing_finals(ctx)
+    return bool(ctx.record.pending_result or changes or requests or shortage_among(ctx, list(group)))
 
 
 def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> None:
@@ -142,7 +148,7 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
             record.lead = min(holders, key=lambda worker: (worker in leavers, worker))
             if ctx.settings.max_nodes > 1:
                 ctx.fire(Trigger.LEAD_DISK_LOST)
-        if place is Place.EVALUATION:
+        if place and place.is_within_step:
             _within_a_step(ctx, holders)
         elif record.pending_result or place is Place.END:
             ending.finish(ctx, holders, finished=place is Place.END)
@@ -154,7 +160,9 @@ def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
     """Groups form only among members at the same place in the same round. Bring them there if they are not."""
     reports = {worker: ctx.report(worker) for worker in holders}
     newest = rounds_that_stand(reports.values())
-    places = {report.label or str(report.at): worker for worker, report in reversed(reports.items())}
+    # A joiner with the state of an inner loop has no label until its script gets there.
+    labels = {report.at: report.label for report in reports.values() if report.label}
+    places = {each.label or labels.get(each.at, str(each.at)): worker for worker, each in reversed(reports.items())}
     if any(report.round < newest for report in reports.values()):
         ctx.direct(Action.REPORT, holders, committed_rounds=newest)
         ctx.log(Kind.REGROUPING, f"round {newest} stands: the members behind it finish it")
@@ -164,18 +172,16 @@ def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
         ctx.direct(Action.REPORT, holders, advance=True)
         ctx.log(Kind.REGROUPING, "the members between two steps catch up with the others")
     else:
-        deeds = " while ".join(f"worker {n} {_WHAT_IT_DID.get(at, f'began {at}')}" for at, n in places.items())
-        reason = (
-            f"after step {reports[holders[0]].step}, {deeds}. Call job.evaluate and `break` on every member alike: "
-            "decide by step.loss, step.metrics or tracked state, and not under `if job.is_lead`"
+        deeds = " while ".join(f"worker {n} {_WHAT_IT_DID.get(at, at)}" for at, n in places.items())
+        ctx.end_for_misuse(
+            f"after {ctx.name_step(reports[holders[0]].step)}, {deeds}. Make such calls and `break` on every member "
+            "alike: decide by step.loss, step.metrics or tracked state, and not under `if job.is_lead`"
         )
-        ctx.record.dismissal = dismissal(reason, Fault.MISUSE)
-        ctx.end(ctx.record.pending_result or JobResult(Outcome.FAILED, EXIT_FAILED, f"reknit.UsageError: {reason}"))
     return False
 
 
 def _within_a_step(ctx: CoordinatorContext, holders: list[int]) -> None:
-    """At an evaluation the script is half way through a step's code, so nobody can join, leave or save."""
+    """Nobody can join, leave or save, so the members go on even if they are too few."""
     result = ctx.record.pending_result
     if result and result.outcome is Outcome.FAILED and (ctx.in_incident or ctx.record.breaks.count >= TRIES):
         ctx.end(result)
@@ -189,7 +195,12 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
     staying = [worker for worker in holders if worker not in leavers]
     joiners = _ready_joiners(ctx, leavers, set(holders))
     shortage = shortage_among(ctx, staying + joiners)
-    if not staying and not shortage:
+    is_asked_to_save = ending.asking_to_save(ctx) and ctx.report(holders[0]).round
+    if needy := [worker for worker in loops.needing_finals(ctx) if worker not in leavers]:
+        loops.copy_finals(ctx, holders + needy)
+    elif is_asked_to_save and staying:
+        groups.save(ctx, holders, "`reknit checkpoint save` asks for it", is_final=False)
+    elif not staying and not shortage:
         groups.train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
     elif checkpoint is not SaveStatus.CURRENT and (shortage or (checkpoint is SaveStatus.NEEDED and len(staying) == 1)):
         reason = "too few members are left" if shortage else "the last member may fail as well"
@@ -214,6 +225,5 @@ def _awaits_successor(ctx: CoordinatorContext, holders: list[int], leavers: set[
 
 def _ready_joiners(ctx: CoordinatorContext, leavers: set[int], present: set[int]) -> list[int]:
     """The workers that wait at the loop for the state."""
-    return [
-        worker for worker in ctx.working() if worker not in present and worker not in leavers and ctx.report(worker).at
-    ]
+    others = (worker for worker in ctx.working() if worker not in present and worker not in leavers)
+    return list(filter(ctx.is_at_the_loop, others))

@@ -9,6 +9,7 @@ to the present state, whatever changed:
 - `failures`, `regroup`, `hangs` and `broken_groups`: what it means for one that does
 - `verdicts`: what follows when its members turn out to differ
 - `startup` and `ending`: where its state comes from when nobody has it, and how it is saved and released
+- `loops`: how it goes on to a further loop, and how late workers get past the finished ones
 
 `offline` has the rules by which a node acts alone, while it cannot reach the coordinator's store.
 """
@@ -48,7 +49,7 @@ class Coordinator:
     def entries(self) -> StoreEntries | None:
         """What the group that is forming has put in its store, once each of its workers has put something."""
         directive, values = self.record.directive, {}
-        if directive.action not in (Action.TRAIN, Action.SAVE):
+        if not directive.action.forms_group:
             return None
         for worker in directive.group:
             entries = self._ctx.view(worker).entries if worker in self.record.workers else None

@@ -1,6 +1,6 @@
 """Where the state comes from when no worker holds it: at a launch, or after all its holders were lost."""
 
-from reknit.core.coordinator import groups, scheduling
+from reknit.core.coordinator import groups, loops, scheduling
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.failures import as_result
 from reknit.core.coordinator.scheduling import TRIES, shortage_among, unusable_slots
@@ -15,6 +15,9 @@ def find_state(ctx: CoordinatorContext) -> None:
     record = ctx.record
     # Nobody waits for a worker that is only another try in a retired slot.
     workers = [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
+    arrived, needy = list(filter(ctx.is_at_the_loop, workers)), loops.needing_finals(ctx)
+    if record.loop > 1 and not ctx.in_incident and not shortage_among(ctx, arrived):
+        workers = arrived  # They come from the last loop, and need not wait for a replacement.
     if record.pending_result:
         ctx.end(record.pending_result)
     elif ctx.in_incident and record.failure and record.failure.status == 0:
@@ -26,8 +29,10 @@ def find_state(ctx: CoordinatorContext) -> None:
         scheduling.wait_for_more(ctx, shortage)
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
-    elif all(ctx.report(worker).at for worker in workers):
+    elif arrived == workers:
         ctx.direct(Action.FIND_CHECKPOINT, workers)
+    elif needy and len(arrived) + len(needy) == len(workers):
+        loops.copy_finals(ctx, workers)
 
 
 def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
@@ -52,11 +57,15 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     if found:
         source = max(found, key=lambda worker: (found[worker], worker == lead))
         if _count_resume(ctx, found[source]):
-            ctx.log(Kind.RESUMED, f"resuming from the checkpoint of step {found[source]}", step=found[source])
+            ctx.log(Kind.RESUMED, f"resuming from the checkpoint of {ctx.name_step(found[source])}", step=found[source])
             record.errors.of_last_lead = None
             groups.train(ctx, [source], [worker for worker in workers if worker != source], restore=True)
     elif problem:
         ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, problem))
+    elif record.loop > 1:  # Every worker has the final state of the last loop, which is as good as a checkpoint.
+        if _count_resume(ctx, 0):
+            ctx.log(Kind.LOOP_STARTED, f"starting loop {record.loop}", step=0)
+            groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
     elif record.goes_back and record.verdict and record.verdict.may_start_over:
         ctx.log(Kind.RESUMED, "starting from the beginning, as no verified step has a checkpoint yet", step=0)
         groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
