@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from reknit.training.data.streaming import Shards
     from reknit.training.data.token_windows import TokenWindows
     from reknit.training.job import Job, init
-    from reknit.training.loop import Step
     from reknit.training.state.checkpoint import load_checkpoint
+    from reknit.training.step import Step
 
 __version__ = "0.1.0"
 
@@ -51,7 +51,7 @@ _HOMES = {
     "LinearScaling": "reknit.core.scaling",
     "Shards": "reknit.training.data.streaming",
     "SqrtScaling": "reknit.core.scaling",
-    "Step": "reknit.training.loop",
+    "Step": "reknit.training.step",
     "TokenWindows": "reknit.training.data.token_windows",
     "init": "reknit.training.job",
     "load_checkpoint": "reknit.training.state.checkpoint",

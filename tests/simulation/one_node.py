@@ -134,14 +134,15 @@ class Worker:
         yield
         self.ran_after_loop = True
 
-    def _round(self, place, name):
+    def _round(self, place, name, label=None, work=tuple):
         """Returns the maintenance that is due."""
         member = self.member
         while True:
-            yield from self._run(member.begin_round(place))
+            yield from self._run(member.begin_round(place, label))
             generation = self.group.generation
             self.attempts += 1
             yield
+            yield from work()
             is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due is Maintenance.CHECKPOINT
             self.position = member.update_position(waiting=True).position
             wish = Maintenance.CHECKPOINT if is_due and self.is_lead else Maintenance(not self.standing.has_vote)
@@ -256,7 +257,7 @@ class Worker:
 
     def _state(self, info):
         assert len(self.history) == info.round, "the state was taken in the middle of a round"
-        assert self.position.place is not Place.EVALUATION, "the state was taken half way through a step's code"
+        assert not self.position.place.is_within_step, "the state was taken half way through a step's code"
         return info, self.history, self.flaw, self.is_tainted
 
     def _load(self, info, *state):
@@ -271,13 +272,17 @@ class Worker:
 class Simulation:
     """One machine. `faults` are names of the `inject_` methods, each applied once at a random moment."""
 
+    world_type, last_fault_at = World, 600
+
     def __init__(self, seed, faults, *, workers=3, commit=True, **settings):
         self.rng = random.Random(seed)
-        self.world = World(self.rng, lambda worker: not self.coordinator._ctx.is_working(worker), commit=commit)
+        self.world = self.world_type(
+            self.rng, lambda worker: not self.coordinator._ctx.is_working(worker), commit=commit
+        )
         self.record = Record(job="0", settings=Settings(**{"join_timeout_s": 30} | settings), coordinator="a")
         self.coordinator = Coordinator(self.record)
         self.node = NodeView(id="a", name="a", address="", slots=list(range(workers)), attempt=0)
-        self.schedule = sorted((self.rng.randrange(5, 600), fault) for fault in faults)
+        self.schedule = sorted((self.rng.randrange(5, self.last_fault_at), fault) for fault in faults)
         self.fired = Counter()
         self.events = []
 
@@ -297,6 +302,9 @@ class Simulation:
                 self._supervise(now)
         raise AssertionError(f"the job never ended: {record}")
 
+    def start_worker(self, number):
+        return Worker(self.world, number)
+
     def _nudge(self, worker):
         if worker.number not in self.record.workers:
             worker.end(137)
@@ -309,7 +317,7 @@ class Simulation:
         workers = self.world.workers
         for number in self.record.workers:
             if number not in workers:
-                workers[number] = Worker(self.world, number)
+                workers[number] = self.start_worker(number)
             if self.rng.random() < 0.8:
                 self.node.workers[number] = workers[number].view()
         if self.rng.random() < 0.02:
@@ -381,6 +389,10 @@ class Simulation:
         if worker := self._any([worker for worker in self.world.live() if worker.member.holds_state]):
             worker.signalled = True
         return worker
+
+    def inject_save(self):
+        self.node.saves += 1
+        return True
 
     def inject_stop(self):
         self.node.stop, self.node.stops = JobResult(Outcome.STOPPED, 0, "stopped"), self.node.stops + 1

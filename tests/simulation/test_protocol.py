@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 from simulation.one_node import ROUNDS, STEPS, Simulation
 
-from reknit.core.effects import Effect
+from reknit.core.effects import CopyFinals, Effect
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.member import ProtocolError
 from reknit.core.messages import Action
@@ -53,7 +53,8 @@ def test_every_schedule_ends_and_keeps_the_promises():
             assert re.search(CAUSES, result.reason), result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
-    assert {*get_args(Effect), *Action, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
+    in_one_loop = {*get_args(Effect), *Action} - {CopyFinals, Action.COPY}  # `test_loops` has those two.
+    assert {*in_one_loop, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
 
 
 def test_a_job_that_keeps_one_holder_finishes():
@@ -144,3 +145,15 @@ def test_the_simulation_catches_the_protocol_without_its_commit():
     with pytest.raises(ProtocolError, match=r"stands, but worker .* does not hold its sum"):
         for _ in schedules(300, ["kill_but_spare_a_holder"], 1, commit=False):
             pass
+
+
+def test_a_request_to_save_is_answered_with_a_checkpoint_and_costs_no_work():
+    answers = 0
+    for simulation, result in schedules(300, ["save", "grow"], 3):
+        check_promises(simulation, result)
+        assert result.outcome is Outcome.FINISHED
+        assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
+        if (saved := simulation.record.nodes["a"].saved).request:
+            answers += 1
+            assert saved.step in [event.step for event in simulation.events if event.kind is Kind.SAVING]
+    assert answers > 100

@@ -31,6 +31,8 @@ class Purpose(IntEnum):
     AFTER_LOOP = 8
     EVALUATION = 9
     EPOCH = 10
+    PASS = 11
+    LOOP = 12
 
 
 def derive_seed(seed: int, purpose: Purpose, *numbers: int) -> int:

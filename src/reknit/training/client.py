@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from reknit.coordinates import Coordinates
 from reknit.core.coordinator.rules import Coordinator
 from reknit.core.events import Event, Kind, Outcome, StepRow
@@ -59,6 +61,7 @@ class SupervisorClient:
         self.total_steps: int | None = None
         self.is_corrupt = False
         """`--chaos corrupt` has chosen this worker."""
+        self._loop = 1
         self._sources: dict[str, int] = {}
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
@@ -78,7 +81,12 @@ class SupervisorClient:
             self._connection.send(*self._take_steps(), message)
 
     def log_event(self, event: Event) -> None:
-        self.send(LogEvent(event))
+        self.send(LogEvent(replace(event, loop=self._loop)))
+
+    def begin_loop(self, loop: int) -> None:
+        with self._sending:
+            self._connection.send(*self._take_steps())
+            self._loop = loop
 
     def log_step(self, row: StepRow) -> None:
         self._steps.append(row)
@@ -145,7 +153,8 @@ class SupervisorClient:
     def _take_steps(self) -> list[LogEvent]:
         """Return one message with the steps that have not been sent yet, or no message if there are none."""
         rows = [self._steps.popleft() for _ in range(len(self._steps))]
-        return [LogEvent(Event(kind=Kind.STEPS, steps=rows, total_steps=self.total_steps))] if rows else []
+        event = Event(kind=Kind.STEPS, loop=self._loop, steps=rows, total_steps=self.total_steps)
+        return [LogEvent(event)] if rows else []
 
     def _send_goodbye(self) -> None:
         if os.getpid() == self._pid:
@@ -172,8 +181,12 @@ class LocalClient:
             backend="gloo",
             heartbeat_timeout_s=0.0,
         )
+        self.begin_loop(1)
+
+    def begin_loop(self, loop: int) -> None:
+        """With a coordinator of its own, since the last one may have ended the job."""
         self._view = NodeView(id="", name="", address="", slots=[0], attempt=0)
-        self._coordinator = Coordinator(Record(job="0", settings=Settings(), coordinator=""))
+        self._coordinator = Coordinator(Record(job="0", settings=Settings(), coordinator="", loop=loop))
         self._decide()
 
     @property

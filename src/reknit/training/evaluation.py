@@ -1,93 +1,118 @@
-"""`job.evaluate`: weighted means over a dataset, as one round or on this worker alone."""
+"""`job.evaluate` and `job.predict`: a function over a whole dataset, as one round or on this worker alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
 import torch
+from msgspec import msgpack
 
-from reknit.core.effects import GroupBroken
 from reknit.core.messages import Place
-from reknit.core.partition import WorkSplit
+from reknit.core.partition import TreeSum, WorkSplit
 from reknit.errors import UsageError
+from reknit.training import outputs
+from reknit.training.comm.group import Group
 from reknit.training.context import Context
-from reknit.training.data.loader import fork_rng, seed_all, to_device
+from reknit.training.data.loader import MicroBatch, fork_rng, seed_all, to_device
 from reknit.training.data.sequential import Description, SequentialData
+from reknit.training.metric_states import MetricStates
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_numbers
-from reknit.training.state.tracked import set_modes
+
+_Subtree = tuple[int, int, bytes]
+"""The metrics' state over the micro-batches from the first number to before the second."""
 
 
 class Evaluation:
-    def __init__(
-        self,
-        context: Context,
-        dataset: Any,
-        fn: Callable[[Any], Mapping[str, Any]],
-        micro_batch_size: int,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        num_workers: int,
-    ) -> None:
-        self._context, self._fn = context, fn
-        self._data = SequentialData(
-            dataset, micro_batch_size, collate_fn, num_workers, context.seed, context.device, "job.evaluate"
-        )
-        self._done: dict[int, MicroBatchResult] = {}
-        """Kept through a regroup, since the weights do not change."""
+    def __init__(self, context: Context, data: SequentialData, fn: Callable[[Any], Any], *, together: bool) -> None:
+        self._context, self._data, self._fn, self._together = context, data, fn, together
+        self._group: Group | None = None
 
-    def run(self, *, together: bool) -> dict[str, float]:
-        with fork_rng(self._context.device), closing(self._data):
-            results = self._in_a_round() if together else self._evaluate(range(len(self._data)), lambda: None)
-        return RoundMetrics(results).means
+    def evaluate(self, metrics: MetricStates | None) -> dict[str, Any]:
+        done: dict[int, MicroBatchResult] = {}  # Kept through a regroup, since the weights do not change.
 
-    def _in_a_round(self) -> list[MicroBatchResult]:
-        rounds, description = self._context.rounds, self._data.describe()
-        while True:
-            group = rounds.begin(Place.EVALUATION)
-            try:
-                own = self._evaluate(WorkSplit(group.members).assign(len(self._data))[group.rank], group.check)
-                rounds.publish_position(waiting=True)
-                parts = group.exchange("results", (description, own), tuple[Description, list[MicroBatchResult]])
-            except GroupBroken as error:
-                rounds.drop_group(error)
-                continue
-            self._data.require_same([part[0] for part in parts], self._context.warn)
-            if rounds.commit():
-                rounds.publish_position(place=Place.STEP)
-                return [result for _, results in parts for result in results]
+        def compute(positions: Sequence[int]) -> bytes:
+            states = TreeSum(len(self._data), metrics.merge) if metrics else None
+            for batch in self._micro_batches([at for at in positions if metrics or at not in done]):
+                if metrics:
+                    metrics.reset()
+                done[batch.position] = _as_result(batch, self._fn(batch.data), has_metrics=bool(metrics))
+                if metrics and states:
+                    states.push(range(batch.position, batch.position + 1), metrics.take())
+            fetch_numbers(results := [done[position] for position in positions])
+            subtrees = states.subtrees if states else []
+            packed = [(span.start, span.stop, outputs.pack(state, "job.evaluate")) for span, state in subtrees]
+            return msgpack.encode((results, packed))
 
-    def _evaluate(self, positions: Sequence[int], check: Callable[[], None]) -> list[MicroBatchResult]:
-        device = self._context.device
-        missing = [position for position in positions if position not in self._done]
-        with self._evaluating():
-            for batch in self._data.micro_batches(missing):
-                check()
-                seed_all(batch.seed, device)
-                result = self._fn(to_device(batch.data, device))
-                self._done[batch.position] = _as_result(batch.position, batch.samples, result)
-                self._context.rounds.publish_position()
-        results = [self._done[position] for position in positions]
-        fetch_numbers(results)
-        return results
+        shares = self._run("job.evaluate", compute, tuple[list[MicroBatchResult], list[_Subtree]])
+        means = RoundMetrics(result for results, _ in shares for result in results).means
+        if not metrics:
+            return means
+        values = self._join(metrics, [subtree for _, subtrees in shares for subtree in subtrees])
+        if twice := means.keys() & values.keys():
+            raise UsageError(f"job.evaluate got {min(twice)!r} both from its fn and from its metrics: rename one")
+        return means | values
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        tracked = self._context.state.tracked
-        modes = [
-            (part, part.training) for module in tracked.of_type(torch.nn.Module).values() for part in module.modules()
-        ]
-        for module in tracked.of_type(torch.nn.Module).values():
-            module.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            set_modes(modes)
+    def predict(self) -> Any:
+        done: dict[int, bytes] = {}
+
+        def compute(positions: Sequence[int]) -> bytes:
+            size = sum(len(done.get(position, b"")) for position in positions)
+            for batch in self._micro_batches([at for at in positions if at not in done]):
+                done[batch.position] = outputs.pack(self._fn(batch.data), "job.predict")
+                outputs.require_size(size := size + len(done[batch.position]), "job.predict")
+            return msgpack.encode([done[position] for position in positions])
+
+        shares = self._run("job.predict", compute, list[bytes])
+        return outputs.concatenate([outputs.unpack(part) for share in shares for part in share], "job.predict")
+
+    def _run(self, caller: str, compute: Callable[[Sequence[int]], bytes], kind: Any) -> list[Any]:
+        """What each member has computed for its block of the micro-batches, in their order."""
+        context, rounds, count = self._context, self._context.rounds, len(self._data)
+
+        def evaluating(positions: Sequence[int]) -> bytes:
+            with context.state.tracked.keeping_modes(), torch.no_grad():
+                for module in context.state.tracked.of_type(torch.nn.Module).values():
+                    module.eval()
+                return compute(positions)
+
+        def work(group: Group) -> list[bytes]:
+            self._group = group
+            own = evaluating(WorkSplit(group.members).assign(count)[group.rank])
+            rounds.publish_position(waiting=True)
+            self._data.require_same(group.exchange("dataset", description, Description), context.warn)
+            return outputs.all_gather(group, own, caller)
+
+        with fork_rng(context.device), closing(self._data):
+            if self._together:
+                description = self._data.describe()
+                with rounds.without_calls(f"the fn of {caller}"):
+                    shares = rounds.run(Place.EVALUATION, f"called {caller}", work)
+            else:
+                shares = [evaluating(range(count))]
+        return [msgpack.decode(share, type=kind) for share in shares]
+
+    def _micro_batches(self, positions: list[int]) -> Iterator[MicroBatch]:
+        for batch in self._data.micro_batches(positions):
+            if self._group is not None:
+                self._group.check()
+            seed_all(batch.seed, self._context.device)
+            yield batch._replace(data=to_device(batch.data, self._context.device))
+            self._context.rounds.publish_position()
+
+    def _join(self, metrics: MetricStates, subtrees: list[_Subtree]) -> dict[str, Any]:
+        whole = TreeSum(len(self._data), metrics.merge)
+        for start, stop, state in subtrees:
+            whole.push(range(start, stop), outputs.unpack(state, self._context.device))
+        ((_, total),) = whole.subtrees
+        with fork_rng(self._context.device), torch.no_grad():
+            return metrics.compute(total)
 
 
-def _as_result(position: int, samples: int, result: object) -> MicroBatchResult:
-    if not isinstance(result, Mapping):
+def _as_result(batch: MicroBatch, result: object, *, has_metrics: bool) -> MicroBatchResult:
+    if not (isinstance(result, Mapping) or (has_metrics and result is None)):
         raise UsageError(
             f"the fn of job.evaluate must return a dict such as {{'loss': loss}}, not a {type(result).__name__}"
         )
-    values = dict(result)
-    return MicroBatchResult(position, samples, as_weight(values.pop("weight", samples)), values=as_numbers(values))
+    values = dict(result or {})
+    weight = as_weight(values.pop("weight", batch.samples))
+    return MicroBatchResult(batch.position, batch.samples, weight, values=as_numbers(values))

@@ -6,13 +6,13 @@ import os
 import random
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,19 +23,26 @@ from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import FolderError, UsageError
 from reknit.training import determinism, device_check, tuning
+from reknit.training.calls import SharedCalls
 from reknit.training.checks import process_groups, same_code, untracked
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.context import Context
 from reknit.training.crashes import exit_as_the_launcher_would
 from reknit.training.data.from_loader import refuse_beside_a_loader
 from reknit.training.data.plan import BatchPlan, BatchSize
+from reknit.training.data.sequential import SequentialData
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
+from reknit.training.metric_states import MetricStates
 from reknit.training.rounds import Rounds
+from reknit.training.stages import Stages
 from reknit.training.state.checkpointer import Checkpointer
-from reknit.training.state.folder import CheckpointFolder
+from reknit.training.state.folder import CheckpointFolder, require_name
 from reknit.training.state.manager import StateManager
 from reknit.training.warn import WarnOnce
+
+T = TypeVar("T")
+Hook = TypeVar("Hook", bound=Callable[[], object])
 
 _LOCAL_JOB_ID = uuid.uuid4().hex
 """One for the process, so that a notebook can start over in a folder that it has used."""
@@ -123,8 +130,7 @@ class Job:
     """This worker's part in a job. `reknit.init` makes it."""
 
     def __init__(self, context: Context, at_loop_end: ExitStack) -> None:
-        self._context, self._at_loop_end = context, at_loop_end
-        self._steps: Steps | None = None
+        self._context, self._stages = context, Stages(context, at_loop_end.close)
 
     @property
     def device(self) -> torch.device:
@@ -148,11 +154,23 @@ class Job:
         """Name the state that joiners receive and checkpoints hold. Restored values are there from the first step.
 
         Each object has `state_dict` and `load_state_dict`, or is a plain dict, which is restored in place. The
-        gradients of every tracked module are averaged.
+        gradients of every tracked module are averaged. Between two loops, a name may be given to another object.
         """
-        if self._steps is not None and self._steps._is_begun:
+        if self._stages.is_running:
             raise UsageError("call job.track before the loop: a joiner must have the object to load its state into")
-        self._context.state.tracked.add(objects)
+        self._context.state.tracked.add(objects, may_replace=bool(self._stages.begun))
+
+    def on_resume(self, fn: Hook) -> Hook:
+        """Have `fn()` called after every load of a checkpoint, to set a new rate or schedule. Also a decorator.
+
+        It runs on one worker, and the others get its changes to tracked state. A job also resumes by itself, so `fn`
+        must give the same result when it is called twice.
+        """
+        _require_function(fn, "job.on_resume")
+        if self._stages.is_running:
+            raise UsageError("call job.on_resume before the loop, since that is when a checkpoint is loaded")
+        self._stages.on_resume.append(fn)
+        return fn
 
     def steps(
         self,
@@ -179,8 +197,7 @@ class Job:
         steps run across the ends of epochs. `order(epoch)` returns that epoch's indices, in place of a shuffle,
         which is the default.
         """
-        if self._steps is not None:
-            raise UsageError("job.steps was called a second time, but a job has one loop: give it epochs=N")
+        self._stages.require_ended()
         if has_loader := isinstance(dataset, DataLoader):
             refuse_beside_a_loader(
                 "job.steps",
@@ -205,30 +222,74 @@ class Job:
             num_workers=num_workers,
             lr_scaling=lr_scaling,
         )
-        self._steps = Steps(self._context, dataset, plan, self._at_loop_end.close)
-        return self._steps
+        return Steps(self._stages, dataset, plan)
 
     def evaluate(
         self,
         dataset: Any,
-        fn: Callable[[Any], Mapping[str, Any]],
+        fn: Callable[[Any], Mapping[str, Any] | None],
         *,
-        micro_batch_size: int,
+        micro_batch_size: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
-    ) -> dict[str, float]:
+        metrics: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """The weighted means of what `fn(batch)` returns: a dict of means, with an optional `"weight"`.
 
         It runs under `no_grad` and `eval()`. In the loop every member must call it, and they share the work. Outside
-        the loop it runs on this worker alone.
+        the loop it runs on this worker alone. `metrics` names torchmetrics objects that `fn` updates, and the result
+        has their values over the whole dataset too.
         """
-        runner = self._steps._runner if self._steps is not None else None
-        if runner is not None and runner.is_in_step:
-            raise UsageError("job.evaluate was called inside the inner loop: call it after that loop has ended")
-        is_in_loop = runner is not None and runner.is_attached
-        evaluation = Evaluation(self._context, dataset, fn, micro_batch_size, collate_fn, num_workers)
-        with self._context.state.dataset.reading() if runner else nullcontext():
-            return evaluation.run(together=is_in_loop and not self._context.rounds.member.mid_step)
+        states = MetricStates(metrics) if metrics else None
+        with self._evaluation("job.evaluate", dataset, fn, micro_batch_size, collate_fn, num_workers) as evaluation:
+            return evaluation.evaluate(states)
+
+    def predict(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Any],
+        *,
+        micro_batch_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+    ) -> Any:
+        """As `evaluate`, but returns all that `fn(batch)` returns, on the CPU and concatenated in the dataset's order.
+
+        `fn` returns a tensor or a list with an item for each sample, or a tuple or a dict of those.
+        """
+        with self._evaluation("job.predict", dataset, fn, micro_batch_size, collate_fn, num_workers) as evaluation:
+            return evaluation.predict()
+
+    def checkpoint(self, name: str | None = None) -> None:
+        """Save the state as it is at the end of this step. Every member calls it, below the inner loop.
+
+        The next step waits until it is published. A named one replaces only its namesake, and a resume ignores it.
+        """
+        if name is not None:
+            require_name(name)
+        self._shared_calls("job.checkpoint").request_checkpoint(name)
+        if self._context.state.folder is None:
+            self._context.warn("job.checkpoint saves nothing, since plain `python` needs a checkpoint_dir for that")
+
+    def run_on_lead(self, fn: Callable[[], T]) -> T:
+        """Have the lead call `fn()`, and its successor if it is lost. Every member calls this, and gets the outcome.
+
+        After a loop only the lead gets the result, and the others get None.
+        """
+        _require_function(fn, "job.run_on_lead")
+        runner = self._stages.runner
+        if runner is not None and runner.is_attached:
+            return cast(T, self._shared_calls("job.run_on_lead").run_on_lead(fn))
+        if not self._stages.begun:
+            raise UsageError(
+                "job.run_on_lead was called before the loop, where workers are not yet connected. Do that work on "
+                "every worker, or before the launch"
+            )
+        return fn() if self.is_lead else cast(T, None)
+
+    def end_loop(self) -> None:
+        """End the loop after this step, as `break` does. Every member calls it, below the inner loop."""
+        self._shared_calls("job.end_loop").request_end()
 
     def slow_section(self, timeout: float | timedelta) -> AbstractContextManager[None]:
         """For long work on one member: in this block, its peers wait `timeout` (seconds) beyond the step timeout."""
@@ -236,6 +297,34 @@ class Job:
         if not isinstance(seconds, int | float) or not (math.isfinite(seconds) and seconds > 0):
             raise UsageError(f"slow_section needs a positive number of seconds or a timedelta, got {timeout!r}")
         return self._context.rounds.slow_section(seconds)
+
+    def _shared_calls(self, call: str) -> SharedCalls:
+        if (runner := self._stages.runner) is None:
+            raise UsageError(f"{call} was called outside the loop: call it in a step, below the inner loop")
+        runner.allow_round(call)
+        return runner.calls
+
+    @contextmanager
+    def _evaluation(self, call: str, dataset: Any, fn: Callable[[Any], Any], *loading: Any) -> Iterator[Evaluation]:
+        context, runner = self._context, self._stages.runner
+        _require_function(fn, call)
+        if runner is not None:
+            runner.allow_round(call)
+        elif not self._stages.begun and context.client.welcome.is_initial and context.checkpointer.has_any():
+            context.warn(
+                f"{call} before the loop scores the model as the script has built it. This job has a checkpoint, but "
+                "that is loaded only when the loop starts"
+            )
+        size, collate_fn, num_workers = loading
+        data = SequentialData(dataset, size, collate_fn, num_workers, context.seed, context.device, call)
+        together = runner is not None and runner.is_attached and not context.rounds.member.mid_step
+        with context.state.dataset.reading() if runner else nullcontext():
+            yield Evaluation(context, data, fn, together=together)
+
+
+def _require_function(fn: object, call: str) -> None:
+    if not callable(fn):
+        raise UsageError(f"{call} needs a function, not a {type(fn).__name__}")
 
 
 def _claim(

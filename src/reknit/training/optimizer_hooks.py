@@ -1,6 +1,7 @@
 """Watches every `optimizer.step()` during the loop: refuses the wrong ones, and scales the rate in the others."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any
@@ -16,13 +17,20 @@ from reknit.training.state.tracked import TrackedObjects
 class OptimizerHooks:
     def __init__(self, tracked: TrackedObjects, *, scales_rate: bool) -> None:
         self.has_used_gradients = False
-        """Since `allow`."""
+        """Since `enter_step`."""
+        self.closure = 0
+        """While an `optimizer.step(closure)` runs, a number that no other such call has."""
+        self.on_closure: Callable[[], None] = lambda: None
+        """Is called before the optimizer does anything in such a step."""
+        self._closures = 0
         self._optimizers = list(tracked.of_type(Optimizer).values())
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
         self._wrapped = [part for item in wrappers for part in vars(item).values() if isinstance(part, Optimizer)]
         self._refusal: str | None = None
         """Why a step would now be a mistake."""
+        self._awaits_inner_loop = False
+        """That is the only reason, and a closure may hold the inner loop."""
         self.lr_factor = 1.0
         self._depth = 0
         self._rates: list[tuple[dict[str, Any], Any]] = []
@@ -35,20 +43,20 @@ class OptimizerHooks:
         for optimizer in {*self._optimizers, *self._wrapped} if self._scales_rate else ():
             self._unwind_on_error(optimizer, undo)
 
-    def refuse(self, reason: str) -> None:
+    def enter_step(self, refusal: str) -> None:
         self._unwind()
-        self._refusal = reason
+        self._refusal, self._awaits_inner_loop, self.has_used_gradients = refusal, True, False
 
-    def allow(self) -> None:
-        self._refusal, self.has_used_gradients = None, False
+    def refuse(self, reason: str | None) -> None:
+        self._refusal, self._awaits_inner_loop = reason, False
 
     def learning_rate(self) -> float | None:
         rate = self._optimizers[0].param_groups[0].get("lr") if self._optimizers else None
         if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu):
             return None
-        return float(rate) * self.lr_factor
+        return float(rate) * (1.0 if self._rates else self.lr_factor)  # In a closure, it is scaled already.
 
-    def _before(self, optimizer: Optimizer, *_: object) -> None:
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only the outermost call counts: `step` may call its parent class's, or another optimizer's."""
         if self._depth == 0:
             if optimizer not in self._optimizers and optimizer not in self._wrapped:
@@ -57,10 +65,14 @@ class OptimizerHooks:
                     "pass it to job.track(optimizer=optimizer) before the loop. If that loop is over, `del` the "
                     "iterator that you made from job.steps"
                 )
-            if self._refusal:
+            has_closure = any(map(callable, (*args[1:2], kwargs.get("closure"))))
+            if self._refusal and not (has_closure and self._awaits_inner_loop):
                 raise UsageError(self._refusal)
+            if has_closure:
+                self.on_closure()
+                self.closure = self._closures = self._closures + 1
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            self.has_used_gradients |= any(parameter.grad is not None for parameter in parameters)
+            self.has_used_gradients |= has_closure or any(parameter.grad is not None for parameter in parameters)
             if self.lr_factor != 1.0:
                 self._rates = [(group, group["lr"]) for group in optimizer.param_groups]
                 for group, rate in self._rates:
@@ -71,11 +83,15 @@ class OptimizerHooks:
         self._depth -= 1
         if self._depth == 0:
             self._unwind()
+            if self._awaits_inner_loop:
+                raise UsageError(
+                    "the closure of this optimizer.step() has no inner loop: put `for batch in step:` in it"
+                )
 
     def _unwind(self) -> None:
         for group, rate in self._rates:
             group["lr"] = rate
-        self._depth, self._rates = 0, []
+        self._depth, self._rates, self.closure = 0, [], 0
 
     def _unwind_on_error(self, optimizer: Optimizer, undo: ExitStack) -> None:
         """torch calls no hook after a `step` that raises, and a scheduler would then build on the scaled rate."""

@@ -1,12 +1,12 @@
 """Runs this worker's `core.member.Member`, and performs the effects that it asks for."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, assert_never
 
 from reknit.core import effects
-from reknit.core.effects import GroupBroken
+from reknit.core.effects import GroupBroken, StateInfo
 from reknit.core.events import PHASES, Event, Kind
 from reknit.core.member import Dismissed, Effects, Member
 from reknit.core.messages import Action, Directive, Place
@@ -14,7 +14,7 @@ from reknit.training import device_check
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.signals import StopSignals
-from reknit.training.state import transfer
+from reknit.training.state import finals, transfer
 from reknit.training.state.audit import Auditor
 from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
@@ -41,7 +41,10 @@ class Rounds:
         self.signals = StopSignals()
         self.timer = RecoveryTimer()
         self._client, self._state, self._checkpointer = client, state, checkpointer
+        self.after_load: Callable[[StateInfo], None] = lambda info: None
+        """Is called on the one worker that has loaded a checkpoint, before the others get the state."""
         self._group: Group | None = None
+        self.runs_alone_in: str | None = None
         client.on_new_generation = self._abort_outdated
         checkpointer.on_progress = self.publish_position
 
@@ -54,11 +57,47 @@ class Rounds:
         group.label = self.member.label
         return group
 
+    def run(self, place: Place, label: str | None, work: Callable[[Group], T]) -> T:
+        """A whole round, as often as it takes. `work` must begin its collectives with an `exchange`."""
+        while True:
+            try:
+                result = work(self.begin(place, label))
+            except GroupBroken as error:
+                self.drop_group(error)
+                continue
+            if self.commit():
+                self.publish_position(place=Place.STEP)
+                return result
+
+    @contextmanager
+    def without_calls(self, where: str) -> Iterator[None]:
+        """For code of the script's that members do not run alike, and that therefore must not begin a round."""
+        before, self.runs_alone_in = self.runs_alone_in, where
+        try:
+            yield
+        finally:
+            self.runs_alone_in = before
+
     def commit(self) -> bool:
         return self._run(self.member.commit())
 
     def drop_group(self, error: GroupBroken) -> None:
         self._run(self.member.drop_group(error))
+
+    def audit(self, group: Group) -> None:
+        self.auditor.standing.is_lead = self.member.directive.lead == self.member.worker
+        self.auditor.compare(group, self.member.step)
+        self._client.share_sources()
+
+    def begin_loop(self, loop: int) -> None:
+        self.auditor = Auditor(self._state, self.member.worker)
+        if isinstance(self._client, LocalClient):
+            self.signals.received = None  # It has stopped the last loop, and the user has begun another.
+        self._client.begin_loop(loop)
+        self._run(self.member.begin_loop(loop))
+
+    def fetch_finals(self) -> None:
+        self._run(self.member.fetch_finals())
 
     def end_loop(self) -> None:
         self._run(self.member.end_loop())
@@ -119,9 +158,7 @@ class Rounds:
                 if is_broken:
                     device_check.raise_pending_error(self._state.device)
             case effects.Audit():
-                self.auditor.standing.is_lead = self.member.directive.lead == self.member.worker
-                self.auditor.compare(self._connected(), self.member.step)
-                self._client.share_sources()
+                self.audit(self._connected())
             case effects.Transfer(source, joiners, info):
                 if received := transfer.copy_state(self._connected(), self._state, source, joiners, info):
                     self._checkpointer.warn_if_ahead(received.step)
@@ -130,7 +167,10 @@ class Rounds:
             case effects.FindCheckpoint():
                 return self._checkpointer.find()
             case effects.LoadCheckpoint():
-                return self._checkpointer.load()
+                self.after_load(info := self._checkpointer.load())
+                return info
+            case effects.CopyFinals():
+                finals.copy(self._connected(), self._checkpointer, self.member.loop)
             case effects.SaveCheckpoint(info, version, background, is_final):
                 return self._checkpointer.save(info, version, background=background, is_final=is_final)
             case effects.Recovered():

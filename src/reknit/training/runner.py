@@ -1,4 +1,4 @@
-"""Runs one training step as explicit calls. `loop.Step` wraps them as the script's inner loop:
+"""Runs a pass over a training step as explicit calls. `loop.Step` wraps them as the script's inner loop:
 
 while True:
     for batch in runner.begin():
@@ -6,11 +6,12 @@ while True:
             runner.backward(loss_of(data))
     if isinstance(outcome := runner.finish(), Committed):
         break
+
+`enter_step` and `leave_step` enclose the passes of one step. Most steps have one.
 """
 
 import itertools
 import math
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,13 +23,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.core.effects import GroupBroken, Maintenance
-from reknit.core.events import StepRow
-from reknit.core.messages import Place
-from reknit.core.partition import WorkSplit
-from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.voting import Result, Standing
 from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
+from reknit.training.calls import SharedCalls
 from reknit.training.checks.arithmetic import SpotChecks
 from reknit.training.checks.forward_writes import ForwardWrites, Writes
 from reknit.training.checks.usage import UsageChecks
@@ -41,15 +39,18 @@ from reknit.training.data.outline import Outline, require_same_outlines
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
+from reknit.training.gather import Gathers
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_numbers
 from reknit.training.optimizer_hooks import OptimizerHooks
+from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.state.audit import require_same_dicts
+from reknit.training.step_log import StepLog
 
 
 class Committed(NamedTuple):
-    """The step stands, and `.grad` holds the mean over its whole batch."""
+    """The pass stands, and `.grad` holds the mean over its whole batch."""
 
     metrics: RoundMetrics
     world_size: int
@@ -99,6 +100,7 @@ class _Attempt:
     current: MicroBatchResult | None = None
     """Set inside a micro-batch."""
     has_backward: bool = False
+    has_spliced: bool = False
 
 
 class StepRunner:
@@ -110,16 +112,21 @@ class StepRunner:
         for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
             scaler.scale(torch.zeros((), device=context.device))
-        self.checks = UsageChecks(context.state, self._gradients, self._optimizers)
+        self._checks = UsageChecks(context.state, self._gradients, self._optimizers)
+        self.passes = Passes(context, plan, data, self._optimizers)
+        self.gathers = Gathers(context, self.passes)
+        self.calls = SharedCalls(context, self.passes)
+        self._optimizers.on_closure = self.passes.open_for_closure
+        self._log = StepLog(context)
         self._writes = ForwardWrites(context.state)
         self._spot_checks = SpotChecks(context)
         self._gradients.inspect = self._spot_checks.note_gradient
         self._determinism = determinism.Watch(context.device, context.warn) if context.exact else None
-        self.is_in_step = False
-        """From a step's first `begin` until it is committed."""
+        self.is_in_pass = False
+        """From a pass's first `begin` until it is committed."""
         self._attempt: _Attempt | None = None
-        self._last_commit = 0.0
         self._hooks: ExitStack | None = None
+        self._is_closed = False
 
     @property
     def world_size(self) -> int:
@@ -144,21 +151,39 @@ class StepRunner:
         if hooks is not None:
             hooks.close()
 
-    def will_end_epoch(self) -> bool | None:
-        return self._data.ends_epoch(self._state.progress, self.world_size)
+    def enter_step(self) -> None:
+        self._state.enter_step()
+        self._checks.enter_step()
+        self.passes.enter_step()
+        self.gathers.enter_step()
+
+    def leave_step(self) -> None:
+        self._log.flush()
+        self._checks.leave_step(self.passes.step)
+
+    def allow_round(self, call: str, step: int | None = None) -> None:
+        """Raise unless the script is at a point where all members can make this call together."""
+        if step is not None and (step != self.passes.step or self._is_closed):
+            raise UsageError(f"{call} was used on step {step}, which has ended")
+        if self.is_in_pass:
+            raise UsageError(
+                f"{call} was called inside the inner loop, or after that was left early. Call it after that loop has "
+                "run to its end"
+            )
+        if self._rounds.runs_alone_in:
+            raise UsageError(f"{call} was called inside {self._rounds.runs_alone_in}, which not all members run alike")
 
     def begin(self) -> Iterator[MicroBatch]:
-        """Begin an attempt at the next step. Returns this member's share, which ends early if the group breaks."""
+        """Begin an attempt at the next pass. Returns this member's share, which ends early if the group breaks."""
         self.attach()
-        self.is_in_step = True
-        buffers = self._attempt.buffers if self._attempt else self._enter_step()
-        group = self._rounds.begin(Place.STEP)
-        progress = self._state.progress
-        # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
-        split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
-        self._spot_checks.begin(group, is_last_step=bool(self._context.verify_every) and self._is_last_step())
-        share = self._data.share(progress, split, group.rank, self._spot_checks.choose_extras, group.size)
-        self._attempt = _Attempt(group, share, buffers, share.expected_samples * progress.weight_per_sample)
+        self.is_in_pass = True
+        buffers = self._attempt.buffers if self._attempt else self._enter_pass()
+        passes = self.passes
+        group = self._rounds.begin(passes.place, passes.label)
+        is_last_step = bool(self._context.verify_every) and passes.is_last_step
+        self._spot_checks.begin(group, passes.step, is_last_step=is_last_step)
+        share = passes.share(group, self._spot_checks.choose_extras)
+        self._attempt = _Attempt(group, share, buffers, share.expected_samples * passes.weight_per_sample)
         buffers.begin()
         self._gradients.begin(group, share.assignment, may_accumulate=share.may_accumulate)
         return itertools.takewhile(lambda _: not group.is_broken, share.micro_batches)
@@ -171,7 +196,7 @@ class StepRunner:
         seed_all(batch.seed, device)
         self._spot_checks.note_inputs(batch)
         attempt.current = result = MicroBatchResult(batch.position, batch.samples)
-        attempt.has_backward = False
+        attempt.has_backward = attempt.has_spliced = False
         try:
             yield to_device(batch.data, device)
         finally:
@@ -186,9 +211,11 @@ class StepRunner:
         attempt, result = self._require_micro_batch("backward")
         if attempt.has_backward:
             raise UsageError("step.backward was called twice for one micro-batch: add the losses and call it once")
-        self.checks.check_scaler(scaler)
+        self._checks.check_scaler(scaler)
         attempt.has_backward = True
         result.weight = float(result.samples) if weight is None else as_weight(weight)
+        if attempt.has_spliced and result.weight != result.samples:
+            raise UsageError("after step.splice the loss is that of the whole step, so step.backward takes no weight")
         if not result.weight:
             return
         if not isinstance(loss, Tensor):
@@ -201,6 +228,11 @@ class StepRunner:
 
     def record(self, values: Mapping[str, Any]) -> None:
         self._require_micro_batch("record")[1].values.update(as_numbers(values))
+
+    def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
+        attempt, result = self._require_micro_batch("splice")
+        attempt.has_spliced = True
+        return self.gathers.splice(gathered, own, result)
 
     def finish(self) -> Committed | Retry:
         """Sum what the members have computed, and commit it."""
@@ -220,34 +252,31 @@ class StepRunner:
         return Retry()
 
     def close(self) -> None:
-        self._attempt, self.is_in_step = None, False
+        self._attempt, self.is_in_pass, self._is_closed = None, False, True
+        self._log.flush()
         self.detach()
         self._gradients.close()
 
-    def _enter_step(self) -> Buffers:
+    def _enter_pass(self) -> Buffers:
         self._state.enter_inner_loop()
         if self._determinism:
             self._determinism.review()
-        self.checks.enter_inner_loop()
-        self._writes.enter_inner_loop()
+        self._checks.enter_inner_loop()
+        self._writes.enter_inner_loop(self.passes.step)
         return Buffers(self._state.tracked.index())
-
-    def _is_last_step(self) -> bool:
-        progress = self._state.progress
-        return self._plan.is_complete(progress.step + 1, progress.cursor.epoch + bool(self.will_end_epoch()))
 
     def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
         """Returns every member's contribution, in rank order."""
         group, share, gradients, progress = attempt.group, attempt.share, self._gradients, self._state.progress
-        touched, dicts = gradients.flush(), self.checks.require_unchanged()
+        touched, dicts = gradients.flush(), self._checks.require_unchanged()
         fetch_numbers(attempt.results)
         own = _Contribution(
             attempt.results,
             touched,
             gradients.has_late_gradient,
             share.lanes,
-            progress.weight_per_sample,
-            self._maintenance_after(step),
+            self.passes.weight_per_sample,
+            Maintenance.NOTHING if self.passes.count else self._maintenance_after(step),
             self._rounds.auditor.standing,
             self._spot_checks.results,
             self._writes.report(attempt.buffers),
@@ -264,20 +293,21 @@ class StepRunner:
         outlines = {part.standing.worker: part.outline for part in parts}
         require_same_outlines(outlines, step, progress, self._plan, self._context.warn)
         _require_agreement(parts, step)
-        self._writes.judge([part.writes for part in parts if part.results], sum(len(part.results) for part in parts))
+        micro_batches = sum(len(part.results) for part in parts)
+        self._writes.judge([part.writes for part in parts if part.results], micro_batches, step)
         return parts
 
     def _reduce(self, attempt: _Attempt) -> _Sum | None:
         """Return the whole sum, or None if every member must do the step again in another way."""
-        group, gradients, progress = attempt.group, self._gradients, self._state.progress
-        parts = self._exchange(attempt, step := progress.step + 1)
+        group, gradients, passes = attempt.group, self._gradients, self.passes
+        parts = self._exchange(attempt, step := passes.step)
         has_late_gradient = group.size > 1 and any(part.has_late_gradient for part in parts)
         # These differ if the group broke after only some members had corrected theirs, as below.
         guesses = {part.weight_per_sample for part in parts}
         if has_late_gradient or len(guesses) > 1:
             group.wait()
             gradients.overlaps &= not has_late_gradient
-            progress.weight_per_sample = max(guesses)
+            passes.weight_per_sample = max(guesses)
             return None
         checked = [result for part in parts for result in part.spot_checks]
         if not self._spot_checks.judge([part.standing for part in parts], checked):
@@ -295,36 +325,34 @@ class StepRunner:
         self._writes.share(group, [part.writes for part in parts], owner)
         group.wait()
         # The first step can only guess its weight. If a low guess made a sum in float16 overflow, do the step again.
-        is_underweighed = step == 1 and metrics.weight > 2 * attempt.expected_weight
+        is_underweighed = passes.has_no_guess and metrics.weight > 2 * attempt.expected_weight
         if is_underweighed and gradients.has_overflowed(touched):
-            progress.weight_per_sample = metrics.weight / metrics.samples
+            passes.weight_per_sample = metrics.weight / metrics.samples
             return None
         lanes = {lane: cursor for part in parts for lane, cursor in part.lanes.items()}
         return _Sum(metrics, touched, lanes, max(part.due for part in parts))
 
     def _apply(self, attempt: _Attempt, total: _Sum) -> Committed:
-        context, progress, metrics, world_size = self._context, self._state.progress, total.metrics, attempt.group.size
+        passes, metrics, world_size = self.passes, total.metrics, attempt.group.size
         attempt.buffers.publish()
         self._writes.publish()
         self._spot_checks.publish()
         # Equal but for rounding means equal, which spares a pass over every gradient.
         as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
         self._gradients.publish(total.touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)
-        epoch = progress.cursor.epoch
-        self._data.advance(progress, world_size, total.lanes)
-        progress.step += 1
-        progress.weight_per_sample = metrics.weight / metrics.samples or progress.weight_per_sample
-        progress.ramp = self._plan.lr_scaling.advance(progress.ramp, world_size) if self._plan.lr_scaling else None
-        self._optimizers.lr_factor = progress.ramp.factor if progress.ramp else 1.0
-        self.checks.leave_inner_loop(has_gradient=bool(total.touched))
-        self._rounds.member.complete_step(total.due)
-        self._rounds.auditor.standing.complete_pass(progress.step, gave_gradient=bool(attempt.results))
-        if total.due is Maintenance.CHECKPOINT:
-            context.checkpointer.restart_clock()
-        self._log(metrics, world_size)
-        seed_all(derive_seed(context.seed, Purpose.AFTER_STEP, progress.step), context.device)
-        self._attempt, self.is_in_step = None, False
-        return Committed(metrics, world_size, progress.cursor.epoch > epoch)
+        passes.weight_per_sample = metrics.weight / metrics.samples or passes.weight_per_sample
+        is_further = passes.count > 0
+        passes.complete(world_size, total.lanes)
+        self._checks.leave_inner_loop(has_gradient=bool(total.touched))
+        standing = self._rounds.auditor.standing
+        standing.complete_pass(passes.step, gave_gradient=bool(attempt.results), is_further=is_further)
+        if not is_further:
+            self._rounds.member.complete_step(total.due)
+            if total.due is Maintenance.CHECKPOINT:
+                self._context.checkpointer.restart_clock()
+        self._log.note_pass(metrics, world_size, self._optimizers.learning_rate(), is_further=is_further)
+        self._attempt, self.is_in_pass = None, False
+        return Committed(metrics, world_size, bool(passes.ends_epoch))
 
     def _maintenance_after(self, step: int) -> Maintenance:
         member = self._rounds.member
@@ -334,16 +362,6 @@ class StepRunner:
             return Maintenance.CHECKPOINT
         is_audit_due = member.world_size > 1 and self._rounds.auditor.is_due(step, is_lead=member.is_lead)
         return Maintenance.AUDIT if is_audit_due else Maintenance.NOTHING
-
-    def _log(self, metrics: RoundMetrics, world_size: int) -> None:
-        now = time.monotonic()
-        seconds, self._last_commit = now - max(self._last_commit, self._rounds.timer.ready_at), now
-        loss = metrics.loss if math.isfinite(metrics.loss) else None
-        means = {name: mean if math.isfinite(mean) else None for name, mean in metrics.means.items()}
-        number, rate = self._state.progress.step, self._optimizers.learning_rate()
-        self._context.client.log_step(
-            StepRow(number, round(time.time(), 4), round(seconds, 6), loss, metrics.samples, world_size, rate, means)
-        )
 
     def _current_attempt(self) -> _Attempt:
         if self._attempt is None:

@@ -45,12 +45,12 @@ class SpotChecks:
         """The first verified step is saved, so that there is one to go back to."""
         return self._is_due and not self._context.state.progress.verified
 
-    def begin(self, group: Group, *, is_last_step: bool) -> None:
+    def begin(self, group: Group, step: int, *, is_last_step: bool) -> None:
         progress = self._context.state.progress
         if progress.verified is None or not self._every:
             progress.verified = progress.step if self._every else None
         self._disputes = self._disputes if group.generation == self._generation else {}
-        self._step, self._rank, self._generation = progress.step + 1, group.rank, group.generation
+        self._step, self._rank, self._generation = step, group.rank, group.generation
         self._watched, self._results = set(), {}
         self._is_due = bool(self._every) and (self._step % self._every == 0 or is_last_step)
         if self._is_due and group.size == 1:

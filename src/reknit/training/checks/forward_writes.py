@@ -59,10 +59,10 @@ class ForwardWrites:
         self._reviews: Counter[Key] = Counter()
         self._copies: dict[str, Tensor] = {}
 
-    def enter_inner_loop(self) -> None:
+    def enter_inner_loop(self, step: int) -> None:
         self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
-        is_review = is_review_step(self._state.progress.step + 1)
+        is_review = is_review_step(step)
         self._before, self._after_first = checksums(self._parameters) if is_review else None, None
         # A joiner's modules set themselves up in its own first step.
         self._snapshot = self._state.attributes.snapshot() if is_review or not self._has_run else None
@@ -78,7 +78,7 @@ class ForwardWrites:
         set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
         return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers])
 
-    def judge(self, reports: list[Writes], micro_batches: int) -> None:
+    def judge(self, reports: list[Writes], micro_batches: int, step: int) -> None:
         """`reports` are those of the members that had a micro-batch."""
         names = list(dict.fromkeys(name for each in reports for name in each.parameters))
         buffers = list(dict.fromkeys(name for each in reports for name in each.buffers))
@@ -87,7 +87,7 @@ class ForwardWrites:
         wrong += [name for name in names if len({each.parameters.get(name) for each in reports} - {None}) > 1]
         if wrong:
             raise UsageError(
-                f"in step {self._state.progress.step + 1}, the forward pass wrote to the parameter "
+                f"in step {step}, the forward pass wrote to the parameter "
                 f"{some_of(list(dict.fromkeys(wrong)))}, and each micro-batch wrote something else. If the layer "
                 "sets itself up from its first batch, run one forward pass before the loop, on the same batch on "
                 "every worker. Any other change to a parameter, such as max_norm's, belongs after optimizer.step()"

@@ -11,6 +11,7 @@ from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.state.audit import dict_checksums
 from reknit.training.state.manager import StateManager
+from reknit.training.state.tracked import TrackedObjects
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32
@@ -44,11 +45,12 @@ class UsageChecks:
         self._steps = self._wasted = 0
 
     def enter_step(self) -> None:
-        self._optimizers.refuse(_STEP_TOO_EARLY)
-        self._gradients.refusal = _BACKWARD_ABOVE
+        self._optimizers.enter_step(_STEP_TOO_EARLY)
+        self._gradients.refusal, self._has_gradient = _BACKWARD_ABOVE, False
 
     def enter_inner_loop(self) -> None:
-        self._before = self._fingerprint()
+        self._optimizers.refuse(_STEP_TOO_EARLY)
+        self._before = fingerprint(self._tracked)
 
     def check_scaler(self, scaler: GradScaler | None) -> None:
         if scaler is None and self._has_scaler:
@@ -60,7 +62,7 @@ class UsageChecks:
 
     def require_unchanged(self) -> dict[str, int]:
         """Returns checksums of the dicts and schedulers, which the inner loop must have left alone."""
-        before, after = self._before, self._fingerprint()
+        before, after = self._before, fingerprint(self._tracked)
         if changed := next((name for name in before | after if before.get(name) != after.get(name)), None):
             raise UsageError(
                 f"the tracked {changed} changed inside the inner loop, which members run different numbers of times. "
@@ -69,10 +71,10 @@ class UsageChecks:
         return after
 
     def leave_inner_loop(self, *, has_gradient: bool) -> None:
-        self._has_gradient = has_gradient
+        self._has_gradient |= has_gradient
         self._has_had_gradient |= has_gradient
         self._gradients.refusal = None if self._has_had_gradient else _BACKWARD_BELOW
-        self._optimizers.allow()
+        self._optimizers.refuse(None)
 
     def leave_step(self, number: int) -> None:
         self._state.finite_weights.leave_step(self._state.progress)
@@ -98,6 +100,8 @@ class UsageChecks:
         if self._steps == window:
             self._steps = self._wasted = 0
 
-    def _fingerprint(self) -> dict[str, int]:
-        schedulers = self._tracked.of_type(LRScheduler).items()
-        return dict_checksums(self._tracked) | {name: int(getattr(each, "last_epoch", 0)) for name, each in schedulers}
+
+def fingerprint(tracked: TrackedObjects) -> dict[str, int]:
+    """Of the dicts and the schedulers."""
+    schedulers = tracked.of_type(LRScheduler).items()
+    return dict_checksums(tracked) | {name: int(getattr(each, "last_epoch", 0)) for name, each in schedulers}

@@ -67,6 +67,10 @@ class DatasetChanges:
         self._glance, self._is_reading = _BETWEEN_EPOCHS if ends_epoch else _IN_AN_EPOCH, False
         self._seen, self._calls = self._glance(self._read()), repr(self.epochs.scripts_calls())
 
+    def pause_reading(self) -> None:
+        """After reads that do not move the job on."""
+        self.end_reading(ends_epoch=self._glance is _BETWEEN_EPOCHS)
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         was_reading = self._is_reading
@@ -75,7 +79,7 @@ class DatasetChanges:
             yield
         finally:
             if not was_reading:
-                self.end_reading(ends_epoch=self._glance is _BETWEEN_EPOCHS)
+                self.pause_reading()
 
     def set_first_epoch(self) -> None:
         """Nothing shows whether a number in the dataset is its default, or what the script gave to `set_epoch`."""
@@ -122,7 +126,7 @@ class DatasetChanges:
         self._changed, self._parts, self._count = changed, self._find_parts(), self._count + 1
         scalars = [key for key, value in self._read().items() if key in changed and isinstance(value, SCALARS)]
         self.epochs.scripts_settings = [(self._parts[owner], name) for owner, name in scalars]
-        self.end_reading(ends_epoch=self._glance is _BETWEEN_EPOCHS)
+        self.pause_reading()
 
     def _find_parts(self) -> Owners:
         return {"job.steps": self._roots} | find_parts(**vars(self._roots)) | self._samplers

@@ -167,6 +167,8 @@ class Progress(Struct, kw_only=True):
     ramp: Ramp | None = None
     weight_per_sample: float = 1.0
     """In the last step. It keeps gradients near their final size before the step's weight is known."""
+    further_weights: dict[int, float] = {}
+    """The same for a step's further passes, by their number from 1."""
     broke_out: tuple[int | None, int | None] | None = None
     """`epochs` and `max_steps`, if the script ended the job with a `break`."""
     version_base: int = 0

@@ -45,6 +45,10 @@ class StateManager:
         """These must be the same in every resume."""
         self.run_settings: ScriptSettings = {}
         """These need only be the same among the members of one run."""
+        self.built_with: dict[str, str] = {}
+        """The settings that the script gave its optimizers and schedulers when the loop first began."""
+        self.lead_results: list[bytes] = []
+        """Of `run_on_lead` above the present step's inner loop. A worker that gets that state runs that code again."""
         self._mid_step: _Backup | None = None
 
     def begin(
@@ -55,6 +59,7 @@ class StateManager:
         data_fingerprint: dict[str, Any],
     ) -> None:
         """Call this when the loop starts, before any state is restored."""
+        self.progress, self._mid_step = Progress(loads_like_torch=True), None
         self.fixed_settings = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
         self.run_settings = {key: str(value) for key, value in for_this_run.items()}
         self.tracked.require_loadable()
@@ -75,20 +80,27 @@ class StateManager:
             "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
             "round": info.round,
             "mid_step": info.mid_step,
+            "lead_results": list(self.lead_results) if info.mid_step else [],
             "fixed": self.fixed_settings,
+            "built_with": self.built_with,
             "threads": torch.get_num_threads(),
         }
 
     def restore(self, content: dict[str, Any], *, same_threads: bool) -> StateInfo:
-        self._mid_step = _Backup(content, self.folder) if content["mid_step"] else None
+        self.keep_for_inner_loop(content)
+        self.built_with, self.lead_results = content.get("built_with", {}), content.get("lead_results", [])
         self._restore_objects(content)
         self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])
         return StateInfo(content["round"], self.progress.step, content["mid_step"], Maintenance(content.get("due", 0)))
 
+    def keep_for_inner_loop(self, content: dict[str, Any]) -> None:
+        self._mid_step = _Backup(content, self.folder) if content["mid_step"] else None
+
     def enter_step(self) -> None:
         if self._mid_step is None:
+            self.lead_results = []
             self.structure.enter_step()
         else:
             self.structure.undo_step()

@@ -29,13 +29,15 @@ class FiniteWeights:
         self._meant = {*_find(self._weights()), *_find(self._other_state())}
         """Such as a mask of -inf that is kept in a parameter."""
         self._suspicion: str | None = None
+        self._step = 0
 
     def note(self, step: int, results: Iterable[tuple[int, MicroBatchResult]]) -> None:
         """Given each of the step's micro-batches, with the worker that computed it."""
         counted = [(worker, each) for worker, each in results if each.weight]
         wrong = [(worker, each) for worker, each in counted if not math.isfinite(each.loss + each.gradient)]
-        self._suspicion = None
-        if wrong:
+        if step != self._step:  # A further pass adds to what the step's earlier ones have shown.
+            self._suspicion, self._step = None, step
+        if wrong and not self._suspicion:
             worker, first = wrong[0]
             what, value = ("gradient", first.gradient) if math.isfinite(first.loss) else ("loss", first.loss)
             others = f", and {len(wrong) - 1} more of the {len(counted)} were not finite" if wrong[1:] else ""

@@ -1,6 +1,8 @@
 """The objects given to `job.track`: what they may be, and how their state is read and put back."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -26,13 +28,21 @@ class TrackedObjects:
         self._identities: dict[str, dict[str, int]] = {}
         """Of what each dict held when the loop began."""
 
-    def add(self, objects: dict[str, Any]) -> None:
+    def add(self, objects: dict[str, Any], *, may_replace: bool = False) -> None:
         for name, item in objects.items():
-            if self.objects.get(name, item) is not item:
+            if self.objects.get(name, item) is not item and not may_replace:
                 raise UsageError(f"another object is already tracked as {name!r}: give this one a name of its own")
             _check_trackable(name, item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
+
+    def drop_outdated(self, among: list[Any]) -> None:
+        """Between two loops: forget those of these optimizers that update a parameter which the model has lost."""
+        names = self.index().parameters
+        for name, optimizer in self.of_type(Optimizer).items():
+            is_outdated = any(each not in names for group in optimizer.param_groups for each in group["params"])
+            if is_outdated and any(optimizer is each for each in among):
+                del self.objects[name]
 
     def begin(self) -> None:
         """Call this when the loop starts, before any state is restored."""
@@ -48,6 +58,15 @@ class TrackedObjects:
         if not self._index.is_current():
             self._index = ModuleIndex(self.of_type(nn.Module))
         return self._index
+
+    @contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        """Afterwards, each module is in training or evaluation mode as it was before."""
+        modes = [(part, part.training) for module in self.of_type(nn.Module).values() for part in module.modules()]
+        try:
+            yield
+        finally:
+            set_modes(modes)
 
     def parameter_groups(self) -> dict[str, list[list[str]]]:
         """For each optimizer, the names of the parameters in each of its groups."""

@@ -1,0 +1,98 @@
+"""`step.gather` and `step.splice`, for losses in which every sample of the step meets every other."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from msgspec import msgpack
+from torch import Tensor
+
+from reknit.errors import UsageError
+from reknit.training import outputs
+from reknit.training.comm.group import Group
+from reknit.training.context import Context
+from reknit.training.data.loader import fork_rng, seed_all, to_device
+from reknit.training.metrics import MicroBatchResult
+from reknit.training.passes import Passes
+from reknit.training.reduce.buffers import Buffers
+from reknit.training.tensors import tensors_in
+
+_CALLER = "step.gather"
+
+
+class _Part(NamedTuple):
+    position: int
+    samples: int
+    result: bytes
+
+
+class Gathers:
+    def __init__(self, context: Context, passes: Passes) -> None:
+        self._context, self._passes = context, passes
+        self._samples = 0
+        self._layouts: list[dict[int, range]] = []
+        """For each tensor that this step has gathered, newest first: the rows that each micro-batch gave."""
+
+    def enter_step(self) -> None:
+        self._layouts = []
+
+    def gather(self, fn: Callable[[Any], Any]) -> Any:
+        context, passes = self._context, self._passes
+        context.state.enter_inner_loop()
+        passes.keeps_samples = True
+        with fork_rng(context.device), context.rounds.without_calls(f"the fn of {_CALLER}"):
+            shares = context.rounds.run(passes.place, f"called {_CALLER}", lambda group: self._compute(group, fn))
+        passes.complete_gather(len(shares))
+        torch.clear_autocast_cache()  # Its casts of the weights were made without a gradient.
+        parts = sorted(part for share in shares for part in msgpack.decode(share, type=list[_Part]))
+        if not parts:
+            raise UsageError(f"step {passes.step} has no samples to gather")
+        results = {part.position: outputs.unpack(part.result, context.device) for part in parts}
+        gathered = outputs.concatenate(list(results.values()), _CALLER)
+        self._samples, self._layouts = sum(part.samples for part in parts), _layouts_of(results) + self._layouts
+        return gathered
+
+    def splice(self, gathered: Tensor, own: Tensor, current: MicroBatchResult) -> Tensor:
+        """The step takes the mean over micro-batches, but only this one gives these rows a gradient, so it is scaled."""
+        if not (isinstance(gathered, Tensor) and isinstance(own, Tensor) and gathered.dim() and own.dim()):
+            raise UsageError("step.splice takes a tensor from step.gather, and this micro-batch's rows of it")
+        fitting = (each for each in self._layouts if sum(map(len, each.values())) == len(gathered))
+        if (layout := next(fitting, None)) is None:
+            raise UsageError(f"step.splice got {len(gathered)} rows, but no step.gather of this step gave that many")
+        rows = layout[current.position]
+        if own.shape != (shape := (len(rows), *gathered.shape[1:])):
+            raise UsageError(
+                f"step.splice got a tensor of shape {tuple(own.shape)} for this micro-batch, whose part of the "
+                f"gathered tensor has the shape {shape}. Compute both in the same way"
+            )
+        if own.requires_grad:
+            factor, own = self._samples / current.samples, own.view_as(own)
+            own.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
+        return torch.cat([gathered[: rows.start], own, gathered[rows.stop :]])
+
+    def _compute(self, group: Group, fn: Callable[[Any], Any]) -> list[bytes]:
+        context, parts = self._context, []
+        buffers = Buffers(context.state.tracked.index())
+        for batch in self._passes.share(group).micro_batches:
+            group.check()
+            buffers.before_micro_batch()
+            seed_all(batch.seed, context.device)
+            try:
+                with torch.no_grad():
+                    result = outputs.pack(fn(to_device(batch.data, context.device)), _CALLER)
+            finally:
+                buffers.rewind()
+            parts.append(_Part(batch.position, batch.samples, result))
+            context.rounds.publish_position()
+        context.rounds.publish_position(waiting=True)
+        return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
+
+
+def _layouts_of(results: dict[int, Any]) -> list[dict[int, range]]:
+    layouts = []
+    for tensors in zip(*map(tensors_in, results.values()), strict=False):
+        layout, start = {}, 0
+        for position, tensor in zip(results, tensors, strict=True):
+            layout[position] = range(start, start := start + (len(tensor) if tensor.dim() else 1))
+        layouts.append(layout)
+    return layouts

@@ -1,0 +1,112 @@
+"""What the script's functions return in `predict`, `gather` and `run_on_lead`: as bytes, shared out, and joined."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import msgpack
+from torch import Tensor
+
+from reknit.errors import UsageError
+from reknit.training.comm.group import Group
+from reknit.training.state.serialize import as_python, find_unloadable, flatten_state, unflatten_state
+from reknit.training.tensors import memory_of
+
+MAX_BYTES = 1 << 30
+"""Of all results of one call. Every member holds them in host memory, about three times over while it joins them."""
+_INLINE_BYTES = 4096
+_HOST = torch.device("cpu")
+
+
+def pack(value: Any, caller: str) -> bytes:
+    value = _simplify(value)
+    if problem := find_unloadable(value, "the result"):
+        raise UsageError(
+            f"in {caller}, {problem}, which cannot be sent to the other members. Return tensors, numbers, strings "
+            "and None, in lists, tuples and dicts"
+        )
+    structure, tensors = flatten_state(value)
+    require_size(sum(tensor.nbytes for tensor in tensors), caller)
+    return msgpack.encode((structure, [_bytes_of(tensor).to(_HOST, copy=True).numpy().data for tensor in tensors]))
+
+
+def unpack(data: bytes, device: torch.device = _HOST) -> Any:
+    """Tensors that were on a GPU go to `device`."""
+    structure, contents = msgpack.decode(data, type=tuple[bytes, list[bytearray]])
+    tensors = []
+    for blank, content in zip(unflatten_state(structure)[1], contents, strict=True):
+        tensors.append(torch.empty_like(blank, device=device) if blank.is_meta else blank)
+        if content:
+            _bytes_of(tensors[-1]).copy_(torch.frombuffer(content, dtype=torch.uint8))
+    return unflatten_state(structure, tensors)[0]
+
+
+def require_size(size: int, caller: str) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(
+            f"the results of {caller} take more than {MAX_BYTES / 2**30:g} GiB, which is the limit, since every "
+            "member gets all of them. Return less, such as a class in place of its logits, or make several calls"
+        )
+
+
+def all_gather(group: Group, own: bytes, caller: str) -> list[bytes]:
+    """Give every member every member's bytes, in rank order. `Group.exchange` alone would pad all to the longest."""
+    parts = group.exchange("results", (len(own), own if len(own) <= _INLINE_BYTES else b""), tuple[int, bytes])
+    require_size(sum(size for size, _ in parts), caller)
+    results = []
+    for rank, (size, inline) in enumerate(parts):
+        if size > _INLINE_BYTES:
+            received = bytearray(own if rank == group.rank else size)
+            group.broadcast(torch.frombuffer(received, dtype=torch.uint8), rank)
+            group.wait()
+            group.on_progress()
+        results.append(bytes(received) if size > _INLINE_BYTES else inline)
+    return results
+
+
+def concatenate(parts: list[Any], caller: str, path: str = "the result") -> Any:
+    """Join the micro-batches' results. Tuples and dicts are structure. Tensors and lists have the samples' items."""
+    first = parts[0]
+    if other := next((each for each in map(_outline, parts) if each != _outline(first)), None):
+        raise UsageError(
+            f"in {caller}, {path} is {_outline(first)} for one micro-batch and {other} for another, so they cannot be "
+            "concatenated. Make them alike, for example by padding, or return a list with an item for each sample"
+        )
+    if isinstance(first, dict):
+        return {key: concatenate([part[key] for part in parts], caller, f"{path}[{key!r}]") for key in first}
+    if isinstance(first, tuple):
+        return tuple(concatenate([part[at] for part in parts], caller, f"{path}[{at}]") for at in range(len(first)))
+    if isinstance(first, Tensor):
+        return torch.cat(parts) if first.dim() else torch.stack(parts)
+    if isinstance(first, list):
+        return list(itertools.chain.from_iterable(parts))
+    return None if all(part is None for part in parts) else parts
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape ({', '.join(['n', *map(str, value.shape[1:])] if value.dim() else [])})"
+    if isinstance(value, dict):
+        return f"a dict with the keys {', '.join(sorted(map(repr, value)))}"
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    return "a list" if isinstance(value, list) else "one value"
+
+
+def _simplify(value: Any) -> Any:
+    """Without the classes of its containers, such as a model's output, which could not be rebuilt safely."""
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else _simplify(value.tolist())
+    if isinstance(value, Tensor):
+        return value.detach().resolve_conj().resolve_neg()
+    if isinstance(value, Mapping):
+        return {as_python(key): _simplify(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_simplify, value))
+    return as_python(value)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return memory_of(tensor).view(torch.uint8)
