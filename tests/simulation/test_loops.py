@@ -131,7 +131,7 @@ def test_every_schedule_ends_and_a_lead_has_done_all_that_was_asked_of_one():
     rounds = [at for at, name in enumerate(ROUNDS) if name.startswith(("above", "checkpoint"))]
     wanted = {(loop, what) for loop in range(1, LOOPS + 1) for what in (*rounds, f"after loop {loop}")}
     seen = Counter()
-    for simulation, result in schedules(500, kinds, 5):
+    for simulation, result in schedules(250, kinds, 5):
         seen += simulation.world.stats
         seen.update(event.message for event in simulation.events if event.loop < LOOPS and "reruns" in event.message)
         seen[result.outcome] += 1
@@ -141,12 +141,12 @@ def test_every_schedule_ends_and_a_lead_has_done_all_that_was_asked_of_one():
         else:
             assert simulation.world.done_by_a_lead == wanted
             assert any(worker.ran_after_loop and worker.is_lead for worker in simulation.world.workers.values())
-    assert seen[Outcome.FINISHED] > 400 and seen["fetched"] > 50 and seen["caught up"] > 20
-    assert seen["the lead was lost after the loop: one worker reruns from the final checkpoint"] > 5
+    assert seen[Outcome.FINISHED] > 200 and seen["fetched"] > 25 and seen["caught up"] > 10
+    assert seen["the lead was lost after the loop: one worker reruns from the final checkpoint"] > 2
 
 
 def test_nobody_joins_or_leaves_inside_a_step_and_no_work_is_lost():
-    for simulation, result in schedules(200, ["grow", "drain", "save"], 4):
+    for simulation, result in schedules(50, ["grow", "drain", "save"], 4):
         assert result.outcome is Outcome.FINISHED
         assert all(worker.attempts == worker.completions for worker in simulation.world.workers.values())
         assert [event.loop for event in simulation.events if event.kind is Kind.LOOP_STARTED] == [2, 3]

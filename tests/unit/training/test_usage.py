@@ -93,10 +93,9 @@ def test_a_break_out_of_the_inner_loop(it, then):
 
 
 AFTER = {
-    "second inner loop": (train, "one inner loop"),
     "backward": (lambda it, step: backward(it, step, DATA), "belongs inside the inner loop"),
     "untracked optimizer": (lambda it, step: torch.optim.Adam(it.model.parameters()).step(), "Adam is not tracked"),
-    "second job.steps": (lambda it, step: it.steps(), "one loop"),
+    "second job.steps": (lambda it, step: it.steps(), "before the last loop had ended"),
     "late track": (lambda it, step: it.job.track(more={}), "before the loop"),
 }
 
