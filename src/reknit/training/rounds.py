@@ -170,7 +170,8 @@ class Rounds:
                 self.after_load(info := self._checkpointer.load())
                 return info
             case effects.CopyFinals():
-                finals.copy(self._connected(), self._checkpointer, self.member.loop)
+                loop = max(self.member.loop, len(self._client.welcome.final_steps) + 1)
+                finals.copy(self._connected(), self._checkpointer.folder, loop)
             case effects.SaveCheckpoint(info, version, background, is_final):
                 return self._checkpointer.save(info, version, background=background, is_final=is_final)
             case effects.Recovered():
