@@ -53,7 +53,7 @@ class Gathers:
         return gathered
 
     def splice(self, gathered: Tensor, own: Tensor, current: MicroBatchResult) -> Tensor:
-        """The step takes the mean over micro-batches, but only this one gives these rows a gradient, so it is scaled."""
+        """The step averages its micro-batches, but only this one gives these rows a gradient, so that is scaled up."""
         if not (isinstance(gathered, Tensor) and isinstance(own, Tensor) and gathered.dim() and own.dim()):
             raise UsageError("step.splice takes a tensor from step.gather, and this micro-batch's rows of it")
         fitting = (each for each in self._layouts if sum(map(len, each.values())) == len(gathered))

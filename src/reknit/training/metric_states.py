@@ -52,11 +52,17 @@ class MetricStates:
         for part, values in zip(self._parts, state, strict=True):
             part._update_count = 1
             for key, reduce in part._reductions.items():
-                each = values[key]
-                joined = torch.stack(each) if isinstance(each[0], Tensor) else list(itertools.chain(*each))
-                setattr(part, key, reduce(joined) if reduce and len(joined) else joined)
+                setattr(part, key, _reduced(values[key], reduce))
         results = {name: metric.compute() for name, metric in self._named.items()}
         return dict(map_tensors(lambda each: each.cpu() if each.dim() else float(each), results.get("", results)))
+
+
+def _reduced(values: list[Any], reduce: Any) -> Any:
+    if isinstance(values[0], Tensor):
+        return reduce(torch.stack(values)) if reduce else torch.stack(values)
+    items = list(itertools.chain(*values))
+    joined = reduce(items) if reduce and items else items
+    return [joined] if isinstance(joined, Tensor) else joined  # A list must stay one, for the next `reset`.
 
 
 def _find_metrics(name: str, metric: Any) -> list[Any]:

@@ -14,7 +14,9 @@ BATCHES = DATA.split(8) * (STEPS // 2)
 
 
 def steps_of(job, data=DATA, **options):
-    return job.steps(data, **{"global_batch_size": 8, "micro_batch_size": 3, "shuffle": False, "max_steps": STEPS} | options)
+    return job.steps(
+        data, **{"global_batch_size": 8, "micro_batch_size": 3, "shuffle": False, "max_steps": STEPS} | options
+    )
 
 
 def network(outputs=4):
@@ -189,7 +191,10 @@ MISTAKES = {
     "nested": (lambda job, step: inner_loop(job, step, lambda: list(step)), "inside the inner loop"),
     "gather inside": (lambda job, step: inner_loop(job, step, lambda: step.gather(job.model)), "inside the inner loop"),
     "gather alone": (lambda job, step: step.gather(job.model), "was not iterated"),
-    "call in a gather": (lambda job, step: step.gather(lambda x: job.run_on_lead(list)), "inside the fn of step.gather"),
+    "call in a gather": (
+        lambda job, step: step.gather(lambda x: job.run_on_lead(list)),
+        "inside the fn of step.gather",
+    ),
     "splice outside": (lambda job, step: step.splice(step.gather(job.model), DATA), "belongs inside the inner loop"),
     "splice ungathered": (lambda job, step: [step.splice(DATA, x) for x in step], "no step.gather of this step"),
     "splice other rows": (
@@ -198,7 +203,9 @@ MISTAKES = {
     ),
     "splice with a weight": (
         lambda job, step: [
-            step.backward(step.splice(keys, job.model(x)).sum(), weight=1) for keys in [step.gather(job.model)] for x in step
+            step.backward(step.splice(keys, job.model(x)).sum(), weight=1)
+            for keys in [step.gather(job.model)]
+            for x in step
         ],
         "takes no weight",
     ),

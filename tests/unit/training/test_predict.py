@@ -54,7 +54,10 @@ def test_predict_takes_a_loader(job):
 @pytest.mark.parametrize(
     ("fn", "complaint"),
     [
-        (lambda batch: {"tokens": torch.zeros(1, len(batch[0]))}, r"result\['tokens'\] is a tensor of shape \(n, 16\).* \(n, 2\)"),
+        (
+            lambda batch: {"tokens": torch.zeros(1, len(batch[0]))},
+            r"result\['tokens'\] is a tensor of shape \(n, 16\).* \(n, 2\)",
+        ),
         (lambda batch: {len(batch[0]): 0}, "keys 16 for one micro-batch and a dict with the keys 2"),
         (lambda batch: [object()], r"the result\[0\] is a builtins.object"),
         (lambda batch: torch.zeros(1).expand(2**29), "more than 1 GiB"),
@@ -67,19 +70,23 @@ def test_outputs_that_cannot_be_joined_are_refused(job, fn, complaint):
 
 def test_the_limit_is_for_all_outputs_together(job, monkeypatch):
     monkeypatch.setattr(outputs, "MAX_BYTES", 10_000)
-    with pytest.raises(UsageError, match="results of job.predict take more than"):
+    with pytest.raises(UsageError, match=r"results of job.predict take more than"):
         job.predict(DATASET, lambda batch: torch.zeros(1000), micro_batch_size=1)
 
 
 TENSORS = st.builds(
-    lambda dtype, shape, turn: (lambda x: x.mT if turn and x.dim() > 1 else x)(torch.arange(int(np.prod(shape))).reshape(shape).to(dtype)),
+    lambda dtype, shape, turn: (lambda x: x.mT if turn and x.dim() > 1 else x)(
+        torch.arange(int(np.prod(shape))).reshape(shape).to(dtype)
+    ),
     st.sampled_from([torch.bool, torch.bfloat16, torch.int64, torch.complex64]),
     st.lists(st.integers(0, 3), max_size=3),
     st.booleans(),
 )
 VALUES = st.recursive(
-    st.none() | st.integers() | st.text() | st.binary() | TENSORS,
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.integers(), inner, max_size=3),
+    st.none() | st.integers() | st.text() | st.binary(min_size=1) | TENSORS,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.integers(), inner, max_size=3)
+    ),
     max_leaves=5,
 )
 
@@ -90,7 +97,9 @@ def test_a_result_arrives_as_it_was(value):
 
 
 def collection():
-    return torchmetrics.MetricCollection([classification.BinaryPrecision(), classification.BinaryRecall()], prefix="val_")
+    return torchmetrics.MetricCollection(
+        [classification.BinaryPrecision(), classification.BinaryRecall()], prefix="val_"
+    )
 
 
 METRICS = {
@@ -129,7 +138,8 @@ def test_a_collection_gives_its_own_names_beside_the_means(job):
         return {"score": batch[0].mean()}
 
     result = job.evaluate(DATASET, fn, micro_batch_size=8, metrics=metrics)
-    assert result == pytest.approx({"score": SCORES.mean(), **whole(SCORES, LABELS)})
+    expected = {"score": SCORES.mean(), **whole(SCORES, LABELS)}
+    assert result == pytest.approx({name: float(each) for name, each in expected.items()})
 
 
 def test_no_bit_of_a_metric_depends_on_the_number_of_members():

@@ -106,7 +106,10 @@ def test_a_cell_that_is_run_twice_has_its_own_order_and_seeds_and_the_first_keep
 
 @pytest.mark.parametrize(
     ("interrupt", "kind", "again"),
-    [(lambda: 1 / 0, ZeroDivisionError, [1, 2, 3, 4]), (lambda: os.kill(os.getpid(), signal.SIGINT), reknit.Stopped, [3, 4])],
+    [
+        (lambda: 1 / 0, ZeroDivisionError, [1, 2, 3, 4]),
+        (lambda: os.kill(os.getpid(), signal.SIGINT), reknit.Stopped, [3, 4]),
+    ],
 )
 def test_a_cell_that_was_interrupted_goes_on_from_its_checkpoint_if_it_has_one(tmp_path, interrupt, kind, again):
     job = reknit.init(checkpoint_dir=tmp_path)

@@ -30,10 +30,10 @@ def copy(group: Group, folder: CheckpointFolder | None, loop: int) -> None:
             _, name, size = found[source][finished]
             pieces = _pieces(group, folder if group.rank == source else None, name, size)
             with suppress(OSError, CheckpointError, FolderError), ExitStack() as stack:
-                file = stack.enter_context(folder.write_file(name)) if is_writer else None
+                copy = stack.enter_context(folder.write_file(name)) if is_writer else None
                 for piece in pieces:
-                    if file is not None:
-                        file.write(piece)
+                    if copy is not None:
+                        copy.write(piece)
             with suppress(OSError):
                 all(pieces)  # The others go on, whatever has happened to this worker's disk.
 
