@@ -30,8 +30,8 @@ def fingerprint(*types):
 @pytest.mark.parametrize(
     ("name", "number", "types", "known"),
     [
-        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "b9358275"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "56c1cda2"}),
+        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "6d5950f3"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "2374df9e"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):
@@ -39,7 +39,12 @@ def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, typ
 
 
 def test_a_command_of_any_release_is_understood():
-    for line in (b'{"type":"scale","workers":3}', b'{"type":"drain","worker":1}', b'{"type":"stop"}'):
+    for line in (
+        b'{"type":"scale","workers":3}',
+        b'{"type":"drain","worker":1}',
+        b'{"type":"stop"}',
+        b'{"type":"save"}',
+    ):
         assert msgspec.json.encode(msgspec.json.decode(line, type=Command)) == line
     line = b'{"result":"done","message":"ok"}'
     assert msgspec.json.encode(msgspec.json.decode(line, type=Answer)) == line
