@@ -253,6 +253,20 @@ def test_a_sampler_may_change_between_epochs_but_not_within_one(tmp_path):
         run(lambda step: step.number == 1)
 
 
+def test_a_samplers_cache_does_not_hide_the_scripts_change():
+    class Caching:
+        size, batches = 8, None
+
+        def __iter__(self):
+            self.batches = self.batches or ROWS.split(self.size)
+            return iter(self.batches)
+
+    sampler = Caching()
+    halve = lambda step: step.ends_epoch and vars(sampler).update(size=sampler.size // 2, batches=None)  # noqa: E731
+    steps = take(DataLoader(ROWS, batch_sampler=sampler), below=halve, epochs=2)
+    assert [len(batch) for step in steps for batch in step] == [8, 8, 4, 4, 4, 4]
+
+
 def test_a_resume_may_cut_the_same_order_into_smaller_batches(tmp_path):
     def run(size, count, **options):
         return take(DataLoader(ROWS, size, shuffle=True), micro_batches_per_step=count, epochs=1, **options)

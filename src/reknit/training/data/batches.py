@@ -1,7 +1,7 @@
 """Draws each epoch's batches from a DataLoader's sampler, alike on every worker and whenever that worker began.
 
 Every worker draws whole epochs. The sampler is left as it was found: what it changes in itself is kept here, and put
-in place only for the next epoch's draw. So neither reading ahead nor the script's own use of the loader has an effect.
+in place only for the next epoch's draw. So an epoch can be drawn ahead of time, and drawn again.
 """
 
 import bisect
@@ -32,14 +32,15 @@ from reknit.training.data.sampler_state import (
     write,
     written,
 )
-from reknit.training.state.attributes import read_attributes
+from reknit.training.state.attributes import Key, read_attributes
 from reknit.training.state.checksums import checksum
-from reknit.training.state.glance import MANY, Glance
+from reknit.training.state.glance import MANY, Glance, find_changed
 
 _ENDLESS_SAMPLES = 1 << 23
 _ENDLESS_FACTOR = 4
 """A sampler counts as endless once it is past both: that many samples, and that many times what its lengths say."""
 _PROBES = 4096
+_GLANCE = Glance(MANY, reads_tensors=True, identify=id)
 _NUMBERS_OF_WORKERS = ("num_replicas", "world_size", "num_processes")
 
 
@@ -103,7 +104,9 @@ class Sampling:
         self._drawn: dict[int, Batches] = {}
         self._epoch = 0
         """The cursor's."""
+        self._seen: dict[Key, object] = {}
         self._inputs: object = None
+        """These two are the sampler's attributes, and what else decides a draw, as of the last `move_to`."""
 
     @property
     def is_regular(self) -> bool:
@@ -127,12 +130,14 @@ class Sampling:
         If the epoch `is_begun`, and the sampler has changed, it is drawn again too. So if a joiner could not get the
         same order, that shows at once.
         """
-        self._epoch, before = epoch, self._inputs
-        attributes = read_attributes(self.samplers) | {("", ""): self.sampler}
-        self._inputs = Glance(MANY, identify=id)(attributes), len(self._dataset), repr(self._calls(epoch))  # type: ignore[arg-type]
-        is_valid = is_begun and epoch in self._drawn and self._inputs == before
+        attributes, seen, inputs = read_attributes(self.samplers) | {("", ""): self.sampler}, self._seen, self._inputs
+        self._epoch, self._seen = epoch, _GLANCE(attributes)
+        self._inputs = len(self._dataset), repr(self._calls(epoch))  # type: ignore[arg-type]
+        changed = [attributes[key] for key in find_changed(seen, self._seen)]
+        is_valid = is_begun and epoch in self._drawn and not changed and self._inputs == inputs
         self._drawn = {epoch: self._drawn[epoch]} if is_valid else {}
-        if epoch not in self._states:
+        # What the sampler made from its old attributes, such as a cache, would hide the script's change.
+        if epoch not in self._states or not all(_is_number(value, epoch) for value in changed):
             self._states[epoch] = self._catch_up(epoch, generators)
         self._states = {at: state for at, state in self._states.items() if at in (epoch, epoch + is_valid)}
 
@@ -158,7 +163,7 @@ class Sampling:
             Cell(each, None, generators[path]) for path, each in self._generators.items() if path in generators
         )
         state = self._first
-        if self._draw(epoch, state | carried).needs_history:
+        if epoch and self._draw(epoch, state | carried).needs_history:
             for earlier in range(epoch):
                 state = self._draw(earlier, state).after
         return state | carried
@@ -178,7 +183,7 @@ class Sampling:
                 write(parts.find_changed(before))
         generators = [id(each) for each in self._generators.values()]
         needs_history = any(
-            key[0] not in generators and not (key in told and type(cell.content) is int and cell.content == epoch)
+            key[0] not in generators and not (key in told and _is_number(cell.content, epoch))
             for key, cell in changed.items()
         )
         return _Draw(batches, state | changed, needs_history)
@@ -221,6 +226,10 @@ class Sampling:
                 f"the DataLoader has no batch in epoch {epoch}: its sampler gives nothing, or drop_last=True drops all"
             )
         return Batches(keys, edges, is_batched=self._is_batched)
+
+
+def _is_number(value: Any, number: int) -> bool:
+    return type(value) is int and value == number
 
 
 def _fingerprint(keys: Sequence[Any]) -> int:
