@@ -141,10 +141,27 @@ def test_the_exact_mode_guide_prints_one_hash_for_any_number_of_workers(launch):
 
 
 def test_the_growing_batch_guide_scales_the_batch_and_the_rate(launch):
-    job = launch(THREE_WORKERS, *copy_scripts(launch, "docs/how-to/grow-the-batch.md")).succeed()
+    job = launch(THREE_WORKERS, copy_scripts(launch, "docs/how-to/grow-the-batch.md")[0]).succeed()
     assert numbers(r"(\d+) samples", job) == [192] * 16
     rates = [row[6] for event in job.events("steps") for row in event["steps"]]
     assert rates[:5] == pytest.approx([0.15, 0.2, 0.25, 0.3, 0.3])
+
+
+@pytest.mark.soak
+def test_the_growing_batch_guide_ramps_the_batch(launch):
+    job = launch(THREE_WORKERS, copy_scripts(launch, "docs/how-to/grow-the-batch.md")[1]).succeed()
+    assert numbers(r"(\d+) samples", job) == [*range(32, 256, 32), *[256] * 8, 128]
+    assert set(numbers(r" of (\d+):", job)) == {16}
+
+
+@pytest.mark.soak
+def test_the_data_loader_guide_balances_classes_and_keeps_to_its_budget(launch):
+    weighted, budget = copy_scripts(launch, "docs/how-to/use-a-data-loader.md")
+    assert numbers(r"(\d+)% of", launch(FLAGS, weighted).succeed()) == pytest.approx([50, 50], abs=15)
+    job = launch(FLAGS, budget).succeed()
+    assert sum(numbers(r"(\d+) sentences", job)) == 2000
+    assert max(numbers(r"(\d+) tokens", job)) <= 4 * 512
+    assert numbers(r"loss (\S+)", job)[-1] < 0.5
 
 
 @pytest.mark.parametrize("page", ["python-api.md", "elastic-rules.md"])
