@@ -161,6 +161,8 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     detail: str | None = None
     """A traceback or a stack dump."""
     path: str | None = None
+    name: str | None = None
+    """Of a checkpoint that the script has named, which a resume ignores."""
     seconds: float | None = None
     phases: dict[str, float] | None = None
     """Seconds for each of `PHASES`."""

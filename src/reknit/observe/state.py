@@ -49,6 +49,7 @@ class JobState:
         """The time that recovering from them took."""
         self._is_recovering = False
         self.checkpoint: Event | None = None
+        """The newest that a resume would load, so not a named one."""
         self.latest_events: deque[Event] = deque(maxlen=5)
         self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
 
@@ -88,7 +89,7 @@ class JobState:
             case Kind.RECOVERED if self._is_recovering:  # Joins and drains end in this event too.
                 self._is_recovering = False
                 self.lost_s += event.seconds or 0.0
-            case Kind.CHECKPOINT:
+            case Kind.CHECKPOINT if event.name is None:
                 self.checkpoint = event
             case Kind.JOB_ENDED if event.outcome:
                 self.activity = event.outcome

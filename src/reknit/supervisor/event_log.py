@@ -112,7 +112,7 @@ class EventLog:
             self.has_trained = True
         if event.kind is Kind.RESUMED:
             self._saved = event.loop, event.step or 0
-        elif event.kind is Kind.CHECKPOINT:
+        elif event.kind is Kind.CHECKPOINT and event.name is None:
             self._saved, self._checkpoint = (event.loop, event.step or 0), event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
             self._unnoticed_s = event.seconds or 0.0

@@ -93,6 +93,7 @@ def test_a_new_metric_name_in_every_step_takes_bounded_memory():
 def test_the_panel_follows_the_job_into_a_further_loop():
     story = story_with_a_failure().train(75, metrics=lambda step: {"perplexity": 9.0})
     story.tell(Kind.CHECKPOINT, step=100)
+    story.tell(Kind.CHECKPOINT, step=7, name="best")
     assert "reknit finishing" in frame(story.release())
     screen = frame(story.next_loop(20).delay_steps(), story.now + 300)
     for expected in ("reknit training", "loop 2, step 0 ", "checkpoint at step 100 of loop 1"):

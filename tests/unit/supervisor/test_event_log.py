@@ -53,6 +53,12 @@ def test_a_further_loop_has_its_own_steps_and_checkpoints(event_log, logged):
     assert batches == [(1, [1, 2]), (1, [3]), (2, [1, 2])]
 
 
+def test_a_named_checkpoint_saves_no_step_for_a_resume(event_log):
+    for event in (steps(1, 2), Event(kind=Kind.CHECKPOINT, step=1), Event(kind=Kind.CHECKPOINT, step=2, name="best")):
+        event_log.log(event)
+    assert event_log.unsaved == "the steps after step 1 were not saved"
+
+
 def test_a_recovery_is_charged_the_time_for_which_its_first_failure_went_unnoticed(event_log, logged):
     event_log.log_roster(healing_record())
     for worker, seconds in [(4, 9.0), (3, 2.0), (5, 7.0)]:

@@ -306,7 +306,15 @@ class Checkpointer:
         seconds = time.monotonic() - began if entry.stall_s is None else entry.stall_s
         message = f"saved step {id.step} to {path}"
         self._log_event(
-            Event(kind=Kind.CHECKPOINT, message=message, loop=id.loop, step=id.step, path=path, seconds=seconds)
+            Event(
+                kind=Kind.CHECKPOINT,
+                message=message,
+                loop=id.loop,
+                step=id.step,
+                name=id.name,
+                path=path,
+                seconds=seconds,
+            )
         )
         return True
 
