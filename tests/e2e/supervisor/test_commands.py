@@ -133,7 +133,7 @@ def test_a_plain_script_cannot_be_controlled_and_a_dead_supervisor_shows(launch,
     assert [stat.S_IMODE(path.stat().st_mode) for path in (control, control.parent)] == [0o600, 0o700]
     with socket.socket(socket.AF_UNIX) as silent:
         silent.connect(str(control))
-        for junk in (b"\n", b'{"type":"scale","workers":"many"}\n', b"\xff" * 4096):
+        for junk in (b"\n", b'{"type":"scale","workers":"many"}\n', b"\xff" * 4097):
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(str(control))
                 connection.sendall(junk)

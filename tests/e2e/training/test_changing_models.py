@@ -30,8 +30,8 @@ CHANGING = """
 @pytest.mark.parametrize(
     ("flags", "step"), [("", 6), ("--min-workers 2", 4), ("--max-restarts 0", 4)], ids=["join", "mid-step", "resume"]
 )
-def test_changes_above_the_inner_loop_are_made_once(run, flags, step):
-    expected = run.alone(CHANGING).succeed().result
+def test_changes_above_the_inner_loop_are_made_once(run, undisturbed_run, flags, step):
+    expected = undisturbed_run(CHANGING).result
     job = run(CHANGING, 2, flags, [fault("kill", "reduce", step, rank=1)])
     if "restarts" in flags:
         job.end_with(137)

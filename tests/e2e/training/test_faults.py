@@ -27,6 +27,16 @@ def assert_each_step_ran_once_on_each_member(run):
     assert max(leads.values()) == 1
 
 
+def assert_every_decision_is_in_the_log_under_a_format_version(run):
+    events = run.events()
+    assert events[0]["start"]["format"] == 1
+    decisions = [event for event in events if "seq" in event]
+    assert [event["seq"] for event in decisions] == list(range(1, len(decisions) + 1))
+    assert all(event["message"] for event in decisions)
+    assert [row[0] for event in run.events("steps") for row in event["steps"]] == list(range(1, STEPS + 1))
+    assert list(run.events("recovered")[0]["phases"]) == ["detect", "abort", "agree", "form", "transfer", "redo"]
+
+
 def test_each_epoch_takes_every_sample_once(undisturbed):
     epochs, samples = undisturbed.by_step("epoch"), undisturbed.by_step("samples")
     assert list(samples) == list(range(1, STEPS + 1))
@@ -85,6 +95,7 @@ def test_all_but_one_die_together_and_in_different_ways(run, undisturbed):
     assert sorted(worker for _, worker in job.failures()) == sorted(actions)
     assert [row["step"] for row in job.rows() if row["worker"] == 3] == list(range(1, STEPS + 1))
     assert_undisturbed(job, undisturbed)
+    assert_every_decision_is_in_the_log_under_a_format_version(job)
 
 
 @on_every_device_at_length
@@ -223,14 +234,3 @@ def test_a_scale_and_a_drain_cost_no_step(run, undisturbed):
     assert (sizes[5], sizes[20], sizes[STEPS]) == (2, 3, 2) and job.failures() == []
     assert_undisturbed(job, undisturbed)
     assert_each_step_ran_once_on_each_member(job)
-
-
-def test_every_decision_is_in_the_log_under_a_format_version(run):
-    job = run("trainee", 2, "", [fault("kill", "forward", 5, worker=1)]).succeed()
-    events = job.events()
-    assert events[0]["start"]["format"] == 1
-    decisions = [event for event in events if "seq" in event]
-    assert [event["seq"] for event in decisions] == list(range(1, len(decisions) + 1))
-    assert all(event["message"] for event in decisions)
-    assert [row[0] for event in job.events("steps") for row in event["steps"]] == list(range(1, STEPS + 1))
-    assert list(job.events("recovered")[0]["phases"]) == ["detect", "abort", "agree", "form", "transfer", "redo"]

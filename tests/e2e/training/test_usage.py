@@ -119,11 +119,7 @@ def test_members_that_differ_are_told_what_was_seen(run, optimizer, deed, faults
     assert not faults or "job.is_lead" not in job.stderr
 
 
-def test_a_first_run_does_not_suffer_from_a_faulty_load(run):
-    assert not run(DRIFTING.format(optimizer="Rounding", deed=""), 2).succeed().events("warning")
-
-
-def test_an_attribute_that_only_one_member_changes_gets_a_warning(run):
-    job = run(DRIFTING.format(optimizer="torch.optim.SGD", deed="if job.is_lead: model[1].p = 0.1"), 2).succeed()
+def test_an_attribute_that_only_one_member_changes_gets_a_warning_and_a_faulty_load_in_a_first_run_none(run):
+    job = run(DRIFTING.format(optimizer="Rounding", deed="if job.is_lead: model[1].p = 0.1"), 2).succeed()
     (warning,) = job.events("warning")
     assert warning["message"].startswith("model.1.p differs between members")
