@@ -132,6 +132,12 @@ def test_each_loop_is_summed_up_and_its_time_accounted_for(tmp_path):
     assert "Steps14 in 2 loops, 448 samples" in text
 
 
+def test_a_replacement_is_marked_where_it_first_joined():
+    story = Story().start().launch(1).add(1).train(10).next_loop()
+    story.decide(Kind.WORKER_JOINED, worker=1)
+    assert history_of(story.events)[0].spans[1].joined < 1
+
+
 def test_a_metric_keeps_the_steps_that_have_it_apart_from_void_ones():
     def every_other(step):
         return {} if step % 2 else {"auc": None if step == 2 else float(step)}

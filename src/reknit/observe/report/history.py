@@ -142,7 +142,7 @@ class History:
                 self._add_failure(event, was_member=span is None or span.intervals[-1].state != WorkerState.PENDING)
                 if span:
                     span.lost = self.now
-            case Kind.WORKER_JOINED if span:
+            case Kind.WORKER_JOINED if span and span.joined is None:
                 span.joined = self.now
             case Kind.WORKER_LEFT if span:
                 span.left = self.now
