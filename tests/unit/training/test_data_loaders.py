@@ -328,6 +328,18 @@ def test_what_is_refused(loader, options, complaint, monkeypatch):
         take(loader, **{"epochs": 1} | options)
 
 
+def test_gathers_further_passes_and_predictions_get_the_loaders_batches():
+    job, loader, seen = reknit.init(), DataLoader(ROWS, batch_sampler=ByBudget(), num_workers=1), []
+    for step in job.steps(loader, micro_batches_per_step=2, epochs=2):
+        gathered = step.gather(lambda batch: batch).tolist()
+        seen.append([batch.tolist() for batch in step])
+        assert [batch.tolist() for batch in step] == seen[-1]
+        assert gathered == flat(seen[-1:])
+    assert seen == plain_steps(LOADERS["budget"](ROWS), 2)
+    assert job.predict(loader, lambda batch: batch).tolist() == flat(seen)[:16]
+    assert job.evaluate(loader, lambda batch: {"mean": batch.double().mean()}) == pytest.approx({"mean": 7.5})
+
+
 def sequential(dataset, micro_batch_size=None):
     return SequentialData(dataset, micro_batch_size, None, 0, 0, torch.device("cpu"), "job.evaluate")
 
