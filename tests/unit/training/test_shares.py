@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 import reknit
 from reknit.core.partition import WorkSplit
-from reknit.training.data.loader import Loader
 from reknit.training.data.plan import Progress
 
 
@@ -39,7 +38,7 @@ def one_pass(sources, progress, world_size):
 
 
 def run(dataset, options, *, again, between=lambda dataset: None):
-    """Two members, of whom one is lost in step 2: after its first pass, if `again(step)` gives it more."""
+    """Two members, of whom one is lost in step 2: after its first pass, if it has two."""
     copies = [copy.deepcopy(dataset) for _ in range(2)]
     loops = [reknit.init().steps(each, **options) for each in copies]
     sources, progress, steps = [loop._data for loop in loops], Progress(loads_like_torch=True), []
@@ -54,7 +53,7 @@ def run(dataset, options, *, again, between=lambda dataset: None):
         sources = sources[:1] if progress.step == 2 else sources
         for each in copies:
             between(each)
-        for _ in range(again(progress.step)):
+        if again:
             assert one_pass(sources, before, world_size) == (batches, lanes)
             for source in sources:
                 source.changes.end_reading(ends_epoch=False)
@@ -76,22 +75,10 @@ def run(dataset, options, *, again, between=lambda dataset: None):
 )
 def test_a_further_pass_gets_the_same_micro_batches_and_leaves_later_steps_alone(dataset, options):
     options = options if isinstance(dataset, DataLoader) else options | {"micro_batch_size": 3}
-    assert run(dataset, options, again=lambda step: [1, 1, 2, 0][step % 4]) == run(
-        dataset, options, again=lambda step: 0
-    )
-
-
-def test_further_passes_are_read_ahead_once_they_are_the_rule(monkeypatch):
-    start, starts = Loader.start, []
-    monkeypatch.setattr(Loader, "start", lambda *args: starts.append(args) or start(*args))
-    counts, dataset = [], torch.arange(200)
-    for max_steps in (6, 12):
-        run(dataset, {"global_batch_size": 4, "micro_batch_size": 2, "max_steps": max_steps}, again=lambda step: 1)
-        counts.append(len(starts) - sum(counts))
-    assert counts[0] == counts[1]
+    assert run(dataset, options, again=True) == run(dataset, options, again=False)
 
 
 def test_a_further_pass_keeps_its_samples_if_the_dataset_has_grown():
     dataset, options = Noisy(), {"global_batch_size": 30, "micro_batch_size": 9, "epochs": 3}
-    steps = run(dataset, options, again=lambda step: 1, between=lambda each: setattr(each, "length", each.length + 1))
+    steps = run(dataset, options, again=True, between=lambda each: setattr(each, "length", each.length + 1))
     assert [sum(batch.samples for batch in batches) for batches in steps] == [22, 23, 24]

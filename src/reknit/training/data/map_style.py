@@ -18,7 +18,6 @@ from reknit.training.data.loader import Extras, Loader, MicroBatch, Processes, S
 from reknit.training.data.orders import Orders
 from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
-from reknit.training.data.read_ahead import ReadAhead
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 8
@@ -43,7 +42,8 @@ class MapStyleData:
         """A script may ask for `len(steps)` in every step."""
         self._orders = Orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
-        self._ahead = ReadAhead()
+        self._next_up: object = None
+        """The step, cursor, group and world size for which `_results` has prefetched the next share."""
         self._committed = -1
         """`progress.step` as it was before the last `advance`. To be given that again means a further pass."""
         self._edition = (-1, 0)
@@ -104,12 +104,10 @@ class MapStyleData:
         spans, after = self._take(progress.cursor, step + 1, world_size)
         assignment, own = self._cut(spans, split, rank)
         extras = self._pieces(spans, also(assignment))
-        self._ahead.enter(step)
-        wanted = step, progress.cursor, split, world_size
-        if extras or self._ahead.next_up != wanted:
-            tasks = self._tasks(progress, split, rank, extras, world_size, *self._ahead.restart())
+        if extras or self._next_up != (step, progress.cursor, split, world_size):
+            tasks = self._tasks(progress, split, rank, extras, world_size)
             self._results = self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, step, rank))
-        self._ahead.next_up = None
+        self._next_up = None
 
         def micro_batches() -> Iterator[MicroBatch]:
             for position, piece in (own | extras).items():
@@ -117,7 +115,7 @@ class MapStyleData:
                 yield MicroBatch(position, _count(rows), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
-            self._ahead.complete(wanted, (step + 1, after, split, len(split.members)))
+            self._next_up = (step + 1, after, split, len(split.members))
 
         samples, may_accumulate = _count(self._samples(spans)), self._plan.may_accumulate(sum(map(len, assignment)))
         return Share(assignment, samples, list(own), micro_batches(), {}, self._outline(spans, samples), may_accumulate)
@@ -132,7 +130,7 @@ class MapStyleData:
         self.changes.end_reading(ends_epoch=ends_epoch)
 
     def close(self) -> None:
-        self._results, self._ahead.next_up = iter(()), None
+        self._results, self._next_up = iter(()), None
         self._loader.close()
 
     def _follow_changes(self) -> DatasetChanges:
@@ -149,7 +147,7 @@ class MapStyleData:
         self._edition = epoch, self.changes.count()
         if self._edition == before:
             return
-        self._results, self._ahead.next_up = iter(()), None
+        self._results, self._next_up = iter(()), None
         if not (self._keeps_processes and self._edition[1] == before[1]):
             self._loader.close()
         self.changes.epochs.set(epoch)
@@ -182,14 +180,7 @@ class MapStyleData:
             )
 
     def _tasks(
-        self,
-        progress: Progress,
-        split: WorkSplit,
-        rank: int,
-        extras: dict[int, list[Span]],
-        world_size: int,
-        passes: int,
-        later_passes: int,
+        self, progress: Progress, split: WorkSplit, rank: int, extras: dict[int, list[Span]], world_size: int
     ) -> Iterator[FetchTask | None]:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
         cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
@@ -197,13 +188,10 @@ class MapStyleData:
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
-            own = self._cut(spans, split, rank)[1]
-            for _ in range(passes):
-                pieces, extras = own | extras, {}
-                yield from (self._task(piece, may_batch) for piece in pieces.values())
-                if not pieces:
-                    yield None
-            world_size, passes = len(split.members), later_passes
+            pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.members)
+            yield from (self._task(piece, may_batch) for piece in pieces.values())
+            if not pieces:
+                yield None
 
     def _take(self, cursor: Cursor, step: int, world_size: int) -> tuple[list[Span], Cursor]:
         plan, batch = self._plan, self._plan.batch_size(step, world_size)
