@@ -17,14 +17,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = Path("wheels")
-_LEFT_OUT = ("torch", "reknit", "mypy", "ruff")
+_LEFT_OUT = ("torch", "reknit", "mypy", "ruff", "moto", "flask")
 _PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux2014"]
 
 
 def requirements() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    listed = project["dependencies"] + extras["metrics"] + extras["dev"]
+    listed = project["dependencies"] + extras["metrics"] + extras["export"] + extras["dev"]
     return [each for each in listed if not each.startswith(_LEFT_OUT)]
 
 

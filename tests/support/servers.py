@@ -1,10 +1,12 @@
-"""Real stores for the tests: a three-member etcd, and `reknit rendezvous`."""
+"""Real stores for the tests: a three-member etcd, `reknit rendezvous`, and S3."""
 
 import contextlib
+import http.client
 import itertools
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -136,3 +138,57 @@ def make_certificates(folder: Path):
     issue("client", *signed)
     issue("stranger")
     return folder
+
+
+class S3:
+    """moto's S3 server, with the bucket `bucket`."""
+
+    def __init__(self, folder: Path):
+        self.port, self.log = free_port(), folder / "s3.log"
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        """It starts empty, since it keeps its objects in memory."""
+        with self.log.open("ab") as output:
+            command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(self.port)]
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | self.environment)
+
+        def make_bucket():
+            with contextlib.suppress(ConnectionError):
+                return self.request("PUT", "/bucket") is not None
+
+        wait_until(make_bucket, lambda: f"S3 is up: {self.log.read_text()}")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, method, path):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=DEADLINE_S)) as connection:
+            connection.request(method, path)
+            return connection.getresponse().read().decode()
+
+    def uploads(self):
+        """The keys of the multipart uploads that have begun, and have not ended."""
+        return re.findall(r"<Key>(.*?)</Key>", self.request("GET", "/bucket?uploads"))
+
+    def downloads(self, name):
+        """How many requests have fetched bytes of a file whose name starts so."""
+        return len(re.findall(rf"GET /bucket/\S*/{re.escape(name)}", self.log.read_text()))

@@ -39,15 +39,15 @@ class Bucket:
             raise FolderError(f"cannot use {url}: {error}") from None
         self._root = root.rstrip("/")
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, timeout_s: float | None = None) -> dict[str, int]:
         """Of every file, by its name."""
 
         def look() -> list[dict[str, Any]]:
-            self._files.invalidate_cache()
+            self._files.invalidate_cache(self._root)
             return list(self._files.ls(self._root, detail=True))
 
         try:
-            entries = self._request(look)
+            entries = self._request(look, timeout_s)
         except FileNotFoundError:
             return {}
         return {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries if entry["type"] == "file"}

@@ -49,7 +49,7 @@ class Directory:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             for path in self.path.iterdir():
                 with contextlib.suppress(FileNotFoundError):
-                    sizes[path.name] = path.stat().st_size
+                    sizes[path.name] = (path.stat() if path.exists() else path.lstat()).st_size
         return sizes
 
     def open(self, name: str) -> BinaryIO:

@@ -115,9 +115,9 @@ class CheckpointFolder:
         elif self._holder is not None and self.storage.is_bucket:
             Lease(self.storage, *self._holder).require()
 
-    def files(self) -> list[CheckpointFile]:
-        """Also those that do not count."""
-        sizes, files = self.storage.sizes(), []
+    def files(self, timeout_s: float | None = None) -> list[CheckpointFile]:
+        """Also those that do not count. `timeout_s` shortens the wait for a URL."""
+        sizes, files = self.storage.sizes(timeout_s) if isinstance(self.storage, Bucket) else self.storage.sizes(), []
         for match in filter(None, map(_NAME.fullmatch, sizes)):
             name, file = match[0], match["file"]
             status = WRITING if match["partial"] else match["status"]
@@ -172,12 +172,8 @@ class CheckpointFolder:
     def remove_abandoned(self, version: int) -> None:
         """Remove what killed writers have left. One of a later version may be this writer's successor."""
         for file in self.files():
-            if file.status != WRITING:
-                continue
-            if not self.storage.is_bucket:
+            if file.status == WRITING and (file.id.version <= version or not self.storage.is_bucket):
                 self.storage.remove_abandoned(file.id.file_name)
-            elif file.id.version < version:
-                self._remove_unfinished(file.id.file_name)
 
     def prune(self, written: CheckpointId, keep: int, progress: dict[str, Any]) -> None:
         """Never anything newer than `written`: this may be an evicted lead that has woken up."""

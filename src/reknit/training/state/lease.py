@@ -7,6 +7,7 @@ when it wakes up. No clocks are compared.
 
 import contextlib
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -44,13 +45,17 @@ class Lease:
         deadline = time.monotonic() + _BEAT_S * _EXPIRY_BEATS
         while holder and holder.job != self._job and not holder.is_free:
             if holder != first:
-                raise FolderError(f"the folder {self._storage.location} is in use by job {holder.job}")
+                raise self._in_use(holder)
             if time.monotonic() > deadline:
                 break
             time.sleep(_BEAT_S / 4)
             holder = self._holder()
         if holder is None or holder.job != self._job:
-            self._put(_Entry(holder.term + 1 if holder else 1, self._job, 0, False))
+            # Several workers of this job may get here at once, and a mount refuses two writers of one file.
+            self._put(own := _Entry(holder.term + 1 if holder else 1, self._job, secrets.randbelow(10**6), False))
+            if rivals := [entry for entry in self._entries() if entry.term >= own.term and entry.job != own.job]:
+                self._storage.remove(str(own))
+                raise self._in_use(rivals[0])
         self.require()
 
     def keep(self) -> None:
@@ -91,6 +96,9 @@ class Lease:
             )
         self._term = entries[-1].term if entries else self._term
         return entries
+
+    def _in_use(self, entry: _Entry) -> FolderError:
+        return FolderError(f"the folder {self._storage.location} is in use by job {entry.job}")
 
     def _holder(self) -> _Entry | None:
         return max(self._entries(), default=None)

@@ -1,0 +1,202 @@
+"""Checkpoints in a real S3 server on loopback."""
+
+import os
+import shutil
+import signal
+import sys
+import uuid
+
+import fsspec
+import psutil
+import pytest
+import torch
+from support.jobs import fault
+from support.servers import S3, wait_until
+from support.small_job import Script
+
+import reknit
+from reknit import cli
+from reknit.training import failpoints
+from reknit.training.state import bucket, checkpoint, lease
+from reknit.training.state.folder import CheckpointFolder, CheckpointId
+
+PART_BYTES = 5 << 20
+"""The least that S3 takes."""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+@pytest.fixture
+def url(server, monkeypatch):
+    monkeypatch.setattr(bucket, "BLOCK_BYTES", PART_BYTES)
+    return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+def steps_at(url):
+    return sorted(file.id.step for file in CheckpointFolder(url).published())
+
+
+def on_save(monkeypatch, action):
+    """Once, when all of a checkpoint but its last part has been sent."""
+
+    def handle(point, _):
+        if point is failpoints.Failpoint.SAVE:
+            monkeypatch.setattr(failpoints, "handlers", [])
+            action()
+
+    monkeypatch.setattr(failpoints, "handlers", [handle])
+
+
+def with_ballast(script):
+    script.job.track(ballast={"values": torch.arange(PART_BYTES // 4 + 1000, dtype=torch.int32)})
+    return script
+
+
+def test_a_job_whose_machine_vanishes_resumes_on_another(run, undisturbed, server, url):
+    init = {"checkpoint_dir": url, "checkpoint_every": 5}
+    job = run("trainee", 1, "", [fault("await a signal", "after step", 23)], init=init)
+    job.await_event("checkpoint")
+    supervisor = psutil.Process(job.process.pid)
+    processes = [supervisor, *supervisor.children(recursive=True)]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # So that none sees another die.
+        for process in processes:
+            process.send_signal(number)
+    job.process.wait()
+    shutil.rmtree(run.folder / "run")
+    newest, before = max(steps_at(url)), server.downloads("step-")
+
+    job = run("trainee", 2, init=init).succeed()
+    assert [event["step"] for event in job.events("resumed")] == [newest]
+    assert job.result == undisturbed.result
+    assert server.downloads("step-") == before + 1
+    assert not list(run.folder.rglob("step-*"))
+    assert not list(run.folder.glob("s3:*"))
+
+
+def test_a_bucket_is_pruned_resumed_rolled_back_and_read(url, capsys, tmp_path):
+    script = Script(url, checkpoint_every=2)
+    script.train(8, lambda number: script.job._context.checkpointer.wait())
+    assert steps_at(url) == [4, 6, 8]
+    assert cli.main(["checkpoint", "rollback", url, "7"]) == cli.main(["checkpoint", "list", url]) == 0
+    assert "rolled back" in capsys.readouterr().out
+    assert len(reknit.load_checkpoint(url)["state"]["seen"]) == 6 * 6
+
+    fsspec.filesystem("s3").pipe(f"{url}/step-000000006-v0.pt", b"damaged")
+    resumed = Script(url).train(9)
+    assert "Falling back to step 4" in capsys.readouterr().err
+    assert resumed.trained[0] == 5
+    assert resumed.equals(Script(None).train(9))
+    path = f"{url}/{CheckpointFolder(url).published()[0].file_name}"
+    fsspec.filesystem("s3").get(path, tmp_path / "copy.pt")
+    assert torch.load(tmp_path / "copy.pt", weights_only=True)["state"]["state"] == resumed.state
+    assert reknit.load_checkpoint(path)["state"] == resumed.state
+
+
+def test_training_goes_on_while_the_store_hangs_in_an_upload(server, url, monkeypatch, capsys):
+    expected = Script(None).train(10).state["seen"]
+    script = with_ballast(Script(url, checkpoint_every=2, keep_checkpoints=1))
+    saver, output = script.job._context.checkpointer, []
+
+    def hang():
+        monkeypatch.setattr(bucket, "_REQUEST_S", 0.5)
+        monkeypatch.setattr(bucket, "_SMALL_REQUEST_S", 0.5)
+        server.process.send_signal(signal.SIGSTOP)
+
+    def after_step(number):
+        if number == 3:
+            saver.wait()
+            on_save(monkeypatch, hang)
+        if number == 5:
+            wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED, "it hangs")
+        if number == 11:
+            wait_until(lambda: output.append(capsys.readouterr().err) or "has not answered" in output[-1], "a warning")
+            monkeypatch.undo()
+            server.process.send_signal(signal.SIGCONT)
+            wait_until(lambda: max(steps_at(url)) > 2, "the upload has been tried again")
+            seen = reknit.load_checkpoint(url)["state"]["seen"]
+            assert len(seen) > 2 * 6
+            assert seen == expected[: len(seen)]
+
+    try:
+        script.train(12, after_step)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert steps_at(url) == [12]
+
+
+def test_a_second_job_is_kept_out_and_one_that_was_taken_for_dead_can_do_no_harm(url, monkeypatch):
+    monkeypatch.setattr(lease, "_BEAT_S", 0.05)
+    monkeypatch.setattr(lease, "_EXPIRY_BEATS", 1000)
+    first, second, is_awake = CheckpointFolder(url), CheckpointFolder(url), True
+    first.claim("first", lambda: is_awake)
+    CheckpointFolder(url).claim("first", lambda: False)
+    checkpoint.write(first, CheckpointId(1, 1), {"state": 1}, keep=1)
+    with pytest.raises(reknit.UsageError, match="in use by job first"):
+        second.claim("second")
+
+    def take_over():
+        first.release()  # It is not the lead any more, so its lease stays behind.
+        monkeypatch.setattr(lease, "_EXPIRY_BEATS", 2)
+        second.claim("second")
+        second.release()
+
+    is_awake = False
+    on_save(monkeypatch, take_over)
+    with pytest.raises(reknit.UsageError, match="job second has taken over"):
+        checkpoint.write(first, CheckpointId(2, 1), {"state": 2}, keep=1)
+    assert (steps_at(url), reknit.load_checkpoint(url)) == ([1], 1)
+
+
+def test_the_parts_that_a_killed_writer_left_are_removed(server, url):
+    files, name = fsspec.filesystem("s3"), CheckpointId(1, 1).file_name
+    files.pipe(f"{url}/{name}.writing", b"")
+    key = f"{url}/{name}".removeprefix("s3://bucket/")
+    files.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+    assert key in server.uploads()
+    checkpoint.write(CheckpointFolder(url), CheckpointId(1, 2), {"state": 1}, keep=1)
+    assert key not in server.uploads()
+    assert list(CheckpointFolder(url).storage.sizes()) == ["step-000000001-v2.pt"]
+
+
+def test_a_missing_bucket_or_driver_shows_at_the_start(server, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(reknit.UsageError, match=r"s3://misspelt/run: .*bucket does not exist"):
+        reknit.init(checkpoint_dir="s3://misspelt/run")
+    with pytest.raises(reknit.UsageError, match="Protocol not known: s4"):
+        reknit.init(checkpoint_dir="s4://bucket/run")
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(reknit.UsageError, match=r"reknit\[gcs\]"):
+        reknit.init(checkpoint_dir="gs://bucket/run")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_store_that_is_killed_in_an_upload_gets_the_checkpoint_when_it_is_back(server, url, monkeypatch, capsys):
+    script = with_ballast(Script(url, checkpoint_every=2))
+
+    def kill():
+        monkeypatch.setattr(bucket, "_REQUEST_S", 0.5)
+        monkeypatch.setattr(bucket, "_SMALL_REQUEST_S", 0.5)
+        assert any(url.endswith(key.partition("/")[0]) for key in server.uploads())
+        server.kill()
+
+    def after_step(number):
+        if number == 3:
+            wait_until(lambda: server.process.poll() is not None, "the store is killed")
+        if number == 7:
+            wait_until(lambda: "could not write" in capsys.readouterr().err, "a warning")
+            monkeypatch.undo()
+            server.start()
+            wait_until(lambda: steps_at(url), "the upload has been tried again")
+
+    on_save(monkeypatch, kill)
+    script.train(8, after_step)
+    assert with_ballast(Script(url)).train(9).equals(Script(None).train(9))
