@@ -57,13 +57,15 @@ def init(
     checkpoint_every: int | timedelta = timedelta(minutes=10),
     keep_checkpoints: int = 3,
     verify_every: int | None = None,
+    save_frozen: bool = True,
 ) -> "Job":
     """Join the job that launched this process, or make a world of one, and seed torch, NumPy and `random`.
 
     With `exact`, the result is the same bit for bit whoever takes part. `checkpoint_dir` defaults to `checkpoints/`
     in the run folder; under plain `python` there are then no checkpoints. A folder that holds one is resumed from.
-    `checkpoint_every` is a number of steps or a time. With `verify_every`, members check each other's arithmetic in
-    every such step, which needs `exact`.
+    It may be a URL such as `s3://bucket/run`. `checkpoint_every` is a number of steps or a time. With `verify_every`,
+    members check each other's arithmetic in every such step, which needs `exact`. Without `save_frozen`, checkpoints
+    leave out the parameters that are still as they were at `job.track`, and a resume takes those from the script.
     """
     require_count("seed", seed, least=0)
     require_count("keep_checkpoints", keep_checkpoints)
@@ -116,7 +118,9 @@ def init(
         torch.cuda.set_device(device)
     warn = WarnOnce(client.log_event, lambda: member.step)
     state = StateManager(device, bool(exact), spool, warn)
-    checkpointer = Checkpointer(state, folder, checkpoint_every, keep_checkpoints, client.log_event)
+    checkpointer = Checkpointer(
+        state, folder, checkpoint_every, keep_checkpoints, client.log_event, save_frozen=bool(save_frozen)
+    )
     rounds = Rounds(member, client, state, checkpointer)
     if given is not None:
         same_code.note_code(warn)

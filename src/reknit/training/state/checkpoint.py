@@ -5,6 +5,7 @@ A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 
 """
 
 import contextlib
+import errno
 import hashlib
 import io
 import os
@@ -26,6 +27,7 @@ from reknit.training.state.compatibility import from_format_1
 from reknit.training.state.folder import CheckpointFile, CheckpointFolder, root_cause
 from reknit.training.state.folder import CheckpointId as CheckpointId
 from reknit.training.state.folder import require_name as require_name
+from reknit.training.state.initial_weights import describe_left_out
 from reknit.training.state.metered_file import MeteredFile
 
 FORMAT = 2
@@ -45,8 +47,8 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
     `path` may be a URL. With `name`, it is the checkpoint that `job.checkpoint(name)` saved in that folder.
     """
     problems: list[str] = []
-    _, content = read_any(path, name, problems.append)
-    for problem in problems:
+    found, content = read_any(path, name, problems.append)
+    for problem in filter(None, [*problems, describe_left_out(content, found)]):
         warnings.warn(problem, stacklevel=2)
     state: dict[str, Any] = content["state"]
     return state
@@ -59,7 +61,7 @@ def read_any(path: str | os.PathLike[str], name: str | None, warn: Callable[[str
     text = os.fspath(path).removeprefix("file://").rstrip("/") or "/"
     parent, file_name = text.rsplit("/", 1) if "://" in text else os.path.split(text)
     try:
-        if Path(text).is_dir() or ("://" in text and file_name not in _files_beside(parent)):
+        if Path(text).is_dir() or ("://" in text and ".pt" not in Path(file_name).suffixes):
             folder = CheckpointFolder.at_or_in(text)
             if not (files := folder.published(name=name)):
                 names = sorted({file.id.name for file in folder.files() if file.id.name and not file.status})
@@ -69,7 +71,7 @@ def read_any(path: str | os.PathLike[str], name: str | None, warn: Callable[[str
             return folder.path_of(found.file_name), content
         if name is not None:
             raise CheckpointError(f"{path} is not a folder, so it has no checkpoint named {name!r}")
-        with _verified(folder := CheckpointFolder(parent), file_name, None) as file:
+        with _verified(CheckpointFolder(parent), file_name, None) as file:
             return text, _parse(file, text)
     except (OSError, _Damaged) as error:
         raise CheckpointError(f"cannot load {path}: {root_cause(error)}") from None
@@ -84,7 +86,7 @@ def find_newest(folder: CheckpointFolder, files: list[CheckpointFile], warn: Cal
 def read_newest(
     folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None = None
 ) -> tuple[CheckpointFile, dict[str, Any]]:
-    """The first of `files` that is whole. It is fetched once, to a temporary file in `spool` if it is under a URL."""
+    """The first of `files` that is whole. Under a URL, or given `spool`, it is fetched once, to a temporary file."""
     with _first_whole(folder, files, warn, spool) as (found, file):
         return found, _parse(file, folder.path_of(found.file_name))
 
@@ -150,13 +152,6 @@ class _Signer:
             raise
 
 
-def _files_beside(url: str) -> dict[str, int]:
-    """Keys that are limited to a prefix may not list the folder above it."""
-    with contextlib.suppress(PermissionError):
-        return Bucket(url).sizes() if "://" in url else {}
-    return {}
-
-
 @contextlib.contextmanager
 def _first_whole(
     folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None
@@ -181,17 +176,23 @@ def _first_whole(
 @contextlib.contextmanager
 def _verified(folder: CheckpointFolder, name: str, spool: Path | None) -> Iterator[BinaryIO]:
     storage = folder.storage
+    is_fetched = isinstance(storage, Bucket) or spool is not None
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(storage.open(name))
-            if isinstance(storage, Bucket):
+            if is_fetched:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".download-", dir=spool))) / name
                 source, file = file, stack.enter_context(MeteredFile(path, "w+", storage.on_progress))
                 path.unlink()  # So that a killed worker leaves nothing.
                 shutil.copyfileobj(source, file, _PIECE_BYTES)
             _require_whole(file, storage.on_progress)
         except OSError as error:
-            if isinstance(storage, Bucket) and not isinstance(error, FileNotFoundError):
+            if is_fetched and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise CheckpointError(
+                    f"there is no room in {spool or tempfile.gettempdir()} for a copy of {folder.path_of(name)}: "
+                    "set TMPDIR to a folder on a larger disk"
+                ) from None
+            if is_fetched and not isinstance(error, FileNotFoundError):
                 raise  # A store that is down says nothing about the file.
             raise _Damaged(root_cause(error)) from None
         file.seek(0)

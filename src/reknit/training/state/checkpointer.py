@@ -17,6 +17,7 @@ from reknit.training.state.backlog import Backlog, Unwritten
 from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
 from reknit.training.state.folder import UNVERIFIED, WRITING, CheckpointFile, CheckpointFolder, CheckpointId, root_cause
+from reknit.training.state.initial_weights import InitialWeights, put_back
 from reknit.training.state.manager import StateManager
 from reknit.training.state.staging import StagingMemory
 from reknit.training.tensors import map_distinct
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _FINAL_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
 """Between the tries at what a job cannot do without. Together they fit in the default shutdown timeout."""
+_GLANCE_S = 3.0
 _LOOK_S = 1.0
 _TICK_S = 0.1
 
@@ -38,6 +40,8 @@ class Checkpointer:
         every: int | timedelta,
         keep: int,
         log_event: Callable[[Event], None],
+        *,
+        save_frozen: bool,
     ) -> None:
         """The job has claimed `folder`."""
         self.on_progress: Callable[[], None] = lambda: None
@@ -48,6 +52,9 @@ class Checkpointer:
         self._in_bucket = folder is not None and folder.storage.is_bucket
         self._backlog, self._staging = Backlog(self._write), StagingMemory()
         self._has_seen_any = False
+        self._initial = InitialWeights(state.tracked)
+        if folder is not None and not save_frozen:
+            state.tracked.on_add = self._initial.note_new
         state.has_checkpoint = self.has_any
         if folder is not None:
             folder.storage.on_progress = self._note_progress
@@ -67,6 +74,7 @@ class Checkpointer:
         """For each name, why its last checkpoint was not written."""
         self._is_overdue = False
         self._looked_at = time.monotonic()
+        self._initial.forget_changed()
         self.restart_clock()
         if self.folder is not None:
             self.folder.reclaim()
@@ -116,7 +124,7 @@ class Checkpointer:
         if is_final and (verified := state.progress.verified) is not None and verified < info.step:
             self._warn(f"the job ends with steps {verified + 1} to {info.step} not verified by verify_every")
         if self._is_worth_saving(info):
-            id, content = self._id(info, version), state.capture(info)
+            id, content = self._id(info, version), self._initial.leave_out(state.capture(info))
             if background:
                 content = self._staging.copy(content)
                 self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
@@ -138,7 +146,7 @@ class Checkpointer:
             return
         self.wait()
         self._state.finite_weights.require(self._state.progress)
-        entries, content = self._backlog.entries, _on_cpu(self._state.capture(info))
+        entries, content = self._backlog.entries, _on_cpu(self._initial.leave_out(self._state.capture(info)))
         was_failing = bool(entries)
         # Named ones go first: a resume from the ordinary one would not come by this step again.
         for name in sorted(set(names), key=lambda name: (name is None, name)):
@@ -174,7 +182,7 @@ class Checkpointer:
         """Whether any loop has a checkpoint without a name. One that is still being written counts."""
         if self.folder is not None and not (self._in_bucket and self._has_seen_any):
             with suppress(OSError):
-                files = self.folder.files()
+                files = self.folder.files(_GLANCE_S)
                 self._has_seen_any = any(not file.id.name and file.status in (None, WRITING) for file in files)
         return self._has_seen_any
 
@@ -213,6 +221,7 @@ class Checkpointer:
             raise UsageError(
                 f"cannot resume from {path}: {difference}. Use the same as before, or another folder to start a new job"
             )
+        put_back(state.tracked, content, path)
         if "data_fingerprint" in content:
             same_data.warn_if_changed(state.data_fingerprint, content["data_fingerprint"], state.warn)
         saved = checksums(content["state"])  # First, since a `load_state_dict` may take its argument apart.

@@ -1,7 +1,7 @@
 """The objects given to `job.track`: what they may be, and how their state is read and put back."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
+        self.on_add: Callable[[], None] = lambda: None
         self._index = ModuleIndex({})
         self._identities: dict[str, dict[str, int]] = {}
         """Of what each dict held when the loop began."""
@@ -35,6 +36,7 @@ class TrackedObjects:
             _check_trackable(name, item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
+        self.on_add()
 
     def drop_outdated(self, among: list[Any]) -> None:
         """Between two loops: forget those of these optimizers that update a parameter which the model has lost."""
