@@ -19,6 +19,7 @@ _COMMANDS = {
     "scale": ("control:scale", "set the number of workers on this node"),
     "drain": ("control:drain", "remove one worker at the next step"),
     "stop": ("control:stop", "checkpoint and end a job"),
+    "checkpoint": ("checkpoint:main", "list, save, roll back or export checkpoints"),
     "report": ("observe:report", "write an HTML page about a run"),
     "simulate": ("simulate:main", "replay a trace of joins and leaves, with no processes"),
     "rendezvous": ("rendezvous:main", "host the store for jobs of several machines"),
