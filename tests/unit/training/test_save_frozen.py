@@ -66,3 +66,23 @@ def test_the_stored_checksums_still_match(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     assert saved_keys(tmp_path) == ["2.weight", "2.bias"]
     torch.testing.assert_close(train(tmp_path, 5), train(None, 5))
+
+
+def test_what_an_earlier_loop_trained_is_saved_although_this_one_has_frozen_it(tmp_path):
+    def two_stages(folder, steps):
+        job = reknit.init(exact=True, checkpoint_dir=folder, save_frozen=False)
+        model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False), nn.Linear(4, 1, bias=False))
+        optimizer = torch.optim.SGD(model.double().parameters(), lr=0.05)
+        for trained, last in [(1, 2), (2, steps)]:
+            job.track(model=model, optimizer=optimizer)
+            model.requires_grad_(False)[trained].requires_grad_(True)
+            for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4, max_steps=last):
+                for x in step:
+                    step.backward(model(x).square().mean())
+                optimizer.step()
+        return model.state_dict()
+
+    two_stages(tmp_path, 1)
+    (second,) = tmp_path.glob("loop2-*.pt")
+    assert list(torch.load(second, weights_only=True)["state"]["model"]) == ["1.weight", "2.weight"]
+    torch.testing.assert_close(two_stages(tmp_path, 3), two_stages(None, 3), rtol=0, atol=0)

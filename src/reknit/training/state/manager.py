@@ -59,7 +59,8 @@ class StateManager:
         data_fingerprint: dict[str, Any],
     ) -> None:
         """Call this when the loop starts, before any state is restored."""
-        self.progress, self._mid_step = Progress(loads_like_torch=True), None
+        self.progress = Progress(loads_like_torch=True, version_base=self.progress.version_base)
+        self._mid_step = None
         self.fixed_settings = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
         self.run_settings = {key: str(value) for key, value in for_this_run.items()}
         self.tracked.require_loadable()
