@@ -1,9 +1,12 @@
 """A byte-level language model on a text file, with validation and early stopping.
 
+A resume may have other --epochs and another --lr.
+
 reknit run --nproc-per-node 4 examples/language_model.py book.txt
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -16,6 +19,7 @@ import reknit
 parser = argparse.ArgumentParser()
 parser.add_argument("text", type=Path)
 parser.add_argument("--epochs", type=int, default=10)
+parser.add_argument("--lr", type=float, default=3e-3)
 parser.add_argument("--context", type=int, default=128)
 parser.add_argument("--width", type=int, default=128)
 parser.add_argument("--exact", action="store_true", help="the same bits, whatever happens to the workers")
@@ -45,6 +49,10 @@ def loss_of(windows: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
+def cosine(steps_done: int) -> float:
+    return (1 + math.cos(math.pi * steps_done / len(steps))) / 2
+
+
 job = reknit.init(seed=0, exact=args.exact)
 
 windows = reknit.TokenWindows(args.text, args.context + 1, dtype="uint8")
@@ -53,10 +61,18 @@ training, validation = Subset(windows, range(split)), Subset(windows, range(spli
 steps = job.steps(training, global_batch_size=32, micro_batch_size=8, epochs=args.epochs)
 
 model = LanguageModel(args.context, args.width).to(job.device)
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
+optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, cosine)
 best = {"loss": float("inf"), "epoch": 0}
 job.track(model=model, optimizer=optimizer, scheduler=scheduler, best=best)
+
+
+@job.on_resume
+def follow_the_flags() -> None:
+    """The checkpoint has the rates of the last launch. Put in those that this launch would have at this step."""
+    scheduler.base_lrs = [args.lr]
+    optimizer.param_groups[0]["lr"] = args.lr * cosine(scheduler.last_epoch)
+
 
 for step in steps:
     for batch in step:

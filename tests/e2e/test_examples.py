@@ -1,6 +1,7 @@
 """The examples, the demo and the complete scripts in the manual run as a user would run them."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -18,6 +19,7 @@ import reknit
 from reknit.cli import main
 from reknit.demo import show
 from reknit.demo.run import Run
+from reknit.training.state.checksums import checksum
 
 ROOT = Path(__file__).parents[2]
 FLAGS = "--nproc-per-node 2 --start-method forkserver"
@@ -41,13 +43,18 @@ def last_word(job):
     return job.stdout.split()[-1]
 
 
-def test_the_language_model_learns(launch):
+def test_the_language_model_learns_and_follows_new_flags_in_a_resume(launch):
     (launch.folder / "text").write_text(topics["specialnames"][:20_000])
     arguments = "text", "--epochs", "3", "--context", "32", "--width", "32"
-    job = launch(FLAGS, ROOT / "examples/language_model.py", *arguments).succeed()
+    job = launch(f"{FLAGS} --run-dir run", ROOT / "examples/language_model.py", *arguments).succeed()
     losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", job.stdout)]
     assert losses[2] < losses[0] < 5
     assert "bytes.weight" in torch.load(launch.folder / "language_model.pt", weights_only=True)
+    done = job.events("released")[0]["step"]
+    job = launch(f"{FLAGS} --run-dir run", ROOT / "examples/language_model.py", *arguments, "--epochs=4", "--lr=1e-3")
+    rows = [row for event in job.succeed().events("steps") for row in event["steps"]][done:]
+    cosine = [(1 + math.cos(math.pi * at / (done * 4 // 3))) / 2 for at in range(done, done * 4 // 3)]
+    assert [row[6] for row in rows] == pytest.approx([1e-3 * each for each in cosine]) and "warning" not in job.stderr
 
 
 @on_gpus
@@ -112,7 +119,7 @@ def test_the_logging_guide_writes_one_row_for_each_step(launch):
 
 
 def test_the_evaluation_guide_stops_two_epochs_after_its_best(launch):
-    job = launch(f"{FLAGS} --run-dir run", *copy_scripts(launch, "docs/how-to/evaluate.md")).succeed()
+    job = launch(f"{FLAGS} --run-dir run", copy_scripts(launch, "docs/how-to/evaluate.md")[0]).succeed()
     losses, best = numbers(r"loss (\S+),", job), reknit.load_checkpoint(launch.folder / "run")["best"]
     assert len(losses) == best["epoch"] + 3 < 50
     assert best["loss"] == pytest.approx(min(losses), abs=1e-4)
@@ -162,6 +169,42 @@ def test_the_data_loader_guide_balances_classes_and_keeps_to_its_budget(launch):
     assert sum(numbers(r"(\d+) sentences", job)) == 2000
     assert max(numbers(r"(\d+) tokens", job)) <= 4 * 512
     assert numbers(r"loss (\S+)", job)[-1] < 0.5
+
+
+PACED = """
+import runpy, reknit, torch
+from reknit.training import failpoints
+init, (folder, pause_s, *sys.argv) = reknit.init, sys.argv[1:]
+reknit.init = lambda **options: init(**options | {"exact": True, "checkpoint_dir": folder})
+failpoints.handlers.append(lambda point, _: point == "commit" and time.sleep(float(pause_s)))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("source", "index", "pause_s"),
+    [
+        ("examples/dcgan.py", None, 0.05),
+        ("docs/how-to/take-several-passes.md", 0, 0.1),
+        ("docs/how-to/contrast-the-whole-batch.md", 0, 0.15),
+        ("docs/how-to/train-in-stages.md", 0, 0.15),
+        ("docs/how-to/upload-and-stop-early.md", 0, 0.15),
+        ("docs/how-to/evaluate.md", 1, 0.25),
+        ("docs/how-to/use-a-data-loader.md", 0, 0.15),
+        ("docs/how-to/use-a-data-loader.md", 1, 0.1),
+        ("docs/how-to/grow-the-batch.md", 1, 0.6),
+    ],
+)
+def test_a_recipe_ends_on_the_same_bits_under_random_kills(launch, source, index, pause_s):
+    script = [ROOT / source, "--steps=100"] if index is None else [copy_scripts(launch, source)[index]]
+    alone = launch.start(sys.executable, launch.script(PACED), "alone", 0, *script).succeed()
+    job = launch(f"{THREE_WORKERS} --chaos kill --chaos-every 1s", PACED, "killed", pause_s, *script).succeed()
+    assert len(job.events("worker_lost")) >= 2 and "warning" not in alone.stderr + job.stderr
+    expected, actual = (checksum(reknit.load_checkpoint(launch.folder / name)) for name in ("alone", "killed"))
+    assert actual == expected
+    printed = {line.partition("] ")[2] for line in job.stdout.splitlines()}
+    assert printed and printed <= set(alone.stdout.splitlines())
 
 
 @pytest.mark.parametrize("page", ["python-api.md", "elastic-rules.md"])

@@ -182,7 +182,7 @@ def test_members_that_begin_different_rounds_get_an_error():
     job = Story(workers=2)
     begin_round = job[1].member.begin_round
     job.run_until(lambda: job[1].ran_steps == [1])
-    job[1].member.begin_round = lambda place: begin_round(place, "gather")
+    job[1].member.begin_round = lambda place, label: begin_round(place, "gather")
     job.run_until(lambda: job[1].position.waiting and job[1].attempts == 2, only=[1])
     job.world.broken_generations.add(job[1].connection)  # As `Group.exchange` would break it.
 

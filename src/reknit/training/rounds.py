@@ -90,7 +90,7 @@ class Rounds:
         self._client.share_sources()
 
     def begin_loop(self, loop: int) -> None:
-        self.auditor = Auditor(self._state, self.member.worker)
+        self.auditor, self.timer = Auditor(self._state, self.member.worker), RecoveryTimer()
         if isinstance(self._client, LocalClient):
             self.signals.received = None  # It has stopped the last loop, and the user has begun another.
         self._client.begin_loop(loop)

@@ -42,6 +42,8 @@ def test_the_order_and_the_seeds_that_checkpoints_rely_on_never_change():
         866,
         402,
         128,
+        638,
+        707,
     ]
 
 

@@ -69,7 +69,7 @@ def _admit_joiners(ctx: CoordinatorContext) -> None:
             ctx.fire(Trigger.ROUND_COMPLETED)
         if report.holds_state and not record.membership.is_member(worker):
             record.membership.join(worker)
-            if not spec.is_initial:
+            if not spec.is_initial and not report.has_committed:  # Otherwise it comes from the last loop.
                 ctx.log_worker(Kind.WORKER_JOINED, worker, f"has joined after step {report.step}", step=report.step)
         if report.has_committed:
             record.nodes[spec.node].failures.pop(spec.slot, None)
