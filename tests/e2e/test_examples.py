@@ -11,11 +11,13 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.devices import on_every_device_at_length, on_gpus
 from support.jobs import Jobs, fault
 from support.launching import until
 
 import reknit
+from reknit import cli
 from reknit.cli import main
 from reknit.demo import show
 from reknit.demo.run import Run
@@ -123,6 +125,21 @@ def test_the_evaluation_guide_stops_two_epochs_after_its_best(launch):
     losses, best = numbers(r"loss (\S+),", job), reknit.load_checkpoint(launch.folder / "run")["best"]
     assert len(losses) == best["epoch"] + 3 < 50
     assert best["loss"] == pytest.approx(min(losses), abs=1e-4)
+
+
+@pytest.mark.soak
+def test_the_rollback_guide_keeps_the_best_model_and_skips_steps(launch):
+    (script,) = copy_scripts(launch, "docs/how-to/keep-roll-back-and-export.md")
+    run, file = launch.folder / "runs/a", launch.folder / "model.safetensors"
+    launch(f"{FLAGS} --run-dir runs/a", script).succeed()
+    before = reknit.load_checkpoint(run, "best")
+    assert cli.main(["checkpoint", "rollback", str(run), "22"]) == 0
+    job = launch(f"{FLAGS} --run-dir runs/a", script, 23, 24).succeed()
+    assert "resuming from the checkpoint of step 20" in job.stderr
+    best = reknit.load_checkpoint(run, "best")
+    assert before["best"] != best["best"] == reknit.load_checkpoint(run)["best"]
+    assert cli.main(["checkpoint", "export", str(run), str(file), "--name", "best"]) == 0
+    torch.testing.assert_close(load_file(file), dict(best["model"]), rtol=0, atol=0)
 
 
 def test_the_checkpoint_guide_resumes_on_more_workers_and_loads_the_result(launch):

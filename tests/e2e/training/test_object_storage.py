@@ -200,3 +200,18 @@ def test_a_store_that_is_killed_in_an_upload_gets_the_checkpoint_when_it_is_back
     on_save(monkeypatch, kill)
     script.train(8, after_step)
     assert with_ballast(Script(url)).train(9).equals(Script(None).train(9))
+
+
+@pytest.mark.soak
+def test_a_lead_is_killed_in_an_upload_and_then_the_newest_checkpoint_is_damaged(run, undisturbed, url):
+    init = {"checkpoint_dir": url, "checkpoint_every": 5}
+    job = run("trainee", 3, "", [fault("kill", "save", lead=True)], init=init).succeed()
+    assert job.result == undisturbed.result
+    assert {file.status for file in CheckpointFolder(url).files()} == {None}
+
+    newest, older, *_ = CheckpointFolder(url).published()
+    fsspec.filesystem("s3").pipe(f"{url}/{newest.file_name}", b"damaged")
+    (run.folder / "result.pt").unlink()
+    job = run("trainee", 2, init=init).succeed()
+    assert f"Falling back to step {older.id.step}" in job.stderr
+    assert job.result == undisturbed.result

@@ -172,4 +172,4 @@ class Progress(Struct, kw_only=True):
     broke_out: tuple[int | None, int | None] | None = None
     """`epochs` and `max_steps`, if the script ended the job with a `break`."""
     version_base: int = 0
-    """The version of the checkpoint that this run resumed from."""
+    """Is added to the version in a checkpoint's name, so that it rises from run to run."""
