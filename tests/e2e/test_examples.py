@@ -192,7 +192,10 @@ PACED = """
 import runpy, reknit, torch
 from reknit.training import failpoints
 init, (folder, pause_s, *sys.argv) = reknit.init, sys.argv[1:]
-reknit.init = lambda **options: init(**options | {"exact": True, "checkpoint_dir": folder})
+def exactly(**options):
+    reknit.init = init
+    return reknit.init(**options | {"exact": True, "checkpoint_dir": folder})
+reknit.init = exactly
 failpoints.handlers.append(lambda point, _: point == "commit" and time.sleep(float(pause_s)))
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -211,6 +214,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
         ("docs/how-to/use-a-data-loader.md", 0, 0.15),
         ("docs/how-to/use-a-data-loader.md", 1, 0.1),
         ("docs/how-to/grow-the-batch.md", 1, 0.6),
+        ("docs/how-to/keep-roll-back-and-export.md", 0, 0.15),
     ],
 )
 def test_a_recipe_ends_on_the_same_bits_under_random_kills(launch, source, index, pause_s):

@@ -60,6 +60,15 @@ def test_state_from_the_start_of_a_steps_first_round_serves_joiners_and_resumes(
     assert [(event.get("loop", 1), event["step"]) for event in job.events("resumed")] == [(1, 2)]
 
 
+@pytest.mark.soak
+def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(run):
+    faults = [fault("kill", "gather", 3, rank=1)]
+    faults += [fault("kill", "further pass", 3, rank=rank, together=True) for rank in (0, 1)]
+    job = run("staged", 2, "--min-workers 2", faults, heal_until=0, rate=0.02).succeed()
+    assert [event["step"] for event in job.events("resumed")] == [2]
+    assert job.result["state"]["rate"] == 0.02 and "warning" not in job.stderr
+
+
 def test_a_job_resumes_in_its_second_loop_and_late_workers_get_the_first_ones_end_from_a_peer(run, expected):
     faults = [fault("kill", "closure", 102, worker=0), fault("kill", "closure", 104, worker=1)]
     faults += [fault("kill", "closure", 107, worker=worker, together=True) for worker in (2, 3)]
