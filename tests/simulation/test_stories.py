@@ -182,11 +182,11 @@ def test_members_that_begin_different_rounds_get_an_error():
     job = Story(workers=2)
     begin_round = job[1].member.begin_round
     job.run_until(lambda: job[1].ran_steps == [1])
-    job[1].member.begin_round = lambda place, label: begin_round(place, "gather")
+    job[1].member.begin_round = lambda place, label: begin_round(place, "called gather")
     job.run_until(lambda: job[1].position.waiting and job[1].attempts == 2, only=[1])
     job.world.broken_generations.add(job[1].connection)  # As `Group.exchange` would break it.
 
-    assert "worker 1 began gather" in job.run_to_the_end().reason
+    assert "worker 1 called gather" in job.run_to_the_end().reason
 
 
 def test_an_evaluation_that_the_script_gave_up_is_not_held_against_it():

@@ -222,7 +222,8 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         shutdown_timeout_s=options.shutdown_timeout,
         stop_signals=options.signals_to_handle,
         role=options.role,
-        virtual_local_rank=options.virtual_local_rank,
+        # A Trainer with no process group takes the first GPU that it sees.
+        virtual_local_rank=options.virtual_local_rank or program.imports("reknit.transformers"),
         master_addr=master_addr.strip("[]") or None,
         master_port=(takes_master and options.master_port) or 0,
         logs=Logs(

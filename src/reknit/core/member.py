@@ -242,7 +242,7 @@ class Member:
     def _form_group(self, directive: Directive, place: Place) -> Effects[bool]:
         """Connect, copy the state to the joiners, and check the copies. Returns whether the group is ready."""
         if directive.source == self.worker and not self.holds_state:
-            self._take_state((yield effects.LoadCheckpoint()) if directive.restore else StateInfo())
+            self._take_state((yield effects.LoadCheckpoint()) if directive.restore else StateInfo(step=self.step))
             yield self._report(None)
         try:
             yield self.update_position(waiting=True)

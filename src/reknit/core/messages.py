@@ -226,6 +226,10 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     step_timeout_s: float = 600.0
     min_workers: int = 1
     """No step is taken with fewer."""
+    has_trained: bool = False
+    """Some worker of this launch has been given the state."""
+    first_world_size: int = 1
+    """How many workers this launch began with."""
     sources: dict[str, int] = {}
     """A checksum of each of the project's source files, as this node's earlier workers had it."""
     final_steps: list[int] = []

@@ -256,6 +256,8 @@ class Record(Struct, kw_only=True):
     """Rises each time the whole world is to start again."""
     launched: bool = False
     """This attempt's workers are in `workers`."""
+    first_world_size: int = 0
+    """How many workers the first attempt had."""
     master: tuple[str, int] = ("", 0)
     """`MASTER_ADDR` and `MASTER_PORT`."""
     healing: bool = False

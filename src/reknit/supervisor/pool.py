@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reknit.core.events import Cause, Event, Kind
+from reknit.core.lifecycle import Phase
 from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, Sources, StoreEntries, Welcome
 from reknit.core.record import DesiredState, Exit, NodeView, Record
 from reknit.errors import UsageError
@@ -283,6 +284,8 @@ class WorkerPool:
             heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
             step_timeout_s=record.settings.step_timeout_s,
             min_workers=max(record.settings.min_workers, record.settings.min_nodes),
+            has_trained=record.lifecycle.phase is not Phase.FRESH,
+            first_world_size=record.first_world_size,
             sources=self._script.checksums if self._has_sources or worker.spec.is_initial else {},
         )
         worker.handshake(channel, hello, welcome)

@@ -57,7 +57,19 @@ class SharedCalls:
         calls = (f"job.checkpoint({name!r})" if name else "job.checkpoint()" for name in names)
         rounds.run(Place.CALL, f"called {' and '.join(calls)}", work)
 
-    def run_on_lead(self, fn: Callable[[], Any]) -> Any:
+    def exchange(self, value: Any, call: str) -> list[Any]:
+        """Every member's `value`, in rank order."""
+        own = outputs.pack(value, call)
+
+        def work(group: Group) -> list[bytes]:
+            self._rounds.publish_position(waiting=True)
+            return outputs.all_gather(group, own, call)
+
+        # With state from the middle of a step, the others have made this call already.
+        parts = [own] if self._rounds.member.mid_step else self._rounds.run(Place.CALL, f"called {call}", work)
+        return [outputs.unpack(part, self._context.device) for part in parts]
+
+    def run_on_lead(self, fn: Callable[[], Any], call: str = _RUN_ON_LEAD) -> Any:
         rounds, earlier = self._rounds, self._context.state.lead_results
         own, error = b"", None
 
@@ -69,7 +81,7 @@ class SharedCalls:
             return next(filter(None, outputs.all_gather(group, own, _RUN_ON_LEAD)))
 
         if not rounds.member.mid_step:
-            outcome = rounds.run(Place.CALL, f"called {_RUN_ON_LEAD}", work)
+            outcome = rounds.run(Place.CALL, f"called {call}", work)
             if not self._passes.is_open:
                 earlier.append(outcome)
         elif self._replayed < len(earlier):  # The job made this call before this worker got its state.

@@ -1,7 +1,6 @@
 """`job.evaluate` and `job.predict`: a function over a whole dataset, as one round or on this worker alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from reknit.training.data.sequential import Description, SequentialData
 from reknit.training.metric_states import MetricStates
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_numbers
 
+_ROUND_BYTES, _ROUND_BATCHES = 64 << 20, 256
+"""The most that one round of `each_output` aims for."""
 _Subtree = tuple[int, int, bytes]
 """The metrics' state over the micro-batches from the first number to before the second."""
 
@@ -26,6 +27,10 @@ class Evaluation:
     def __init__(self, context: Context, data: SequentialData, fn: Callable[[Any], Any], *, together: bool) -> None:
         self._context, self._data, self._fn, self._together = context, data, fn, together
         self._group: Group | None = None
+        self._description: Any = data.describe() if together else None
+
+    def __len__(self) -> int:
+        return len(self._data)
 
     def evaluate(self, metrics: MetricStates | None) -> dict[str, Any]:
         done: dict[int, MicroBatchResult] = {}  # Kept through a regroup, since the weights do not change.
@@ -43,7 +48,7 @@ class Evaluation:
             packed = [(span.start, span.stop, outputs.pack(state, "job.evaluate")) for span, state in subtrees]
             return msgpack.encode((results, packed))
 
-        shares = self._run("job.evaluate", compute, tuple[list[MicroBatchResult], list[_Subtree]])
+        shares = self._run(range(len(self)), compute, tuple[list[MicroBatchResult], list[_Subtree]])
         means = RoundMetrics(result for results, _ in shares for result in results).means
         if not metrics:
             return means
@@ -53,21 +58,33 @@ class Evaluation:
         return means | values
 
     def predict(self) -> Any:
+        return outputs.concatenate(list(map(outputs.unpack, self._outputs(range(len(self))))), self._data.caller)
+
+    def each_output(self, first_count: int) -> Iterator[Any]:
+        """What `fn` returns for each micro-batch. It takes as many rounds as keep the memory bounded."""
+        start, count = 0, first_count
+        while start < len(self):
+            # After a round, every member knows the same group and the same sizes.
+            count = max(count, self._group.size if self._group else 1)
+            parts = self._outputs(range(start, min(start + count, len(self))))
+            yield from (outputs.unpack(part, self._context.device) for part in parts)
+            start, count = start + count, min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
+
+    def _outputs(self, among: range) -> list[bytes]:
         done: dict[int, bytes] = {}
 
         def compute(positions: Sequence[int]) -> bytes:
             size = sum(len(done.get(position, b"")) for position in positions)
             for batch in self._micro_batches([at for at in positions if at not in done]):
-                done[batch.position] = outputs.pack(self._fn(batch.data), "job.predict")
-                outputs.require_size(size := size + len(done[batch.position]), "job.predict")
+                done[batch.position] = outputs.pack(self._fn(batch.data), self._data.caller)
+                outputs.require_size(size := size + len(done[batch.position]), self._data.caller)
             return msgpack.encode([done[position] for position in positions])
 
-        shares = self._run("job.predict", compute, list[bytes])
-        return outputs.concatenate([outputs.unpack(part) for share in shares for part in share], "job.predict")
+        return [part for share in self._run(among, compute, list[bytes]) for part in share]
 
-    def _run(self, caller: str, compute: Callable[[Sequence[int]], bytes], kind: Any) -> list[Any]:
-        """What each member has computed for its block of the micro-batches, in their order."""
-        context, rounds, count = self._context, self._context.rounds, len(self._data)
+    def _run(self, among: range, compute: Callable[[Sequence[int]], bytes], kind: Any) -> list[Any]:
+        """What each member has computed for its block of these micro-batches, in their order."""
+        context, rounds, caller = self._context, self._context.rounds, self._data.caller
 
         def evaluating(positions: Sequence[int]) -> bytes:
             with context.state.tracked.keeping_modes(), torch.no_grad():
@@ -77,18 +94,17 @@ class Evaluation:
 
         def work(group: Group) -> list[bytes]:
             self._group = group
-            own = evaluating(WorkSplit(group.members).assign(count)[group.rank])
+            own = evaluating([among[at] for at in WorkSplit(group.members).assign(len(among))[group.rank]])
             rounds.publish_position(waiting=True)
-            self._data.require_same(group.exchange("dataset", description, Description), context.warn)
+            self._data.require_same(group.exchange("dataset", self._description, Description), context.warn)
             return outputs.all_gather(group, own, caller)
 
-        with fork_rng(context.device), closing(self._data):
+        with fork_rng(context.device):
             if self._together:
-                description = self._data.describe()
                 with rounds.without_calls(f"the fn of {caller}"):
                     shares = rounds.run(Place.EVALUATION, f"called {caller}", work)
             else:
-                shares = [evaluating(range(count))]
+                shares = [evaluating(among)]
         return [msgpack.decode(share, type=kind) for share in shares]
 
     def _micro_batches(self, positions: list[int]) -> Iterator[MicroBatch]:

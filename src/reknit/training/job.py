@@ -7,7 +7,7 @@ import random
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -322,8 +322,13 @@ class Job:
         size, collate_fn, num_workers = loading
         data = SequentialData(dataset, size, collate_fn, num_workers, context.seed, context.device, call)
         together = runner is not None and runner.is_attached and not context.rounds.member.mid_step
-        with context.state.dataset.reading() if runner else nullcontext():
+        with context.state.dataset.reading() if runner else nullcontext(), closing(data):
             yield Evaluation(context, data, fn, together=together)
+
+
+def parts_of(job: Job) -> tuple[Context, Stages]:
+    """For the adapters of frameworks."""
+    return job._context, job._stages
 
 
 def _require_function(fn: object, call: str) -> None:

@@ -13,7 +13,7 @@ from reknit.training.checks import process_groups
 from reknit.training.checks.same_code import require_same_code
 from reknit.training.client import SupervisorClient
 from reknit.training.context import Context
-from reknit.training.data.loader import seed_all
+from reknit.training.data.loader import fork_rng, seed_all
 from reknit.training.data.loader_batches import LoaderData
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan
@@ -36,7 +36,7 @@ class Steps:
     def __init__(self, stages: Stages, dataset: Any, plan: BatchPlan) -> None:
         self._stages, self._dataset, self._plan = stages, dataset, plan
         self._context = stages.next_context()
-        self._data = _data_for(dataset, plan, self._context)
+        self.data = _data_for(dataset, plan, self._context)
         self._is_begun = False
 
     def __len__(self) -> int:
@@ -64,7 +64,7 @@ class Steps:
         epochs, max_steps = self._plan.limits
         if epochs is None:
             return max_steps
-        steps = self._data.steps_in(epochs)
+        steps = self.data.steps_in(epochs)
         return steps if steps is None or max_steps is None else min(steps, max_steps)
 
     def _run(self) -> Generator[Step, None, None]:
@@ -95,15 +95,16 @@ class Steps:
 
     def _start(self, undo: ExitStack) -> None:
         if (context := self._stages.begin(undo)).seed != self._context.seed:  # Another loop has run in between.
-            self._context, self._data = context, _data_for(self._dataset, self._plan, context)
+            self._context, self.data = context, _data_for(self._dataset, self._plan, context)
         # With no supervisor there will be no second worker with which to compare samples.
-        fingerprint = self._data.open(may_read=isinstance(context.client, SupervisorClient))
-        undo.callback(self._data.close)
+        fingerprint = self.data.open(may_read=isinstance(context.client, SupervisorClient))
+        undo.callback(self.data.close)
+        reference = {"reference_world_size": size} if (size := self._plan.reference_world_size) else {}
         context.state.begin(
-            {"seed": context.seed} | self._data.describe(),
+            {"seed": context.seed} | reference | self.data.describe(),
             {"exact": context.exact, "verify_every": context.verify_every, "device_type": context.device.type}
             | self._plan.describe(),
-            self._data.changes,
+            self.data.changes,
             fingerprint,
         )
 
@@ -117,8 +118,12 @@ class Steps:
             require_same_code(context.client.welcome.sources)
             transfer.warm_up(state)
             context.rounds.auditor.checksums()
-        context.client.total_steps = self._length() if self._data.counts_steps_cheaply else None
-        self._stages.runner = runner = StepRunner(context, self._plan, self._data)
+        if any(start := self._plan.start):
+            with fork_rng():
+                self.data.seek(state.progress, start.epoch, start.steps_into_epoch)
+            state.progress.step = context.rounds.member.step = start.step
+        context.client.total_steps = self._length() if self.data.counts_steps_cheaply else None
+        self._stages.runner = runner = StepRunner(context, self._plan, self.data)
         undo.callback(setattr, self._stages, "runner", None)
         undo.callback(runner.close)
         undo.callback(context.rounds.close_group)

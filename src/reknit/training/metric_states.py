@@ -5,7 +5,8 @@ added in a fixed tree, so that no bit of the result depends on who evaluated wha
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ def _reduced(values: list[Any], reduce: Any) -> Any:
 def _find_metrics(name: str, metric: Any) -> list[Any]:
     """A collection or a wrapper keeps its states in the metrics inside it."""
     modules: list[Any] = list(metric.modules()) if isinstance(metric, nn.Module) else []
-    if not (parts := [part for part in modules if hasattr(part, "_reductions")]):
+    if not (parts := [part for part in modules if _is_metric(part)]):
         raise UsageError(f"metrics[{name!r}] is a {type(metric).__name__}, and not a metric of torchmetrics")
     for part in parts:
         is_stock = type(part).compute.__module__.startswith("torchmetrics.")
@@ -80,3 +81,61 @@ def _find_metrics(name: str, metric: Any) -> list[Any]:
                     "Give its add_state a dist_reduce_fx, such as 'sum'"
                 )
     return parts
+
+
+class RunningMetrics:
+    """Metrics that a training step updates, and that go on from step to step."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parts: dict[str, Any] = {name: each for name, each in module.named_modules() if _is_metric(each)}
+        for name, part in self.parts.items():
+            _find_metrics(name, part)
+
+    @contextmanager
+    def set_aside(self, updates: dict[str, Any]) -> Iterator[None]:
+        """The block finds them reset, and its changes go into `updates`, for `add`."""
+        before = {name: dict(vars(part)) for name, part in self.parts.items()}
+        for part in self.parts.values():
+            fresh: dict[str, Any] = {
+                key: [] if isinstance(each, list) else each.clone() for key, each in part._defaults.items()
+            }
+            vars(part).update(fresh, _update_count=0, _computed=None, _forward_cache=None)
+        try:
+            yield
+            for name, part in self.parts.items():
+                if part._update_count:
+                    updates[name] = {key: getattr(part, key) for key in part._defaults}, part._forward_cache
+        finally:
+            for name, part in self.parts.items():
+                vars(part).update(before[name])
+
+    def add(self, updates: list[dict[str, Any]]) -> None:
+        """Given each micro-batch's. What `forward` last returned becomes their mean."""
+        for name, part in self.parts.items():
+            own = [each[name] for each in updates if name in each]
+            for state, _ in own:
+                vars(part).update({key: _added(part, key, value) for key, value in state.items()}, _computed=None)
+                part._update_count += 1
+            if values := [value for _, value in own if isinstance(value, Tensor)]:
+                is_alike = all(value.shape == values[0].shape for value in values)
+                part._forward_cache = sum(values) / len(values) if is_alike else values[0]
+
+
+def _added(metric: Any, key: str, new: Any) -> Any:
+    old, reduce, count = getattr(metric, key), metric._reductions[key], metric._update_count
+    kind = getattr(reduce, "__name__", "")
+    if isinstance(old, list):
+        return old + new
+    if not count:
+        return new
+    if kind in _PAIRWISE:
+        return _PAIRWISE[kind](old, new)
+    if kind == "dim_zero_mean":
+        return (old * count + new) / (count + 1)
+    if reduce is None:
+        return torch.cat([old.reshape(count, *new.shape), new[None]])
+    return reduce([old, new] if kind == "dim_zero_cat" else torch.stack([old, new]))
+
+
+def _is_metric(module: nn.Module) -> bool:
+    return hasattr(module, "_reductions")

@@ -22,6 +22,8 @@ class MicroBatchResult(Struct, array_like=True):
     """The sum of a little of it, to show whether it is finite."""
     values: dict[str, Any] = {}
     """These, `loss` and `gradient` are floats, or tensors on a GPU until `fetch_numbers`."""
+    output: bytes = b""
+    """What an adapter of a framework wants every member to have."""
 
 
 def as_number(name: str, value: Any) -> float | Tensor:
@@ -68,6 +70,7 @@ class RoundMetrics:
     def __init__(self, results: Iterable[MicroBatchResult]) -> None:
         ordered = sorted(results, key=lambda result: result.position)
         counted = [result for result in ordered if result.weight]
+        self.outputs = [result.output for result in ordered]
         self.samples = sum(result.samples for result in ordered)
         self.weight = math.fsum(result.weight for result in counted)
         self.loss = _mean([(result.weight, result.loss) for result in counted])

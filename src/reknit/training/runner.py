@@ -229,6 +229,10 @@ class StepRunner:
     def record(self, values: Mapping[str, Any]) -> None:
         self._require_micro_batch("record")[1].values.update(as_numbers(values))
 
+    def share_output(self, output: bytes) -> None:
+        """Every member finds it among the committed pass's `outputs`."""
+        self._require_micro_batch("record")[1].output = output
+
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
         attempt, result = self._require_micro_batch("splice")
         attempt.has_spliced = True

@@ -11,12 +11,14 @@ class WarnOnce:
     def __init__(self, log_event: Callable[[Event], None], step: Callable[[], int]) -> None:
         self._log_event, self._step = log_event, step
         self._topics: set[str] = set()
+        self.rephrase: Callable[[str], str] = str
+        """Puts a message into the words of the framework that the script uses."""
 
     def __call__(self, message: str, *, topic: str | None = None) -> None:
         """Of the messages with one `topic`, only the first is shown."""
         if (topic or message) not in self._topics:
             self._topics.add(topic or message)
-            self._log_event(Event(kind=Kind.WARNING, message=message, step=self._step()))
+            self._log_event(Event(kind=Kind.WARNING, message=self.rephrase(message), step=self._step()))
 
 
 def some_of(names: list[str]) -> str:

@@ -35,6 +35,7 @@ def launch(ctx: CoordinatorContext) -> None:
     for rank, view in enumerate(views):
         record.nodes[view.id].rank = rank
     record.launched, record.master = True, (views[0].address, views[0].port)
+    record.first_world_size = record.first_world_size or len(slots)
     record.membership = Membership(settings.min_workers, settings.max_workers)
     workers = [
         _add_worker(ctx, WorkerSpec(*slot, rank, len(slots), is_initial=True)) for rank, slot in enumerate(slots)

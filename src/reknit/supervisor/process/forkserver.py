@@ -41,6 +41,8 @@ def run(program: Program) -> None:
     """In a child: run the program as `__main__`, and leave the rest to the interpreter's own exit."""
     _reseed()
     importlib.invalidate_caches()
+    if adapter := sys.modules.get("reknit.transformers.launch"):  # It was preloaded, and saw no worker's variables.
+        adapter.prepare_worker()
     as_main.run(program)
 
 

@@ -35,13 +35,25 @@ class Program(NamedTuple):
             raise UsageError(f"{executable} is not an executable file, here or on the PATH")
 
     def calls_init(self) -> bool:
-        """Whether the program's own text calls `reknit.init`. A call in a module that it imports is not seen."""
+        """Whether the program's own text calls `reknit.init` or imports an adapter. Its modules are not looked at."""
+        return _calls_init(self._parse()) or any(map(self.imports, ("reknit.transformers", "reknit.lightning")))
+
+    def imports(self, module: str) -> bool:
+        for node in ast.walk(self._parse()):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+            if isinstance(node, ast.ImportFrom):
+                names = [node.module or "", *(f"{node.module}.{name}" for name in names)]
+            if module in names:
+                return True
+        return False
+
+    def _parse(self) -> ast.AST:
         source = self.source_file()
         try:
             with warnings.catch_warnings(action="ignore"):
-                return source is not None and source.is_file() and _calls_init(ast.parse(source.read_bytes()))
+                return ast.parse(source.read_bytes() if source is not None and source.is_file() else "")
         except (OSError, SyntaxError, ValueError, RecursionError):
-            return False  # The workers will say what is wrong with it.
+            return ast.parse("")  # The workers will say what is wrong with it.
 
     def source_file(self) -> Path | None:
         if self.kind == "module":

@@ -33,6 +33,8 @@ _COMMON_NAMES = frozenset(["broadcast", "gather", "reduce", "scatter"])
 _LOADS_A_NAME = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree])
 _CALLERS = 3
 """How far above `is_initialized()` the collective may be. It is often behind a helper such as `get_world_size()`."""
+understood: set[str] = set()
+"""Packages whose collectives an adapter has made needless."""
 _INSTEAD = (
     "For means over all workers, use step.record(...) or job.evaluate. For any other metric, run the whole dataset "
     "through it on the lead, in torchmetrics with sync_on_compute=False. A loss that gathers other workers' samples "
@@ -59,6 +61,8 @@ def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
                     break
                 if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
                     break  # An import, with `group.WORLD` as the default of an argument.
+                if frame.f_globals.get("__name__", "").partition(".")[0] in understood:
+                    break
                 if frame.f_globals is not vars(c10d) and _has_collective(frame.f_code):
                     _warn_of_collective(warn, frame.f_code)
                     break

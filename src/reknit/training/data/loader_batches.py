@@ -49,7 +49,7 @@ class LoaderData(MapStyleData):
         return changes
 
     def _foresee_lengths(self, epochs: int) -> Iterable[int]:
-        return self._sampling.foresee_lengths(epochs)
+        return map(self._limited, self._sampling.foresee_lengths(epochs))
 
     def _review_order(self, progress: Progress, *, is_further_pass: bool) -> None:
         is_begun = bool(progress.cursor.offset)
@@ -66,7 +66,10 @@ class LoaderData(MapStyleData):
         return spans, Cursor(epoch, position and self._sampling.of(epoch).edges[position])
 
     def _length_of(self, epoch: int) -> int:
-        return len(self._sampling.of(epoch))
+        return self._limited(len(self._sampling.of(epoch)))
+
+    def _limited(self, batches: int) -> int:
+        return min(batches, self._plan.max_batches or batches)
 
     def _samples(self, spans: list[Span]) -> list[Span]:
         return [Span(epoch, self._sampling.of(epoch).samples(positions)) for epoch, positions in spans]

@@ -129,9 +129,30 @@ class MapStyleData:
         progress.listings = {} if ends_epoch else self._listings
         self.changes.end_reading(ends_epoch=ends_epoch)
 
+    def seek(self, progress: Progress, epoch: int, steps: int) -> None:
+        """Move the cursor on to `steps` steps after the start of `epoch`. The batch must not grow with the world."""
+        while progress.cursor.offset:
+            self._skip_step(progress)
+        progress.cursor = Cursor(epoch)
+        for _ in range(steps):
+            self._skip_step(progress)
+
+    def first_micro_batch(self, progress: Progress) -> Any:
+        """Of the next step, read in this process. That reseeds the global generators."""
+        with self.changes.reading():
+            self._keep_up(progress)
+            spans, _ = self._take(progress.cursor, progress.step + 1, 1)
+            return self._fetcher(self._task(self._pieces(spans, [0])[0], progress.loads_like_torch))
+
     def close(self) -> None:
         self._results, self._next_up = iter(()), None
         self._loader.close()
+
+    def _skip_step(self, progress: Progress) -> None:
+        self.changes.begin_reading()
+        self._keep_up(progress)
+        self.advance(progress, 1, {})
+        self._committed = -1
 
     def _follow_changes(self) -> DatasetChanges:
         return DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)

@@ -18,23 +18,38 @@ BatchSize = int | Callable[[int], int]
 _SIZES = ("global_batch_size", "micro_batches_per_step", "micro_batches_per_worker")
 
 
+class Start(NamedTuple):
+    """Where a loop begins that has no checkpoint."""
+
+    step: int = 0
+    epoch: int = 0
+    steps_into_epoch: int = 0
+
+
 @dataclass(kw_only=True)
 class BatchPlan:
     """Sizes are in *positions* of an epoch's order. Those are samples, or the batches of a `DataLoader`."""
 
     has_loader: bool
-    micro_batch_size: int | None
-    global_batch_size: BatchSize | None
-    micro_batches_per_step: BatchSize | None
-    micro_batches_per_worker: int | None
-    epochs: int | None
-    max_steps: int | None
-    shuffle: bool
-    order: Callable[[int], Iterable[int]] | None
-    drop_last: bool
-    collate_fn: Callable[[list[Any]], Any] | None
-    num_workers: int
-    lr_scaling: Scaling | None
+    micro_batch_size: int | None = None
+    global_batch_size: BatchSize | None = None
+    micro_batches_per_step: BatchSize | None = None
+    micro_batches_per_worker: int | None = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    shuffle: bool = True
+    order: Callable[[int], Iterable[int]] | None = None
+    drop_last: bool = False
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    num_workers: int = 0
+    lr_scaling: Scaling | None = None
+    # The rest are for the adapters of frameworks.
+    has_epochs: bool = False
+    """No step spans two epochs, even without `epochs`."""
+    max_batches: int | None = None
+    """A `DataLoader`'s epoch ends after this many."""
+    start: Start = Start()  # noqa: RUF009 (it is a tuple)
+    reference_world_size: int | None = None
 
     def __post_init__(self) -> None:
         self._require_sizes()
@@ -61,7 +76,7 @@ class BatchPlan:
     @property
     def wraps(self) -> bool:
         """Steps run across the ends of epochs."""
-        return self.epochs is None
+        return self.epochs is None and not self.has_epochs
 
     @property
     def limits(self) -> tuple[int | None, int | None]:

@@ -41,7 +41,7 @@ class SequentialData:
         caller: str,
     ) -> None:
         """`seed` is the job's, and `caller` is for messages, as in "job.evaluate"."""
-        self._caller, self._seed = caller, derive_seed(seed, Purpose.EVALUATION)
+        self.caller, self._seed = caller, derive_seed(seed, Purpose.EVALUATION)
         if isinstance(dataset, DataLoader):
             has_size, has_collate_fn = micro_batch_size is not None, collate_fn is not None
             refuse_beside_a_loader(
@@ -77,7 +77,7 @@ class SequentialData:
         """Given every member's."""
         if any(each.layout != descriptions[0].layout for each in descriptions):
             raise UsageError(
-                f"members gave {self._caller} different datasets: give each the whole, in the same order and the same "
+                f"members gave {self.caller} different datasets: give each the whole, in the same order and the same "
                 "batches, and reknit shares it"
             )
         warn_if_listings_differ([each.listings for each in descriptions], "members", warn)

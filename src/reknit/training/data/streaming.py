@@ -185,6 +185,8 @@ class StreamingData:
         self._lane_count = _lane_count(plan)
         self._loader = Loader(_Fetcher(shards, plan, seed), shards, Processes(plan.num_workers), device)
         self._processes = max(plan.num_workers, 1)
+        self._own_fetcher = _Fetcher(shards, plan, seed)
+        """For reads that are not part of a share."""
         self._results: Iterator[list[_Read]] = iter(())
         self._next_up: object = None
         """The step, epoch and group for which `_results` has prefetched the next share."""
@@ -252,9 +254,25 @@ class StreamingData:
         progress.cursor = Cursor(min(cursor.epoch for cursor in progress.lanes.values()))
         self.changes.end_reading(ends_epoch=False)
 
+    def seek(self, progress: Progress, epoch: int, steps: int) -> None:
+        """As for `MapStyleData`. It reads all that it skips within the epoch."""
+        lanes = range(self._lane_count)
+        self.advance(progress, 1, dict.fromkeys(lanes, LaneCursor(epoch)))
+        for _ in range(steps):
+            self.advance(progress, 1, {read.lane: read.after for read in self._read_here(progress, lanes)})
+
+    def first_micro_batch(self, progress: Progress) -> Any:
+        reads = (read for lane in range(self._lane_count) for read in self._read_here(progress, [lane]))
+        with self.changes.reading():
+            return next((read.data for read in reads if read.samples), None)
+
     def close(self) -> None:
         self._results = iter(())
         self._loader.close()
+
+    def _read_here(self, progress: Progress, lanes: Iterable[int]) -> list[_Read]:
+        start = {lane: progress.lanes.get(lane, LaneCursor()) for lane in lanes}
+        return list(self._own_fetcher(_Task(start, None if self._plan.wraps else progress.cursor.epoch)))
 
     def _tasks(self, progress: Progress, own: list[int], last_epoch: int | None) -> Iterator[_Task]:
         """One task for each process in each step. A lane stays with one process, and so stays open."""

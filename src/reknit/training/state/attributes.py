@@ -25,7 +25,8 @@ Owners = dict[str, Any]
 Key = tuple[str, str]
 """The names of an owner and of its attribute."""
 
-_OF_MODULES = frozenset(vars(nn.Module()))
+_OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data"])
+"""With two of Hugging Face's. `train` sets the first, and the second has timings."""
 _OF_OPTIMIZERS = frozenset(["state", "param_groups", "defaults", "step"])
 _CONFIGURATION = re.compile(r"(config|configuration|cfg|namespace|args|arguments|options|params|settings)$", re.I)
 

@@ -16,7 +16,7 @@ from reknit.training.state.checksums import checksum, checksums, quick_checksum
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_index import plain
 from reknit.training.state.serialize import as_python
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.tracked import Bookkeeping, TrackedObjects
 from reknit.training.tensors import tensors_in
 from reknit.training.warn import some_of
 
@@ -85,6 +85,7 @@ class Auditor:
             self._differed_after = step
             verdict = judge_states(members, [frozenset(each.items()) for each in tensors], group.generation, step)
             has_checkpoint = any(has for *_, has in reports)
+            reason = self._state.warn.rephrase(reason)
             raise GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
         if causes:
             self._state.warn(
@@ -137,7 +138,7 @@ def _parts(tracked: TrackedObjects) -> Iterator[tuple[str, Any, bool]]:
             for number, group in enumerate(item.param_groups):
                 for key in group.keys() - {"params"}:
                     yield f"{name}.param_groups[{number}][{key!r}]", group[key], False
-        elif not isinstance(item, nn.Module | dict):
+        elif not isinstance(item, nn.Module | dict | Bookkeeping):
             yield f"{name}.state_dict()", item.state_dict(), False
 
 

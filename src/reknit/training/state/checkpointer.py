@@ -52,9 +52,9 @@ class Checkpointer:
         self._in_bucket = folder is not None and folder.storage.is_bucket
         self._backlog, self._staging = Backlog(self._write), StagingMemory()
         self._has_seen_any = False
-        self._initial = InitialWeights(state.tracked)
+        self.initial_weights = InitialWeights(state.tracked)
         if folder is not None and not save_frozen:
-            state.tracked.on_add = self._initial.note_new
+            state.tracked.on_add = self.initial_weights.note_new
         state.has_checkpoint = self.has_any
         if folder is not None:
             folder.storage.on_progress = self._note_progress
@@ -74,7 +74,7 @@ class Checkpointer:
         """For each name, why its last checkpoint was not written."""
         self._is_overdue = False
         self._looked_at = time.monotonic()
-        self._initial.forget_changed()
+        self.initial_weights.forget_changed()
         self.restart_clock()
         if self.folder is not None:
             self.folder.reclaim()
@@ -124,7 +124,7 @@ class Checkpointer:
         if is_final and (verified := state.progress.verified) is not None and verified < info.step:
             self._warn(f"the job ends with steps {verified + 1} to {info.step} not verified by verify_every")
         if self._is_worth_saving(info):
-            id, content = self._id(info, version), self._initial.leave_out(state.capture(info))
+            id, content = self._id(info, version), self.initial_weights.leave_out(state.capture(info))
             if background:
                 content = self._staging.copy(content)
                 self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
@@ -146,7 +146,7 @@ class Checkpointer:
             return
         self.wait()
         self._state.finite_weights.require(self._state.progress)
-        entries, content = self._backlog.entries, _on_cpu(self._initial.leave_out(self._state.capture(info)))
+        entries, content = self._backlog.entries, _on_cpu(self.initial_weights.leave_out(self._state.capture(info)))
         was_failing = bool(entries)
         # Named ones go first: a resume from the ordinary one would not come by this step again.
         for name in sorted(set(names), key=lambda name: (name is None, name)):

@@ -134,6 +134,17 @@ class CheckpointFolder:
         files = (file for file in self.files() if not file.status and file.id.name == name)
         return sorted((file for file in files if loop in (None, file.id.loop)), key=lambda file: file.id.age)[::-1]
 
+    def read_note(self, topic: str) -> str | None:
+        """A note is a word in the name of an empty file, for what a worker must know before it loads a checkpoint."""
+        notes = (name.removeprefix(f".{topic}-") for name in self.storage.sizes() if name.startswith(f".{topic}-"))
+        return next(filter(str.isalnum, notes), None)
+
+    def write_note(self, topic: str, word: str) -> None:
+        self._touch(note := f".{topic}-{word}")
+        for name in self.storage.sizes():
+            if name.startswith(f".{topic}-") and not name.startswith(f"{note}.") and name != note:
+                self.storage.remove(name)
+
     def next_version(self) -> int:
         """From this version on, a new file neither has the name of one that is here, nor loses to it."""
         return max((file.id.version + bool(file.id.name or file.status) for file in self.files()), default=0)

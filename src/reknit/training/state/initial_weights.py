@@ -1,5 +1,6 @@
 """For `save_frozen=False`: leaves out of a checkpoint the parameters that the script will supply again."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ Key = tuple[str, str]
 class InitialWeights:
     def __init__(self, tracked: TrackedObjects) -> None:
         self._tracked = tracked
+        self.may_leave_out: Callable[[str, Tensor], bool] = lambda key, parameter: True
         self._seen: set[Key] = set()
         self._unchanged: dict[Key, int] = {}
         """The checksums of the parameters that have been as they were at `job.track` whenever this has looked."""
@@ -25,7 +27,8 @@ class InitialWeights:
         """Call this in `job.track`."""
         new = {key: value for key, value in _parameters(self._tracked).items() if key not in self._seen}
         self._seen.update(new)
-        self._unchanged |= checksums({key: value for key, value in new.items() if _has_values(value)})
+        chosen = {key: value for key, value in new.items() if _has_values(value) and self.may_leave_out(key[1], value)}
+        self._unchanged |= checksums(chosen)
 
     def forget_changed(self) -> None:
         """Call this when a loop starts, too: a resume of that loop finds the parameters as they are then."""

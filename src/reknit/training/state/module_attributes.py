@@ -120,7 +120,9 @@ def _contains_any(owner: str, names: set[str]) -> bool:
 def _count_hooks(module: nn.Module) -> int:
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     of_parameters = (each._backward_hooks or () for _, each in module._parameters.items() if each is not None)
-    return sum(map(len, own)) + sum(map(len, of_parameters)) - len(pruned_keys(module))
+    # Hugging Face's models add another of these whenever checkpointing is switched on, which TRL does in every step.
+    idle = sum(getattr(each, "__name__", "") == "make_inputs_require_grads" for each in module._forward_hooks.values())
+    return sum(map(len, own)) + sum(map(len, of_parameters)) - len(pruned_keys(module)) - idle
 
 
 def _memory(tensor: Tensor) -> int:

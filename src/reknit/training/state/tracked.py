@@ -21,6 +21,10 @@ from reknit.training.tensors import identity, is_plain, tensors_in
 T = TypeVar("T")
 
 
+class Bookkeeping:
+    """The base of a tracked object in which members may differ, such as a framework's log with its timings."""
+
+
 class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
