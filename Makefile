@@ -46,13 +46,15 @@ test-gpu: $(VENV)/installed
 wheels: .venv/installed
 	$(BIN)/python tools/own_torch.py wheels $(or $(FOR_PYTHON),$(error give FOR_PYTHON, as in FOR_PYTHON=3.12))
 
-test-frameworks: .venv-frameworks/installed
-	.venv-frameworks/bin/pytest -m frameworks tests/e2e/frameworks
+# What `make test` leaves out, and then the adapters' tests again on the oldest releases that they support.
+test-frameworks: .venv/installed .venv-oldest/installed
+	$(BIN)/pytest -m frameworks tests/e2e/frameworks
+	.venv-oldest/bin/pytest --numprocesses 2 tests/unit/frameworks tests/e2e/frameworks
 
-.venv-frameworks/installed: pyproject.toml constraints.txt
+.venv-oldest/installed: pyproject.toml tests/oldest-frameworks.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt torch==2.13.0
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]' accelerate datasets lightning transformers
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --constraint tests/oldest-frameworks.txt --editable '.[dev]'
 	touch $@
 
 .venv-bench/installed: bench/requirements.txt constraints.txt

@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -14,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from support.devices import on_every_device_at_length, on_gpus
 from support.jobs import Jobs, fault
-from support.launching import until
+from support.launching import ROOT, copy_scripts, until
 
 import reknit
 from reknit import cli
@@ -23,18 +22,8 @@ from reknit.demo import show
 from reknit.demo.run import Run
 from reknit.training.state.checksums import checksum
 
-ROOT = Path(__file__).parents[2]
 FLAGS = "--nproc-per-node 2 --start-method forkserver"
 THREE_WORKERS = "--nproc-per-node 3 --start-method forkserver"
-
-
-def copy_scripts(launch, page):
-    """Save a page's complete scripts, which begin with a comment that names their file, and return their paths."""
-    paths = []
-    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-        paths.append(launch.folder / name)
-        paths[-1].write_text(source)
-    return paths
 
 
 def numbers(pattern, job):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 from support.devices import Device
 
+ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
 REKNIT_RUN = [sys.executable, "-m", "reknit", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -131,3 +133,12 @@ class Launcher:
 
 def untagged(output):
     return sorted(line.partition("] ")[2] for line in output.splitlines())
+
+
+def copy_scripts(launch, page):
+    """Save a page's complete scripts, which begin with a comment that names their file, and return their paths."""
+    paths = []
+    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        paths.append(launch.folder / name)
+        paths[-1].write_text(source)
+    return paths

@@ -137,7 +137,10 @@ def install():
         reset_peak_memory_stats=lambda device=None: setattr(state, "peak", state.allocated),
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda *_, **__: True,
+        get_device_capability=lambda device=None: (7, 0),
+        empty_cache=lambda: None,
     )
+    torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
     torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     torch.backends.cuda.is_built = lambda: True
     torch.UntypedStorage.clone = _clone_storage

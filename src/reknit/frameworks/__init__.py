@@ -1,0 +1,6 @@
+"""What the adapters for `transformers` and Lightning have in common. Nothing here imports a framework.
+
+A framework keeps its own loop, and believes that it is one process. Its loader yields only placeholders, and a whole
+step of reknit's, with any repeats after a fault, runs inside one of its hooks. So its counters are equal on every
+member. A joiner enters that loop at its top, and is given the job's counters where it asks for its first batch.
+"""

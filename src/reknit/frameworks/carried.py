@@ -1,0 +1,80 @@
+"""Carries the attributes of callbacks to joiners and into checkpoints, even if they offer no state of their own."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from reknit.training.state.checksums import checksum
+from reknit.training.state.loading import find_identities, refill
+from reknit.training.tensors import tensors_in
+
+
+class CarriedAttributes:
+    """Those that are plain data, and the modules that are not a part of the model, such as its moving average.
+
+    A number that is as it was built stays behind, so that a resume may give a callback other settings.
+    """
+
+    def __init__(self, owners: Iterable[object], ignored: Collection[str] = ()) -> None:
+        """Make it before the framework calls its first hook."""
+        seen: Counter[str] = Counter()
+        self._owners, self._ignored = {}, ignored
+        for owner in owners:
+            seen[kind := type(owner).__name__] += 1
+            self._owners[f"{kind}#{seen[kind]}"] = owner
+        self._as_built = {key: checksum(_as_state(each)) for key, each in self._read().items() if is_plain_data(each)}
+
+    def capture(self, model: nn.Module) -> dict[tuple[str, str], Any]:
+        own, captured = set(model.parameters()), {}
+        for key, value in self._read().items():
+            if isinstance(value, nn.Module) and own.isdisjoint(value.parameters()):
+                captured[key] = value.state_dict()
+            elif is_plain_data(value):
+                state = _as_state(value)
+                # A tensor may be a copy of the weights that this worker had before it was given the job's.
+                if tensors_in(state) or checksum(state) != self._as_built.get(key):
+                    captured[key] = state
+        return captured
+
+    def restore(self, captured: dict[tuple[str, str], Any]) -> None:
+        for (name, attribute), state in captured.items():
+            if (owner := self._owners.get(name)) is None:
+                continue
+            if isinstance(own := getattr(owner, attribute, None), nn.Module):
+                own.load_state_dict(state)
+            elif isinstance(own, deque):
+                refill(own, deque(state))
+            elif isinstance(own, list | dict | set):  # The script may have another name for it, or need its class.
+                setattr(owner, attribute, refill(own, state, find_identities(own) if isinstance(own, dict) else ()))
+            else:
+                setattr(owner, attribute, state)
+
+    def _read(self) -> dict[tuple[str, str], Any]:
+        return {
+            (name, attribute): value
+            for name, owner in self._owners.items()
+            for attribute, value in vars(owner).items()
+            if attribute not in self._ignored
+        }
+
+
+def is_plain_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_plain_data, value.items()))
+    if isinstance(value, list | tuple | set | deque):
+        return all(map(is_plain_data, value))
+    if isinstance(value, Tensor):
+        return not isinstance(value, nn.Parameter)
+    return value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, np.number | np.bool_)
+
+
+def _as_state(value: Any) -> Any:
+    """Without the classes of its containers, such as `defaultdict`."""
+    if isinstance(value, dict):
+        return {key: _as_state(item) for key, item in value.items()}
+    if isinstance(value, list | deque | tuple):
+        return (tuple if isinstance(value, tuple) else list)(map(_as_state, value))
+    return value.detach() if isinstance(value, Tensor) else value

@@ -1,0 +1,62 @@
+"""Turns a framework's training `DataLoader` into what reknit's loop reads."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from reknit.training.data.plan import BatchPlan
+from reknit.training.data.streaming import Shards
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def find_obstacles(loader: Any) -> dict[str, bool]:
+    """For `Wording.refuse`."""
+    if not isinstance(loader, DataLoader):
+        return {f"a {type(loader).__name__} in place of a DataLoader": True}
+    kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    return {
+        "an iterable dataset other than a datasets.IterableDataset": is_stream(loader)
+        and not isinstance(loader.dataset, kind),
+        "a stream whose DataLoader has batch_size=None": is_stream(loader) and loader.batch_size is None,
+    }
+
+
+def plan_for(loader: DataLoader[Any], **settings: Any) -> tuple[Any, BatchPlan]:
+    if not is_stream(loader):
+        return loader, BatchPlan(has_loader=True, **settings)
+    dataset: Any = loader.dataset
+    count = 1 if _is_cut(dataset) else dataset.num_shards
+    return Shards(range(count), _Reader(dataset, count), with_epoch=True), BatchPlan(
+        has_loader=False,
+        micro_batch_size=loader.batch_size,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        drop_last=loader.drop_last,
+        shuffle=False,
+        **settings,
+    )
+
+
+@dataclass
+class _Reader:
+    dataset: Any
+    shard_count: int
+
+    def __call__(self, shard: int, epoch: int) -> Any:
+        # `skip` makes a copy, so that lanes in different epochs do not set each other's.
+        part = self.dataset.shard(self.shard_count, shard) if self.shard_count > 1 else self.dataset.skip(0)
+        part.set_epoch(epoch)
+        return part
+
+
+def _is_cut(dataset: Any) -> bool:
+    """By `skip` or `take`. Each shard would do a part of that, and a held-out `take(n)` would then be trained on."""
+    pending = [dataset._ex_iterable]
+    for part in pending:
+        pending += [*getattr(part, "ex_iterables", ()), *filter(None, [getattr(part, "ex_iterable", None)])]
+    return any(type(part).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable") for part in pending)

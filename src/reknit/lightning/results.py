@@ -1,0 +1,80 @@
+"""Makes `self.log` in `training_step` cover the whole step, and carries an epoch's running means to joiners."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch import Tensor
+
+from reknit.lightning import internals
+
+_OF_ONE_CALL = ("batch_size", "sync_dist_fn", "sync_dist_group")
+
+
+class Call(NamedTuple):
+    name: str
+    value: Tensor | None
+    """None for a metric, which its settings name."""
+    batch_size: int
+    settings: dict[str, Any]
+
+
+class Results:
+    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+        self._trainer = trainer
+        self._stock = internals.watch_log(trainer, undo, self._note)
+        self._settings: dict[tuple[str, str], dict[str, Any]] = {}
+        """By hook and name."""
+        self._micro_batch: tuple[Any, list[Call]] | None = None
+
+    @contextmanager
+    def set_aside(self, batch: Any, calls: list[Call]) -> Iterator[None]:
+        """The block's calls go into `calls`, for `add`."""
+        self._micro_batch = batch, calls
+        try:
+            with internals.in_training_step(self._trainer.lightning_module):
+                yield
+        finally:
+            self._micro_batch = None
+
+    def add(self, calls: list[Call]) -> None:
+        """Log each name once, reduced over all micro-batches as it is over an epoch."""
+        for name in dict.fromkeys(call.name for call in calls):
+            own = [call for call in calls if call.name == name]
+            settings, size, value = own[0].settings, sum(call.batch_size for call in own), None
+            if values := [call.value for call in own if call.value is not None]:
+                stacked = torch.stack([each if each.is_floating_point() else each.float() for each in values])
+                if settings["reduce_fx"] in ("mean", "avg"):
+                    value = (stacked * stacked.new_tensor([call.batch_size / size for call in own])).sum()
+                else:
+                    value = getattr(stacked, settings["reduce_fx"])()
+            self._log("training_step", name, value, size, settings)
+
+    def state_dict(self) -> list[tuple[Any, ...]]:
+        found = ((*key, each, internals.read_result(self._trainer, *key)) for key, each in self._settings.items())
+        return [entry for entry in found if entry[-1] is not None]
+
+    def load_state_dict(self, state: list[tuple[Any, ...]]) -> None:
+        internals.forget_results(self._trainer)
+        for hook, name, settings, fields in state:
+            self._log(hook, name, fields.get("value"), 1, settings)
+            internals.write_result(self._trainer, hook, name, fields)
+
+    def _note(self, stock: Callable[..., None], hook: str, name: str, value: Any, **arguments: Any) -> None:
+        settings = {key: each for key, each in arguments.items() if key not in _OF_ONE_CALL}
+        settings["reduce_fx"] = getattr(settings["reduce_fx"], "__name__", settings["reduce_fx"]).lower()
+        if self._micro_batch is None:
+            self._settings[hook, name] = settings
+            stock(hook, name, value, **arguments | {"sync_dist_group": None})
+            return
+        (batch, calls), is_tensor = self._micro_batch, isinstance(value, Tensor)
+        is_weighted = is_tensor and settings["on_epoch"] and settings["reduce_fx"] in ("mean", "avg")
+        size = arguments["batch_size"] or (extract_batch_size(batch) if is_weighted else 1)
+        calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
+
+    def _log(self, hook: str, name: str, value: Tensor | None, size: int, settings: dict[str, Any]) -> None:
+        trainer, self._settings[hook, name] = self._trainer, settings
+        logged = trainer.lightning_module.get_submodule(settings["metric_attribute"]) if value is None else value
+        self._stock(hook, name, logged, batch_size=size, sync_dist_fn=trainer.strategy.reduce, **settings)

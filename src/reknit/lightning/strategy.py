@@ -1,0 +1,131 @@
+"""`ReknitStrategy`: a single device as far as Lightning knows, which passes the hooks of a fit on to `Fit`."""
+
+import builtins
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+
+from reknit.frameworks.connection import connect
+from reknit.frameworks.preparation import one_goes_first
+from reknit.lightning import internals, refusals
+from reknit.lightning.fit import Fit
+
+T = TypeVar("T")
+
+
+class ReknitStrategy(SingleDeviceStrategy):
+    """Makes `trainer.fit` go on through the loss of workers.
+
+    `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
+    number that the job was first launched with. `options` are those of `reknit.init`. `seed` defaults to that of
+    `seed_everything`.
+    """
+
+    strategy_name = "reknit"
+
+    def __init__(self, *, reference_world_size: int | None = None, **options: Any) -> None:
+        defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
+        self._connection = connection = connect(options, defaults, reference_world_size, refusals.WORDING)
+        connection.warn_if_untested(internals.TESTED)
+        super().__init__(connection.job.device)
+        self._fit: Fit | None = None
+        self._set_rank(connection.job.is_lead)
+
+    @property
+    def is_global_zero(self) -> bool:
+        return bool(self.global_rank == 0)
+
+    def setup_environment(self) -> None:
+        trainer = self.lightning_module.trainer
+        kinds = {CPUAccelerator: "cpu", CUDAAccelerator: "cuda"}
+        kind = next((name for each, name in kinds.items() if isinstance(self.accelerator, each)), None)
+        refusals.WORDING.refuse({f"the {type(self.accelerator).__name__}": kind is None})
+        self._connection.require_device(torch.device(kind or ""), "the Trainer's accelerator")
+        super().setup_environment()
+        internals.guard_prepare_data(trainer, self._prepare_data)
+        if trainer.state.fn == "fit":
+            self._fit = Fit(trainer, self._connection, self._set_rank)
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        if self._fit:
+            refusals.check_optimizers(trainer)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        return self._fit.take_loader(dataloader) if self._fit and self.lightning_module.trainer.training else dataloader
+
+    def on_train_start(self) -> None:
+        if self._fit:
+            self._fit.start()
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        return batch if batch is internals.PLACEHOLDER else super().batch_to_device(batch, device, dataloader_idx)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """`training_step` would be too late: Lightning calls it inside `optimizer.step`, and then `zero_grad`."""
+        self._require_fit().step.compute(super().training_step, batch_idx)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._require_fit().step.take_output()
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """The gradient is complete by now, so this calls only the hooks."""
+        closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
+        self._require_fit().step.attach_gradients()
+        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._fit:
+            self._fit.driver.note_progress()
+        return super().validation_step(*args, **kwargs)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return self._on_lead(lambda: obj, "strategy.broadcast")
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = (
+            self._fit.driver.exchange(bool(decision), "strategy.reduce_boolean_decision") if self._fit else [decision]
+        )
+        return builtins.all(votes) if all else any(votes)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self._on_lead(
+            partial(super().save_checkpoint, checkpoint, filepath, storage_options), "trainer.save_checkpoint"
+        )
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._on_lead(partial(super().remove_checkpoint, filepath), "strategy.remove_checkpoint")
+
+    def on_exception(self, exception: BaseException) -> None:
+        refusals.WORDING.rephrase_error(exception)
+
+    def teardown(self) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
+            fit.close()
+        super().teardown()
+
+    def _prepare_data(self, prepare: Callable[[], None], is_per_node: bool) -> None:
+        run_dir = Path(self._connection.context.client.welcome.run_dir)
+        with one_goes_first(None if is_per_node else run_dir) as is_first:
+            if is_first:
+                prepare()
+
+    def _on_lead(self, fn: Callable[[], T], call: str) -> T:
+        return self._fit.driver.run_on_lead(fn, call) if self._fit else fn()
+
+    def _set_rank(self, is_lead: bool) -> None:
+        self.global_rank = rank_zero_only.rank = int(not is_lead)
+
+    def _require_fit(self) -> Fit:
+        if self._fit is None:
+            raise RuntimeError("reknit has a bug: Lightning trains outside a fit")
+        return self._fit

@@ -1,0 +1,65 @@
+"""Shares an evaluation's batches out, and replays the results through the stock loop, so that metrics see them all."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import find_batch_size
+
+from reknit.frameworks.data import is_stream
+from reknit.frameworks.driver import Driver
+from reknit.frameworks.patching import replaced, wrapped
+from reknit.transformers import internals
+
+
+def evaluation_loop(
+    driver: Driver,
+    stock: Callable[..., Any],
+    trainer: Any,
+    dataloader: Any,
+    description: str,
+    prediction_loss_only: bool | None = None,
+    ignore_keys: list[str] | None = None,
+    metric_key_prefix: str = "eval",
+) -> Any:
+    def run(loader: Any) -> Any:
+        return stock(trainer, loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+
+    def noting_progress(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        driver.note_progress()
+        return step(*args, **kwargs)
+
+    loader, args = internals.bare_loader(dataloader), trainer.args
+    if not (driver.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)):
+        with wrapped(trainer, "prediction_step", noting_progress):
+            return run(dataloader)
+
+    only_loss = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+    step, shrink = trainer.prediction_step, trainer.preprocess_logits_for_metrics
+    tallies, latest = internals.TrainerTallies(trainer), list[Any]()
+
+    def predict(batch: Any) -> tuple[Any, ...]:
+        additions: dict[Any, Any] = {}
+        inputs = dict(batch) if "inputs" in args.include_for_metrics else find_batch_size(batch)
+        with tallies.set_aside(additions):
+            loss, logits, labels = step(trainer.model, batch, only_loss, ignore_keys=ignore_keys)
+        return inputs, additions, loss, shrink(logits, labels) if shrink and logits is not None else logits, labels
+
+    def replay(results: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
+        for inputs, additions, *latest[:] in results:
+            tallies.add(additions)
+            yield inputs if isinstance(inputs, dict) else {"size": inputs and torch.empty(inputs)}
+
+    with (
+        driver.evaluating(loader, predict, f"trainer.{'predict' if description == 'Prediction' else 'evaluate'}") as (
+            length,
+            results,
+        ),
+        replaced(trainer, "prediction_step", lambda *_, **__: tuple(latest)),
+        replaced(trainer, "preprocess_logits_for_metrics", None),
+    ):
+        try:
+            return run(internals.Replay(dataloader, length, replay(results)))
+        finally:
+            trainer.callback_handler.eval_dataloader = dataloader

@@ -1,0 +1,195 @@
+"""All that the adapter knows of private and undocumented names in `transformers`, Accelerate and TRL."""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import GradientState
+from torch import Tensor, nn
+from transformers import Trainer
+
+from reknit.frameworks.patching import replaced, wrapped
+from reknit.frameworks.tallies import Path, Tallies
+from reknit.training.state.attributes import is_configuration
+
+_TESTED = {
+    "transformers": ("4.57", "5.27"),
+    "accelerate": ("1.10", "1.16"),
+    "trl": ("0.24", "1.20"),
+    "sentence-transformers": ("5.1", "6.3"),
+}
+SUMS = ("_total_train_tokens", "accum_loss_components")
+"""Of TRL and of sentence-transformers."""
+_COUNTERS = (
+    *("current_flos", "_total_loss_scalar", "_globalstep_last_logged"),
+    *("_initial_global_step", "_initial_num_input_tokens_seen", "initial_num_input_tokens_seen_for_session"),
+)
+_PROGRESS = (
+    *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+"""The rest of a `TrainerState` follows from the arguments, which a resume may change."""
+
+
+def tested_versions() -> dict[str, tuple[str, str]]:
+    return {name: versions for name, versions in _TESTED.items() if name.replace("-", "_") in sys.modules}
+
+
+def has_own_loop(trainer: Any) -> bool:
+    names = ("_inner_training_loop", "_run_epoch")
+    return any(getattr(type(trainer), name, None) is not getattr(Trainer, name, None) for name in names)
+
+
+def modules_of(trainer: Any) -> list[nn.Module]:
+    """The model, and such as a reference model or the losses of sentence-transformers."""
+    values = [each for value in vars(trainer).values() for each in (value.values() if type(value) is dict else [value])]
+    return [each for each in values if isinstance(each, nn.Module)]
+
+
+def is_from_the_base_model(key: str, parameter: Tensor) -> bool:
+    """PEFT keeps a frozen original of a head that it trains, and a new head is random in each process."""
+    return not parameter.requires_grad and ".original_module." not in key
+
+
+def move_to(trainer: Any, device: torch.device) -> None:
+    """A Trainer that sees several GPUs has taken the first, and would use `DataParallel`."""
+    args, before = trainer.args, trainer.args.device
+    if args.n_gpu > 1 or (before.index or 0) != (device.index or 0):
+        vars(args).update(_setup_devices=device, _n_gpu=1)
+        trainer._train_batch_size = args.train_batch_size
+        PartialState().device = trainer.accelerator.state.device = device
+        for module in modules_of(trainer):
+            if any(each.device == before for each in module.parameters()):
+                module.to(device)
+
+
+def set_main_process(trainer: Any, is_main: bool) -> None:
+    """`args.should_save` and `accelerator.is_main_process` follow."""
+    for state in (trainer.args.distributed_state, trainer.accelerator.state, PartialState()):
+        state.process_index = state.local_process_index = int(not is_main)
+    trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = is_main
+
+
+def fix_data_seed(trainer: Any) -> None:
+    """Or a sampler would take the global generator's latest seed, which reknit sets for every step."""
+    settings = trainer.accelerator.dataloader_config
+    settings.data_seed = trainer.args.seed if settings.data_seed is None else settings.data_seed
+
+
+def settle_lazy_attributes(model: nn.Module) -> None:
+    """sentence-transformers would set this one on the lead alone, for the model card."""
+    getattr(model, "similarity_fn_name", None)
+
+
+def bare_loader(loader: Any) -> Any:
+    """Without Accelerate's wrapper, which only moves batches to the device."""
+    return getattr(loader, "base_dataloader", loader)
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    return bare_optimizer(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+
+
+def install(trainer: Any, undo: ExitStack, after_step: Callable[..., None], save: Callable[..., None]) -> None:
+    """`after_step(stock, running_loss, ...)` logs, evaluates and saves, after each step and after each epoch."""
+    undo.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", after_step))
+    undo.enter_context(wrapped(trainer, "_save_checkpoint", save))
+
+
+def evaluate_on_start(trainer: Any, ignore_keys: list[str] | None) -> None:
+    trainer._evaluate(None, ignore_keys, skip_scheduler=True)
+
+
+def hide_warning_of_an_empty_epoch(undo: ExitStack) -> None:
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "not to be a single sample" not in str(record.msg)
+
+    logger = logging.getLogger(Trainer.__module__)
+    logger.addFilter(is_wanted)
+    undo.callback(logger.removeFilter, is_wanted)
+
+
+@contextmanager
+def accumulating(trainer: Any, count: int, per_step: int, backward: Callable[[Tensor], None]) -> Iterator[None]:
+    """Have `training_step` scale its loss as one process would that accumulates over the whole step."""
+    accelerator = trainer.accelerator
+    trainer.current_gradient_accumulation_steps = count
+    with (
+        replaced(trainer.args, "gradient_accumulation_steps", per_step),
+        replaced(accelerator, "backward", lambda loss, **_: backward(loss / accelerator.gradient_accumulation_steps)),
+    ):
+        yield
+
+
+@contextmanager
+def keeping_configs(model: nn.Module) -> Iterator[None]:
+    """A save makes notes in them, such as the dtype or a model card's name, and only the lead saves."""
+    found = (value for each in model.modules() for value in vars(each).values())
+    configs = {id(each): (each, dict(vars(each))) for each in found if is_configuration(each)}
+    yield
+    for config, attributes in configs.values():
+        vars(config).update(attributes)
+
+
+class TrainerTallies(Tallies):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer, SUMS)
+        self._trainer = trainer
+
+    def add(self, additions: dict[Path, Any]) -> None:
+        """TRL logs the running total of tokens, which a micro-batch has seen as if it were the first."""
+        super().add(additions)
+        for metrics in getattr(self._trainer, "_metrics", {}).values():
+            if metrics.get("num_tokens"):
+                metrics["num_tokens"] = [self._trainer._total_train_tokens]
+
+
+def own_attributes(trainer: Any) -> set[str]:
+    """Those that are not a subclass's, or that `capture` sees to."""
+    private = {"_signature_columns", "_tr_loss", "_created_lr_scheduler", "_loggers_initialized", "_trial"}
+    transient = {"is_in_train", "current_gradient_accumulation_steps", "model_preparation_time"}
+    modules = {name for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
+    return {*private, *transient, *modules, *_COUNTERS, "model_wrapped", "train_dataset", "eval_dataset"}
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    return {
+        "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
+        "counters": {name: getattr(trainer, name) for name in _COUNTERS if hasattr(trainer, name)},
+    }
+
+
+def restore(trainer: Any, captured: dict[str, Any]) -> None:
+    vars(trainer.state).update(captured["state"])
+    vars(trainer).update(captured["counters"])
+
+
+def control_flags(trainer: Any) -> dict[str, bool]:
+    return dict(dataclasses.asdict(trainer.control))
+
+
+class Replay(DataLoaderStateMixin):
+    """Passes for an evaluation's loader. Accelerate trims the last batch's losses by what it learns from this."""
+
+    def __init__(self, loader: Any, length: int, batches: Iterator[Any]) -> None:
+        self._loader, self._length, self._batches, self.gradient_state = loader, length, batches, GradientState()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        self.begin()
+        for number, batch in enumerate(self._batches, start=1):
+            self.end_of_dataloader = number == self._length
+            yield batch
+        self.end()

@@ -1,0 +1,69 @@
+"""What a `Trainer` may use that cannot heal."""
+
+from typing import Any
+
+import torch
+
+from reknit.errors import UsageError
+from reknit.frameworks.wording import Wording
+from reknit.transformers import internals
+
+WORDING = Wording(
+    entry="reknit.transformers.heal",
+    checkpoint="one of the Trainer's checkpoints, with train(resume_from_checkpoint=...)",
+    terms={
+        r"job\.steps": "trainer.train",
+        r"job\.evaluate": "trainer.evaluate",
+        r"job\.run_on_lead": "the Trainer's save",
+        r"job\.is_lead": "state.is_world_process_zero",
+        r"job\.track": "the start of training",
+        r"step\.gather": "the count of tokens",
+    },
+    without="remove the call of heal and the import of reknit.transformers",
+)
+
+
+def check_arguments(args: Any) -> None:
+    """Those that the framework itself would stumble over, once it finds no process group."""
+    WORDING.refuse(
+        {
+            "DeepSpeed": args.deepspeed,
+            "FSDP": args.fsdp,
+            "tensor or context parallelism (parallelism_config)": getattr(args, "parallelism_config", None),
+        }
+    )
+
+
+def check(trainer: Any) -> None:
+    args, optimizer = trainer.args, str(trainer.args.optim).lower()
+    check_arguments(args)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        raise UsageError(
+            "the script has started a torch.distributed process group, which cannot heal. If TrainingArguments, "
+            "Accelerator() or PartialState() did that, import reknit.transformers before it. Otherwise remove the "
+            "call of init_process_group"
+        )
+    losses = [part for each in internals.modules_of(trainer) for part in each.modules()]
+    WORDING.refuse(
+        {
+            "tensor parallelism": (getattr(trainer.model, "tp_size", None) or 1) > 1,
+            "a model that device_map spreads over several GPUs": len(
+                {each.device for each in trainer.model.parameters()}
+            )
+            > 1,
+            "auto_find_batch_size": args.auto_find_batch_size,
+            "model_init, or a hyperparameter search": trainer.model_init,
+            "a LOMO optimizer": "lomo" in optimizer,
+            "a layerwise optimizer": "layerwise" in optimizer,
+            "train_sampling_strategy='batch_rebalance'": getattr(args, "train_sampling_strategy", "")
+            == "batch_rebalance",
+            "enable_jit_checkpoint": getattr(args, "enable_jit_checkpoint", False),
+            f"{type(trainer).__name__}, which generates its own batches as GRPO and RLOO do": hasattr(
+                args, "num_generations"
+            ),
+            "negatives from other devices (gather_across_devices)": any(
+                getattr(each, "gather_across_devices", False) for each in losses
+            ),
+            f"{type(trainer).__name__}'s own training loop": internals.has_own_loop(trainer),
+        }
+    )

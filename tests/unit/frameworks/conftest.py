@@ -1,0 +1,14 @@
+import gc
+
+import pytest
+import torch
+
+from reknit.frameworks import connection
+
+
+@pytest.fixture(autouse=True)
+def _a_fresh_process(monkeypatch, tmp_path):
+    monkeypatch.setattr(connection, "_shared", [])
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    gc.freeze()  # As a worker does. Each job would search the frameworks' imports for untracked modules.

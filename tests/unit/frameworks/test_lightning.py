@@ -1,0 +1,298 @@
+"""`ReknitStrategy` in a world of one, against stock Lightning accumulating the same batches."""
+
+import csv
+from pathlib import Path
+
+import datasets
+import lightning as L
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from support.scripts.lit import Classifier, dataset, trainer_in
+from torch.utils.data import DataLoader
+
+import reknit
+from reknit.frameworks import connection
+from reknit.lightning import ReknitStrategy, internals
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+def healed(folder="healed", options=(), **settings):
+    return trainer_in(folder, strategy=ReknitStrategy(**{"reference_world_size": 3} | dict(options)), **settings)
+
+
+def stock(**settings):
+    return trainer_in("stock", **{"accumulate_grad_batches": 6} | settings)
+
+
+def fitted(trainer, module=None, *args, **kwargs):
+    trainer.fit(module or Classifier(), *args, **kwargs)
+    return trainer
+
+
+def assert_close(ours, theirs, tolerance=1e-6):
+    weights = (each.lightning_module.state_dict() for each in (ours, theirs))
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+    assert (ours.global_step, ours.current_epoch) == (theirs.global_step, theirs.current_epoch)
+
+
+def logged(trainer, *, without=()):
+    with Path(trainer.logger.log_dir, "metrics.csv").open() as file:
+        return [
+            {key: float(each) for key, each in row.items() if each and key not in without}
+            for row in csv.DictReader(file)
+        ]
+
+
+def relaunch():
+    connection._shared.clear()
+
+
+class Interrupt(L.Callback):
+    def __init__(self, step=None):
+        self.at = lambda: step
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.at():
+            raise ZeroDivisionError
+
+
+def test_weights_logs_and_the_best_checkpoint_are_stock_lightnings(capsys):
+    ours, theirs = fitted(healed()), fitted(stock())
+    assert "reknit" not in capsys.readouterr().err
+    assert_close(ours, theirs)
+    # Lightning logs only a step's last micro-batch, but the learning rate for each.
+    rows = (logged(each, without=("loss_step", "accuracy_step")) for each in (ours, theirs))
+    for own, other in zip(*([row for row in each if "epoch" in row] for each in rows), strict=True):
+        assert own == pytest.approx(other, abs=1e-5)
+    losses = [row["loss_step"] for row in logged(ours) if "loss_step" in row]
+    assert sum(losses[:4]) / 4 == pytest.approx(theirs.lightning_module.epoch_means[0], abs=1e-6)
+    assert ours.lightning_module.epoch_means == pytest.approx(theirs.lightning_module.epoch_means, abs=1e-6)
+    assert Path(ours.checkpoint_callback.best_model_path).name == Path(theirs.checkpoint_callback.best_model_path).name
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"accumulate_grad_batches": 5},
+        {"limit_train_batches": 7, "val_check_interval": 4},
+        {"limit_train_batches": 0.5, "val_check_interval": 0.5},
+        {"max_epochs": -1, "max_steps": 15},
+        {"fast_dev_run": 4},
+        {"overfit_batches": 4},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_with_one_workers_batch_sizes_the_settings_mean_what_they_did(settings):
+    assert_close(
+        fitted(healed(options={"reference_world_size": 1}, **settings)), fitted(trainer_in("stock", **settings))
+    )
+
+
+def test_mixed_precision_with_a_scaler():
+    def plugins():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64, growth_interval=3))]
+
+    ours, theirs = fitted(healed(plugins=plugins())), fitted(stock(plugins=plugins()))
+    assert ours.precision_plugin.scaler.get_scale() == theirs.precision_plugin.scaler.get_scale() == 1024
+    assert_close(ours, theirs, 2e-3)
+
+
+def test_hooks_see_a_batch_and_a_whole_gradient_and_a_step_may_return_none():
+    class Skipping(Classifier):
+        def training_step(self, batch):
+            loss = super().training_step(batch, 0)
+            return {"loss": loss, "inputs": batch[0]} if batch[0].sum() > -2 else None
+
+        def on_before_optimizer_step(self, optimizer):
+            self.epoch_means.append(self.layers[0].weight.grad.norm().item())
+
+    class Check(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            assert batch[0].equal(dataset(48, 0)[12 * batch_idx : 12 * batch_idx + 2][0])
+            assert "inputs" not in outputs or outputs["inputs"].equal(batch[0])
+            self.checked = getattr(self, "checked", 0) + ("inputs" in outputs)
+
+    ours, theirs = fitted(healed(callbacks=[check := Check()]), Skipping()), fitted(stock(), Skipping())
+    assert_close(ours, theirs)
+    assert ours.lightning_module.epoch_means == pytest.approx(theirs.lightning_module.epoch_means, abs=1e-5)
+    assert check.checked
+
+
+def test_metrics_of_every_kind_of_state_cover_the_epoch():
+    class Measuring(Classifier):
+        def __init__(self):
+            super().__init__()
+            kinds = (torchmetrics.PearsonCorrCoef, torchmetrics.R2Score, torchmetrics.SpearmanCorrCoef)
+            self.pairs, self.most = torchmetrics.MetricCollection([kind() for kind in kinds]), torchmetrics.MaxMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.pairs.update(batch[0][:, 0], batch[0][:, :2].sum(1))
+            self.most(batch[0].max())
+            self.log_dict({**self.pairs, "most": self.most}, on_step=False, on_epoch=True)
+            return super().training_step(batch, batch_idx)
+
+    ours, theirs = (fitted(make(max_epochs=2), Measuring()).callback_metrics for make in (healed, stock))
+    for name in ("PearsonCorrCoef", "R2Score", "SpearmanCorrCoef", "most"):
+        assert float(ours[name]) == pytest.approx(float(theirs[name]), abs=1e-4)
+
+
+def test_a_second_fit_and_test_and_predict_work():
+    ours, theirs = fitted(healed(max_epochs=1)), fitted(stock(max_epochs=1))
+    for trainer in (ours, theirs):
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(trainer.lightning_module)
+    assert_close(ours, theirs)
+    assert ours.test(ckpt_path="best")[0] == pytest.approx(theirs.test(ckpt_path="best")[0], abs=1e-6)
+    torch.testing.assert_close(ours.predict(ours.lightning_module), theirs.predict(theirs.lightning_module))
+
+
+@pytest.mark.parametrize("saved", ["epoch=0-step=4", "epoch=1-step=6"])
+def test_each_resumes_from_the_others_checkpoint(saved):
+    class Steady(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.3, momentum=0.5)
+
+        def on_train_epoch_end(self):
+            pass
+
+    def saving(folder):
+        return [callbacks.ModelCheckpoint(folder, every_n_train_steps=2, save_top_k=-1)]
+
+    fitted(healed(callbacks=saving("ours")), Steady())
+    expected = fitted(stock(callbacks=saving("theirs")), Steady())
+    relaunch()
+    assert_close(fitted(healed(), Steady(), ckpt_path=f"theirs/{saved}.ckpt"), expected)
+    best = Path("healed/csv/version_0/checkpoints").glob("epoch=*.ckpt")
+    assert_close(fitted(stock(), Steady(), ckpt_path=next(best)), expected)
+
+
+@pytest.mark.parametrize("step", [4, 7])
+def test_the_jobs_own_state_resumes_into_one_continuous_log(step):
+    options = {"checkpoint_dir": "run", "checkpoint_every": 2, "exact": True}
+    expected = fitted(healed("other", {"exact": True}, callbacks=[Interrupt()]), Classifier(0.1, shuffle=True))
+    with pytest.raises(ZeroDivisionError):
+        fitted(healed(options=options, callbacks=[Interrupt(step)]), Classifier(0.1, shuffle=True))
+    relaunch()
+    trainer = trainer_in("healed", [Interrupt()], strategy=ReknitStrategy(**options))
+    assert_close(fitted(trainer, Classifier(0.1, shuffle=True)), expected, 0)
+    assert logged(trainer) == logged(expected)
+    assert [each.name for each in Path("healed/csv").iterdir()] == ["version_0"]
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 1}, {"max_steps": 6}])
+def test_a_finished_job_trains_no_more_until_it_is_given_more(limit):
+    class Steady(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.3, momentum=0.5)
+
+        def on_train_epoch_start(self):
+            self.layers[0].bias.data += self.current_epoch
+
+    def launch(folder, **settings):
+        relaunch()
+        return fitted(healed(folder, {"checkpoint_dir": f"{folder}/run"}, **settings), Steady())
+
+    rows = logged(first := launch("healed", **limit))
+    assert_close(again := launch("healed", **limit), first, 0)
+    assert logged(again) == rows
+    assert_close(launch("healed"), launch("other"), 0)
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(1.0, 6), (4, 4)])
+def test_a_stream_gives_every_sample_once_before_any_twice(limit, steps):
+    rows = datasets.Dataset.from_dict({"x": dataset(29, 0).tensors[0].tolist(), "id": range(29)})
+
+    class Streaming(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.seen += batch["id"].tolist()
+            return super().training_step((batch["x"], batch["id"] % 2), batch_idx)
+
+    module, loader = Streaming(), DataLoader(rows.to_iterable_dataset(6).with_format("torch"), 2)
+    module.seen = []
+    trainer = fitted(
+        healed(max_epochs=2, limit_train_batches=limit, max_steps=6), module, loader, module.val_dataloader()
+    )
+    assert (trainer.global_step, len(module.epoch_means)) == (steps, 2) and "val_loss" in trainer.callback_metrics
+    assert sorted(module.seen[:29]) == list(range(29)) if limit == 1 else len(set(module.seen[:24])) == 24
+
+
+class Manual(Classifier):
+    automatic_optimization = False
+
+
+class OwnBackward(Classifier):
+    def backward(self, loss):
+        loss.backward()
+
+
+class WithLBFGS(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters())
+
+
+class WithIterator(Classifier):
+    def training_step(self, dataloader_iter):
+        return super().training_step(next(dataloader_iter)[0], 0)
+
+
+class TwoLoaders(Classifier):
+    def train_dataloader(self):
+        return [DataLoader(dataset(4, 0)), DataLoader(dataset(4, 1))]
+
+
+@pytest.mark.parametrize(
+    ("module", "settings", "words"),
+    [
+        (Manual, {"accumulate_grad_batches": 1, "gradient_clip_val": None}, "manual optimization"),
+        (OwnBackward, {}, "overridden backward"),
+        (WithLBFGS, {}, "LBFGS"),
+        (WithIterator, {}, "dataloader_iter"),
+        (TwoLoaders, {}, "several training loaders"),
+        (Classifier, {"reload_dataloaders_every_n_epochs": 1}, "reload_dataloaders"),
+        (Classifier, {"callbacks": [callbacks.GradientAccumulationScheduler({0: 2})]}, "GradientAccumulationScheduler"),
+        (Classifier, {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging"),
+        (Classifier, {"sync_batchnorm": True}, "sync_batchnorm"),
+    ],
+)
+def test_what_cannot_heal_is_refused_by_name(module, settings, words):
+    trainer = healed(**settings)
+    with pytest.raises(reknit.UsageError, match=f"{words}.*reknit run --max-restarts"):
+        trainer.fit(module())
+    assert trainer.global_step == 0
+
+
+def test_the_tuner_is_refused():
+    with pytest.raises(reknit.UsageError, match="the Tuner"):
+        Tuner(healed()).lr_find(Classifier())
+
+
+@pytest.mark.skipif(L.__version__ < "2.6", reason="older releases take no time there")
+def test_validation_by_the_clock_is_refused():
+    with pytest.raises(reknit.UsageError, match="val_check_interval that is a time"):
+        fitted(healed(val_check_interval="00:00:01:00"))
+
+
+def test_an_untested_version_gets_a_warning(monkeypatch, capsys):
+    monkeypatch.setitem(internals.TESTED, "lightning", ("3.0", "3.1"))
+    ReknitStrategy()
+    assert f"lightning 3.0 to 3.1, and this is {L.__version__}" in capsys.readouterr().err
+
+
+def test_the_private_names_that_are_only_written_are_still_there():
+    trainer = fitted(stock(max_epochs=1))
+    loop = trainer.fit_loop
+    for owner, names in [
+        (loop, "_combined_loader _restarting"),
+        (loop.epoch_loop, "_batches_that_stepped"),
+        (trainer._logger_connector, "_first_loop_iter"),
+        (trainer.lightning_module, "_metric_attributes _current_fx_name"),
+        (trainer.logger, "_version _experiment"),
+        (trainer.checkpoint_callback, "_last_time_checked"),
+        (loop.epoch_loop._results["training_step.loss"], "value cumulated_batch_size _forward_cache"),
+    ]:
+        assert set(names.split()) <= set(vars(owner))

@@ -1,0 +1,271 @@
+"""A healed Trainer in a world of one, against the stock Trainer that accumulates the same batches."""
+
+import datasets
+import pytest
+import torch
+import transformers
+from support.scripts.hf_trainers import KINDS, build, history, llama, tokens
+
+import reknit
+from reknit.frameworks import connection
+from reknit.transformers import heal, internals
+
+NO_EXPORTS = {"save_strategy": "no", "load_best_model_at_end": False}
+
+
+def healed(kind="trainer", folder="healed", options=(), **arguments):
+    return heal(build(kind, folder, **arguments), **{"reference_world_size": 3} | dict(options))
+
+
+def stock(kind="trainer", **arguments):
+    return build(kind, "stock", **{"gradient_accumulation_steps": 6} | arguments)
+
+
+def trained(trainer, *args):
+    trainer.train(*args)
+    return trainer
+
+
+def assert_close(ours, theirs, tolerance=2e-6):
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=tolerance)
+
+
+def assert_same_history(ours, theirs):
+    assert len(history(ours)) == len(history(theirs))
+    for own, other in zip(history(ours), history(theirs), strict=True):
+        assert own == pytest.approx(other, rel=2e-4, abs=2e-4)
+
+
+def relaunch():
+    connection._shared.clear()
+
+
+class Interrupt(transformers.TrainerCallback):
+    def __init__(self, step=None):
+        self.at = lambda: step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == self.at():
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_trainer_ends_where_the_stock_one_does(kind, capsys):
+    ours, theirs = trained(healed(kind, samples=48)), trained(stock(kind, samples=48))
+    assert "reknit" not in capsys.readouterr().err
+    assert_close(ours, theirs)
+    assert_same_history(ours, theirs)
+    assert ours.state.best_model_checkpoint == theirs.state.best_model_checkpoint.replace("stock", "healed")
+    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"samples": 27},
+        {"samples": 27, "dataloader_drop_last": True, "per_device_eval_batch_size": 4},
+        {"max_steps": 5, "samples": 14, "eval_on_start": True, "dataloader_num_workers": 1},
+        {"samples": 12, "num_train_epochs": 2.5, "eval_strategy": "epoch", "save_strategy": "epoch"},
+        {"samples": 12, "lr_scheduler_type": "reduce_lr_on_plateau", "include_for_metrics": ["inputs", "loss"]},
+        {"samples": 12, "gradient_checkpointing": True, "label_smoothing_factor": 0.1},
+    ],
+    ids=lambda arguments: "-".join(arguments),
+)
+def test_with_one_workers_batch_sizes_the_arguments_mean_what_they_did(arguments):
+    ours = trained(healed(options={"reference_world_size": 1}, **arguments))
+    theirs = trained(build("trainer", "stock", **arguments))
+    assert_close(ours, theirs)
+    assert_same_history(ours, theirs)
+
+
+def test_mixed_precision_is_as_close_as_its_rounding_allows():
+    arguments = {"samples": 24, "bf16": True, "use_cpu": True, "optim": "sgd"}
+    assert_close(trained(healed(**arguments)), trained(stock(**arguments)), 1e-4)
+
+
+def test_a_subclass_keeps_its_loss_and_what_it_collects(capsys):
+    class Collecting(transformers.Trainer):
+        def __init__(self, **given):
+            super().__init__(**given)
+            self.lengths, self.calls = [], 0
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.lengths.append(inputs["input_ids"].numel())
+            self.calls += 1
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    ours, theirs = trained(healed(cls=Collecting, samples=24)), trained(stock(cls=Collecting, samples=24))
+    assert ours.lengths == theirs.lengths
+    assert "the training step changes trainer.calls" in capsys.readouterr().err
+
+
+def test_metrics_that_are_computed_batch_by_batch_see_every_batch():
+    def run(trainer):
+        calls = []
+        trainer.compute_metrics = lambda each, compute_result: calls.append((len(each.label_ids), compute_result)) or {}
+        trainer.train()
+        return calls
+
+    arguments = {"samples": 12, "batch_eval_metrics": True, "given": {"compute_metrics": None}}
+    assert run(healed(**arguments)) == run(stock(**arguments)) == [*[(3, False)] * 4, (2, True)]
+
+
+@pytest.mark.parametrize("flag", ["should_training_stop", "should_epoch_stop"])
+def test_a_callback_stops_training_or_an_epoch(flag):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            setattr(control, flag, getattr(control, flag) or state.global_step == 2)
+
+    ours, theirs = (trained(make(samples=48, given={"callbacks": [Stop()]})) for make in (healed, stock))
+    assert ours.state.global_step == theirs.state.global_step == {"should_training_stop": 2}.get(flag, 6)
+    assert_close(ours, theirs)
+
+
+def test_a_second_train_and_predict_work():
+    ours, theirs = (trained(trained(make(samples=24))) for make in (healed, stock))
+    assert_close(ours, theirs)
+    assert (ours.predict(tokens(5, 3)).predictions == theirs.predict(tokens(5, 3)).predictions).all()
+
+
+def test_each_resumes_from_the_others_checkpoint():
+    arguments = {"samples": 48, "save_total_limit": None, "save_steps": 3, "load_best_model_at_end": False}
+    ours, theirs = trained(healed(**arguments)), trained(stock(**arguments))
+    assert_close(trained(stock(**arguments), "healed/checkpoint-6"), theirs)
+    relaunch()
+    resumed = trained(healed(**arguments), "stock/checkpoint-3")
+    assert_close(resumed, ours)
+    assert [row["epoch"] for row in history(resumed)] == [row["epoch"] for row in history(ours)]
+
+
+def test_the_jobs_own_state_wins_and_brings_its_reference_world_size():
+    options = {"checkpoint_dir": "run", "checkpoint_every": 3, "exact": True}
+    expected = trained(healed(options={"exact": True}, dropout=0.1, given={"callbacks": [Interrupt()]}))
+    with pytest.raises(KeyboardInterrupt):
+        healed(options=options, dropout=0.1, given={"callbacks": [Interrupt(7)]}).train()
+    relaunch()
+    resumed = heal(build("trainer", "healed", dropout=0.1, given={"callbacks": [Interrupt()]}), **options)
+    assert_close(trained(resumed, "a folder that is gone"), expected, 0)
+    assert history(resumed) == history(expected)
+
+    relaunch()
+    with pytest.raises(reknit.ReknitError, match="reference_world_size is 2 here, and 3 in the checkpoint"):
+        healed(options=options | {"reference_world_size": 2}).train()
+
+
+def test_a_finished_job_trains_no_more_until_it_is_given_more_epochs(capsys):
+    class Epochs(transformers.TrainerCallback):
+        begun = 0
+
+        def on_epoch_begin(self, args, state, control, **kwargs):
+            self.begun += 1
+
+    def launch(epochs, folder="run", **arguments):
+        relaunch()
+        arguments |= {"lr_scheduler_type": "constant", "eval_strategy": "epoch", "given": {"callbacks": [Epochs()]}}
+        return trained(healed(options={"checkpoint_dir": folder}, num_train_epochs=epochs, **NO_EXPORTS, **arguments))
+
+    assert history(launch(1)) == history(launch(1))
+    longer, expected = launch(2, learning_rate=0.5), launch(2, "other")
+    assert_close(longer, expected, 0)
+    assert longer.pop_callback(Epochs).begun == 2
+    errors = capsys.readouterr().err
+    assert "is 0.5, and was 0.01" in errors and "resume_from_checkpoint" in errors and "job." not in errors
+
+
+def test_with_peft_a_checkpoint_lacks_the_base_but_has_what_is_random():
+    import peft
+
+    def launch(seed):
+        relaunch()
+        torch.manual_seed(0)
+        model = transformers.LlamaForSequenceClassification(llama().config)
+        torch.manual_seed(seed)
+        torch.nn.init.normal_(model.score.weight)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="SEQ_CLS"))
+        rows = [{"input_ids": [3, 4, 5 + at], "labels": at % 2} for at in range(6)]
+        given = {"model": model, "train_dataset": rows, "data_collator": None}
+        arguments = {"eval_strategy": "no", "max_steps": 1, **NO_EXPORTS}
+        return trained(healed(options={"checkpoint_dir": "run"}, given=given, **arguments))
+
+    assert_close(launch(1), launch(2), 0)
+    with pytest.warns(UserWarning, match="lacks the parameters"):
+        keys = reknit.load_checkpoint("run")["model"]
+    assert keys and all("lora_" in key or ".score." in key for key in keys)
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+def test_a_stream_gives_every_sample_once_in_each_epoch(cut):
+    rows = [{"input_ids": [3 + at // 6, 3 + at % 6], "attention_mask": [1, 1]} for at in range(29)]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=6)
+
+    class Collecting(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.seen += inputs["input_ids"].tolist() if model.training else []
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    given = {"train_dataset": stream.skip(cut) if cut else stream.shuffle(seed=1), "eval_dataset": stream.take(5)}
+    trainer = healed(cls=Collecting, given=given, max_steps=7)
+    trainer.seen, wanted = [], [row["input_ids"] for row in rows[cut:]]
+    assert trained(trainer).state.global_step == 7
+    assert sorted(trainer.seen[: len(wanted)]) == sorted(trainer.seen[len(wanted) : 2 * len(wanted)]) == wanted
+
+
+class Generated(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(tokens(4, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("args.deepspeed", "config.json", "DeepSpeed"),
+        ("args.fsdp", ["full_shard"], "FSDP"),
+        ("args.parallelism_config", object(), "context parallelism"),
+        ("args.auto_find_batch_size", True, "auto_find_batch_size"),
+        ("args.optim", "adalomo", "LOMO"),
+        ("args.optim", "galore_adamw_layerwise", "layerwise"),
+        ("args.train_sampling_strategy", "batch_rebalance", "batch_rebalance"),
+        ("args.num_generations", 4, "GRPO and RLOO"),
+        ("model.gather_across_devices", True, "gather_across_devices"),
+        ("model_init", llama, "model_init"),
+        ("train_dataset", Generated(), "an iterable dataset other than a datasets.IterableDataset"),
+    ],
+)
+def test_what_cannot_heal_is_refused_by_name(name, value, words):
+    trainer = build("trainer", "healed", samples=4, max_steps=1)
+    *owner, attribute = name.split(".")
+    setattr(getattr(trainer, owner[0]) if owner else trainer, attribute, value)
+    with pytest.raises(reknit.UsageError, match=f"{words}.*reknit run --max-restarts"):
+        heal(trainer).train()
+    assert trainer.state.global_step == 0
+
+
+def test_mistakes_in_the_call_are_named():
+    trainer = build("trainer", "healed", samples=4)
+    for options, words in [({"workers": 3}, "no argument 'workers'"), ({"reference_world_size": 0}, "reference_world")]:
+        with pytest.raises(reknit.UsageError, match=words):
+            heal(trainer, **options)
+    with pytest.raises(reknit.UsageError, match="not a LlamaForCausalLM"):
+        heal(trainer.model)
+    with pytest.raises(reknit.UsageError, match="twice"):
+        heal(heal(trainer))
+
+
+def test_an_untested_version_gets_a_warning(monkeypatch, capsys):
+    monkeypatch.setitem(internals._TESTED, "transformers", ("3.0", "4.9"))
+    healed(samples=4)
+    assert f"transformers 3.0 to 4.9, and this is {transformers.__version__}" in capsys.readouterr().err
+
+
+def test_the_private_names_are_still_there():
+    trainer = trained(build("sft", "stock", samples=4, **NO_EXPORTS))
+    for name in ("_maybe_log_save_evaluate", "_save_checkpoint", "_evaluate", "_inner_training_loop"):
+        assert callable(getattr(trainer, name))
+    assert {"_metrics", "_total_train_tokens", "_train_batch_size", "current_gradient_accumulation_steps"} <= set(
+        vars(trainer)
+    )
+    assert {"current_flos", "_total_loss_scalar", "_globalstep_last_logged"} <= set(
+        internals.capture(trainer)["counters"]
+    )
+    assert "_setup_devices" in vars(trainer.args)
+    assert "accum_loss_components" in vars(build("sentences", "stock", samples=4))
