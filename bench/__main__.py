@@ -66,7 +66,7 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description=__doc__,
-        epilog="measures:\n" + "\n".join(f"  {name:<11} {measure.__doc__}" for name, measure in MEASURES.items()),
+        epilog="measures:\n" + "\n".join(f"  {name:<16} {measure.__doc__}" for name, measure in MEASURES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help="default: all")

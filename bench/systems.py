@@ -31,6 +31,15 @@ def torchrun(settings: Settings) -> Job:
     return Job(settings, lambda job: _torchrun(job, "--standalone", "--nproc-per-node", settings.workers))
 
 
+def framework(settings: Settings, name: str, *, heals: bool) -> Job:
+    script = ("-m", "bench.workers.with_framework", name)
+    if heals:
+        return Job(settings, lambda job: _reknit_run(job, "spawn", "--backend", settings.backend, *script))
+    return Job(
+        settings, lambda job: _torchrun(job, "--standalone", "--nproc-per-node", settings.workers, script=script)
+    )
+
+
 def torchrun_growing(settings: Settings) -> Job:
     """Trains with one worker too few, and then takes it in through a second agent, which is torchrun's only way."""
 
@@ -64,11 +73,11 @@ def _reknit_run(job: Job, start_method: str, *arguments: object) -> None:
     job.start(sys.executable, "-m", "reknit", "run", *flags, *arguments)
 
 
-def _torchrun(job: Job, *flags: object) -> None:
+def _torchrun(job: Job, *flags: object, script: tuple[str, ...] = _DDP) -> None:
     job.start(
         *(sys.executable, "-m", "torch.distributed.run", *flags, *_RESTARTS, "--local-addr", "127.0.0.1"),
         *("--monitor-interval", 0.02),
-        *_DDP,
+        *script,
         TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",  # Or a restarted Gloo group reads the addresses of the last one.
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.measures import checkpoint, checks, growth, launch, memory, recovery, step_time, throughput
+from bench.measures import checkpoint, checks, frameworks, growth, launch, memory, recovery, step_time, throughput
 from bench.rows import Row
 
 MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
@@ -16,6 +16,8 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "full-size": recovery.full_size,
     "launch": launch.launch,
     "restart": recovery.restart,
+    "frameworks": frameworks.step,
+    "frameworks-kill": frameworks.kill,
     "throughput": throughput.throughput,
     "memory": memory.memory,
     "checkpoint": checkpoint.checkpoint,

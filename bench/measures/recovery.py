@@ -45,9 +45,9 @@ def kill(runs: int = 20) -> Iterator[Row]:
 def freeze(runs: int = 10) -> Iterator[Row]:
     """From SIGSTOP to the next committed step, at a timeout of 0.5 s (5 s on GPUs). A run is a freeze."""
     trials = {
-        "torchrun": _trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 5)),
-        "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGSTOP, runs),
-        _FORKSERVER: _trial(systems.reknit_forkserver, _IMPATIENT, signal.SIGSTOP, runs),
+        "torchrun": trial(systems.torchrun, replace(_RESTARTING, timeout_s=TIMEOUT_S), signal.SIGSTOP, -(-runs // 5)),
+        "torchft": trial(systems.torchft, _IMPATIENT, signal.SIGSTOP, runs),
+        _FORKSERVER: trial(systems.reknit_forkserver, _IMPATIENT, signal.SIGSTOP, runs),
     }
     torchrun, torchft, own = (series.map(_next_step) for series in in_turn(trials, 1).values())
     yield Row("freeze to next step", torchrun, "s", note="a restart gives a worker 30 s to exit, whatever the flags")
@@ -83,9 +83,9 @@ def _kills(count: int) -> dict[str, Series[Cost]]:
     """Kept, since three measures read the same faults."""
     launches = min(_LAUNCHES, count)
     trials = {
-        "torchft": _trial(systems.torchft, _IMPATIENT, signal.SIGKILL, count, launches),
-        "reknit": _trial(systems.reknit, _PATIENT, signal.SIGKILL, count, launches),
-        _FORKSERVER: _trial(systems.reknit_forkserver, _PATIENT, signal.SIGKILL, count, launches),
+        "torchft": trial(systems.torchft, _IMPATIENT, signal.SIGKILL, count, launches),
+        "reknit": trial(systems.reknit, _PATIENT, signal.SIGKILL, count, launches),
+        _FORKSERVER: trial(systems.reknit_forkserver, _PATIENT, signal.SIGKILL, count, launches),
     }
     return in_turn(trials, launches)
 
@@ -93,13 +93,13 @@ def _kills(count: int) -> dict[str, Series[Cost]]:
 @cache
 def _restarts(count: int) -> dict[str, Series[Cost]]:
     trials = {
-        "torchrun": _trial(systems.torchrun, _RESTARTING, signal.SIGKILL, count),
-        _DDP_FORKSERVER: _trial(systems.ddp_forkserver, _RESTARTING, signal.SIGKILL, count),
+        "torchrun": trial(systems.torchrun, _RESTARTING, signal.SIGKILL, count),
+        _DDP_FORKSERVER: trial(systems.ddp_forkserver, _RESTARTING, signal.SIGKILL, count),
     }
     return in_turn(trials, 1)
 
 
-def _trial(
+def trial(
     system: Callable[[Settings], Job], settings: Settings, number: signal.Signals, count: int, launches: int = 1
 ) -> Callable[[int], Iterator[Cost]]:
     def run(launch: int) -> Iterator[Cost]:

@@ -39,17 +39,17 @@ def _compare(
         _DDP_BATCH: lambda: systems.torchrun(replace(settings, sched_batch=True)),
         **others,
     }
-    timed = _time_launches(launches, runs, turns)
+    timed = time_launches(launches, runs, turns)
     what = f"step {settings.work}" + (" on GPU" if settings.gpus else "")
     yield Row(what, timed[_DDP].map(median_ms), "ms")
     for name in (_DDP_BATCH, *others):
         for peer in (_DDP, _DDP_BATCH) if name in targets else (_DDP,):
             target = targets.get(name) if peer == _DDP else None
-            note = _precision(timed[name], timed[peer], turns)
+            note = precision(timed[name], timed[peer], turns)
             yield Row(what, timed[name].map(median_ms), "ms", timed[peer].map(median_ms), target, True, note)
 
 
-def _time_launches(
+def time_launches(
     launches: Mapping[str, Callable[[], Job]], runs: int, turns: int
 ) -> dict[str, Series[Sequence[float]]]:
     timed: dict[str, Series[Sequence[float]]] = {name: Series(name) for name in launches}
@@ -69,7 +69,7 @@ def _time_launches(
     return timed
 
 
-def _precision(own: Series[Sequence[float]], peer: Series[Sequence[float]], turns: int) -> str:
+def precision(own: Series[Sequence[float]], peer: Series[Sequence[float]], turns: int) -> str:
     """How far the ratio differs from launch to launch, and whether a median hides a cost that comes now and then."""
     if not (count := min(len(own.values), len(peer.values))):
         return ""
