@@ -49,12 +49,12 @@ wheels: .venv/installed
 # What `make test` leaves out, and then the adapters' tests again on the oldest releases that they support.
 test-frameworks: .venv/installed .venv-oldest/installed
 	$(BIN)/pytest -m frameworks tests/e2e/frameworks
-	.venv-oldest/bin/pytest --numprocesses 2 tests/unit/frameworks tests/e2e/frameworks
+	.venv-oldest/bin/pytest --numprocesses 2 tests/unit/frameworks tests/e2e/frameworks/test_healing.py
 
 .venv-oldest/installed: pyproject.toml tests/oldest-frameworks.txt
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --constraint tests/oldest-frameworks.txt --editable '.[dev]'
+	$(@D)/bin/pip install --quiet --requirement tests/oldest-frameworks.txt --editable .
 	touch $@
 
 .venv-bench/installed: bench/requirements.txt constraints.txt

@@ -32,10 +32,9 @@ class Reporters:
         """Log the present step again, since the last lead may have been lost before it could."""
         trainer, step = self._trainer, self._trainer.state.global_step
         self._put_back()
-        for board, folder in zip(self._boards, self.folders, strict=False):
-            board.logging_dir = folder
+        for board in self._boards:
             if board.tb_writer is None:  # TensorBoard hides what earlier files hold from `purge_step` on.
-                board.tb_writer = _summary_writer(folder, purge_step=step or None)
+                board.tb_writer = _summary_writer(board.logging_dir, purge_step=step or None)
         self._call(self._reporters, "on_train_begin")
         integrations = [each for each in self._reporters if not isinstance(each, PrinterCallback | ProgressCallback)]
         for entry in trainer.state.log_history:
@@ -46,6 +45,9 @@ class Reporters:
         self._handler.callbacks = [each for each in self._handler.callbacks if not is_reporter(each)]
 
     def _put_back(self) -> None:
+        """Also after training, since this worker may be the lead of a later evaluation."""
+        for board, folder in zip(self._boards, self.folders, strict=False):
+            board.logging_dir = folder
         for place, callback in enumerate(self._all):
             if is_reporter(callback) and callback not in self._handler.callbacks:
                 self._handler.callbacks.insert(place, callback)

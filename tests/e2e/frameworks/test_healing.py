@@ -31,11 +31,12 @@ def assert_same(result, expected):
 
 
 def scalars(folders):
-    """As TensorBoard shows them, without timings."""
+    """As TensorBoard shows them, without timings. Each launch repeats what the script logs after training."""
     (folder,) = folders
     board = EventAccumulator(str(folder)).Reload()
     tags = [tag for tag in board.Tags()["scalars"] if not tag.endswith(("runtime", "second", "time", "hp_metric"))]
-    return {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
+    points = {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
+    return {tag: set(each) if re.match("train/(final|epoch|num_input)", tag) else each for tag, each in points.items()}
 
 
 def stop_when_fired(job, number):
@@ -62,7 +63,7 @@ def kills(first):
 )
 def test_trainers_heal_and_resume_at_another_size(run, run_elsewhere, kinds, faults):
     expected = run_elsewhere.alone("with_trainers", kinds=kinds, init=THREE)
-    pause = fault("await a pause", "before step", 100 * len(kinds) - 92, lead=True)
+    pause = fault("await a pause", "before step", 100 * len(kinds) - 93, lead=True)
     first = run("with_trainers", 3, TRAINERS, [*faults, pause], kinds=kinds)
     stop_when_fired(first, len(faults))
     second = run("with_trainers", 2, TRAINERS, kinds=kinds).succeed()

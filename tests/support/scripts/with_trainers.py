@@ -20,7 +20,7 @@ class Counter(transformers.TrainerCallback):
         self.epochs += 1
 
     def on_evaluate(self, args, state, control, metrics, **kwargs):
-        self.losses.append(metrics["eval_loss"])
+        self.losses += [value for key, value in metrics.items() if key.endswith("_loss")]
 
 
 class Hurt(transformers.TrainerCallback):
@@ -62,7 +62,7 @@ for kind in OPTIONS["kinds"]:
         "best": trainer.state.best_model_checkpoint,
         "counter": vars(counter),
         "loss": output.training_loss,
-        "evaluation": trainer.evaluate()["eval_loss"],
+        "evaluation": trainer.evaluate(metric_key_prefix="final")["final_loss"],
     }
 
 if trainer.is_world_process_zero():

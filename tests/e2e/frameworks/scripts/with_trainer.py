@@ -1,3 +1,5 @@
+import gc
+
 import torch.distributed as dist
 from common import Regressor, print_result, samples
 from transformers import Trainer, TrainingArguments
@@ -8,4 +10,7 @@ arguments = TrainingArguments(
 trainer = Trainer(Regressor(), arguments, train_dataset=samples())
 trainer.train()
 print_result(trainer.model)
+# DDP keeps the group alive, and a thread of Gloo's that outlives the interpreter aborts the process.
+del trainer
+gc.collect()
 dist.destroy_process_group()
