@@ -76,7 +76,7 @@ class Evaluation:
         def compute(positions: Sequence[int]) -> bytes:
             size = sum(len(done.get(position, b"")) for position in positions)
             for batch in self._micro_batches([at for at in positions if at not in done]):
-                done[batch.position] = outputs.pack(self._fn(batch.data), self._data.caller)
+                done[batch.position] = outputs.pack(self._fn(batch.data), self._data.caller, batch.data)
                 outputs.require_size(size := size + len(done[batch.position]), self._data.caller)
             return msgpack.encode([done[position] for position in positions])
 

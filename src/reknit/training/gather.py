@@ -79,7 +79,8 @@ class Gathers:
             seed_all(batch.seed, context.device)
             try:
                 with torch.no_grad():
-                    result = outputs.pack(fn(to_device(batch.data, context.device)), _CALLER)
+                    data = to_device(batch.data, context.device)
+                    result = outputs.pack(fn(data), _CALLER, data)
             finally:
                 buffers.rewind()
             parts.append(_Part(batch.position, batch.samples, result))

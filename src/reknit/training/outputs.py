@@ -1,7 +1,7 @@
 """What the script's functions return in `predict`, `gather` and `run_on_lead`: as bytes, shared out, and joined."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ _INLINE_BYTES = 4096
 _HOST = torch.device("cpu")
 
 
-def pack(value: Any, caller: str) -> bytes:
-    value = _simplify(value)
+def pack(value: Any, caller: str, batch: Any = None) -> bytes:
+    """`batch` is the micro-batch for which `value` was computed, if the results are to be concatenated."""
+    value = _simplify(value, _string_columns(batch))
     if problem := find_unloadable(value, "the result"):
         raise UsageError(
             f"in {caller}, {problem}, which cannot be sent to the other members. Return tensors, numbers, strings "
@@ -95,16 +96,25 @@ def _outline(value: Any) -> str:
     return "a list" if isinstance(value, list) else "one value"
 
 
-def _simplify(value: Any) -> Any:
+def _string_columns(batch: Any) -> set[int]:
+    """The ids of its tuples of strings. `default_collate` gives those, with a string for each sample."""
+    if isinstance(batch, tuple) and batch and all(isinstance(item, str | bytes) for item in batch):
+        return {id(batch)}
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return {column for item in items for column in _string_columns(item)}
+
+
+def _simplify(value: Any, columns: Container[int] = ()) -> Any:
     """Without the classes of its containers, such as a model's output, which could not be rebuilt safely."""
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else _simplify(value.tolist())
     if isinstance(value, Tensor):
         return value.detach().resolve_conj().resolve_neg()
     if isinstance(value, Mapping):
-        return {as_python(key): _simplify(item) for key, item in value.items()}
+        return {as_python(key): _simplify(item, columns) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_simplify, value))
+        kind = list if isinstance(value, list) or id(value) in columns else tuple
+        return kind(_simplify(item, columns) for item in value)
     return as_python(value)
 
 

@@ -273,3 +273,10 @@ def test_a_gather_has_the_next_passs_random_numbers_and_leaves_no_trace():
             seen.append(gathered)
         assert not seen[0].equal(seen[1])
     assert model[0].num_batches_tracked == 4
+
+
+def test_strings_from_the_batch_are_gathered_in_the_steps_order(job):
+    names = list("abcdefgh")
+    for step in steps_of(job, list(zip(DATA, names, strict=False)), micro_batch_size=4, max_steps=1):
+        assert step.gather(lambda batch: {"names": batch[1]}) == {"names": names}
+        list(step)

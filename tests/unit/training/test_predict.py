@@ -47,6 +47,18 @@ def test_outputs_come_once_each_in_the_datasets_order_and_keep_their_structure(j
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("size", [4, 5])
+def test_strings_from_the_batch_come_in_the_datasets_order(job, size):
+    names = [f"file {index}" for index in range(8)]
+    dataset = list(zip(SCORES, names, strict=False))
+    assert job.predict(dataset, lambda batch: (batch[0], batch[1]), micro_batch_size=size)[1] == names
+
+
+def test_a_tuple_of_strings_that_the_function_makes_is_structure(job):
+    result = job.predict([(0, "a"), (1, "b")], lambda batch: (batch[1][0], batch[1][0].upper()), micro_batch_size=1)
+    assert result == (["a", "b"], ["A", "B"])
+
+
 def test_predict_takes_a_loader(job):
     assert job.predict(DataLoader(DATASET, batch_size=7), lambda batch: batch[1]).equal(LABELS)
 
