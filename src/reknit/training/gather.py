@@ -1,6 +1,7 @@
 """`step.gather` and `step.splice`, for losses in which every sample of the step meets every other."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,6 @@ from reknit.training.data.loader import fork_rng, seed_all, to_device
 from reknit.training.metrics import MicroBatchResult
 from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers
-from reknit.training.tensors import tensors_in
 
 _CALLER = "step.gather"
 
@@ -26,12 +26,19 @@ class _Part(NamedTuple):
     result: bytes
 
 
+class _Layout(NamedTuple):
+    gathered: Callable[[], Tensor | None]
+    """A weak reference, so that the script can free the tensor."""
+    rows: dict[int, range]
+    """Those that each micro-batch gave."""
+
+
 class Gathers:
     def __init__(self, context: Context, passes: Passes) -> None:
         self._context, self._passes = context, passes
         self._samples = 0
-        self._layouts: list[dict[int, range]] = []
-        """For each tensor that this step has gathered, newest first: the rows that each micro-batch gave."""
+        self._layouts: list[_Layout] = []
+        """Of each tensor or list that this step has gathered."""
 
     def enter_step(self) -> None:
         self._layouts = []
@@ -49,17 +56,15 @@ class Gathers:
             raise UsageError(f"step {passes.step} has no samples to gather")
         results = {part.position: outputs.unpack(part.result, context.device) for part in parts}
         gathered = outputs.concatenate(list(results.values()), _CALLER)
-        self._samples, self._layouts = sum(part.samples for part in parts), _layouts_of(results) + self._layouts
+        self._samples = sum(part.samples for part in parts)
+        self._layouts += _layouts_of(gathered, results)
         return gathered
 
     def splice(self, gathered: Tensor, own: Tensor, current: MicroBatchResult) -> Tensor:
         """The step averages its micro-batches, but only this one gives these rows a gradient, so that is scaled up."""
         if not (isinstance(gathered, Tensor) and isinstance(own, Tensor) and gathered.dim() and own.dim()):
             raise UsageError("step.splice takes a tensor from step.gather, and this micro-batch's rows of it")
-        fitting = (each for each in self._layouts if sum(map(len, each.values())) == len(gathered))
-        if (layout := next(fitting, None)) is None:
-            raise UsageError(f"step.splice got {len(gathered)} rows, but no step.gather of this step gave that many")
-        rows = layout[current.position]
+        rows = self._rows_in(gathered, current.position, len(own))
         if own.shape != (shape := (len(rows), *gathered.shape[1:])):
             raise UsageError(
                 f"step.splice got a tensor of shape {tuple(own.shape)} for this micro-batch, whose part of the "
@@ -69,6 +74,21 @@ class Gathers:
             factor, own = self._samples / current.samples, own.view_as(own)
             own.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
         return torch.cat([gathered[: rows.start], own, gathered[rows.stop :]])
+
+    def _rows_in(self, gathered: Tensor, position: int, count: int) -> range:
+        """A tensor that the script has made from a gathered one is known only by its number of rows."""
+        layouts = [each.rows for each in self._layouts if each.gathered() is gathered] or [
+            each.rows for each in self._layouts if sum(map(len, each.rows.values())) == len(gathered)
+        ]
+        if not layouts:
+            raise UsageError(f"step.splice got {len(gathered)} rows, but no step.gather of this step gave that many")
+        fitting = {rows[position] for rows in layouts if len(rows[position]) == count}
+        if len(fitting) > 1:
+            raise UsageError(
+                f"this step has gathered several tensors of {len(gathered)} rows, in which this micro-batch has "
+                "different places. Give step.splice the very tensor that step.gather returned, and change its result"
+            )
+        return fitting.pop() if fitting else layouts[-1][position]
 
     def _compute(self, group: Group, fn: Callable[[Any], Any]) -> list[bytes]:
         context, parts = self._context, []
@@ -89,11 +109,13 @@ class Gathers:
         return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
 
 
-def _layouts_of(results: dict[int, Any]) -> list[dict[int, range]]:
-    layouts = []
-    for tensors in zip(*map(tensors_in, results.values()), strict=False):
-        layout, start = {}, 0
-        for position, tensor in zip(results, tensors, strict=True):
-            layout[position] = range(start, start := start + (len(tensor) if tensor.dim() else 1))
-        layouts.append(layout)
-    return layouts
+def _layouts_of(gathered: Any, results: dict[int, Any]) -> Iterator[_Layout]:
+    if isinstance(gathered, dict | tuple):
+        for key in gathered if isinstance(gathered, dict) else range(len(gathered)):
+            yield from _layouts_of(gathered[key], {position: each[key] for position, each in results.items()})
+    elif isinstance(gathered, Tensor | list):
+        rows, start = {}, 0
+        for position, each in results.items():
+            has_rows = isinstance(each, list) or (isinstance(each, Tensor) and each.dim())
+            rows[position] = range(start, start := start + (len(each) if has_rows else 1))
+        yield _Layout(weakref.ref(gathered) if isinstance(gathered, Tensor) else lambda: None, rows)

@@ -280,3 +280,37 @@ def test_strings_from_the_batch_are_gathered_in_the_steps_order(job):
     for step in steps_of(job, list(zip(DATA, names, strict=False)), micro_batch_size=4, max_steps=1):
         assert step.gather(lambda batch: {"names": batch[1]}) == {"names": names}
         list(step)
+
+
+def by_mask(batch):
+    return batch[0][batch[1]], batch[0][~batch[1]]
+
+
+def masked_steps(job):
+    """Both tensors of `by_mask` have six rows, and the middle micro-batch has two of each, in different places."""
+    mask = torch.tensor([1, 0, 0, 0, 1, 1, 0, 0, 1, 1, 1, 0]).bool()
+    return steps_of(job, list(zip(DATA, mask, strict=False)), global_batch_size=12, micro_batch_size=4, max_steps=1)
+
+
+def test_tensors_of_one_length_are_each_spliced_in_their_own_rows(job):
+    for step in masked_steps(job):
+        gathered = step.gather(by_mask)
+        for batch in step:
+            assert all(
+                step.splice(whole, own).equal(whole) for whole, own in zip(gathered, by_mask(batch), strict=True)
+            )
+
+
+def test_a_copy_that_could_be_of_either_gathered_tensor_is_refused(job):
+    with pytest.raises(UsageError, match=r"the very tensor that step\.gather returned"):
+        for step in masked_steps(job):
+            copy = step.gather(by_mask)[1].clone()
+            for batch in step:
+                assert step.splice(copy, by_mask(batch)[1]).equal(copy)
+
+
+def test_a_list_before_a_gathered_tensor_does_not_move_its_rows(job):
+    for step in steps_of(job, max_steps=1):
+        items, whole = step.gather(lambda x: (list(x), x))
+        for x in step:
+            assert step.splice(whole, x).equal(whole) and step.splice(torch.stack(items), x).equal(whole)
