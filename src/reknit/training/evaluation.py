@@ -1,6 +1,7 @@
 """`job.evaluate` and `job.predict`: a function over a whole dataset, as one round or on this worker alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ class Evaluation:
             for batch in self._micro_batches([at for at in positions if metrics or at not in done]):
                 if metrics:
                     metrics.reset()
-                done[batch.position] = _as_result(batch, self._fn(batch.data), has_metrics=bool(metrics))
+                with metrics.unsynchronised() if metrics else nullcontext():
+                    done[batch.position] = _as_result(batch, self._fn(batch.data), has_metrics=bool(metrics))
                 if metrics and states:
                     states.push(range(batch.position, batch.position + 1), metrics.take())
             fetch_numbers(results := [done[position] for position in positions])

@@ -30,6 +30,18 @@ class MetricStates:
         parts = {id(part): part for name, each in self._named.items() for part in _find_metrics(name, each)}
         self._parts: list[Any] = list(parts.values())
 
+    @contextmanager
+    def unsynchronised(self) -> Iterator[None]:
+        """Keeps the metrics from looking for a process group, which would earn the script a warning."""
+        before = [part.distributed_available_fn for part in self._parts]
+        for part in self._parts:
+            part.distributed_available_fn = None
+        try:
+            yield
+        finally:
+            for part, is_available in zip(self._parts, before, strict=True):
+                part.distributed_available_fn = is_available
+
     def reset(self) -> None:
         for metric in self._named.values():
             metric.reset()
@@ -54,7 +66,8 @@ class MetricStates:
             part._update_count = 1
             for key, reduce in part._reductions.items():
                 setattr(part, key, _reduced(values[key], reduce))
-        results = {name: metric.compute() for name, metric in self._named.items()}
+        with self.unsynchronised():
+            results = {name: metric.compute() for name, metric in self._named.items()}
         return dict(map_tensors(lambda each: each.cpu() if each.dim() else float(each), results.get("", results)))
 
 

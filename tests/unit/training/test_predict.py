@@ -142,6 +142,15 @@ def test_metrics_have_their_value_over_the_whole_dataset(job):
         torch.testing.assert_close(as_tensors, {name: metric.compute() for name, metric in whole.items()})
 
 
+def test_metrics_do_not_look_for_a_process_group(job):
+    looks = []
+    metric = classification.BinaryAUROC(distributed_available_fn=lambda: looks.append(True))
+    job.evaluate(DATASET, lambda batch: {"each": metric(*batch)}, micro_batch_size=25, metrics={"auc": metric})
+    assert not looks
+    metric.sync()
+    assert looks
+
+
 def test_a_collection_gives_its_own_names_beside_the_means(job):
     metrics, whole = collection(), collection()
 

@@ -36,9 +36,8 @@ _CALLERS = 3
 understood: set[str] = set()
 """Packages whose collectives an adapter has made needless."""
 _INSTEAD = (
-    "For means over all workers, use step.record(...) or job.evaluate. For any other metric, run the whole dataset "
-    "through it on the lead, in torchmetrics with sync_on_compute=False. A loss that gathers other workers' samples "
-    "sees one micro-batch here: make that larger"
+    "For means over all workers, use step.record(...) or job.evaluate. For any other metric, use job.evaluate(..., "
+    "metrics=...) or job.predict. For a loss that needs other workers' samples, use step.gather and step.splice"
 )
 
 
