@@ -18,6 +18,7 @@ from reknit.training.tensors import map_tensors
 State = list[dict[str, list[Any]]]
 """For each metric and each of its states, the values of consecutive micro-batches, or one that stands for them all."""
 
+_UPDATES = "_update_count"
 _PAIRWISE: dict[str, Any] = {"dim_zero_sum": torch.add, "dim_zero_max": torch.maximum, "dim_zero_min": torch.minimum}
 
 
@@ -49,11 +50,13 @@ class MetricStates:
     def take(self) -> State:
         """What has been added since `reset`. That empties lists in place, so they are copied."""
         return [
-            {key: [map_tensors(Tensor.clone, getattr(part, key))] for key in part._reductions} for part in self._parts
+            {key: [map_tensors(Tensor.clone, getattr(part, key))] for key in (*part._reductions, _UPDATES)}
+            for part in self._parts
         ]
 
     def merge(self, left: State, right: State) -> State:
         for part, ours, theirs in zip(self._parts, left, right, strict=True):
+            ours[_UPDATES] = [sum(ours[_UPDATES] + theirs[_UPDATES])]
             for key, reduce in part._reductions.items():
                 fold = _PAIRWISE.get(getattr(reduce, "__name__", "")) if isinstance(ours[key][0], Tensor) else None
                 ours[key] = [fold(*ours[key], *theirs[key])] if fold else ours[key] + theirs[key]
@@ -63,7 +66,7 @@ class MetricStates:
         """Leaves that state in the metrics. A tensor of one element becomes a float, and others go to the CPU."""
         self.reset()
         for part, values in zip(self._parts, state, strict=True):
-            part._update_count = 1
+            (part._update_count,) = values[_UPDATES]  # If it is 0, torchmetrics warns that the value means nothing.
             for key, reduce in part._reductions.items():
                 setattr(part, key, _reduced(values[key], reduce))
         with self.unsynchronised():

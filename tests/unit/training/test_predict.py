@@ -151,6 +151,11 @@ def test_metrics_do_not_look_for_a_process_group(job):
     assert looks
 
 
+def test_a_metric_that_the_function_never_updates_gets_a_warning(job):
+    with pytest.warns(UserWarning, match="BinaryAccuracy was called before the ``update``"):
+        job.evaluate(DATASET, lambda batch: None, micro_batch_size=16, metrics={"a": classification.BinaryAccuracy()})
+
+
 def test_a_collection_gives_its_own_names_beside_the_means(job):
     metrics, whole = collection(), collection()
 
