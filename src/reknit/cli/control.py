@@ -49,7 +49,10 @@ def stop(argv: list[str]) -> int:
 
 
 def save(argv: list[str]) -> int:
-    return _send(Save(), _parser("checkpoint save", _SAVE, "", "runs/llama").parse_args(argv))
+    parser = _parser("checkpoint save", _SAVE, "", "runs/llama")
+    if any("://" in word for word in argv):
+        parser.error("this asks the running job, so DIR is its run folder, and not the URL of its checkpoints")
+    return _send(Save(), parser.parse_args(argv))
 
 
 def _parser(name: str, description: str, *examples: str) -> Parser:

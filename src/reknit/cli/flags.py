@@ -52,6 +52,10 @@ def name(text: str) -> str:
 def path(text: str) -> Path:
     if not text:
         raise ArgumentTypeError("is empty, as from a shell variable that is not set")
+    if "://" in text:
+        raise ArgumentTypeError(
+            "must be on a disk. To save checkpoints to a URL, give it to reknit.init as checkpoint_dir"
+        )
     return Path(text)
 
 

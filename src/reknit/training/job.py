@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -341,6 +342,7 @@ def _claim(
 ) -> tuple[CheckpointFolder, Path]:
     """Returns the folder for checkpoints, and a local one for temporary files."""
     try:
+        _refuse_broken_url(os.fspath(location))
         folder = CheckpointFolder(location)
         folder.claim(job, lambda: member.is_lead, is_initial=client.welcome.is_initial)
     except FolderError as error:
@@ -348,6 +350,14 @@ def _claim(
             exit_as_the_launcher_would(error)
         raise
     return folder, Path(tempfile.gettempdir() if folder.storage.is_bucket else str(folder))
+
+
+def _refuse_broken_url(location: str) -> None:
+    if "://" not in location and (found := re.search(r"(?:^|/)([a-z][a-z0-9]+):/", location)):
+        raise FolderError(
+            f"checkpoint_dir is {location}, which would be a local folder named '{found[1]}:'. Pass the URL as a "
+            f"string that begins with {found[1]}://, since pathlib and os.path drop one of its slashes"
+        )
 
 
 def _is_imported_by_a_child() -> bool:

@@ -72,6 +72,7 @@ def test_all_after_the_script_is_the_scripts(arguments):
         ("--nproc gpu train.py", "no GPU is visible"),
         ("--nproc xpu train.py", "xpu"),
         ("--run-dir= train.py", "--run-dir"),
+        ("--run-dir s3://bucket/run train.py", "checkpoint_dir"),
         ("--timeout 0 train.py", "--timeout: must be positive"),
         ("--timeout -1 train.py", "--timeout: must be positive"),
         ("--timeout nan train.py", "not a duration"),

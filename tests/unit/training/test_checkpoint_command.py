@@ -105,6 +105,10 @@ def test_an_export_has_every_key_of_tied_and_strided_weights(tmp_path, command):
     torch.testing.assert_close(load_file(file), model, rtol=0, atol=0)
 
 
+def test_save_asks_for_the_run_folder_in_place_of_a_url(command):
+    assert "DIR is its run folder" in command("save", "s3://bucket/run", status=2)
+
+
 def test_only_an_export_imports_torch(tmp_path):
     write(tmp_path, (1, 1))
     code = f"""

@@ -247,3 +247,12 @@ def test_every_format_still_resumes_in_its_own_data_order(tmp_path, version, kin
     torch.testing.assert_close(
         resumed.model.state_dict(), Script(None, stream=kind == "stream").train(9).model.state_dict()
     )
+
+
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch, is_absolute):
+    monkeypatch.chdir(tmp_path)
+    location = Path("s3://bucket/run")
+    with pytest.raises(reknit.UsageError, match="as a string that begins with s3://"):
+        reknit.init(checkpoint_dir=location.absolute() if is_absolute else location)
+    assert not list(tmp_path.iterdir())
