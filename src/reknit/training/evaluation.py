@@ -50,7 +50,8 @@ class Evaluation:
             packed = [(span.start, span.stop, outputs.pack(state, "job.evaluate")) for span, state in subtrees]
             return msgpack.encode((results, packed))
 
-        shares = self._run(range(len(self)), compute, tuple[list[MicroBatchResult], list[_Subtree]])
+        detail = f" with the metrics {metrics.names}" if metrics else ""
+        shares = self._run(range(len(self)), compute, tuple[list[MicroBatchResult], list[_Subtree]], detail)
         means = RoundMetrics(result for results, _ in shares for result in results).means
         if not metrics:
             return means
@@ -84,8 +85,11 @@ class Evaluation:
 
         return [part for share in self._run(among, compute, list[bytes]) for part in share]
 
-    def _run(self, among: range, compute: Callable[[Sequence[int]], bytes], kind: Any) -> list[Any]:
-        """What each member has computed for its block of these micro-batches, in their order."""
+    def _run(self, among: range, compute: Callable[[Sequence[int]], bytes], kind: Any, detail: str = "") -> list[Any]:
+        """What each member has computed for its block of these micro-batches, in their order.
+
+        `detail` goes into the round's label, so all members must have the same.
+        """
         context, rounds, caller = self._context, self._context.rounds, self._data.caller
 
         def evaluating(positions: Sequence[int]) -> bytes:
@@ -104,7 +108,7 @@ class Evaluation:
         with fork_rng(context.device):
             if self._together:
                 with rounds.without_calls(f"the fn of {caller}"):
-                    shares = rounds.run(Place.EVALUATION, f"called {caller}", work)
+                    shares = rounds.run(Place.EVALUATION, f"called {caller}{detail}", work)
             else:
                 shares = [evaluating(among)]
         return [msgpack.decode(share, type=kind) for share in shares]

@@ -28,7 +28,10 @@ class MetricStates:
             raise UsageError("give each metric a name, as in metrics={'auc': metric}")
         # Asking a `MetricCollection` for its items would untie the metrics that share a state.
         self._named = {name: metrics[name] for name in metrics} if isinstance(metrics, Mapping) else {"": metrics}
-        parts = {id(part): part for name, each in self._named.items() for part in _find_metrics(name, each)}
+        self.names = sorted(map(str, metrics))
+        # States travel by position, and a dict that was built from a set has another order on each member.
+        in_order = sorted(self._named, key=str)
+        parts = {id(part): part for name in in_order for part in _find_metrics(name, self._named[name])}
         self._parts: list[Any] = list(parts.values())
 
     @contextmanager

@@ -168,6 +168,18 @@ def test_a_collection_gives_its_own_names_beside_the_means(job):
     assert result == pytest.approx({name: float(each) for name, each in expected.items()})
 
 
+def test_members_may_list_their_metrics_in_different_orders():
+    def states_of(thresholds, rows):
+        metrics = {f"at {each}": classification.BinaryAccuracy(each) for each in thresholds}
+        for metric in metrics.values():
+            metric.update(SCORES[rows], LABELS[rows])
+        return MetricStates(metrics)
+
+    ours, theirs = states_of([0.1, 0.9], slice(25)), states_of([0.9, 0.1], slice(25, None))
+    whole = states_of([0.1, 0.9], slice(None))
+    assert ours.compute(ours.merge(ours.take(), theirs.take())) == whole.compute(whole.take())
+
+
 def test_no_bit_of_a_metric_depends_on_the_number_of_members():
     metrics, results = {name: METRICS[name]() for name in ("error", "pearson", "auc", "both")}, []
     states, batches = MetricStates(metrics), list(DataLoader(DATASET, batch_size=4))
