@@ -109,6 +109,13 @@ def test_save_asks_for_the_run_folder_in_place_of_a_url(command):
     assert "DIR is its run folder" in command("save", "s3://bucket/run", status=2)
 
 
+def test_an_export_has_the_mode_of_any_new_file(tmp_path, command):
+    write(tmp_path, (1, 1), state={"model": {"weight": torch.ones(2)}})
+    command("export", tmp_path, file := tmp_path / "model.safetensors")
+    (other := tmp_path / "other").touch()
+    assert file.stat().st_mode == other.stat().st_mode
+
+
 def test_only_an_export_imports_torch(tmp_path):
     write(tmp_path, (1, 1))
     code = f"""

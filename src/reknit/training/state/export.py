@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -40,7 +41,11 @@ def export(source: str, target: Path, tracked_name: str, name: str | None, warn:
 
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors ignores the umask, and lets only the owner read its file.
         save_file(_unshared(tensors), partial, metadata={"format": "pt"})  # transformers asks for this key.
+        with suppress(OSError):  # Some mounts have no modes.
+            partial.chmod(mode)
         partial.replace(target)
     except (OSError, SafetensorError, KeyError) as error:  # The last is for a dtype that safetensors lacks.
         raise CheckpointError(f"could not write {target}: {error}") from None
