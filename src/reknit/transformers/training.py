@@ -58,6 +58,8 @@ class Training(Bookkeeping):
         self._running_loss, self._carried_loss = torch.zeros(()), 0.0
         """The Trainer's sum since it last logged, and what a joiner has yet to add to that."""
         self._is_between_epochs = self._has_ended_epoch = self._is_over = False
+        self._put_off: set[str] = set()
+        """The flags of `control` by which a callback has asked to stop before the step was complete."""
         self._last: dict[str, Tensor] = {}
         self._counts: list[_Counts] = []
 
@@ -84,8 +86,8 @@ class Training(Bookkeeping):
         undo.enter_context(wrapped(trainer, "training_step", self._training_step))
         self._stock_flos = trainer.floating_point_ops
         undo.enter_context(wrapped(trainer, "floating_point_ops", self._floating_point_ops))
-        undo.enter_context(wrapped(trainer.callback_handler, "on_step_end", self._on_step_end))
-        undo.enter_context(wrapped(trainer.callback_handler, "on_epoch_end", self._on_epoch_end))
+        for name in ("on_substep_end", "on_step_end", "on_epoch_end"):
+            undo.enter_context(wrapped(trainer.callback_handler, name, getattr(self, f"_{name}")))
         internals.install(trainer, undo, self._after_step, self._save_checkpoint)
         undo.enter_context(replaced(self._args, "eval_on_start", False))  # It must wait for the job's weights.
         stock = Trainer.evaluation_loop
@@ -224,10 +226,19 @@ class Training(Bookkeeping):
     def _floating_point_ops(self, stock: Stock, ticket: Any) -> float:
         return sum(each.flos for each in self._counts) if ticket is self._last else 0.0
 
+    def _on_substep_end(self, stock: Stock, args: Any, state: Any, control: Any) -> Any:
+        """The Trainer would stop here, in a step that the other members go on with."""
+        control = stock(args, state, control)
+        self._put_off |= {flag for flag in ("should_training_stop", "should_epoch_stop") if getattr(control, flag)}
+        vars(control).update(dict.fromkeys(self._put_off, False))
+        return control
+
     def _on_step_end(self, stock: Stock, args: Any, state: Any, control: Any) -> Any:
         """A joiner's loop counts its epochs and batches from 0, so it must be told where it is."""
         batches = min(self._steps_into_epoch * args.gradient_accumulation_steps, self._rank_batches)
         state.epoch = self._epoch + batches / self._rank_batches
+        vars(control).update(dict.fromkeys(self._put_off, True))
+        self._put_off.clear()
         control = stock(args, state, control)
         control.should_epoch_stop |= self._ends_epoch
         return control

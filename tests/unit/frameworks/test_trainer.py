@@ -121,6 +121,43 @@ def test_a_callback_stops_training_or_an_epoch(flag):
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(("flag", "steps"), [("should_training_stop", 1), ("should_epoch_stop", 3)])
+def test_a_stop_that_is_asked_for_within_a_step_comes_after_it(flag, steps):
+    class Stop(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            setattr(control, flag, state.global_step == 0)
+
+    trainer = healed(samples=24, given={"callbacks": [Stop()]}, eval_strategy="no", **NO_EXPORTS)
+    assert trained(trainer).state.global_step == steps
+
+
+def test_a_compiled_model_trains_as_it_does_under_the_stock_trainer():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class Regression(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x).sum(1) - labels).square().mean()}
+
+    def run(make):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        rows = [{"x": x, "labels": x.sum()} for x in torch.randn(24, 3)]
+        given = {"model": Regression(3, 1), "train_dataset": rows, "eval_dataset": rows[:6], "data_collator": None}
+        given |= {"compute_metrics": None, "preprocess_logits_for_metrics": None}
+        trainer = make(given=given, torch_compile=True, include_num_input_tokens_seen=False)
+        trainer.accelerator.state.dynamo_plugin.to_kwargs = lambda: {"backend": backend}
+        return trained(trainer), len(graphs)
+
+    (ours, compiled), (theirs, total) = run(healed), run(stock)
+    assert 0 < compiled <= total - compiled
+    assert_close(ours, theirs)
+    assert_same_history(ours, theirs)
+
+
 def test_a_second_train_and_predict_work():
     ours, theirs = (trained(trained(make(samples=24))) for make in (healed, stock))
     assert_close(ours, theirs)
