@@ -5,11 +5,14 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from reknit.training.state.checksums import checksum
 from reknit.training.state.loading import find_identities, refill
-from reknit.training.tensors import tensors_in
+from reknit.training.tensors import map_leaves, tensors_in
+
+_ARRAY = "numpy.ndarray"
 
 
 class CarriedAttributes:
@@ -36,13 +39,14 @@ class CarriedAttributes:
                 state = _as_state(value)
                 # A tensor may be a copy of the weights that this worker had before it was given the job's.
                 if tensors_in(state) or checksum(state) != self._as_built.get(key):
-                    captured[key] = state
+                    captured[key] = pack_arrays(state)
         return captured
 
     def restore(self, captured: dict[tuple[str, str], Any]) -> None:
-        for (name, attribute), state in captured.items():
+        for (name, attribute), packed in captured.items():
             if (owner := self._owners.get(name)) is None:
                 continue
+            state = unpack_arrays(packed)
             if isinstance(own := getattr(owner, attribute, None), nn.Module):
                 own.load_state_dict(state)
             elif isinstance(own, deque):
@@ -68,7 +72,20 @@ def is_plain_data(value: Any) -> bool:
         return all(map(is_plain_data, value))
     if isinstance(value, Tensor):
         return not isinstance(value, nn.Parameter)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc"
     return value is None or type(value) in (bool, int, float, str, bytes) or isinstance(value, np.number | np.bool_)
+
+
+def pack_arrays(value: Any) -> Any:
+    """NumPy's arrays travel as tensors, with a mark by which `unpack_arrays` knows them."""
+    return map_leaves(lambda array: {_ARRAY: torch.from_numpy(array.copy())}, value, np.ndarray)
+
+
+def unpack_arrays(value: Any) -> Any:
+    if type(value) is dict:
+        return value[_ARRAY].numpy() if _ARRAY in value else {key: unpack_arrays(item) for key, item in value.items()}
+    return type(value)(map(unpack_arrays, value)) if type(value) in (list, tuple) else value
 
 
 def _as_state(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from reknit.frameworks.carried import is_plain_data
+from reknit.frameworks.carried import is_plain_data, pack_arrays, unpack_arrays
 
 Path = tuple[Any, ...]
 _DEPTH, _WIDTH = 3, 256
@@ -35,7 +35,7 @@ class Tallies:
             if not isinstance(value, list):
                 additions[path], holder[path[-1]] = value, before.get(path, value * 0)
             elif (tail := value[before.get(path, 0) :]) and is_plain_data(tail):
-                additions[path] = tail
+                additions[path] = pack_arrays(tail)
                 del value[-len(tail) :]
 
     def add(self, additions: dict[Path, Any]) -> None:
@@ -44,7 +44,7 @@ class Tallies:
             for key in keys:
                 holder = holder.setdefault(key, {})
             if isinstance(value, list):
-                holder.setdefault(last, []).extend(value)
+                holder.setdefault(last, []).extend(unpack_arrays(value))
             else:
                 holder[last] = holder.get(last, 0) + value
 
