@@ -19,6 +19,7 @@ _TERMS = {
 }
 _REMEDIES = {
     "job.on_resume": "To train with the new ones, start a new job in another run folder, from {checkpoint}",
+    "nn.ParameterList": "Make it a part of the model",
     "job.track": "Make it a part of the model, or an attribute of a callback",
     "tracked dict": "Keep it in an attribute of a callback",
     "reknit.Shards": "To stream, use a datasets.IterableDataset",

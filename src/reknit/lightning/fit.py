@@ -27,6 +27,8 @@ class _Placeholders:
 
     def __init__(self, loader: Any) -> None:
         self.dataset, self.batch_size, self.collate_fn = loader.dataset, loader.batch_size, loader.collate_fn
+        self.sampler, self.batch_sampler = loader.sampler, loader.batch_sampler
+        self.drop_last, self.num_workers = loader.drop_last, loader.num_workers
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.repeat(internals.PLACEHOLDER)
@@ -35,7 +37,11 @@ class _Placeholders:
 class _CountedPlaceholders(_Placeholders):
     def __init__(self, loader: Any, steps: int) -> None:
         super().__init__(loader)
-        self._steps = steps
+        self._loader, self._steps = loader, steps
+
+    def __iter__(self) -> Iterator[Any]:
+        """For a hook that reads `trainer.train_dataloader`. Lightning makes this iterator, but never advances it."""
+        yield from self._loader
 
     def __len__(self) -> int:
         return self._steps
@@ -104,13 +110,13 @@ class Fit(Bookkeeping):
             steps = math.ceil(value / self._accumulation) if isinstance(value, int) else value
             self._undo.enter_context(replaced(trainer, name, steps))
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> tuple[Any, bool]:
         """The boundary between two steps."""
         trainer = self._trainer
         if not self.driver.has_begun:
             self._begin()
         if (step := self.driver.next_step()) is None:
-            return None
+            return None, False
         internals.rewind_to_boundary(trainer)
         if self._has_ended:  # The state is that of a finished job, which has now been given more to do.
             steps, self._has_ended, trainer.should_stop = internals.steps_into_epoch(trainer), False, False
@@ -119,7 +125,8 @@ class Fit(Bookkeeping):
             refusals.WORDING.refuse(
                 {"a hook that ends an epoch early, as by returning -1 from on_train_batch_start": True}
             )
-        return self.driver.first_micro_batch() if self.step.needs_batch else internals.PLACEHOLDER
+        batch = self.driver.first_micro_batch() if self.step.needs_batch else internals.PLACEHOLDER
+        return batch, self._batches is not None and step.ends_epoch
 
     def _begin(self) -> None:
         trainer, start = self._trainer, self._start

@@ -16,6 +16,7 @@ from torchmetrics import Metric
 
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.training.data.plan import Start
+from reknit.training.tensors import pytree
 
 TESTED = {"lightning": ("2.2", "2.6")}
 PLACEHOLDER = torch.zeros(1)
@@ -66,10 +67,8 @@ def drop_signal_handlers(trainer: Any) -> None:
 class _Fetcher:
     """Lightning's own would read ahead in a stream, and so pass the boundary of a step too early."""
 
-    done = False
-
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
+    def __init__(self, batch: Any, is_last: bool) -> None:
+        self._batch, self.done = batch, is_last
 
     def __next__(self) -> tuple[Any, int, int]:
         return self._batch, 0, 0
@@ -79,13 +78,19 @@ class _NoStepLeft(Exception):
     pass
 
 
-def install(trainer: Any, undo: ExitStack, next_batch: Callable[[], Any], finish: Callable[[], None]) -> None:
-    """If `next_batch` returns None, no hook of an epoch's end follows. `finish` precedes `on_train_end`."""
+def install(
+    trainer: Any, undo: ExitStack, next_batch: Callable[[], tuple[Any, bool]], finish: Callable[[], None]
+) -> None:
+    """`next_batch` also says whether the batch is known to be its epoch's last. `finish` precedes `on_train_end`.
+
+    If the batch is None, no hook of an epoch's end follows.
+    """
 
     def advance_step(stock: Callable[[Any], None], fetcher: Any) -> None:
-        if (batch := next_batch()) is None:
+        batch, is_last = next_batch()
+        if batch is None:
             raise _NoStepLeft
-        stock(_Fetcher(batch))
+        stock(_Fetcher(batch if batch is PLACEHOLDER else _nested(trainer, batch), is_last))
 
     def advance_epoch(stock: Callable[[], None]) -> None:
         try:
@@ -160,9 +165,14 @@ def logged_step(trainer: Any) -> int:
 
 
 def prepare_batch(trainer: Any, batch: Any) -> Any:
-    module = trainer.lightning_module
+    module, batch = trainer.lightning_module, _nested(trainer, batch)
     batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def _nested(trainer: Any, batch: Any) -> Any:
+    """If the script gave its loader in a list or a dict, the batch comes in one too."""
+    return pytree.tree_unflatten([batch], trainer.fit_loop._combined_loader._spec)
 
 
 def name_metrics(module: Any) -> None:
@@ -200,9 +210,8 @@ def _leave_restart_mode(loop: Any) -> None:
 
 
 def load_callback(callback: Any, state: dict[str, Any]) -> None:
-    if isinstance(
-        callback, ModelCheckpoint
-    ):  # Its default has a logger's version in it, which this worker has guessed.
+    if isinstance(callback, ModelCheckpoint):
+        # Its default has a logger's version in it, which this worker has guessed.
         callback.dirpath = state["dirpath"]
     callback.load_state_dict(state)
 

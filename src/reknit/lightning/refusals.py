@@ -48,4 +48,9 @@ def check(trainer: Any) -> None:
 
 
 def check_optimizers(trainer: Any) -> None:
-    WORDING.refuse({"LBFGS": any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers)})
+    WORDING.refuse(
+        {
+            "LBFGS": any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers),
+            "a configure_optimizers that returns None": not any(each.param_groups for each in trainer.optimizers),
+        }
+    )

@@ -30,7 +30,7 @@ def stock(**settings):
 
 
 def fitted(trainer, module=None, *args, **kwargs):
-    trainer.fit(module or Classifier(), *args, **kwargs)
+    trainer.fit(Classifier() if module is None else module, *args, **kwargs)
     return trainer
 
 
@@ -141,6 +141,78 @@ def test_metrics_of_every_kind_of_state_cover_the_epoch():
         assert float(ours[name]) == pytest.approx(float(theirs[name]), abs=1e-4)
 
 
+@pytest.mark.parametrize("key", [0, "only"])
+def test_a_loader_in_a_list_or_a_dict_gives_its_batches_in_one(key):
+    class Nested(Classifier):
+        def train_dataloader(self):
+            return {key: super().train_dataloader()} if key else [super().train_dataloader()]
+
+        def on_train_batch_start(self, batch, batch_idx):
+            assert len(batch) == 1 and batch[key][0].shape == (2, 6)
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[key], batch_idx)
+
+    assert_close(*(fitted(make(max_epochs=1), Nested(samples=12)) for make in (healed, stock)))
+
+
+def test_hooks_can_read_the_training_loader_and_know_the_last_batch():
+    class Reading(Classifier):
+        def on_train_epoch_start(self):
+            loader, self.lasts = self.trainer.train_dataloader, []
+            assert (len(loader), len(loader.sampler), next(iter(loader))[0].shape) == (2, 24, (2, 6))
+            assert sum(1 for _ in loader) == 12
+
+        def training_step(self, batch, batch_idx):
+            self.lasts.append(self.trainer.is_last_batch)
+            return super().training_step(batch, batch_idx)
+
+    assert fitted(healed(max_epochs=2), Reading(samples=24)).lightning_module.lasts == [False] * 6 + [True] * 6
+
+
+def test_a_parameter_outside_the_module_is_refused_with_a_remedy_that_works():
+    class Outside(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD([*self.parameters(), torch.nn.Parameter(torch.ones(()))], 0.1)
+
+    with pytest.raises(reknit.UsageError, match=r"Make it a part of the model$"):
+        fitted(healed(), Outside())
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_model_trains_as_it_does_under_stock_lightning(whole):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class Plain(Classifier):
+        def training_step(self, batch, batch_idx):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def on_train_epoch_end(self):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.3)
+
+    def run(**settings):
+        torch.compiler.reset()
+        module = (Plain if whole else Classifier)(samples=24)
+        if whole:  # Stock Lightning cannot compile `self.log`.
+            module, settings["limit_val_batches"] = torch.compile(module, backend=backend), 0
+        else:
+            module.layers = torch.compile(module.layers, backend=backend)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return fitted(L.Trainer(max_epochs=2, **quiet, **settings), module), len(graphs)
+
+    ours, compiled = run(strategy=ReknitStrategy(reference_world_size=3))
+    theirs, total = run(accumulate_grad_batches=3)
+    assert 0 < compiled <= total - compiled
+    assert_close(ours, theirs)
+
+
 def test_a_second_fit_and_test_and_predict_work():
     ours, theirs = fitted(healed(max_epochs=1)), fitted(stock(max_epochs=1))
     for trainer in (ours, theirs):
@@ -235,6 +307,11 @@ class WithLBFGS(Classifier):
         return torch.optim.LBFGS(self.parameters())
 
 
+class WithoutOptimizer(Classifier):
+    def configure_optimizers(self):
+        return None
+
+
 class WithIterator(Classifier):
     def training_step(self, dataloader_iter):
         return super().training_step(next(dataloader_iter)[0], 0)
@@ -251,6 +328,7 @@ class TwoLoaders(Classifier):
         (Manual, {"accumulate_grad_batches": 1, "gradient_clip_val": None}, "manual optimization"),
         (OwnBackward, {}, "overridden backward"),
         (WithLBFGS, {}, "LBFGS"),
+        (WithoutOptimizer, {}, "configure_optimizers that returns None"),
         (WithIterator, {}, "dataloader_iter"),
         (TwoLoaders, {}, "several training loaders"),
         (Classifier, {"reload_dataloaders_every_n_epochs": 1}, "reload_dataloaders"),
