@@ -31,12 +31,16 @@ def assert_same(result, expected):
 
 
 def scalars(folders):
-    """As TensorBoard shows them, without timings. Each launch repeats what the script logs after training."""
+    """As TensorBoard shows them, without timings. Each launch runs, and so logs, the evaluation after training."""
     (folder,) = folders
     board = EventAccumulator(str(folder)).Reload()
     tags = [tag for tag in board.Tags()["scalars"] if not tag.endswith(("runtime", "second", "time", "hp_metric"))]
     points = {tag: [(each.step, each.value) for each in board.Scalars(tag)] for tag in tags}
-    return {tag: set(each) if re.match("train/(final|epoch|num_input)", tag) else each for tag, each in points.items()}
+    last = max(step for each in points.values() for step, _ in each)
+    return {
+        tag: ([point for point in each if point[0] < last], {point for point in each if point[0] == last})
+        for tag, each in points.items()
+    }
 
 
 def stop_when_fired(job, number):
