@@ -37,7 +37,8 @@ understood: set[str] = set()
 """Packages whose collectives an adapter has made needless."""
 _INSTEAD = (
     "For means over all workers, use step.record(...) or job.evaluate. For any other metric, use job.evaluate(..., "
-    "metrics=...) or job.predict. For a loss that needs other workers' samples, use step.gather and step.splice"
+    "metrics=...) or job.predict. A loss that gathers other workers' samples sees one micro-batch here: make that "
+    "larger. Or give the loss the whole batch, with step.gather and step.splice"
 )
 
 
