@@ -66,6 +66,9 @@ def rollback(argv: list[str]) -> int:
             raise CheckpointError(f"the rollback in {folder} is not complete: {root_cause(error)}") from None
     for path in paths:
         print(f"set aside: {path}")
+    for file in folder.files():
+        if file.id.name and not file.status and _position(file)[:2] > _position(kept)[:2]:
+            _warn(f"{file.id.name!r} of step {file.id.step} stays, though the job will train that step again")
     of_loop = f" of loop {kept.id.loop}" if arguments.loop or kept.id.loop > 1 else ""
     print(f"the job will resume from step {kept.id.step}{of_loop}, {folder.path_of(kept.file_name)}")
     return 0

@@ -18,6 +18,9 @@ from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers
 
 _CALLER = "step.gather"
+_CHECKED_STEPS = 2
+_UNLIKE = 0.1
+"""Of the rows' norm. Rounding stays far below that, even in bfloat16."""
 
 
 class _Part(NamedTuple):
@@ -70,10 +73,19 @@ class Gathers:
                 f"step.splice got a tensor of shape {tuple(own.shape)} for this micro-batch, whose part of the "
                 f"gathered tensor has the shape {shape}. Compute both in the same way"
             )
+        if self._passes.step <= _CHECKED_STEPS and not self._passes.count:
+            self._warn_if_unlike(gathered[rows.start : rows.stop], own.detach())
         if own.requires_grad:
             factor, own = self._samples / current.samples, own.view_as(own)
             own.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
         return torch.cat([gathered[: rows.start], own, gathered[rows.stop :]])
+
+    def _warn_if_unlike(self, gathered: Tensor, own: Tensor) -> None:
+        if own.is_floating_point() and (own - gathered).float().norm() > _UNLIKE * own.float().norm():
+            self._context.warn(
+                "step.splice got rows that are not what step.gather computed for this micro-batch, so the gradient is "
+                "not that of the whole batch's loss. Compute both with the same calls, in the same order"
+            )
 
     def _rows_in(self, gathered: Tensor, position: int, count: int) -> range:
         """A tensor that the script has made from a gathered one is known only by its number of rows."""

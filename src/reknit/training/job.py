@@ -174,7 +174,7 @@ class Job:
         _require_function(fn, "job.on_resume")
         if self._stages.is_running:
             raise UsageError("call job.on_resume before the loop, since that is when a checkpoint is loaded")
-        self._stages.on_resume.append(fn)
+        self._stages.on_resume.append((self._stages.begun, fn))
         return fn
 
     def steps(

@@ -110,7 +110,7 @@ class Steps:
 
     def _start_training(self, undo: ExitStack) -> StepRunner:
         context, state = self._context, self._context.state
-        context.rounds.after_load = partial(self._after_load, Resume(state, self._stages.on_resume))
+        context.rounds.after_load = partial(self._after_load, Resume(state, self._stages.on_resume, self._stages.begun))
         process_groups.warn_of_group(context.warn)
         if context.client.welcome.is_initial:
             context.client.share_sources()

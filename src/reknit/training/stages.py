@@ -17,7 +17,8 @@ class Stages:
     def __init__(self, context: Context, after_first: Callable[[], None]) -> None:
         """`after_first` is called when the first loop has ended."""
         self._context, self._after_first = context, after_first
-        self.on_resume: list[Callable[[], object]] = []
+        self.on_resume: list[tuple[int, Callable[[], object]]] = []
+        """Each with the number of loops that had begun when it was registered."""
         self.runner: StepRunner | None = None
         """Set while a loop trains."""
         self.begun = 0

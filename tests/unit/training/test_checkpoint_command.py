@@ -48,6 +48,13 @@ def test_a_rollback_sets_aside_later_steps_names_and_loops(tmp_path, command):
     assert {reknit.load_checkpoint(path) for path in tmp_path.glob("checkpoints/*.pt*")} == set(ids)
 
 
+def test_a_rollback_names_a_named_checkpoint_that_stays_ahead_of_the_job(tmp_path, capsys):
+    write(tmp_path, (10, 1), (20, 1), (12, 1, 1, "best"), (10, 1, 1, "early"))
+    assert main(["checkpoint", "rollback", str(tmp_path), "13"]) == 0
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'best' of step 12 stays" in warning
+
+
 def test_a_rollback_refuses_a_live_job_and_a_folder_without_checkpoints(tmp_path, command):
     write(tmp_path / "checkpoints", (10, 1), (20, 1))
     for held in (tmp_path, tmp_path / "checkpoints"):

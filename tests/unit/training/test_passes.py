@@ -314,3 +314,12 @@ def test_a_list_before_a_gathered_tensor_does_not_move_its_rows(job):
         items, whole = step.gather(lambda x: (list(x), x))
         for x in step:
             assert step.splice(whole, x).equal(whole) and step.splice(torch.stack(items), x).equal(whole)
+
+
+@pytest.mark.parametrize(("change", "count"), [(lambda x: x.bfloat16().double(), 0), (torch.cos, 1)])
+def test_rows_that_are_not_the_gathered_ones_get_a_warning(job, capsys, change, count):
+    for step in steps_of(job, max_steps=3):
+        whole = step.gather(lambda x: x)
+        for x in step:
+            step.splice(whole, change(x))
+    assert sum("not what step.gather computed" in each for each in warnings_in(capsys)) == count

@@ -127,3 +127,19 @@ def test_a_name_can_be_given_to_another_object_only_between_loops():
     cell(job, [])
     job.track(state={"stage": 2})
     assert len(cell(job, [])) == 2
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.001])
+def test_a_hook_of_an_earlier_loop_that_changes_this_ones_rate_gets_a_warning(tmp_path, capsys, rate):
+    for last_steps in (1, 2):
+        job, model = reknit.init(checkpoint_dir=tmp_path), nn.Linear(4, 1).double()
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1)]
+        job.on_resume(lambda optimizers=optimizers: optimizers[-1].param_groups[0].update(lr=0.1))
+        for steps in (1, last_steps):
+            job.track(model=model, optimizer=optimizers[-1])
+            for step in job.steps(DATA, max_steps=steps, **PLAN):
+                for x in step:
+                    step.backward(model(x).mean())
+                optimizers[-1].step()
+            optimizers.append(torch.optim.SGD(model.parameters(), rate))
+    assert sum("before loop 1 has set optimizer" in each for each in warnings_in(capsys)) == (rate != 0.1)

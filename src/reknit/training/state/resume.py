@@ -25,9 +25,9 @@ _SHOWN = 4
 
 
 class Resume:
-    def __init__(self, state: StateManager, hooks: list[Callable[[], object]]) -> None:
+    def __init__(self, state: StateManager, hooks: list[tuple[int, Callable[[], object]]], loop: int) -> None:
         """Make it when the loop starts, before any state is restored."""
-        self._state, self._hooks = state, hooks
+        self._state, self._hooks, self._loop = state, hooks, loop
         self._built = _settings(state.tracked, as_built=True)
         state.built_with = dict(self._built)
 
@@ -61,8 +61,16 @@ class Resume:
 
     def _run_once(self) -> dict[str, int]:
         state = self._state
-        for hook in self._hooks:
+        for loops_before, hook in self._hooks:
+            before = _settings(state.tracked, as_built=False)
             hook()
+            after = _settings(state.tracked, as_built=False)
+            if loops_before + 1 < self._loop and (changed := [key for key in after if after[key] != before.get(key)]):
+                state.warn(
+                    f"a function that was given to job.on_resume before loop {loops_before + 1} has set "
+                    f"{some_of(changed)} in loop {self._loop}. If it was meant for the earlier loop alone, give each "
+                    "loop's optimizer a variable of its own"
+                )
         state.structure.review()
         attributes = state.attributes.settings() | state.dataset.settings()
         return checksums(state.tracked.capture()["state"] | attributes)
