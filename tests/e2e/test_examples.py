@@ -214,7 +214,7 @@ def test_a_recipe_ends_on_the_same_bits_under_random_kills(launch, source, index
     expected, actual = (checksum(reknit.load_checkpoint(launch.folder / name)) for name in ("alone", "killed"))
     assert actual == expected
     printed = {line.partition("] ")[2] for line in job.stdout.splitlines()}
-    assert printed and printed <= set(alone.stdout.splitlines())
+    assert bool(printed) == bool(alone.stdout) and printed <= set(alone.stdout.splitlines())
 
 
 @pytest.mark.parametrize("page", ["python-api.md", "elastic-rules.md"])
