@@ -18,7 +18,7 @@ from reknit.frameworks.patching import replaced, wrapped
 from reknit.training.data.plan import Start
 from reknit.training.tensors import pytree
 
-TESTED = {"lightning": ("2.2", "2.6")}
+TESTED = {"lightning": ("2.5", "2.6")}
 PLACEHOLDER = torch.zeros(1)
 """The batch that Lightning gets if no hook looks at it."""
 CLOCKS = ("_last_time_checked", "_start_time", "_end_time", "_offset")

@@ -48,6 +48,8 @@ class Reporters:
         """Also after training, since this worker may be the lead of a later evaluation."""
         for board, folder in zip(self._boards, self.folders, strict=False):
             board.logging_dir = folder
+            if getattr(self._trainer.args, "logging_dir", None):  # Where transformers 4 looks for it.
+                self._trainer.args.logging_dir = folder
         for place, callback in enumerate(self._all):
             if is_reporter(callback) and callback not in self._handler.callbacks:
                 self._handler.callbacks.insert(place, callback)

@@ -1,4 +1,6 @@
 import gc
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -12,3 +14,5 @@ def _a_fresh_process(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     gc.freeze()  # As a worker does. Each job would search the frameworks' imports for untracked modules.
+    with mock.patch.dict(os.environ):  # transformers 4 passes settings to Accelerate in variables, and leaves them set.
+        yield

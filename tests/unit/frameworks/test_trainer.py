@@ -166,8 +166,9 @@ def test_a_second_train_and_predict_work():
 
 def test_each_resumes_from_the_others_checkpoint():
     arguments = {"samples": 48, "save_total_limit": None, "save_steps": 3, "load_best_model_at_end": False}
-    ours, theirs = trained(healed(**arguments)), trained(stock(**arguments))
-    assert_close(trained(stock(**arguments), "healed/checkpoint-6"), theirs)
+    ours, _ = trained(healed(**arguments)), trained(stock(**arguments))
+    # With older releases, the stock Trainer's data order changes in a resume, even from a checkpoint of its own.
+    assert_close(*(trained(stock(**arguments), f"{folder}/checkpoint-6") for folder in ("healed", "stock")))
     relaunch()
     resumed = trained(healed(**arguments), "stock/checkpoint-3")
     assert_close(resumed, ours)

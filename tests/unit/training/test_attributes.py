@@ -48,6 +48,7 @@ CHANGES = {
     "one element of an array": lambda parts: parts["model"][0].gains[777:778].__imul__(0.9),
     "a deque": lambda parts: parts["model"][0].recent.append(parts["model"][0].recent[-1] + 0.1),
     "a deleted one": lambda parts: vars(parts["model"][0]).pop("bonus", None),
+    "a method that was put back": lambda parts: vars(layer := parts["model"][0]).update(forward=layer.forward, scale=2),
     "a tensor in place": lambda parts: parts["model"][0].mask[:2].mul_(0.5),
     "a tensor through .data": lambda parts: parts["model"][0].mask.data.mul_(0.5),
     "a buffer that is not persistent": lambda parts: parts["model"][1].offset.add_(0.1),

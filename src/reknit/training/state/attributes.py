@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ Owners = dict[str, Any]
 Key = tuple[str, str]
 """The names of an owner and of its attribute."""
 
-_OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data"])
-"""With two of Hugging Face's. `train` sets the first, and the second has timings."""
+_OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data", "_model_config"])
+"""With three of Hugging Face's. `train` sets the first, the second has timings, and a save writes the third."""
 _OF_OPTIMIZERS = frozenset(["state", "param_groups", "defaults", "step"])
 _CONFIGURATION = re.compile(r"(config|configuration|cfg|namespace|args|arguments|options|params|settings)$", re.I)
 
@@ -92,7 +93,13 @@ def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
         buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
         attributes, builtin = attributes | buffers, _OF_MODULES
     torchs = ("_",) if type(owner).__module__.startswith("torch.") else ("_optimizer_", "_opt_called")
-    return ((key, value) for key, value in attributes.items() if key not in builtin and not key.startswith(torchs))
+    own = ((key, value) for key, value in attributes.items() if key not in builtin and not key.startswith(torchs))
+    return ((key, value) for key, value in own if not _is_plain_method(owner, key, value))
+
+
+def _is_plain_method(owner: Any, key: str, value: Any) -> bool:
+    """Code that has patched a method for a while often leaves the original among the attributes."""
+    return type(value) is MethodType and value.__self__ is owner and value.__func__ is getattr(type(owner), key, None)
 
 
 def _home_of(owner: Any, name: str) -> dict[str, Any]:
