@@ -80,6 +80,13 @@ class Transfer(NamedTuple):
     info: StateInfo
 
 
+class Reshard(NamedTuple):
+    """In a sharded job: find out who holds which shards and, if they `may_move`, copy them to their new owners."""
+
+    directive: Directive
+    may_move: bool
+
+
 class FindCheckpoint(NamedTuple):
     """Returns the step of the newest valid checkpoint, and why there is none if the folder has only damaged ones."""
 
@@ -89,7 +96,7 @@ class LoadCheckpoint(NamedTuple):
 
 
 class SaveCheckpoint(NamedTuple):
-    """Returns why the write failed, or None."""
+    """Returns why the write failed, or None. It is for the lead, and in a sharded job for all members together."""
 
     info: StateInfo
     version: int
@@ -114,6 +121,7 @@ Effect = (
     | Commit
     | Audit
     | Transfer
+    | Reshard
     | FindCheckpoint
     | LoadCheckpoint
     | SaveCheckpoint

@@ -67,6 +67,8 @@ class Kind(StrEnum):
     """`steps` were committed. `total_steps` is given where it is known."""
     RECOVERED = "recovered"
     """A new group committed its first round, at `step`. `phases` add up to `seconds`."""
+    SHARDED = "sharded"
+    """How large a sharded state is, and as `world_size` the fewest workers that it fits on."""
     CHECKPOINT = "checkpoint"
     """The checkpoint of `step` was published at `path`, and stalled training for `seconds`."""
 

@@ -19,7 +19,7 @@ The coordinator answers reports with *directives*, each with a higher `generatio
 one round ahead, its directive has their count as `committed_rounds`, which tells the others to complete that round.
 
 `Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
-each result back, or throws `GroupBroken` in, and keeps `directive` and `is_leaving` up to date.
+each result back, or throws `GroupBroken` in, and keeps the attributes that are inputs up to date.
 """
 
 import zlib
@@ -30,7 +30,7 @@ from msgspec.structs import replace
 
 from reknit.core import effects
 from reknit.core.effects import GroupBroken, Maintenance, StateInfo
-from reknit.core.messages import Action, Directive, Place, Position, Report, Verdict
+from reknit.core.messages import Action, Directive, Holding, Place, Position, Report, Verdict
 
 T = TypeVar("T")
 Effects = Generator[effects.Effect, Any, T]
@@ -56,6 +56,8 @@ class Member:
         """Input: the newest that has arrived."""
         self.is_leaving = False
         """Input: the worker has had a stop signal."""
+        self.shards: Holding | None = None
+        """Input: what it holds, in a sharded job."""
         self.position = Position()
         self.label = ""
         """The label of the round that has begun and is not complete."""
@@ -80,7 +82,7 @@ class Member:
         """Rounds can begin without asking the coordinator."""
         self._is_group_new = False
         self._is_paused = False
-        """A commit asked all members to report before the next step."""
+        """All members are to report before the next step."""
         self._failure: str | None = None
         """Why the last group broke, unless the coordinator ended it."""
         self._verdict: Verdict | None = None
@@ -94,11 +96,11 @@ class Member:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
             try:
                 yield from self._audit()
+                if self.due is Maintenance.CHECKPOINT and (self.is_lead or self.shards):
+                    yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self.version, background=True)
             except GroupBroken as error:
                 yield from self.drop_group(error)
                 continue
-            if self.due is Maintenance.CHECKPOINT and self.is_lead:
-                yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self.version, background=True)
             self.due = Maintenance.NOTHING
             return
 
@@ -196,12 +198,11 @@ class Member:
                 case Action.FIND_CHECKPOINT:
                     checkpoint, problem = yield effects.FindCheckpoint()
                 case Action.TRAIN:
-                    if (yield from self._form_group(directive, place)):
+                    if (yield from self._form_group(directive, place)) and not directive.leaving:
                         return directive
                 case Action.SAVE:
-                    if (yield from self._form_group(directive, place)) and self.is_lead:
-                        info, is_final = self._info(place), directive.is_final
-                        problem = yield effects.SaveCheckpoint(info, self.version, background=False, is_final=is_final)
+                    if (yield from self._form_group(directive, place)) and (self.is_lead or self.shards):
+                        problem = yield from self._save(directive, place)
                 case Action.COPY:
                     if (yield from self._copy_finals(directive)) and self._lacks_final:
                         break
@@ -253,6 +254,8 @@ class Member:
                 info = yield effects.Transfer(directive.source, directive.joiners, self._info(place))
                 if self.worker in directive.joiners:
                     self._take_state(info)
+            if self.shards:
+                yield effects.Reshard(directive, directive.action is Action.TRAIN and not place.is_within_step)
             if directive.joiners or directive.action is Action.SAVE:
                 yield from self._audit()
         except GroupBroken as error:
@@ -260,12 +263,21 @@ class Member:
             return False
         self.rank, self.world_size = directive.group.index(self.worker), len(directive.group)
         self.is_lead, self.version = directive.lead == self.worker, directive.version
-        self._has_group, self._is_group_new, self._is_paused = True, True, False
+        self._has_group = self._is_group_new = True
+        self._is_paused = bool(self.shards) and place.is_within_step  # Lost copies are made again before the next step.
         step = max(self.step + self._info(place).mid_step, self.position.step)
         yield self.update_position(place=self._reported_place(place), step=step, waiting=False, forming=False)
         if directive.action is Action.TRAIN:
             yield self._report(None)
         return True
+
+    def _save(self, directive: Directive, place: Place) -> Effects[str | None]:
+        problem = None
+        try:
+            problem = yield effects.SaveCheckpoint(self._info(place), self.version, False, directive.is_final)
+        except GroupBroken as error:
+            yield from self.drop_group(error)
+        return problem
 
     def _copy_finals(self, directive: Directive) -> Effects[bool]:
         try:
@@ -308,6 +320,7 @@ class Member:
                 round=self.round,
                 step=self.step,
                 holds_state=self.holds_state,
+                shards=self.shards,
                 holds_sum=self._holds_sum,
                 has_committed=self._has_committed,
                 lacks_final=self._lacks_final,

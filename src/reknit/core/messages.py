@@ -4,6 +4,7 @@ Directives and reports describe a whole state, not a change. So only the newest 
 to receive one twice or to miss an older one.
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
@@ -83,6 +84,10 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     joiners: tuple[int, ...] = ()
     restore: bool = False
     """TRAIN: `source` first loads the checkpoint that it found."""
+    leaving: tuple[int, ...] = ()
+    """TRAIN: these hand their shards to the others. Then all report, in place of training."""
+    machines: tuple[int, ...] = ()
+    """TRAIN, SAVE, in a sharded job: for each of `group` a number, which is equal for workers of one node."""
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
@@ -125,6 +130,20 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The job is too young to have a checkpoint of a verified step."""
 
 
+class Holding(Struct, frozen=True):
+    """A worker's part in a sharded state."""
+
+    held: bytes
+    """A bit for each shard, set if it holds that one."""
+    total: int
+    fewest_workers: int = 1
+    """That have the memory for all shards, if they are like this one."""
+
+    @classmethod
+    def of(cls, held: Iterable[int], total: int, fewest_workers: int = 1) -> "Holding":
+        return cls(sum(1 << shard for shard in held).to_bytes(total // 8 + 1, "little"), total, fewest_workers)
+
+
 class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"):
     """A worker's state, sent whenever it changes in a way that the coordinator acts on."""
 
@@ -141,6 +160,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     step: int = 0
     """Steps completed."""
     holds_state: bool = False
+    shards: Holding | None = None
+    """In a sharded job. Its bits count only with `holds_state`."""
     holds_sum: bool = False
     """It has entered the commit of the next round, and could finish that round alone."""
     has_committed: bool = False

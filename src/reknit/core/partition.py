@@ -27,6 +27,8 @@ class WorkSplit(NamedTuple):
     members: tuple[int, ...]
     hashed: bool = False
     """Keep as many as possible with the same member when the group changes, in place of contiguous blocks."""
+    in_turn: bool = False
+    """Deal them out like cards, so that the members together compute them nearly in their order."""
 
     def assign(self, micro_batches: int) -> Assignment:
         return _assign(self, micro_batches)
@@ -34,6 +36,8 @@ class WorkSplit(NamedTuple):
 
 @lru_cache(maxsize=8)
 def _assign(split: WorkSplit, micro_batches: int) -> Assignment:
+    if split.in_turn:
+        return tuple(range(rank, micro_batches, len(split.members)) for rank in range(len(split.members)))
     shares = (hashed_assignment if split.hashed else block_partition)(split.members, micro_batches)
     return tuple(shares[member] for member in split.members)
 
@@ -137,6 +141,34 @@ class TreeSum(Generic[T]):
         left = self.subtrees[-1][0]
         width = 2 * len(left)
         return left.start % width == 0 and span.stop == min(left.start + width, self._leaves)
+
+
+class UnorderedTreeSum(Generic[T]):
+    """The sum of `TreeSum`, for leaves that come in any order. A subtree waits until its sibling is complete."""
+
+    def __init__(self, leaves: int, add: Callable[[T, T], T]) -> None:
+        self._leaves, self._add, self._missing = leaves, add, set(range(leaves))
+        self._waiting: dict[tuple[int, int], T] = {}
+        """By their first leaf and their width."""
+
+    def push(self, leaf: int, value: T) -> None:
+        self._missing.remove(leaf)
+        start, width = leaf, 1
+        while width < self._leaves:
+            if (sibling := start ^ width) < self._leaves:
+                if (sibling, width) not in self._waiting:
+                    break
+                other = self._waiting.pop((sibling, width))
+                value = self._add(value, other) if start < sibling else self._add(other, value)
+            start, width = start & ~width, 2 * width
+        self._waiting[start, width] = value
+
+    def finish(self, zero: Callable[[], T]) -> T:
+        """A leaf that never came counts as `zero()`."""
+        for leaf in sorted(self._missing):
+            self.push(leaf, zero())
+        (total,) = self._waiting.values()
+        return total
 
 
 def subtrees(block: range, leaves: int) -> list[range]:

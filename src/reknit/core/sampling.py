@@ -33,6 +33,7 @@ class Purpose(IntEnum):
     EPOCH = 10
     PASS = 11
     LOOP = 12
+    PARAMETER_INIT = 13
 
 
 def derive_seed(seed: int, purpose: Purpose, *numbers: int) -> int:

@@ -44,6 +44,7 @@ def test_the_order_and_the_seeds_that_checkpoints_rely_on_never_change():
         128,
         638,
         707,
+        403,
     ]
 
 

@@ -111,6 +111,14 @@ class CoordinatorContext:
         report = self.report(worker)
         return report.at is not None and report.generation == self.record.directive.generation
 
+    def is_sharded(self, workers: list[int]) -> bool:
+        return any(self.report(worker).shards for worker in workers)
+
+    def fewest_that_fit(self) -> int:
+        """With fewer workers, some would run out of memory for their shards."""
+        holdings = filter(None, (self.report(worker).shards for worker in self.working()))
+        return max((holding.fewest_workers for holding in holdings), default=1)
+
     @property
     def in_incident(self) -> bool:
         return self.record.lifecycle.incident is not Incident.NONE

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES
 from reknit.core.events import Kind, count
@@ -10,7 +12,12 @@ from reknit.core.messages import Action
 
 
 def train(
-    ctx: CoordinatorContext, holders: list[int], joiners: list[int] | None = None, *, restore: bool = False
+    ctx: CoordinatorContext,
+    holders: list[int],
+    joiners: list[int] | None = None,
+    *,
+    restore: bool = False,
+    leaving: tuple[int, ...] = (),
 ) -> None:
     record = ctx.record
     record.goes_back = False
@@ -21,7 +28,10 @@ def train(
     source = record.lead if record.lead in holders else holders[0]
     report = ctx.report(source)
     step = report.checkpoint if restore else report.step
-    _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore)
+    _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore, leaving=leaving)
+    if leaving:
+        ctx.log(Kind.REGROUPING, f"moving the shards of {count(len(leaving), 'leaving worker')} to the others")
+        return
     size = count(len(group), "worker")
     message = f"training with {size} after {ctx.name_step(step or 0)}; the lead is worker {record.lead}"
     ctx.log(Kind.GROUPED, message, step=step, world_size=len(group), worker=record.lead)
@@ -33,7 +43,11 @@ def save(ctx: CoordinatorContext, holders: list[int], reason: str, *, is_final: 
     lasting = [worker for worker in holders if not ctx.is_leaving(record.workers[worker].node)]
     if lasting and record.lead not in lasting:
         record.lead = lasting[0]  # The checkpoint belongs on a disk that stays.
-    if record.breaks.count >= TRIES and record.directive.action is Action.REPORT and record.lead is not None:
+    cannot_meet = record.breaks.count >= TRIES and record.directive.action is Action.REPORT
+    if cannot_meet and ctx.is_sharded(holders) and (result := record.pending_result):
+        ctx.end(replace(result, reason=f"{result.reason}. No member can save a sharded state alone"))
+        return
+    if cannot_meet and not ctx.is_sharded(holders) and record.lead is not None:
         # They cannot form a group, so the lead saves without an audit.
         for worker in set(holders) - {record.lead}:
             ctx.dismiss(worker)
@@ -48,4 +62,7 @@ def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: A
     # A group that was formed only to save has no NCCL, so it cannot be kept for training.
     can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
     keeps_group = can_train and record.directive.group == tuple(group)
+    if ctx.is_sharded(group):
+        nodes = [record.workers[worker].node for worker in group]
+        fields["machines"] = tuple(map(nodes.index, nodes))
     ctx.direct(action, group, lead=record.lead, breaks=record.breaks.count, keeps_group=keeps_group, **fields)

@@ -159,6 +159,9 @@ class _LocalShutdown:
                 for key, report in answered.items()
                 if report.holds_state and not report.holds_sum and not (report.at and report.at.is_within_step)
             ]
+            if any(report.shards for report in answered.values()):
+                self._end(view, ", and no worker can save a sharded state alone")
+                return []
             if not fit:
                 self._end(view, ", with no worker here at a point where it could save")
                 return []

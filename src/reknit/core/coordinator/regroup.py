@@ -10,7 +10,18 @@ after the last step. Once every surviving member has reported and waits, `_regro
 
 from msgspec.structs import replace
 
-from reknit.core.coordinator import broken_groups, ending, failures, groups, hangs, loops, scheduling, startup, verdicts
+from reknit.core.coordinator import (
+    broken_groups,
+    ending,
+    failures,
+    groups,
+    hangs,
+    loops,
+    scheduling,
+    sharding,
+    startup,
+    verdicts,
+)
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES, shortage_among
 from reknit.core.events import Kind, Outcome
@@ -141,6 +152,8 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
         ctx.dismiss(worker)
     if not holders:
         startup.find_state(ctx)
+    elif lost := sharding.count_lost(ctx, holders):
+        sharding.give_up_state(ctx, holders, lost)
     elif _are_aligned(ctx, holders) and broken_groups.can_regroup(ctx, ctx.report(holders[0]).round):
         place = ctx.report(holders[0]).at
         failures.count_clean_exit(ctx, ctx.report(holders[0]).round)
@@ -200,6 +213,8 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
         loops.copy_finals(ctx, holders + needy)
     elif is_asked_to_save and staying:
         groups.save(ctx, holders, "`reknit checkpoint save` asks for it", is_final=False)
+    elif sharding.must_hand_over(ctx, leaving := leavers.intersection(holders), staying + joiners):
+        groups.train(ctx, holders, joiners, leaving=tuple(sorted(leaving)))
     elif not staying and not shortage:
         groups.train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
     elif checkpoint is not SaveStatus.CURRENT and (shortage or (checkpoint is SaveStatus.NEEDED and len(staying) == 1)):

@@ -8,6 +8,7 @@ to the present state, whatever changed:
 - `restart`: what a failure means for a script that does not call `reknit.init`
 - `failures`, `regroup`, `hangs` and `broken_groups`: what it means for one that does
 - `verdicts`: what follows when its members turn out to differ
+- `sharding`: what is different when each holds only a part of the state
 - `startup` and `ending`: where its state comes from when nobody has it, and how it is saved and released
 - `loops`: how it goes on to a further loop, and how late workers get past the finished ones
 

@@ -68,7 +68,10 @@ def shortage_among(ctx: CoordinatorContext, workers: list[int]) -> str | None:
         return None
     nodes = {ctx.record.workers[worker].node for worker in workers}
     # Where one node is enough, it is workers that are missing, and the message should say so.
-    return _describe_shortage(ctx, 1 if ctx.settings.min_nodes == 1 else len(nodes), len(workers))
+    shortage = _describe_shortage(ctx, 1 if ctx.settings.min_nodes == 1 else len(nodes), len(workers))
+    if not shortage and len(workers) < (fewest := ctx.fewest_that_fit()):
+        return f"{count(len(workers), 'worker')} present, {fewest} needed for the sharded state to fit in memory"
+    return shortage
 
 
 def wait_for_more(ctx: CoordinatorContext, shortage: str) -> None:
