@@ -32,8 +32,8 @@ class Step(NamedTuple):
 class Reference:
     """An undisturbed run in one plain process, which goes as far as it is asked to."""
 
-    def __init__(self, folder):
-        command, environment = [sys.executable, HEAL, "--reference"], os.environ | _ENVIRONMENT
+    def __init__(self, folder, *arguments):
+        command, environment = [sys.executable, HEAL, "--reference", *arguments], os.environ | _ENVIRONMENT
         self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True)
         self._weights = []
 

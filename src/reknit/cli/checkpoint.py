@@ -39,11 +39,11 @@ def show(argv: list[str]) -> int:
     folder, files = _look(parser.parse_args(argv).folder)
     newest = max((file for file in files if not file.status and not file.id.name), key=_position, default=None)
     rows = [("LOOP", "STEP", "NAME", "SIZE", "FILE", "")]
+    parts = folder.part_sizes()
     for file in sorted(files, key=_position):
+        size = decimal(file.size + parts[file.id.moment])
         note = "a resume starts here" if file is newest else (file.status or "").replace("-", " ")
-        rows.append(
-            (str(file.id.loop), str(file.id.step), file.id.name or "-", decimal(file.size), file.file_name, note)
-        )
+        rows.append((str(file.id.loop), str(file.id.step), file.id.name or "-", size, file.file_name, note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(folder)
     for row in rows:

@@ -22,8 +22,8 @@ _UNDERSTOOD = ("accelerate", "lightning", "peft", "sentence_transformers", "torc
 
 
 class Connection:
-    def __init__(self, job: Job, wording: Wording, reference_world_size: int | None) -> None:
-        self.job, self.wording = job, wording
+    def __init__(self, job: Job, wording: Wording, reference_world_size: int | None, shard: str | None) -> None:
+        self.job, self.wording, self.shard = job, wording, shard
         self.context, self.stages = parts_of(job)
         self.context.warn.rephrase = wording.rephrase
         noted = self._noted_size()
@@ -73,13 +73,20 @@ _shared: list[_Shared] = []
 
 
 def connect(
-    options: dict[str, Any], defaults: dict[str, Any], reference_world_size: int | None, wording: Wording
+    options: dict[str, Any],
+    defaults: dict[str, Any],
+    reference_world_size: int | None,
+    shard: str | None,
+    wording: Wording,
 ) -> Connection:
     """`options` are the script's arguments for `reknit.init`. A further trainer is a further loop of the same job."""
     if unknown := sorted(options.keys() - inspect.signature(init).parameters.keys()):
         raise UsageError(
-            f"{wording.entry} has no argument {unknown[0]!r}. It takes reference_world_size, and those of reknit.init"
+            f"{wording.entry} has no argument {unknown[0]!r}. It takes reference_world_size, shard, "
+            "and those of reknit.init"
         )
+    if shard not in (None, "optimizer", "model"):
+        raise UsageError(f"shard must be 'optimizer', 'model' or None, got {shard!r}")
     if reference_world_size is not None:
         require_count("reference_world_size", reference_world_size)
     changed = [key for key, value in options.items() if _shared and (defaults | _shared[0].options).get(key) != value]
@@ -92,7 +99,7 @@ def connect(
         with fork_rng():  # The script has seeded its generators as it wants them.
             _shared[:] = [_Shared(init(**defaults | options), options)]
     process_groups.understood.update(_UNDERSTOOD)
-    return Connection(_shared[0].job, wording, reference_world_size)
+    return Connection(_shared[0].job, wording, reference_world_size, shard)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """One loop of a job, as calls that a framework's own loop makes."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from reknit.training.data.sequential import SequentialData
 from reknit.training.evaluation import Evaluation
 from reknit.training.loop import Steps
 from reknit.training.runner import Committed, StepRunner
+from reknit.training.sharding.request import Request
 from reknit.training.step import Step
 
 T = TypeVar("T")
@@ -55,7 +56,10 @@ class Driver:
         """`settings` are a `BatchPlan`'s."""
         connection = self._connection
         self._context.state.tracked.objects.clear()  # Those of an earlier loop.
+        connection.stages.to_shard = Request()
         connection.job.track(**tracked)
+        if connection.shard:
+            connection.job.shard(tracked[connection.shard])
         data, plan = plan_for(loader, reference_world_size=connection.reference_world_size, **settings)
         self._steps = Steps(connection.stages, data, plan)
         self._iterator = cast(Generator[Step, None, None], iter(self._steps))
@@ -108,11 +112,12 @@ class Driver:
     def exchange(self, value: T, call: str) -> list[T]:
         return self._noting_lead(self._runner.calls.exchange(value, call)) if self.can_share else [value]
 
-    def run_on_lead(self, fn: Callable[[], T], call: str) -> T:
+    def run_on_lead(self, fn: Callable[[], T], call: str, *, is_a_save: bool = False) -> T:
         """Where members cannot call together, each runs `fn`, which must then check whether it is the lead."""
         if not self.can_share:
             return fn()
-        return self._noting_lead(cast(T, self._runner.calls.run_on_lead(lambda: self._noting_lead(fn)(), call)))
+        result = self._runner.calls.run_on_lead(lambda: self._noting_lead(fn)(), call, is_a_save=is_a_save)
+        return self._noting_lead(cast(T, result))
 
     @contextmanager
     def evaluating(
@@ -122,13 +127,17 @@ class Driver:
         context = self._context
         data = SequentialData(loader, None, None, 0, context.seed, context.device, call)
         with context.state.dataset.reading(), closing(data):
-            evaluation = Evaluation(context, data, fn, together=not context.rounds.member.mid_step)
+            evaluation = Evaluation(context, data, fn, self._runner.calls)
             yield len(data), map(self._noting_lead, evaluation.each_output(self._connection.reference_world_size))
 
-    def note_progress(self) -> None:
-        """For long work that every member does by itself, so that it is not taken for a hang."""
+    @contextmanager
+    def on_every_member(self) -> Iterator[None]:
+        """For one batch of an evaluation that is not shared out. It is progress, and may need a sharded model."""
+        rounds = self._context.rounds
         if self._connection.stages.runner is not None:
-            self._context.rounds.publish_position()
+            rounds.publish_position()
+        with models.in_step() if self.can_share and (models := rounds.sharded_models) else nullcontext():
+            yield
 
     @property
     def _runner(self) -> StepRunner:

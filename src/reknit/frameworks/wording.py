@@ -16,6 +16,8 @@ _TERMS = {
     r"when the loop (began|starts)": r"when training \1",
     r"a module that is not tracked": "a module outside the model",
     r"before job\.track": "before training",
+    r"job\.shard\(model\)": "shard='model'",
+    r"job\.shard": "the argument `shard`",
 }
 _REMEDIES = {
     "job.on_resume": "To train with the new ones, start a new job in another run folder, from {checkpoint}",

@@ -3,9 +3,10 @@
 import builtins
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
@@ -17,6 +18,8 @@ from reknit.frameworks.connection import connect
 from reknit.frameworks.preparation import one_goes_first
 from reknit.lightning import internals, refusals
 from reknit.lightning.fit import Fit
+from reknit.training.sharding import guards
+from reknit.training.tensors import map_tensors
 
 T = TypeVar("T")
 
@@ -25,15 +28,21 @@ class ReknitStrategy(SingleDeviceStrategy):
     """Makes `trainer.fit` go on through the loss of workers.
 
     `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
-    number that the job was first launched with. `options` are those of `reknit.init`. `seed` defaults to that of
-    `seed_everything`.
+    number that the job was first launched with. `shard` divides the optimizer's state, or the model too, among the
+    workers. `options` are those of `reknit.init`. `seed` defaults to that of `seed_everything`.
     """
 
     strategy_name = "reknit"
 
-    def __init__(self, *, reference_world_size: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        reference_world_size: int | None = None,
+        shard: Literal["optimizer", "model"] | None = None,
+        **options: Any,
+    ) -> None:
         defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
-        self._connection = connection = connect(options, defaults, reference_world_size, refusals.WORDING)
+        self._connection = connection = connect(options, defaults, reference_world_size, shard, refusals.WORDING)
         connection.warn_if_untested(internals.TESTED)
         super().__init__(connection.job.device)
         self._fit: Fit | None = None
@@ -83,9 +92,8 @@ class ReknitStrategy(SingleDeviceStrategy):
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._fit:
-            self._fit.driver.note_progress()
-        return super().validation_step(*args, **kwargs)
+        with self._fit.driver.on_every_member() if self._fit else nullcontext():
+            return super().validation_step(*args, **kwargs)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return self._on_lead(lambda: obj, "strategy.broadcast")
@@ -96,10 +104,22 @@ class ReknitStrategy(SingleDeviceStrategy):
         )
         return builtins.all(votes) if all else any(votes)
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Every member makes a checkpoint. What is sharded is put into it only by the one that saves it."""
+        with guards.lowered() if self._is_sharded else nullcontext():
+            return cast(dict[str, Any], super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
+        with guards.lowered() if self._is_sharded else nullcontext():
+            return cast(dict[str, Tensor], super().optimizer_state(optimizer))
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self._on_lead(
-            partial(super().save_checkpoint, checkpoint, filepath, storage_options), "trainer.save_checkpoint"
-        )
+        stock = super().save_checkpoint
+
+        def save() -> None:
+            stock(self._made_whole(checkpoint) if self._is_sharded else checkpoint, filepath, storage_options)
+
+        self._on_lead(save, "trainer.save_checkpoint", is_a_save=True)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         self._on_lead(partial(super().remove_checkpoint, filepath), "strategy.remove_checkpoint")
@@ -111,7 +131,22 @@ class ReknitStrategy(SingleDeviceStrategy):
         fit, self._fit = self._fit, None
         if fit:
             fit.close()
-        super().teardown()
+        # Lightning would move all state to the CPU, and every worker would have to read the others' shards for that.
+        if fit and self._connection.shard:
+            self.precision_plugin.teardown()
+            self.checkpoint_io.teardown()
+        else:
+            super().teardown()
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._connection.context.rounds.sharding is not None
+
+    def _made_whole(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        whole = checkpoint | {"state_dict": map_tensors(Tensor.detach, checkpoint.get("state_dict", {}))}
+        if "optimizer_states" in checkpoint:
+            whole["optimizer_states"] = [optimizer.state_dict() for optimizer in self.optimizers]
+        return whole
 
     def _prepare_data(self, prepare: Callable[[], None], is_per_node: bool) -> None:
         run_dir = Path(self._connection.context.client.welcome.run_dir)
@@ -119,8 +154,8 @@ class ReknitStrategy(SingleDeviceStrategy):
             if is_first:
                 prepare()
 
-    def _on_lead(self, fn: Callable[[], T], call: str) -> T:
-        return self._fit.driver.run_on_lead(fn, call) if self._fit else fn()
+    def _on_lead(self, fn: Callable[[], T], call: str, *, is_a_save: bool = False) -> T:
+        return self._fit.driver.run_on_lead(fn, call, is_a_save=is_a_save) if self._fit else fn()
 
     def _set_rank(self, is_lead: bool) -> None:
         self.global_rank = rank_zero_only.rank = int(not is_lead)

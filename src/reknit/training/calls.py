@@ -45,12 +45,13 @@ class SharedCalls:
         def work(group: Group) -> None:
             rounds.publish_position(waiting=True)
             rounds.audit(group)
-            if member.is_lead:
-                rounds.publish_position(waiting=False)
-                self._context.checkpointer.save_requested(
-                    StateInfo(member.round + 1, member.step), member.version, names
-                )
-                rounds.publish_position(waiting=True)
+            rounds.publish_position(waiting=False)
+            info = StateInfo(member.round + 1, member.step)
+            if rounds.sharding:
+                rounds.sharding.parts.save_requested(group, info, member.version, names)
+            elif member.is_lead:
+                self._context.checkpointer.save_requested(info, member.version, names)
+            rounds.publish_position(waiting=True)
             group.exchange("saved", 0, int)
 
         self._names = {}
@@ -69,32 +70,45 @@ class SharedCalls:
         parts = [own] if self._rounds.member.mid_step else self._rounds.run(Place.CALL, f"called {call}", work)
         return [outputs.unpack(part, self._context.device) for part in parts]
 
-    def run_on_lead(self, fn: Callable[[], Any], call: str = _RUN_ON_LEAD) -> Any:
-        rounds, earlier = self._rounds, self._context.state.lead_results
+    def run_on_lead(self, fn: Callable[[], Any], call: str = _RUN_ON_LEAD, *, is_a_save: bool = False) -> Any:
+        """For a save, the lead is lent all of a sharded state."""
+        rounds = self._rounds
         own, error = b"", None
 
         def work(group: Group) -> bytes:
             nonlocal own, error
+            lent: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+            if is_a_save and rounds.sharding:
+                rounds.publish_position(waiting=True)
+                lent = rounds.sharding.lend_to_lead(group)
+                rounds.publish_position(waiting=False)
             if rounds.member.is_lead and not own:
-                own, error = self._call(fn)
+                with lent:
+                    own, error = self._call(fn)
             rounds.publish_position(waiting=True)
             return next(filter(None, outputs.all_gather(group, own, _RUN_ON_LEAD)))
 
-        if not rounds.member.mid_step:
-            outcome = rounds.run(Place.CALL, f"called {call}", work)
-            if not self._passes.is_open:
-                earlier.append(outcome)
-        elif self._replayed < len(earlier):  # The job made this call before this worker got its state.
-            outcome, self._replayed = earlier[self._replayed], self._replayed + 1
-        else:
-            raise UsageError(
-                f"this worker called {_RUN_ON_LEAD} above the inner loop of step {self._passes.step}, where the job "
-                "had not. Move the call below the inner loop"
-            )
+        outcome = self.remembered(_RUN_ON_LEAD, lambda: rounds.run(Place.CALL, f"called {call}", work))
         result, failure = outputs.unpack(outcome, self._context.device)
         if failure:
             raise error or _rebuild(**failure)
         return result
+
+    def remembered(self, call: str, run: Callable[[], bytes]) -> bytes:
+        """For a call that one worker cannot make alone. With state from the inner loop, it gets the job's result."""
+        earlier = self._context.state.lead_results
+        if not self._rounds.member.mid_step:
+            outcome = run()
+            if not self._passes.is_open:
+                earlier.append(outcome)
+            return outcome
+        if self._replayed == len(earlier):
+            raise UsageError(
+                f"this worker called {call} above the inner loop of step {self._passes.step}, where the job "
+                "had not. Move the call below the inner loop"
+            )
+        self._replayed += 1
+        return earlier[self._replayed - 1]
 
     def _call(self, fn: Callable[[], Any]) -> tuple[bytes, Exception | None]:
         context, tracked = self._context, self._context.state.tracked

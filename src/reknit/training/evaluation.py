@@ -11,6 +11,7 @@ from reknit.core.messages import Place
 from reknit.core.partition import TreeSum, WorkSplit
 from reknit.errors import UsageError
 from reknit.training import outputs
+from reknit.training.calls import SharedCalls
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.data.loader import MicroBatch, fork_rng, seed_all, to_device
@@ -25,8 +26,13 @@ _Subtree = tuple[int, int, bytes]
 
 
 class Evaluation:
-    def __init__(self, context: Context, data: SequentialData, fn: Callable[[Any], Any], *, together: bool) -> None:
-        self._context, self._data, self._fn, self._together = context, data, fn, together
+    def __init__(
+        self, context: Context, data: SequentialData, fn: Callable[[Any], Any], calls: SharedCalls | None
+    ) -> None:
+        """Outside the loop there are no `calls`."""
+        self._context, self._data, self._fn, self._calls = context, data, fn, calls
+        self._models = context.rounds.sharded_models if calls else None
+        self._together = together = calls is not None and not context.rounds.member.mid_step
         self._group: Group | None = None
         self._description: Any = data.describe() if together else None
 
@@ -71,7 +77,7 @@ class Evaluation:
             count = max(count, self._group.size if self._group else 1)
             parts = self._outputs(range(start, min(start + count, len(self))))
             yield from (outputs.unpack(part, self._context.device) for part in parts)
-            start, count = start + count, min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
+            start, count = start + len(parts), min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
 
     def _outputs(self, among: range) -> list[bytes]:
         done: dict[int, bytes] = {}
@@ -100,17 +106,21 @@ class Evaluation:
 
         def work(group: Group) -> list[bytes]:
             self._group = group
-            own = evaluating([among[at] for at in WorkSplit(group.members).assign(len(among))[group.rank]])
+            with self._models.sharing(group) if self._models else nullcontext():
+                own = evaluating([among[at] for at in WorkSplit(group.members).assign(len(among))[group.rank]])
             rounds.publish_position(waiting=True)
             self._data.require_same(group.exchange("dataset", self._description, Description), context.warn)
             return outputs.all_gather(group, own, caller)
 
+        def together() -> list[bytes]:
+            with rounds.without_calls(f"the fn of {caller}"):
+                return rounds.run(Place.EVALUATION, f"called {caller}{detail}", work)
+
         with fork_rng(context.device):
-            if self._together:
-                with rounds.without_calls(f"the fn of {caller}"):
-                    shares = rounds.run(Place.EVALUATION, f"called {caller}{detail}", work)
+            if self._models and self._calls:
+                shares = msgpack.decode(self._calls.remembered(caller, lambda: msgpack.encode(together())))
             else:
-                shares = [evaluating(among)]
+                shares = together() if self._together else [evaluating(among)]
         return [msgpack.decode(share, type=kind) for share in shares]
 
     def _micro_batches(self, positions: list[int]) -> Iterator[MicroBatch]:
@@ -118,7 +128,8 @@ class Evaluation:
             if self._group is not None:
                 self._group.check()
             seed_all(batch.seed, self._context.device)
-            yield batch._replace(data=to_device(batch.data, self._context.device))
+            with self._models.micro_batch() if self._models else nullcontext():
+                yield batch._replace(data=to_device(batch.data, self._context.device))
             self._context.rounds.publish_position()
 
     def _join(self, metrics: MetricStates, subtrees: list[_Subtree]) -> dict[str, Any]:

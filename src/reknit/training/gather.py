@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -103,22 +104,27 @@ class Gathers:
         return fitting.pop() if fitting else layouts[-1][position]
 
     def _compute(self, group: Group, fn: Callable[[Any], Any]) -> list[bytes]:
-        context, parts = self._context, []
+        context, models = self._context, self._context.rounds.sharded_models
+        with models.sharing(group) if models else nullcontext():
+            parts = list(self._parts(group, fn))
+        context.rounds.publish_position(waiting=True)
+        return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
+
+    def _parts(self, group: Group, fn: Callable[[Any], Any]) -> Iterator[_Part]:
+        context, models = self._context, self._context.rounds.sharded_models
         buffers = Buffers(context.state.tracked.index())
         for batch in self._passes.share(group).micro_batches:
             group.check()
             buffers.before_micro_batch()
             seed_all(batch.seed, context.device)
             try:
-                with torch.no_grad():
+                with torch.no_grad(), models.micro_batch() if models else nullcontext():
                     data = to_device(batch.data, context.device)
                     result = outputs.pack(fn(data), _CALLER, data)
             finally:
                 buffers.rewind()
-            parts.append(_Part(batch.position, batch.samples, result))
+            yield _Part(batch.position, batch.samples, result)
             context.rounds.publish_position()
-        context.rounds.publish_position(waiting=True)
-        return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
 
 
 def _layouts_of(gathered: Any, results: dict[int, Any]) -> Iterator[_Layout]:

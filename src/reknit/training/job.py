@@ -165,6 +165,27 @@ class Job:
             raise UsageError("call job.track before the loop: a joiner must have the object to load its state into")
         self._context.state.tracked.add(objects, may_replace=bool(self._stages.begun))
 
+    def shard(
+        self,
+        item: torch.optim.Optimizer | torch.nn.Module,
+        /,
+        *,
+        blocks: Iterable[torch.nn.Module] | None = None,
+        dtype: torch.dtype | None = None,
+        copies: int = 2,
+        param_init_fn: Callable[[torch.nn.Module], object] | None = None,
+        weights: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Keep each parameter's share of a tracked optimizer or model on only `copies` workers, during the loop.
+
+        For an optimizer that is its state. For a model it is the weights, the gradients and its optimizers' state.
+        Its `blocks` are gathered one at a time, and the passes run in `dtype`. A model on the meta device gets its
+        values from the safetensors file or folder `weights`, and from `param_init_fn(module)`.
+        """
+        if self._stages.is_running:
+            raise UsageError("call job.shard before the loop, since that is when the state is divided")
+        self._stages.to_shard.add(item, copies, blocks, dtype, param_init_fn, weights)
+
     def on_resume(self, fn: Hook) -> Hook:
         """Have `fn()` called after every load of a checkpoint, to set a new rate or schedule. Also a decorator.
 
@@ -322,9 +343,9 @@ class Job:
             )
         size, collate_fn, num_workers = loading
         data = SequentialData(dataset, size, collate_fn, num_workers, context.seed, context.device, call)
-        together = runner is not None and runner.is_attached and not context.rounds.member.mid_step
+        calls = runner.calls if runner is not None and runner.is_attached else None
         with context.state.dataset.reading() if runner else nullcontext(), closing(data):
-            yield Evaluation(context, data, fn, together=together)
+            yield Evaluation(context, data, fn, calls)
 
 
 def parts_of(job: Job) -> tuple[Context, Stages]:

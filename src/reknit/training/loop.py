@@ -103,7 +103,8 @@ class Steps:
         context.state.begin(
             {"seed": context.seed} | reference | self.data.describe(),
             {"exact": context.exact, "verify_every": context.verify_every, "device_type": context.device.type}
-            | self._plan.describe(),
+            | self._plan.describe()
+            | (context.rounds.sharding.describe() if context.rounds.sharding else {}),
             self.data.changes,
             fingerprint,
         )

@@ -99,7 +99,9 @@ class Passes:
     def share(self, group: Group, also: Extras = lambda assignment: []) -> Share:
         """This member's part of the step, with the seeds of the next pass."""
         # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
-        split = WorkSplit(group.members, hashed=isinstance(self._data, StreamingData) and not self._context.exact)
+        # But a sharded model sums one micro-batch of each member at a time, and those should be neighbours.
+        exact, is_stream = self._context.exact, isinstance(self._data, StreamingData)
+        split = WorkSplit(group.members, is_stream and not exact, exact and bool(self._context.rounds.sharded_models))
         self.keeps_samples |= bool(self.count)
         kept, changes = self._kept, self._data.changes
         if kept and kept.valid_for == (split, changes.count()) and not also(kept.share.assignment):

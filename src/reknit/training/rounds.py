@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, assert_never
+from typing import TYPE_CHECKING, Any, TypeVar, assert_never
 
 from reknit.core import effects
 from reknit.core.effects import GroupBroken, StateInfo
@@ -19,6 +19,10 @@ from reknit.training.state.audit import Auditor
 from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
 
+if TYPE_CHECKING:
+    from reknit.training.sharding.loop import Sharding
+    from reknit.training.sharding.slices import ShardedModels
+
 T = TypeVar("T")
 
 _SIGNAL_POLL_S = 0.1
@@ -27,6 +31,7 @@ _PHASE_OF: dict[type, str] = {
     effects.Wait: "agree",
     effects.Connect: "form",
     effects.Transfer: "transfer",
+    effects.Reshard: "transfer",
     effects.Audit: "transfer",
 }
 
@@ -45,8 +50,14 @@ class Rounds:
         """Is called on the one worker that has loaded a checkpoint, before the others get the state."""
         self._group: Group | None = None
         self.runs_alone_in: str | None = None
+        self.sharding: Sharding | None = None
+        """Set during a loop with sharded state."""
         client.on_new_generation = self._abort_outdated
         checkpointer.on_progress = self.publish_position
+
+    @property
+    def sharded_models(self) -> "ShardedModels | None":
+        return self.sharding.models if self.sharding else None
 
     def between_steps(self) -> None:
         self._run(self.member.between_steps())
@@ -123,6 +134,7 @@ class Rounds:
         result: Any = None
         while True:
             self.member.directive, self.member.is_leaving = self._inputs()
+            self.member.shards = self.sharding.holding() if self.sharding else None
             try:
                 effect = protocol.throw(result) if isinstance(result, GroupBroken) else protocol.send(result)
             except StopIteration as stop:
@@ -161,9 +173,14 @@ class Rounds:
                 self.audit(self._connected())
             case effects.Transfer(source, joiners, info):
                 if received := transfer.copy_state(self._connected(), self._state, source, joiners, info):
+                    if holdings := self._state.holdings:
+                        holdings.drop(holdings.held)
                     self._checkpointer.warn_if_ahead(received.step)
                     self.auditor.standing.joined_after = None if self._client.welcome.is_initial else received.step
                 return received
+            case effects.Reshard(directive, may_move):
+                if self.sharding:
+                    self.sharding.reshard(self._connected(), directive, may_move=may_move)
             case effects.FindCheckpoint():
                 return self._checkpointer.find()
             case effects.LoadCheckpoint():
@@ -173,6 +190,9 @@ class Rounds:
                 loop = max(self.member.loop, len(self._client.welcome.final_steps) + 1)
                 finals.copy(self._connected(), self._checkpointer.folder, loop)
             case effects.SaveCheckpoint(info, version, background, is_final):
+                if self.sharding:
+                    group = self._connected()
+                    return self.sharding.parts.save(group, info, version, background=background, is_final=is_final)
                 return self._checkpointer.save(info, version, background=background, is_final=is_final)
             case effects.Recovered():
                 self._client.share_sources()
@@ -192,7 +212,7 @@ class Rounds:
         self._abort_outdated()
         group.connect()
         if directive.action is Action.TRAIN:
-            group.connect_device(uses_all_to_all=self._state.exact)
+            group.connect_device(uses_all_to_all=self._state.exact or self.sharding is not None)
 
     def _connected(self) -> Group:
         if self._group is None:

@@ -13,7 +13,7 @@ while True:
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
+from reknit.training.sharding.gradients import ShardedGradients
 from reknit.training.state.audit import require_same_dicts
 from reknit.training.step_log import StepLog
 
@@ -107,7 +108,12 @@ class StepRunner:
     def __init__(self, context: Context, plan: BatchPlan, data: MapStyleData | StreamingData) -> None:
         self._context, self._plan, self._data = context, plan, data
         self._state, self._rounds, tracked = context.state, context.rounds, context.state.tracked
-        self._gradients = Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, data))
+        self._models = context.rounds.sharded_models
+        self._gradients = (
+            ShardedGradients(self._models, exact=context.exact)
+            if self._models
+            else Gradients(tracked, exact=context.exact, max_partial_sums=_plan_reserve(context, data))
+        )
         self._optimizers = OptimizerHooks(tracked, scales_rate=plan.lr_scaling is not None)
         for scaler in tracked.enabled_scalers():
             # A scaler sets itself up in its first `scale`, which a member with no micro-batch never reaches.
@@ -159,6 +165,8 @@ class StepRunner:
 
     def leave_step(self) -> None:
         self._log.flush()
+        if self._rounds.sharding:
+            self._rounds.sharding.leave_step()
         self._checks.leave_step(self.passes.step)
 
     def allow_round(self, call: str, step: int | None = None) -> None:
@@ -198,7 +206,8 @@ class StepRunner:
         attempt.current = result = MicroBatchResult(batch.position, batch.samples)
         attempt.has_backward = attempt.has_spliced = False
         try:
-            yield to_device(batch.data, device)
+            with self._models.micro_batch() if self._models else nullcontext():
+                yield to_device(batch.data, device)
         finally:
             attempt.current = None
         if not batch.is_extra:
@@ -323,7 +332,9 @@ class StepRunner:
         metrics, touched = RoundMetrics(result for part in parts for result in part.results), 0
         for part in parts:
             touched |= int.from_bytes(part.touched, "little")
-        gradients.reduce(group, touched)
+        # Equal but for rounding means equal, which spares a pass over every gradient.
+        as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
+        gradients.reduce(group, touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)
         owner = min(firsts)[1]
         attempt.buffers.share(group, owner, parts[owner].resized_buffers)
         self._writes.share(group, [part.writes for part in parts], owner)
@@ -341,13 +352,11 @@ class StepRunner:
         attempt.buffers.publish()
         self._writes.publish()
         self._spot_checks.publish()
-        # Equal but for rounding means equal, which spares a pass over every gradient.
-        as_expected = not metrics.weight or math.isclose(attempt.expected_weight, metrics.weight, rel_tol=1e-12)
-        self._gradients.publish(total.touched, 1.0 if as_expected else attempt.expected_weight / metrics.weight)
+        has_gradient = self._gradients.publish(total.touched)
         passes.weight_per_sample = metrics.weight / metrics.samples or passes.weight_per_sample
         is_further = passes.count > 0
         passes.complete(world_size, total.lanes)
-        self._checks.leave_inner_loop(has_gradient=bool(total.touched))
+        self._checks.leave_inner_loop(has_gradient=has_gradient)
         standing = self._rounds.auditor.standing
         standing.complete_pass(passes.step, gave_gradient=bool(attempt.results), is_further=is_further)
         if not is_further:

@@ -11,6 +11,9 @@ from reknit.training.client import SupervisorClient
 from reknit.training.context import Context
 from reknit.training.data.loader import seed_all
 from reknit.training.runner import StepRunner
+from reknit.training.sharding.holdings import Holdings
+from reknit.training.sharding.loop import Sharding
+from reknit.training.sharding.request import Request
 
 
 class Stages:
@@ -19,6 +22,8 @@ class Stages:
         self._context, self._after_first = context, after_first
         self.on_resume: list[tuple[int, Callable[[], object]]] = []
         """Each with the number of loops that had begun when it was registered."""
+        self.to_shard = Request()
+        self._last_holdings: Holdings | None = None
         self.runner: StepRunner | None = None
         """Set while a loop trains."""
         self.begun = 0
@@ -57,7 +62,13 @@ class Stages:
         if not is_first:
             tracked.drop_outdated(self._earlier_objects)
             context.rounds.begin_loop(self.begun)
+        if self._last_holdings and self._last_holdings.fetch_rest:
+            self._last_holdings.fetch_rest()
+        present = set(map(id, tracked.objects.values()))
+        self.to_shard.forget(each for each in self._earlier_objects if id(each) not in present)
         self._earlier_objects = list(tracked.objects.values())
+        if self.to_shard.optimizers or self.to_shard.models:
+            self._last_holdings = Sharding(context, self.to_shard, undo).holdings
         return context
 
     def pass_if_finished(self) -> bool:
@@ -78,5 +89,7 @@ class Stages:
         return True
 
     def complete(self) -> None:
+        if sharding := self._context.rounds.sharding:
+            sharding.complete()
         seed_all(derive_seed(self.next_context().seed, Purpose.AFTER_LOOP), self._context.device)
         self._completed += 1

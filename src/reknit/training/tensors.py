@@ -5,7 +5,10 @@ All walking of containers is done by torch's pytree. It is a private module, so 
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 pytree = _pytree
+_ALIGNMENT_BYTES = 64
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -124,7 +128,22 @@ def memory_of(tensor: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
 
-def byte_chunks(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
+def empty_in_file(like: Sequence[Tensor], folder: Path | None) -> list[Tensor]:
+    """Tensors on the host that the kernel can move to the disk. Their file has no name, and ends with them."""
+    sizes = [each.nbytes // _ALIGNMENT_BYTES * _ALIGNMENT_BYTES + _ALIGNMENT_BYTES for each in like]
+    with tempfile.NamedTemporaryFile(prefix=".tensors-", dir=folder) as file:
+        os.posix_fallocate(file.fileno(), 0, total := sum(sizes) + 1)  # Or a full disk would show as a SIGBUS.
+        memory = torch.from_file(file.name, shared=True, size=total, dtype=torch.uint8).numpy()
+    tensors, start = [], 0
+    for each, size in zip(like, sizes, strict=True):
+        # With a storage of its own, since `torch.save` writes the whole storage behind a view.
+        flat = torch.from_numpy(memory[start : start + max(each.nbytes, each.itemsize)]).view(each.dtype)
+        tensors.append(flat.as_strided(each.shape, strides_when_dense(each)))
+        start += size
+    return tensors
+
+
+def byte_chunks(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
     """Views of the bytes of `tensors`, in lists that each add up to `size` bytes, except for the last."""
     pieces, room = [], size
     for tensor in filter(Tensor.numel, tensors):

@@ -1,7 +1,7 @@
 """Healing for Hugging Face's `Trainer` and its subclasses. Import this before you make `TrainingArguments`."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from transformers import Trainer
 
@@ -17,24 +17,31 @@ AnyTrainer = TypeVar("AnyTrainer")
 launch.prepare_worker()
 
 
-def heal(trainer: AnyTrainer, *, reference_world_size: int | None = None, **options: Any) -> AnyTrainer:
+def heal(
+    trainer: AnyTrainer,
+    *,
+    reference_world_size: int | None = None,
+    shard: Literal["optimizer", "model"] | None = None,
+    **options: Any,
+) -> AnyTrainer:
     """Make `trainer.train()` go on through the loss of workers, and return that same trainer.
 
     `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
-    number that the job was first launched with. `options` are those of `reknit.init`. `seed` defaults to the
-    trainer's, and with PEFT `save_frozen` defaults to False.
+    number that the job was first launched with. `shard` divides the optimizer's state, or the model too, among the
+    workers. `options` are those of `reknit.init`. `seed` defaults to the trainer's, and with PEFT `save_frozen`
+    defaults to False.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"heal needs a transformers.Trainer, not a {type(trainer).__name__}")
-    _heal(trainer, reference_world_size, options)
+    _heal(trainer, reference_world_size, shard, options)
     return trainer
 
 
-def _heal(trainer: Any, reference_world_size: int | None, options: dict[str, Any]) -> None:
+def _heal(trainer: Any, reference_world_size: int | None, shard: str | None, options: dict[str, Any]) -> None:
     if launch.is_healed(trainer):
         raise UsageError("heal was called twice on one trainer. Once is enough for all its calls of train()")
-    defaults = {"seed": trainer.args.seed, "save_frozen": not hasattr(trainer.model, "peft_config")}
-    connection = connect(options, defaults, reference_world_size, refusals.WORDING)
+    defaults = {"seed": trainer.args.seed, "save_frozen": shard == "model" or not hasattr(trainer.model, "peft_config")}
+    connection = connect(options, defaults, reference_world_size, shard, refusals.WORDING)
     refusals.check(trainer)
     connection.warn_if_untested(internals.tested_versions())
     connection.context.checkpointer.initial_weights.may_leave_out = internals.is_from_the_base_model

@@ -26,13 +26,13 @@ def evaluation_loop(
     def run(loader: Any) -> Any:
         return stock(trainer, loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
-    def noting_progress(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        driver.note_progress()
-        return step(*args, **kwargs)
+    def on_every_member(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with driver.on_every_member():
+            return step(*args, **kwargs)
 
     loader, args = internals.bare_loader(dataloader), trainer.args
     if not (driver.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)):
-        with wrapped(trainer, "prediction_step", noting_progress):
+        with wrapped(trainer, "prediction_step", on_every_member):
             return run(dataloader)
 
     only_loss = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only

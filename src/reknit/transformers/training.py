@@ -282,7 +282,7 @@ class Training(Bookkeeping):
 
         state = self._trainer.state
         self._trainer.store_flos()
-        state.best_model_checkpoint = self._driver.run_on_lead(save, "the Trainer's save")
+        state.best_model_checkpoint = self._driver.run_on_lead(save, "the Trainer's save", is_a_save=True)
 
     def _follow_lead(self, is_lead: bool) -> None:
         trainer, was_lead, self._was_lead = self._trainer, self._was_lead, is_lead

@@ -202,3 +202,39 @@ def test_one_worker_prepares_the_data_first_even_if_it_is_killed_at_that(run):
         reknit.transformers.heal(trainer).train()
     """
     assert [cause for cause, _ in run(script, 3, TRAINERS).succeed().failures()] == ["killed"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shard"),
+    [
+        ("trainer", "model"),
+        pytest.param("trainer", "optimizer", marks=pytest.mark.soak),
+        *(pytest.param(kind, "model", marks=pytest.mark.soak) for kind in KINDS[1:]),
+    ],
+)
+def test_a_sharded_trainer_heals_and_saves_whole_checkpoints(run, run_elsewhere, kind, shard):
+    expected = run_elsewhere.alone("with_trainers", kinds=[kind], init=THREE)
+    flags = TRAINERS if kind != "trainer" else preloading("reknit.transformers", "hf_trainers", "transformers.trainer")
+    job = run("with_trainers", 3, flags, kills(0), kinds=[kind], init={"shard": shard}).succeed()
+    assert "reknit: warning" not in job.stderr and job.events("sharded") and not job.events("resumed")
+    assert_same(job.result[kind], expected.succeed().result[kind])
+    for file in expected.folder.glob(f"{kind}/checkpoint-*/optimizer.pt"):
+        own = run.folder / file.relative_to(expected.folder)
+        torch.testing.assert_close(torch.load(own)["state"], torch.load(file)["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shard", ["model", pytest.param("optimizer", marks=pytest.mark.soak)])
+def test_sharded_lightning_heals_and_saves_whole_checkpoints(run, run_elsewhere, shard):
+    expected = run_elsewhere.alone("with_lightning", init=THREE)
+    faults = [
+        fault("kill", "forward", 2, rank=1),
+        fault("kill", "evaluation", 5, lead=True),
+        fault("kill", "export", 10),
+    ]
+    job = run("with_lightning", 3, LIGHTNING, faults, init={"shard": shard}).succeed()
+    assert "reknit: warning" not in job.stderr and job.events("sharded") and not job.events("resumed")
+    assert_same(job.result, expected.succeed().result)
+    assert rows(run.folder) == rows(expected.folder)
+    own, theirs = (torch.load(each.folder / job.result["best"]) for each in (run, expected))
+    for part in (lambda saved: saved["state_dict"], lambda saved: saved["optimizer_states"][0]["state"]):
+        torch.testing.assert_close(part(own), part(theirs), rtol=0, atol=0)

@@ -131,3 +131,11 @@ def test_a_drain_loses_no_work_when_each_node_has_its_own_folder(job, reference,
         assert d.steps()[0].number >= max(c.steps()).number
         job.finish([d])
     job.check_against(reference)
+
+
+def test_a_sharded_job_without_a_shared_folder_is_refused_at_its_start(job, tcp_server):
+    job.use(f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {tcp_server.endpoint}")
+    nodes = [job.start(name, HEAL, arguments="--shard optimizer", run_dir=name) for name in "ab"]
+    for node in nodes:
+        node.exits(1)
+        assert "needs one checkpoint folder for all machines" in node.output and not node.steps()

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import pytest
-from support.machines import HEAL
+from support.machines import HEAL, Reference
 from support.namespaces import Network
 from support.servers import Etcd, Rendezvous
 
@@ -34,12 +34,16 @@ def etcd(network, job, tmp_path):
 def launch(job, network, reference):
     """Starts one node on each machine that is named. The first is the coordinator, and has the lead."""
 
-    def launch(machines):
+    def launch(machines, workers=1, arguments=""):
+        flags = f"--nproc-per-node {workers}"
         job.use(f"--nnodes 1:{len(machines)} --rdzv-conf last_call_timeout=60")
-        first = job.start(machines[0], HEAL, prefix=network.inside(machines[0]))
+        first = job.start(machines[0], HEAL, flags, arguments, prefix=network.inside(machines[0]))
         job.wait_until(lambda: first.events(Kind.NODE_JOINED), "the job exists")
-        nodes = [first, *(job.start(name, HEAL, prefix=network.inside(name)) for name in machines[1:])]
-        job.trains(nodes, len(nodes))
+        nodes = [
+            first,
+            *(job.start(name, HEAL, flags, arguments, prefix=network.inside(name)) for name in machines[1:]),
+        ]
+        job.trains(nodes, len(nodes) * workers)
         return nodes
 
     return launch
@@ -63,6 +67,20 @@ def test_each_node_is_killed_in_turn(job, network, etcd, launch, reference):
         nodes.append(job.start(f"{machine}2", HEAL, prefix=network.inside(machine)))
         job.trains(nodes, 3)
     finish(job, nodes, reference)
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "model"])
+def test_sharded_state_outlives_one_machine_after_another(job, network, etcd, launch, tmp_path, shard):
+    nodes = launch("abc", 2, f"--shard {shard}")
+    for machine in "ab":
+        network.cut([machine], [name for name in network.addresses if name != machine])
+        nodes.pop(0).kill()
+        job.trains(nodes, 2 * len(nodes))
+    job.finish(nodes)
+    assert not nodes[0].events(Kind.RESUMED)
+    (tmp_path / "reference").mkdir()
+    with closing(Reference(tmp_path / "reference", "--shard", "nothing")) as reference:
+        job.check_against(reference)
 
 
 @pytest.mark.parametrize("fate", ["killed", "cut off"])

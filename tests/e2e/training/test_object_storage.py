@@ -215,3 +215,18 @@ def test_a_lead_is_killed_in_an_upload_and_then_the_newest_checkpoint_is_damaged
     job = run("trainee", 2, init=init).succeed()
     assert f"Falling back to step {older.id.step}" in job.stderr
     assert job.result == undisturbed.result
+
+
+def test_a_sharded_job_saves_its_parts_in_the_bucket_and_resumes_from_them(run, server, url):
+    options = {
+        "shard": "model",
+        "steps": 12,
+        "init": {"checkpoint_dir": url, "checkpoint_every": 3, "keep_checkpoints": 1},
+    }
+    first = run("sharded", 3, "", [fault("kill", "save part", rank=1)], **options | {"steps": 7}).succeed()
+    assert "reknit: warning" not in first.stderr
+    shutil.rmtree(run.folder / "run")
+    result = run("sharded", 2, **options).succeed().result
+    names = [name for name in CheckpointFolder(url).storage.sizes() if name.startswith("step-")]
+    assert sorted(name.rpartition(".")[2] for name in names) == ["part", "part", "pt"]
+    assert result == run.alone("sharded", steps=12).succeed().result

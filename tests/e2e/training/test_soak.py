@@ -14,6 +14,8 @@ import psutil
 import pytest
 from support.launching import until
 
+from reknit import cli
+
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 WORKERS, STEP_TIMEOUT_S = 3, 5
@@ -58,7 +60,7 @@ class Follower:
         self.job, self.log, self.unread = job, (job.folder / "run/events.jsonl").open(), ""
         self.members, self.full_steps = {}, 0
 
-    def await_full_size(self, gone=()):
+    def await_full_size(self, gone=(), size=WORKERS):
         """The members' pids, by id, once a whole group without `gone` has been training for a few steps."""
 
         def is_full():
@@ -68,8 +70,8 @@ class Follower:
                 if event["kind"] == "roster":
                     self.members = {w["id"]: w["pid"] for w in event["workers"] if w["state"] == "active"}
                     self.full_steps = 0
-                self.full_steps += sum(row[5] == WORKERS for row in event.get("steps", ()))
-            return len(self.members) == WORKERS and not self.members.keys() & gone and self.full_steps >= 2
+                self.full_steps += sum(row[5] == size for row in event.get("steps", ()))
+            return len(self.members) == size and not self.members.keys() & gone and self.full_steps >= 2
 
         until(is_full)
         return self.members
@@ -143,3 +145,33 @@ def test_faults_of_every_kind_leave_one_hash_and_no_growth(run, faults):
     alone = run.alone(SCRIPT, steps=result["steps"])
     alone.process.wait()
     assert alone.succeed().result == result
+
+
+@pytest.mark.parametrize("shard", ["optimizer", "model"])
+def test_a_sharded_llama_ends_on_the_hash_of_one_unsharded_worker(run, shard):
+    options = {"llama": True, "heal_until": 0, "init": {"checkpoint_every": 2}}
+    flags = "--preload transformers.models.llama.modeling_llama,torch.distributed.fsdp"
+    job = run("sharded", size := 4, flags, shard=shard, steps=10**6, is_endless=True, **options)
+    rng, follower, kinds, resumes = random.Random(0), Follower(job), Counter(), 0
+    members = follower.await_full_size(size=size)
+    for kind in rng.choices(["kill", "kill two", "drain", "scale"], [10, 1, 4, 5], k=200):
+        time.sleep(rng.uniform(0, 0.1))
+        kinds[kind] += 1
+        victims = rng.sample(sorted(members), {"kill": 1, "kill two": 2, "drain": rng.randrange(1, size)}.get(kind, 0))
+        if kind == "scale":
+            size = rng.choice([each for each in range(2, 7) if each != size])
+            assert cli.main(["scale", str(job.folder / "run"), str(size)]) == 0
+        for victim in victims:
+            os.kill(members[victim], signal.SIGTERM if kind == "drain" else signal.SIGKILL)
+        members = follower.await_full_size(victims, size)
+        resumes, before = len(job.events("resumed")), resumes
+        assert resumes == before or kind == "kill two", job.stderr
+    follower.log.close()
+    (job.folder / "enough").touch()
+
+    result, seen = job.succeed().result, job.by_step("seen")
+    print(f"\n{dict(kinds)} in {len(seen)} steps, with {resumes} resumes")
+    for file in job.folder.glob("rows-*"):
+        file.unlink()
+    alone = run.alone("sharded", steps=len(seen), llama=True).succeed()
+    assert alone.result == result and alone.by_step("seen") == seen

@@ -318,6 +318,11 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
 TORCH_LIBRARY(fake, m) {
   m.def("host(Tensor t) -> Tensor", host);
   m.def("check() -> ()", check);
+  m.def("reallocate(Tensor t, int bytes) -> ()", [](Tensor t, int64_t bytes) {
+    c10::OptionalDeviceGuard on(t.device());
+    t.storage().set_data_ptr_noswap(device_memory.allocate(bytes));
+    t.storage().set_nbytes(bytes);
+  });
   m.def("seed(int seed) -> ()", [](int64_t seed) { generator().set_current_seed(seed); });
   m.def("get_state() -> Tensor", [] { return generator().get_state(); });
   m.def("set_state(Tensor state) -> ()", [](Tensor state) { generator().set_state(state); });

@@ -83,8 +83,13 @@ def _synchronize(device=None):
 
 
 class _Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.device = torch.device("cuda", _index(device))
+
+    def wait_stream(self, other):
+        """There is only one stream."""
+
+    wait_event = wait_stream
 
     def record_event(self):
         check()
@@ -107,6 +112,14 @@ def _clone_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
+    """For FSDP2, which frees a storage and later gives it new memory. What it held is not kept."""
+    if storage.device.type != "cuda":
+        return resize(storage, size)
+    torch.ops.fake.reallocate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), size)
+    return storage
+
+
 _kernels = torch.library.Library("aten", "IMPL")
 
 
@@ -126,6 +139,8 @@ def install():
         _maybe_exchange_device=_exchange_device,
         synchronize=_synchronize,
         Stream=_Stream,
+        Event=lambda: SimpleNamespace(record=lambda: None),
+        mem_get_info=lambda device=None: ((total := state.capacity or 80 << 30) - state.allocated, total),
         current_stream=_Stream,
         set_stream=_set_stream,
         default_generators=(generator,) * 8,
@@ -144,4 +159,5 @@ def install():
     torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     torch.backends.cuda.is_built = lambda: True
     torch.UntypedStorage.clone = _clone_storage
+    torch.UntypedStorage.resize_ = _resize_storage
     _kernels.impl("mse_loss", _mse_loss, "CUDA")

@@ -93,6 +93,13 @@ class ProcessGroupNCCL:
         parts = tensor.split(sizes) if sizes else tensor.chunk(self._size)
         return self._call("p2p", "all_to_all", tensor, parts, into, place)
 
+    def _allgather_base(self, into, tensor):
+        def place(read):
+            for rank, part in enumerate(into.chunk(self._size)):
+                read(rank, into=part)
+
+        return self._call("ring", "all_gather", tensor, [tensor], into, place)
+
     def abort(self):
         _require(not self._is_in_call, "an abort while another thread is in a call")
         _libc.pthread_mutex_lock(self._mutex)
@@ -197,6 +204,9 @@ class ProcessGroupGloo(dist.ProcessGroupGloo):
 
     def alltoall_base(self, into, tensor, *sizes):
         return super().alltoall_base(host(into), host(tensor), *sizes)
+
+    def _allgather_base(self, into, tensor):
+        return super()._allgather_base(host(into), host(tensor))
 
 
 def install():

@@ -24,7 +24,8 @@ def compiler_obstacle():
 
 def environment():
     """The variables that put a process, and all that it starts, on the stand-in."""
-    return {"PYTHONPATH": str(FOLDER), "FAKE_CUDA_LIBRARY": str(_build())}
+    path = os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "FAKE_CUDA_LIBRARY": str(_build())}
 
 
 def _build():

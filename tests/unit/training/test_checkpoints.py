@@ -256,3 +256,26 @@ def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch, is_ab
     with pytest.raises(reknit.UsageError, match="as a string that begins with s3://"):
         reknit.init(checkpoint_dir=location.absolute() if is_absolute else location)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("level", [None, "optimizer", "model"])
+def test_a_stored_checkpoint_in_three_parts_resumes(tmp_path, level):
+    shutil.copytree(FORMATS / "2" / "sharded", tmp_path, dirs_exist_ok=True)
+    resumed = Script(tmp_path)
+    if level:
+        resumed.job.shard(getattr(resumed, level))
+    assert resumed.train(9).trained == [8, 9]
+    torch.testing.assert_close(resumed.model.state_dict(), Script(None).train(9).model.state_dict())
+
+
+def test_a_part_is_not_taken_for_a_checkpoint_or_for_another_part(tmp_path):
+    shutil.copytree(FORMATS / "2" / "sharded", tmp_path, dirs_exist_ok=True)
+    first, second, _ = tmp_path.glob("*.part")
+    with pytest.raises(reknit.CheckpointError, match="only a part of a sharded checkpoint"):
+        reknit.load_checkpoint(first)
+    shutil.copy(first, second)
+    with pytest.raises(reknit.CheckpointError, match=f"{second.name}: it belongs to another checkpoint"):
+        reknit.load_checkpoint(tmp_path)
+    second.unlink()
+    with pytest.raises(reknit.CheckpointError, match=f"{second.name}: No such file"):
+        reknit.load_checkpoint(tmp_path)

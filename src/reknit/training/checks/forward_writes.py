@@ -17,6 +17,7 @@ from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buffers import Buffers
+from reknit.training.sharding.guards import ShardedWeight
 from reknit.training.state.attributes import Key
 from reknit.training.state.checksums import checksums
 from reknit.training.state.manager import StateManager
@@ -127,7 +128,10 @@ class ForwardWrites:
     def _read_index(self) -> None:
         if (index := self._state.tracked.index()) is self._index:
             return
-        self._index, self._parameters = index, {name: parameter for parameter, name in index.parameters.items()}
+        self._index = index
+        self._parameters = {
+            name: each for each, name in index.parameters.items() if not isinstance(each, ShardedWeight)
+        }
         homes = {name: home for home, name in index.buffers.items() if not _keeps_statistics(home[0])}
         buffers = {name: getattr(*home) for name, home in homes.items()}
         self._watched_buffers = set(homes)

@@ -9,6 +9,7 @@ from reknit.training.checks import is_review_step
 from reknit.training.checks.untracked import UntrackedState
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.gradients import Gradients
+from reknit.training.sharding.gradients import ShardedGradients
 from reknit.training.state.audit import dict_checksums
 from reknit.training.state.manager import StateManager
 from reknit.training.state.tracked import TrackedObjects
@@ -34,7 +35,9 @@ _BACKWARD_BELOW = (
 class UsageChecks:
     """The methods are in the order in which a step calls them."""
 
-    def __init__(self, state: StateManager, gradients: Gradients, optimizers: OptimizerHooks) -> None:
+    def __init__(
+        self, state: StateManager, gradients: Gradients | ShardedGradients, optimizers: OptimizerHooks
+    ) -> None:
         self._state, self._gradients, self._optimizers, self._warn = state, gradients, optimizers, state.warn
         self._tracked = tracked = state.tracked
         self._has_scaler = bool(tracked.enabled_scalers())

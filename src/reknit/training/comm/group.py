@@ -5,7 +5,7 @@ import re
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -99,16 +99,28 @@ class Group:
         if self.is_broken:
             raise GroupBroken(self.failure)
 
+    def fail(self, failure: str | None) -> None:
+        """For a `GroupBroken` that cannot be passed on at once. The next `check` raises it."""
+        if not self.is_broken:
+            self.failure = failure or "a collective was given up"
+
     def all_reduce(self, tensor: Tensor) -> None:
-        """Begin to sum `tensor` in place. Like the three methods that follow, this never raises: `wait` does."""
+        """Begin to sum `tensor` in place. Like the four methods that follow, this never raises: `wait` does."""
         failpoints.reach(Failpoint.ALL_REDUCE)
         self._start(tensor, lambda group: group.allreduce([_real(tensor)]))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._start(tensor, lambda group: group.broadcast(_bytes(tensor), root))
 
-    def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> None:
-        self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
+    def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> object:
+        """Like `all_gather`, this returns a handle for `wait_for`."""
+        return self._start(tensor, lambda group: group.alltoall_base(_real(into), _real(tensor), into_sizes, sizes))
+
+    def all_gather(self, into: Tensor, tensor: Tensor) -> object:
+        if self.size == 1:
+            into.copy_(tensor)
+            return None
+        return self._start(tensor, lambda group: group._allgather_base(_bytes(into), _bytes(tensor)))
 
     def copy_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
         """Begin to copy a tensor from rank `source` to `receivers`.
@@ -133,6 +145,13 @@ class Group:
         self._finish(0)
         self.check()
         self._count_device_collectives(0)
+
+    def wait_for(self, handles: Iterable[object]) -> None:
+        """As `wait`, but the other collectives go on."""
+        wanted = set(map(id, handles))
+        self._works.sort(key=lambda entry: id(entry) in wanted)
+        self._finish(sum(id(entry) not in wanted for entry in self._works))
+        self.check()
 
     def exchange(self, topic: str, value: T, kind: type[T]) -> list[T]:
         """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile."""
@@ -190,13 +209,14 @@ class Group:
             self._changed.wait_for(lambda: ended or self.aborted)
         self.check()
 
-    def _start(self, tensor: Tensor, collective: Collective) -> None:
-        backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
+    def _start(self, tensor: Tensor, collective: Collective) -> object:
+        backend, entry = self._backends.get(tensor.device) or self._backends.get(_HOST), None
         if backend is not None and not self.is_broken:
             with self._noting_failure():
-                self._works.append((backend, backend.start(collective)))
+                self._works.append(entry := (backend, backend.start(collective)))
             if tensor.is_cuda:
                 self._count_device_collectives(self._device_collectives + 1)
+        return entry
 
     def _finish(self, first: int) -> None:
         """Wait for the collectives from the `first` on. One that has ended counts, even if an abort has come since."""

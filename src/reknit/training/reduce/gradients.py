@@ -21,6 +21,13 @@ from reknit.training.tensors import add_all
 _MAX_PENDING_BYTES = 25 << 20
 _SMALL, _SAMPLED = 1 << 14, 4
 
+NOT_STEP_BACKWARD = "write step.backward(loss) in place of loss.backward(), which reknit could not weigh"
+SPARSE = "{} has a sparse gradient, which reknit cannot average: pass sparse=False"
+CAUGHT_IN_BACKWARD = (
+    "an error in step.backward was caught, but part of that gradient has already been added. Let it through: the "
+    "worker is replaced, and the step is done again"
+)
+
 
 class Gradients:
     """For each attempt at a step: `begin`, `backward` for each micro-batch, `flush`, `reduce`, and then `publish`.
@@ -56,7 +63,7 @@ class Gradients:
         self._group: Group | None = None
         """Set from `begin` to `flush`."""
         self._in_backward = self._in_last_backward = self._backward_failed = False
-        self._factor = 1.0
+        self._correction = self._factor = 1.0
         """What the present backward pass's gradients are multiplied by."""
         self._touched: set[int] = set()
         self._delivered: set[int] = set()
@@ -135,8 +142,9 @@ class Gradients:
         self._group = None
         return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
 
-    def reduce(self, group: Group, touched: int) -> None:
+    def reduce(self, group: Group, touched: int, factor: float) -> None:
         """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
+        self._correction = factor
         buckets = [bucket for bucket, bits in list(self._with_bits(touched))[self._eager :] if bits]
         if self._sums:
             self._sums.reduce(group, buckets)
@@ -149,13 +157,14 @@ class Gradients:
         sums = [bucket.flat for bucket, bits in self._with_bits(touched) if bits]
         return not all(flat.isfinite().all() for flat in sums if flat.dtype is torch.float16)
 
-    def publish(self, touched: int, factor: float) -> None:
-        """Make the sum, times `factor`, the parameters' gradient."""
+    def publish(self, touched: int) -> bool:
+        """Make the sum, times the `factor` of `reduce`, the parameters' gradient. Returns whether there is any."""
         for bucket, bits in self._with_bits(touched):
-            if bits and factor != 1.0:
-                bucket.flat.mul_(factor)
+            if bits and self._correction != 1.0:
+                bucket.flat.mul_(self._correction)
             for index, parameter in enumerate(bucket.parameters):
                 parameter.grad = bucket.views[index] if bits >> index & 1 else None
+        return bool(touched)
 
     def abandon_buckets(self) -> None:
         """Use new memory from the next attempt on, since a stranded collective may yet write to the old."""
@@ -213,9 +222,9 @@ class Gradients:
         if self._group is None or (gradient := parameter.grad) is None:
             return
         if not self._in_backward:
-            raise UsageError("write step.backward(loss) in place of loss.backward(), which reknit could not weigh")
+            raise UsageError(NOT_STEP_BACKWARD)
         if gradient.is_sparse:
-            raise UsageError(f"{name} has a sparse gradient, which reknit cannot average: pass sparse=False")
+            raise UsageError(SPARSE.format(name))
         bucket, parameter.grad = self._buckets[bucket_index], None
         self._add(bucket, index, gradient.detach())
         self._touched.add(number)
@@ -263,10 +272,7 @@ class Gradients:
 
     def _require_undisturbed(self) -> None:
         if self._backward_failed:
-            raise UsageError(
-                "an error in step.backward was caught, but part of that gradient has already been added. Let it "
-                "through: the worker is replaced, and the step is done again"
-            )
+            raise UsageError(CAUGHT_IN_BACKWARD)
         cleared = any(parameter.grad is not view for parameter, view in self._held.items())
         if cleared or any(tensor._version != version for tensor, version in self._versions):
             raise UsageError(

@@ -1,6 +1,7 @@
 """The audit: checks by checksums that the members hold the same state, and says what it saw if they do not."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from reknit.core.effects import GroupBroken
 from reknit.core.voting import Standing, judge_states
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
+from reknit.training.sharding import guards
 from reknit.training.state.checksums import checksum, checksums, quick_checksum
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_index import plain
@@ -51,14 +53,17 @@ class Auditor:
         """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
         began, members = time.monotonic(), (self.standing,)
         if group.size > 1:
-            own = self.checksums()
+            own, shards = self.checksums(), self._shard_checksums()
             whole, spent_s = checksum([sorted(sums.items()) for sums in own]), time.monotonic() - began
             sums, members = zip(*group.exchange("audit", (whole, self.standing), tuple[int, Standing]), strict=True)
+            if self._state.holdings:
+                self._compare_owners(group, own, shards, step)
             if len(set(sums)) > 1:
                 self._explain(group, own, step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
         self.standing.pass_audit(step, members)
 
+    @guards.lowered()
     def checksums(self) -> Checksums:
         tracked = self._state.tracked
         kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings() | self._state.dataset.settings()]
@@ -66,6 +71,36 @@ class Auditor:
             kinds[1 if is_tensor else 2][name] = value
         sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})
         return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
+
+    def _shard_checksums(self) -> Sums:
+        if (holdings := self._state.holdings) is None:
+            return {}
+        weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
+        return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
+
+    def _compare_owners(self, group: Group, own: Checksums, shards: Sums, step: int) -> None:
+        """An owner's weights reach all members in every step. So if two differ, no member's state can be trusted."""
+        everyone = group.exchange("owners", shards, Sums)
+        values = defaultdict[str, set[int]](set)
+        for name, value in (item for sums in everyone for item in sums.items()):
+            values[name].add(value)
+        if not (names := [name for name, each in values.items() if len(each) > 1]):
+            return
+        report = own.settings, self.standing, self._state.has_checkpoint()
+        settings, members, has_any = zip(*group.exchange("causes", report, tuple[Sums, Standing, bool]), strict=True)
+        owners = [rank for rank, sums in enumerate(everyone) if names[0] in sums]
+        camps = _camps([members[rank] for rank in owners], [everyone[rank] for rank in owners], names[0])
+        reason = (
+            f"after step {step}, the shard of {some_of(names)} differs between its owners, {_name_camps(camps)}. "
+            + _since(list(members))
+            + (f"So does {some_of(causes)}, which may be the cause. " if (causes := _differing(settings)) else "")
+            + _advice(camps, [])
+        )
+        verdict = judge_states(members, [member.worker for member in members], group.generation, step)
+        reason, has_checkpoint = self._state.warn.rephrase(reason), any(has_any)
+        raise GroupBroken(
+            verdict=replace(verdict, reason=reason, odd=(), is_tainted=True, has_checkpoint=has_checkpoint)
+        )
 
     def _explain(self, group: Group, own: Checksums, step: int) -> None:
         has_checkpoint = self._state.has_checkpoint()
@@ -127,7 +162,8 @@ def _parts(tracked: TrackedObjects) -> Iterator[tuple[str, Any, bool]]:
     """Each named part of the tracked objects other than dicts, and whether it counts among the tensors."""
     for name, module in tracked.of_type(nn.Module).items():
         for key, value in module.state_dict().items():
-            yield f"{name}.{plain(key)}", value, isinstance(value, Tensor)
+            if not isinstance(value, guards.ShardedWeight):
+                yield f"{name}.{plain(key)}", value, isinstance(value, Tensor)
     names: Mapping[Any, str] = tracked.index().parameters
     for name, item in tracked.objects.items():
         if isinstance(item, Optimizer):

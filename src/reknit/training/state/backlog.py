@@ -32,6 +32,14 @@ class Backlog:
         self._thread: threading.Thread | None = None
         self._halting, self._turn = threading.Event(), threading.Lock()
 
+    @property
+    def is_halting(self) -> bool:
+        return self._halting.is_set() or not threading.main_thread().is_alive()
+
+    def pause(self, seconds: float) -> None:
+        """For a write that waits for something. `halt` cuts this short."""
+        self._halting.wait(seconds)
+
     def write_all(self) -> None:
         """Try each entry once, in the caller's thread."""
         for name, entry in list(self.entries.items()):

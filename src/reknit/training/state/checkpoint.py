@@ -1,7 +1,8 @@
 """Writes and reads what is in a checkpoint file. `folder` has their names.
 
 A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 of every byte before it. So
-`torch.load` opens it as it is, and it is published together with its checksum.
+`torch.load` opens it as it is, and it is published together with its checksum. A sharded job's file lists
+*parts*, which are files of the same kind. Reading maps them into memory, and gives what an unsharded job would save.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -24,11 +25,13 @@ from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.bucket import Bucket
 from reknit.training.state.compatibility import from_format_1
-from reknit.training.state.folder import CheckpointFile, CheckpointFolder, root_cause
+from reknit.training.state.folder import CheckpointFile, CheckpointFolder, checked_name, root_cause
 from reknit.training.state.folder import CheckpointId as CheckpointId
 from reknit.training.state.folder import require_name as require_name
-from reknit.training.state.initial_weights import describe_left_out
+from reknit.training.state.initial_weights import Key, describe_left_out
 from reknit.training.state.metered_file import MeteredFile
+
+T = TypeVar("T")
 
 FORMAT = 2
 
@@ -39,6 +42,18 @@ _PIECE_BYTES = 1 << 20
 
 class _Damaged(CheckpointError):
     """Reading it again would not help."""
+
+
+class Parts(NamedTuple):
+    files: list[str]
+    keys: list[Key]
+    """Of the weights that are in them."""
+
+    def list_in(self, content: dict[str, Any]) -> dict[str, Any]:
+        for name, key in self.keys:
+            if key in content["state"][name]:
+                content["state"][name][key] = None  # It keeps its place in the order.
+        return content | {"parts": self.files}
 
 
 def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> dict[str, Any]:
@@ -54,7 +69,9 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
     return state
 
 
-def read_any(path: str | os.PathLike[str], name: str | None, warn: Callable[[str], None]) -> tuple[str, dict[str, Any]]:
+def read_any(
+    path: str | os.PathLike[str], name: str | None, warn: Callable[[str], None], *, is_mapped: bool = False
+) -> tuple[str, dict[str, Any]]:
     """The path and the content of the checkpoint that a user means by `path` and `name`."""
     if name is not None:
         require_name(name)
@@ -67,53 +84,61 @@ def read_any(path: str | os.PathLike[str], name: str | None, warn: Callable[[str
                 names = sorted({file.id.name for file in folder.files() if file.id.name and not file.status})
                 others = f". The named ones are: {', '.join(names) or 'none'}" if names or name else ""
                 raise CheckpointError(f"there is no checkpoint {f'named {name!r} ' if name else ''}in {path}{others}")
-            found, content = read_newest(folder, files, warn)
+            found, content = read_newest(folder, files, warn, is_mapped=is_mapped)
             return folder.path_of(found.file_name), content
         if name is not None:
             raise CheckpointError(f"{path} is not a folder, so it has no checkpoint named {name!r}")
-        with _verified(CheckpointFolder(parent), file_name, None) as file:
-            return text, _parse(file, text)
+        return text, _read_whole(CheckpointFolder(parent), file_name, None, is_mapped=is_mapped)
     except (OSError, _Damaged) as error:
         raise CheckpointError(f"cannot load {path}: {root_cause(error)}") from None
 
 
 def find_newest(folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None]) -> CheckpointFile:
-    """The first of `files` that is whole."""
-    with _first_whole(folder, files, warn, None) as (found, _):
-        return found
+    """The first of `files` that is whole. It may list parts that are not."""
+
+    def verify(name: str) -> None:
+        with _verified(folder, name, None):
+            pass
+
+    return _first_whole(folder, files, warn, verify)[0]
 
 
 def read_newest(
-    folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None = None
+    folder: CheckpointFolder,
+    files: list[CheckpointFile],
+    warn: Callable[[str], None],
+    spool: Path | None = None,
+    *,
+    is_mapped: bool = False,
 ) -> tuple[CheckpointFile, dict[str, Any]]:
     """The first of `files` that is whole. Under a URL, or given `spool`, it is fetched once, to a temporary file."""
-    with _first_whole(folder, files, warn, spool) as (found, file):
-        return found, _parse(file, folder.path_of(found.file_name))
+    return _first_whole(folder, files, warn, lambda name: _read_whole(folder, name, spool, is_mapped=is_mapped))
 
 
 def read(path: Path, on_progress: Callable[[], None] = lambda: None) -> dict[str, Any]:
-    """Without a look at its checksum."""
+    """Without a look at its checksum, or at any parts."""
     with MeteredFile(path, "r", on_progress) as file:
         return _parse(file, str(path))
 
 
 def write(folder: CheckpointFolder, id: CheckpointId, content: dict[str, Any], keep: int) -> str:
     """Publish a checkpoint, whole or not at all, and then remove those that it replaces. Returns its name."""
-    try:
+    with _writing(folder, id.file_name):
         folder.require_claim()
         folder.remove_abandoned(id.version)
         if free := folder.free_id(id):
-            with folder.write_file((id := free).file_name) as file:
-                signer = _Signer(file)
-                torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
-                failpoints.reach(Failpoint.SAVE)
-                signer.sign()
-    except (OSError, RuntimeError) as error:
-        path = folder.path_of(id.file_name)
-        raise CheckpointError(f"could not write the checkpoint {path}: {root_cause(error)}") from error
+            _publish(folder, (id := free).file_name, content, Failpoint.SAVE)
     with contextlib.suppress(OSError):  # The next checkpoint will remove them.
         folder.prune(id, keep, content.get("progress", {}))
+        if free:
+            folder.prune_parts(id, content.get("parts", ()))
     return id.file_name
+
+
+def write_part(folder: CheckpointFolder, content: dict[str, Any]) -> None:
+    """`content` has its name as "part"."""
+    with _writing(folder, content["part"]):
+        _publish(folder, content["part"], content, Failpoint.SAVE_PART)
 
 
 class _Signer:
@@ -152,25 +177,63 @@ class _Signer:
             raise
 
 
+def _publish(folder: CheckpointFolder, name: str, content: dict[str, Any], failpoint: Failpoint) -> None:
+    with folder.write_file(name) as file:
+        signer = _Signer(file)
+        torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
+        failpoints.reach(failpoint)
+        signer.sign()
+
+
 @contextlib.contextmanager
+def _writing(folder: CheckpointFolder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"could not write the checkpoint {folder.path_of(name)}: {root_cause(error)}") from error
+
+
 def _first_whole(
-    folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], spool: Path | None
-) -> Iterator[tuple[CheckpointFile, BinaryIO]]:
+    folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], read: Callable[[str], T]
+) -> tuple[CheckpointFile, T]:
     damaged = []
     for found in files:
-        with contextlib.ExitStack() as stack:
-            try:
-                file = stack.enter_context(_verified(folder, found.file_name, spool))
-            except _Damaged as damage:
-                damaged.append(f"{folder.path_of(found.file_name)}: {damage}")
-                continue
-            for description in damaged:
-                warn(f"skipping the checkpoint {description}. Falling back to step {found.id.step}")
-            yield found, file
-            return
+        try:
+            content = read(found.file_name)
+        except _Damaged as damage:
+            damaged.append(f"{folder.path_of(found.file_name)}: {damage}")
+            continue
+        for description in damaged:
+            warn(f"skipping the checkpoint {description}. Falling back to step {found.id.step}")
+        return found, content
     raise CheckpointError(
         f"no checkpoint is readable ({'; '.join(damaged)}). Restore one, or move them away to start over"
     )
+
+
+def _read_whole(folder: CheckpointFolder, name: str, spool: Path | None, *, is_mapped: bool = False) -> dict[str, Any]:
+    with _verified(folder, name, spool) as file:
+        content = _parse(file, folder.path_of(name), is_mapped=is_mapped)
+    for part in content.get("parts", ()):
+        try:
+            with _verified(folder, checked_name(part), spool) as file:
+                found = _parse(file, folder.path_of(part), is_mapped=True)
+            if found.get("part") != part:
+                raise _Damaged("it belongs to another checkpoint")
+        except _Damaged as damage:
+            raise _Damaged(f"its part {part}: {damage}") from None
+        _merge(content["state"], found["state"])
+    if "part" in content:
+        raise CheckpointError(f"{folder.path_of(name)} is only a part of a sharded checkpoint: give its folder")
+    return content
+
+
+def _merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
+    for key, value in part.items():
+        if isinstance(state.get(key), dict):
+            _merge(state[key], value)
+        else:
+            state[key] = value
 
 
 @contextlib.contextmanager
@@ -213,9 +276,11 @@ def _require_whole(file: BinaryIO, on_progress: Callable[[], None]) -> None:
         raise _Damaged("it does not match its checksum")
 
 
-def _parse(file: BinaryIO, path: str) -> dict[str, Any]:
+def _parse(file: BinaryIO, path: str, *, is_mapped: bool = False) -> dict[str, Any]:
+    """The tensors of a mapped file take memory only while they are used."""
     try:
-        content: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+        source = f"/dev/fd/{file.fileno()}" if is_mapped else file  # A download has no other name.
+        content: dict[str, Any] = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise CheckpointError(f"cannot load {path}: {error}") from error
     if content["format"] > FORMAT:

@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from reknit.core.effects import StateInfo
 from reknit.core.events import Event, Kind
@@ -14,6 +17,7 @@ from reknit.errors import CheckpointError, FolderError, UsageError
 from reknit.training.checks import same_data
 from reknit.training.state import checkpoint
 from reknit.training.state.backlog import Backlog, Unwritten
+from reknit.training.state.checkpoint import Parts
 from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
 from reknit.training.state.folder import UNVERIFIED, WRITING, CheckpointFile, CheckpointFolder, CheckpointId, root_cause
@@ -51,7 +55,9 @@ class Checkpointer:
         self._state, self._every, self._keep, self._log_event = state, every, keep, log_event
         self._in_bucket = folder is not None and folder.storage.is_bucket
         self._backlog, self._staging = Backlog(self._write), StagingMemory()
-        self._has_seen_any = False
+        self.backlogs = [self._backlog]
+        """With that of this worker's parts, in a sharded loop."""
+        self._has_seen_any = self._has_lost_a_writer = False
         self.initial_weights = InitialWeights(state.tracked)
         if folder is not None and not save_frozen:
             state.tracked.on_add = self.initial_weights.note_new
@@ -109,7 +115,23 @@ class Checkpointer:
             return False
         return is_due or self._is_overdue
 
-    def save(self, info: StateInfo, version: int, *, background: bool, is_final: bool = False) -> str | None:
+    def wants(self, info: StateInfo, *, may_skip: bool) -> bool:
+        """For a sharded job: whether `save` would write a checkpoint, so that the members should write their parts."""
+        self._is_overdue = may_skip and not self._backlog.halt_if_idle()
+        if not self._is_overdue:
+            self.wait()
+        return not self._is_overdue and self._is_worth_saving(info)
+
+    def postpone(self) -> None:
+        self._is_overdue = True
+
+    def stop_waiting_for_parts(self) -> None:
+        """A member has gone. If its part of the newest checkpoint is missing, another falls due."""
+        self._has_lost_a_writer = True
+
+    def save(
+        self, info: StateInfo, version: int, *, background: bool, is_final: bool = False, parts: Parts | None = None
+    ) -> str | None:
         """Write a checkpoint unless the newest holds this very state. Return why it failed, as far as is known yet.
 
         In the background it is written from a copy, and training waits only for the copying. On a disk it also waits
@@ -124,7 +146,7 @@ class Checkpointer:
         if is_final and (verified := state.progress.verified) is not None and verified < info.step:
             self._warn(f"the job ends with steps {verified + 1} to {info.step} not verified by verify_every")
         if self._is_worth_saving(info):
-            id, content = self._id(info, version), self.initial_weights.leave_out(state.capture(info))
+            id, content, self._has_lost_a_writer = self.id_of(info, version), self._capture(info, parts), False
             if background:
                 content = self._staging.copy(content)
                 self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
@@ -132,12 +154,14 @@ class Checkpointer:
                 self._backlog.entries[None] = Unwritten(id, _on_cpu(content))
             self._on_disk = self._identify(info)
         if not background:
-            self._write_now(_FINAL_PAUSES_S if is_final else ())
+            self.write_now(self._backlog, insists=is_final)
             self._backlog.entries.pop(None, None)  # It may share its tensors with the live objects.
         self._backlog.start()
         return self._problem()
 
-    def save_requested(self, info: StateInfo, version: int, names: Sequence[str | None]) -> None:
+    def save_requested(
+        self, info: StateInfo, version: int, names: Sequence[str | None], parts: Parts | None = None
+    ) -> None:
         """Publish the state under each name, of which None is an ordinary checkpoint.
 
         What still fails after a few tries is retried in the background, from a copy, and at the loop's final save.
@@ -146,15 +170,15 @@ class Checkpointer:
             return
         self.wait()
         self._state.finite_weights.require(self._state.progress)
-        entries, content = self._backlog.entries, _on_cpu(self.initial_weights.leave_out(self._state.capture(info)))
+        entries, content = self._backlog.entries, _on_cpu(self._capture(info, parts))
         was_failing = bool(entries)
         # Named ones go first: a resume from the ordinary one would not come by this step again.
         for name in sorted(set(names), key=lambda name: (name is None, name)):
             entries.pop(name, None)
-            entries[name] = Unwritten(self._id(info, version, name), content)
+            entries[name] = Unwritten(self.id_of(info, version, name), content)
         if None in names:
             self._on_disk, self._is_overdue = self._identify(info), False
-        self._write_now(() if was_failing else _FINAL_PAUSES_S)
+        self.write_now(self._backlog, insists=not was_failing)
         if failed := [name for name in entries if name in names]:
             copy = StagingMemory().copy(content)
             entries.update({name: entries[name]._replace(content=copy) for name in failed})
@@ -168,6 +192,16 @@ class Checkpointer:
     def wait(self) -> None:
         """For the write that is under way. Retries stop until the next save."""
         self._backlog.halt(self.on_progress)
+
+    def id_of(self, info: StateInfo, version: int, name: str | None = None) -> CheckpointId:
+        return CheckpointId(info.step, self._state.progress.version_base + version, self._loop, name)
+
+    def write_now(self, backlog: Backlog, *, insists: bool) -> None:
+        backlog.write_all()
+        for pause_s in _FINAL_PAUSES_S if insists else ():
+            if backlog.entries:
+                self._pause(pause_s)
+                backlog.write_all()
 
     def set_aside(self, *, after: int) -> None:
         self.wait()
@@ -213,7 +247,7 @@ class Checkpointer:
     def load(self) -> StateInfo:
         """Resume from the checkpoint that `find` or `find_final` found."""
         state = self._state
-        if not self._found or (read := self._insist(self._read_found)) is None:
+        if not self._found or (read := self._insist(partial(self._read_found, is_mapped=bool(state.holdings)))) is None:
             raise CheckpointError("told to resume, but no checkpoint was found")
         found, content = read
         path = f"{self.folder}/{found.file_name}"
@@ -224,6 +258,10 @@ class Checkpointer:
         put_back(state.tracked, content, path)
         if "data_fingerprint" in content:
             same_data.warn_if_changed(state.data_fingerprint, content["data_fingerprint"], state.warn)
+        if state.holdings:
+            state.holdings.take_from(content, range(len(state.holdings.parameters)))
+        elif "parts" in content:
+            content = map_distinct(torch.clone, content)  # An optimizer would keep the files open for good.
         saved = checksums(content["state"])  # First, since a `load_state_dict` may take its argument apart.
         info = state.restore(content, same_threads=state.exact)
         if unequal := state.tracked.find_unequal(saved):
@@ -234,6 +272,13 @@ class Checkpointer:
         self._raise_version_base()
         self._newest, self._on_disk, self._has_seen_any = found.file_name, self._identify(info), True
         return info
+
+    def read_final(self, loop: int, step: int) -> dict[str, Any] | None:
+        """A loop's checkpoint of `step`, mapped into memory."""
+        files = self._insist(lambda folder: folder.published(loop=loop)) or []
+        self._found = [file for file in files if file.id.step == step]
+        read = self._insist(partial(self._read_found, is_mapped=True)) if self._found else None
+        return read[1] if read else None
 
     def warn_if_ahead(self, step: int) -> None:
         """For a worker that has joined a job at `step`. All nodes see the same bucket."""
@@ -250,13 +295,16 @@ class Checkpointer:
     def _choose(self, files: list[CheckpointFile]) -> None:
         self._found = []
         if files and self.folder is not None and not self._in_bucket:
-            files = [checkpoint.find_newest(self.folder, files, self._warn)]
+            files = files[files.index(checkpoint.find_newest(self.folder, files, self._warn)) :]
         self._found = files
 
-    def _read_found(self, folder: CheckpointFolder) -> tuple[CheckpointFile, dict[str, Any]]:
-        if self._in_bucket:
-            return checkpoint.read_newest(folder, self._found, self._warn, self._state.folder)
-        return self._found[0], checkpoint.read(Path(folder.path_of(self._found[0].file_name)), self.on_progress)
+    def _read_found(self, folder: CheckpointFolder, *, is_mapped: bool) -> tuple[CheckpointFile, dict[str, Any]]:
+        if not (self._in_bucket or is_mapped):
+            content = checkpoint.read(Path(folder.path_of(self._found[0].file_name)), self.on_progress)
+            if "parts" not in content:
+                return self._found[0], content
+        spool = self._state.folder if self._in_bucket else None
+        return checkpoint.read_newest(folder, self._found, self._warn, spool, is_mapped=is_mapped)
 
     def _raise_version_base(self) -> None:
         progress = self._state.progress
@@ -276,7 +324,8 @@ class Checkpointer:
 
     def _is_worth_saving(self, info: StateInfo) -> bool:
         # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
-        if self.folder is None or (not info.round and not self._state.progress.broke_out):
+        # But shards that have been dealt out are whole nowhere else.
+        if self.folder is None or not (info.round or self._state.progress.broke_out or self._state.holdings):
             return False
         is_there = self._newest is not None and (self._in_bucket or Path(self.folder.path_of(self._newest)).exists())
         return self._identify(info) != self._on_disk or not is_there or None in self._problems
@@ -290,20 +339,30 @@ class Checkpointer:
             folder.require_claim()
         return self._newest is not None and not Path(folder.path_of(self._newest)).exists()
 
-    def _write_now(self, pauses_s: Sequence[float]) -> None:
-        self._backlog.write_all()
-        for pause_s in pauses_s:
-            if self._backlog.entries:
-                self._pause(pause_s)
-                self._backlog.write_all()
+    def _capture(self, info: StateInfo, parts: Parts | None) -> dict[str, Any]:
+        content = self.initial_weights.leave_out(self._state.capture(info))
+        return parts.list_in(content) if parts else content
+
+    def _await_parts(self, folder: CheckpointFolder, names: list[str]) -> list[str]:
+        """Returns those that have not come. This has no deadline, since the next save or regroup ends it."""
+        while True:
+            is_last_look = self._backlog.is_halting or self._has_lost_a_writer
+            if not (missing := folder.missing_parts(names)) or is_last_look:
+                return missing
+            self._backlog.pause(_LOOK_S if self._in_bucket else _TICK_S / 4)
 
     def _write(self, entry: Unwritten) -> bool:
         began, id = time.monotonic(), entry.id
         if self.folder is None:
             return True
         try:
+            if (parts := entry.content.get("parts")) and (missing := self._await_parts(self.folder, parts)):
+                if self._has_lost_a_writer and entry.stall_s is not None:
+                    self._on_disk, self._is_overdue = None, True
+                    return True
+                raise CheckpointError(f"the checkpoint of step {id.step} lacks its part {missing[0]}")
             file_name = checkpoint.write(self.folder, id, entry.content, self._keep)
-        except (CheckpointError, FolderError) as error:
+        except (CheckpointError, FolderError, OSError) as error:
             if self._problems.get(id.name) != str(error):
                 self._warn(f"{error}. Earlier checkpoints are kept", id.step)
             self._problems[id.name] = str(error)
@@ -339,10 +398,8 @@ class Checkpointer:
         if threading.current_thread() is self._training_thread:
             self.on_progress()
         else:
-            self._backlog.has_advanced.set()
-
-    def _id(self, info: StateInfo, version: int, name: str | None = None) -> CheckpointId:
-        return CheckpointId(info.step, self._state.progress.version_base + version, self._loop, name)
+            for backlog in self.backlogs:
+                backlog.has_advanced.set()
 
     def _identify(self, info: StateInfo) -> object:
         return info.round, info.mid_step, self._state.progress.broke_out

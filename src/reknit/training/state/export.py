@@ -24,7 +24,7 @@ def export(source: str, target: Path, tracked_name: str, name: str | None, warn:
         raise UsageError("an export needs safetensors: run `pip install 'reknit[export]'`") from None
     if target.is_dir() or target.suffix == ".pt" or not target.parent.is_dir():
         raise UsageError(f"cannot export to {target}: name a file such as model.safetensors, in a folder that exists")
-    path, content = checkpoint.read_any(source, name, warn)
+    path, content = checkpoint.read_any(source, name, warn, is_mapped=True)
     if tracked_name not in content["state"]:
         tracked = ", ".join(content["state"])
         raise UsageError(f"{path} has no object {tracked_name!r}. Choose one with --object: {tracked}")

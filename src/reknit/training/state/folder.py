@@ -8,7 +8,8 @@ import contextlib
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,6 +26,7 @@ _NAME = re.compile(
     rf"(?P<file>(?:(?P<name>{WORD})\.)?(?:loop(?P<loop>\d+)-)?step-(?P<step>\d+)-v(?P<version>\d+)\.pt)"
     rf"(?:\.(?P<status>{WRITING}|{UNVERIFIED}|{ROLLED_BACK})|\.\w+\.(?P<partial>partial))?"
 )
+_PART = re.compile(rf"(?P<part>(?P<file>.+\.pt)\.[0-9a-f]{{8}}\.part)(?:\.{WRITING}|\.\w+\.partial)?")
 _TRIAL_BYTES = 8192
 
 
@@ -39,6 +41,15 @@ class CheckpointId(NamedTuple):
     def file_name(self) -> str:
         prefix = (f"{self.name}." if self.name else "") + (f"loop{self.loop}-" if self.loop > 1 else "")
         return f"{prefix}step-{self.step:09d}-v{self.version}.pt"
+
+    def part_name(self, token: str) -> str:
+        """With a new `token` for each, the parts of two tries at one checkpoint cannot be mixed up."""
+        return f"{self.file_name}.{token}.part"
+
+    @property
+    def moment(self) -> tuple[str | None, int, int]:
+        """What it has in common with its parts. In a bucket it may be published under a later version."""
+        return self.name, self.loop, self.step
 
     @property
     def age(self) -> tuple[int, int, int]:
@@ -125,8 +136,7 @@ class CheckpointFolder:
                 continue
             if match["status"] and not sizes[name] and file in sizes:
                 name = file
-            id = CheckpointId(int(match["step"]), int(match["version"]), int(match["loop"] or 1), match["name"])
-            files.append(CheckpointFile(id, name, sizes[name], status))
+            files.append(CheckpointFile(_id_of(match), name, sizes[name], status))
         return files
 
     def published(self, *, loop: int | None = None, name: str | None = None) -> list[CheckpointFile]:
@@ -139,11 +149,28 @@ class CheckpointFolder:
         notes = (name.removeprefix(f".{topic}-") for name in self.storage.sizes() if name.startswith(f".{topic}-"))
         return next(filter(str.isalnum, notes), None)
 
+    def has_note(self, topic: str, word: str) -> bool:
+        """This asks for the file by its name, since a network file system may list what it saw a while ago."""
+        return Path(self.path_of(f".{topic}-{word}")).exists()
+
     def write_note(self, topic: str, word: str) -> None:
         self._touch(note := f".{topic}-{word}")
         for name in self.storage.sizes():
             if name.startswith(f".{topic}-") and not name.startswith(f"{note}.") and name != note:
                 self.storage.remove(name)
+
+    def missing_parts(self, names: Iterable[str]) -> list[str]:
+        if self.storage.is_bucket:
+            sizes = self.storage.sizes()
+            return [name for name in names if name not in sizes or f"{name}.{WRITING}" in sizes]
+        return [name for name in names if not Path(self.path_of(name)).exists()]
+
+    def part_sizes(self) -> Counter[tuple[str | None, int, int]]:
+        """The bytes of the parts of sharded checkpoints, by `CheckpointId.moment`."""
+        sizes = Counter[tuple[str | None, int, int]]()
+        for id, _, _, size in self._parts():
+            sizes[id.moment] += size
+        return sizes
 
     def next_version(self) -> int:
         """From this version on, a new file neither has the name of one that is here, nor loses to it."""
@@ -155,12 +182,12 @@ class CheckpointFolder:
 
     def read_file(self, name: str) -> BinaryIO:
         """Use it in a `with`."""
-        return self.storage.open(_checked(name))
+        return self.storage.open(checked_name(name))
 
     @contextlib.contextmanager
     def write_file(self, name: str) -> Iterator[BinaryIO]:
         """Publish the bytes that the block writes, whole or not at all."""
-        storage, marker = self.storage, f"{_checked(name)}.{WRITING}"
+        storage, marker = self.storage, f"{checked_name(name)}.{WRITING}"
         self.require_claim()
         if storage.is_bucket:
             self._touch(marker)
@@ -201,6 +228,14 @@ class CheckpointFolder:
             if file.status == WRITING and file.id.name == written.name and file.id.age < written.age:
                 self._remove_unfinished(file.id.file_name)
 
+    def prune_parts(self, written: CheckpointId, listed: Collection[str]) -> None:
+        """Remove the parts that no checkpoint can list, unless they are newer than `written`."""
+        others = {file.id.moment for file in self.files() if file.status != WRITING and file.id != written}
+        for id, part, name, _ in self._parts():
+            if id.name == written.name and id.age <= written.age and id.moment not in others and part not in listed:
+                self.storage.remove_abandoned(part)
+                self.storage.remove(name)
+
     def set_aside(self, loop: int, after: int, status: str) -> list[str]:
         """Hide the checkpoints of later steps and loops, named ones too. Returns the files that now mark them."""
         self.require_claim()
@@ -216,6 +251,12 @@ class CheckpointFolder:
                     self.storage.rename(file.file_name, new)
                 paths.append(self.path_of(new))
         return paths
+
+    def _parts(self) -> Iterator[tuple[CheckpointId, str, str, int]]:
+        """For each file of a part: its checkpoint, the part, and the file's name and size."""
+        for name, size in self.storage.sizes().items():
+            if (part := _PART.fullmatch(name)) and (match := _NAME.fullmatch(part["file"])):
+                yield _id_of(match), part["part"], name, size
 
     def _remove_unfinished(self, name: str) -> None:
         self.storage.remove_abandoned(name)
@@ -245,9 +286,13 @@ def root_cause(error: BaseException) -> str:
     return (cause and (cause.strerror or str(cause))) or str(error)
 
 
-def _checked(name: str) -> str:
-    """The name may have come from another machine."""
-    if not _NAME.fullmatch(name):
+def _id_of(match: re.Match[str]) -> CheckpointId:
+    return CheckpointId(int(match["step"]), int(match["version"]), int(match["loop"] or 1), match["name"])
+
+
+def checked_name(name: str) -> str:
+    """The name may have come from another machine, or from a file."""
+    if not _NAME.fullmatch(part["file"] if (part := _PART.fullmatch(name)) else name):
         raise CheckpointError(f"{name!r} is not the name of a checkpoint")
     return name
 

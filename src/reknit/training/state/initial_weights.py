@@ -1,11 +1,12 @@
 """For `save_frozen=False`: leaves out of a checkpoint the parameters that the script will supply again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from reknit.errors import UsageError
+from reknit.training.sharding import guards
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import plain
 from reknit.training.state.tracked import TrackedObjects
@@ -25,15 +26,21 @@ class InitialWeights:
 
     def note_new(self) -> None:
         """Call this in `job.track`."""
-        new = {key: value for key, value in _parameters(self._tracked).items() if key not in self._seen}
+        new = {key: value for key, value in parameters_by_key(self._tracked).items() if key not in self._seen}
         self._seen.update(new)
         chosen = {key: value for key, value in new.items() if _has_values(value) and self.may_leave_out(key[1], value)}
         self._unchanged |= checksums(chosen)
 
+    def forget(self, keys: Iterable[Key]) -> bool:
+        """These will always be saved. Returns whether any would have been left out."""
+        return bool([self._unchanged.pop(key) for key in keys if key in self._unchanged])
+
     def forget_changed(self) -> None:
         """Call this when a loop starts, too: a resume of that loop finds the parameters as they are then."""
         if self._unchanged:
-            now = checksums({key: value for key, value in _parameters(self._tracked).items() if key in self._unchanged})
+            now = checksums(
+                {key: value for key, value in parameters_by_key(self._tracked).items() if key in self._unchanged}
+            )
             self._unchanged = {key: value for key, value in now.items() if value == self._unchanged[key]}
 
     def leave_out(self, content: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +56,8 @@ def put_back(tracked: TrackedObjects, content: dict[str, Any], path: str) -> Non
     """The reverse of `leave_out`, with the script's own parameters."""
     if not (wanted := _left_out(content)):
         return
-    own = {key: value for key, value in _parameters(tracked).items() if key in wanted}
+    held = {key: guards.weight_of(value) for key, value in parameters_by_key(tracked).items() if key in wanted}
+    own = {key: value for key, value in held.items() if value is not None}
     found = checksums(own)
     if others := [".".join(key) for key in wanted if found.get(key) != wanted[key]]:
         raise UsageError(
@@ -75,7 +83,8 @@ def _left_out(content: dict[str, Any]) -> dict[Key, int]:
     return {(name, key): value for name, keys in content.get("left_out", {}).items() for key, value in keys.items()}
 
 
-def _parameters(tracked: TrackedObjects) -> dict[Key, Tensor]:
+@guards.lowered()
+def parameters_by_key(tracked: TrackedObjects) -> dict[Key, Tensor]:
     """Tied weights are there under each of their keys."""
     return {
         (name, plain(key)): value
@@ -86,4 +95,4 @@ def _parameters(tracked: TrackedObjects) -> dict[Key, Tensor]:
 
 
 def _has_values(parameter: Tensor) -> bool:
-    return not nn.parameter.is_lazy(parameter) and not parameter.is_meta
+    return not (nn.parameter.is_lazy(parameter) or parameter.is_meta or isinstance(parameter, guards.ShardedWeight))

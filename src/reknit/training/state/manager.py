@@ -6,7 +6,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
@@ -23,6 +23,9 @@ from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import byte_chunks
 from reknit.training.warn import WarnOnce
+
+if TYPE_CHECKING:
+    from reknit.training.sharding.holdings import Holdings
 
 _SPOOL_BYTES = 32 << 20
 
@@ -48,7 +51,9 @@ class StateManager:
         self.built_with: dict[str, str] = {}
         """The settings that the script gave its optimizers and schedulers when the loop first began."""
         self.lead_results: list[bytes] = []
-        """Of `run_on_lead` above the present step's inner loop. A worker that gets that state runs that code again."""
+        """Of shared calls above this step's inner loop. A worker that gets that state runs that code again."""
+        self.holdings: Holdings | None = None
+        """During a loop with sharded state, this worker's shards. They are not part of what `capture` returns."""
         self._mid_step: _Backup | None = None
 
     def begin(
@@ -132,6 +137,8 @@ class StateManager:
     def _restore_objects(self, content: dict[str, Any]) -> None:
         self.structure.restore(content.get("structure", {}))
         self.tracked.restore(content, self.device)
+        if self.holdings:
+            self.holdings.guard_states()  # An optimizer's own `load_state_dict` may have replaced its guard.
         if "attributes" in content:
             self.attributes.restore(content["attributes"], self.device)
             self.dataset.restore(content["dataset"], self.device)

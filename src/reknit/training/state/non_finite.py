@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from reknit.errors import NonFiniteError
 from reknit.training.data.plan import Progress
 from reknit.training.metrics import MicroBatchResult
+from reknit.training.sharding import guards
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import is_plain, tensors_in
 from reknit.training.warn import WarnOnce, some_of
@@ -68,7 +69,8 @@ class FiniteWeights:
             )
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: each for each, name in self._tracked.index().parameters.items()}
+        held = {name: guards.weight_of(each) for each, name in self._tracked.index().parameters.items()}
+        return {name: each for name, each in held.items() if each is not None}
 
     def _other_state(self) -> dict[str, Tensor]:
         """An infinite buffer is left alone: masks and observers have those."""
@@ -78,7 +80,7 @@ class FiniteWeights:
                 state[name] = torch.where(buffer.isnan().any(), math.nan, 0.0)
         for name, optimizer in self._tracked.of_type(Optimizer).items():
             for parameter, key in index.parameters.items():
-                for at, tensor in enumerate(tensors_in(optimizer.state.get(parameter))):
+                for at, tensor in enumerate(tensors_in(guards.state_of(optimizer).get(parameter))):
                     state[f"part {at} of the state of {name} for {key}"] = tensor
         return state
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reknit.errors import UsageError
+from reknit.training.sharding import guards
 from reknit.training.state import loading
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import ModuleIndex, plain
@@ -146,7 +147,8 @@ class TrackedObjects:
                     taken.add(identity(own))
         if free_old:
             for optimizer in self.of_type(Optimizer).values():
-                optimizer.state.clear()
+                with guards.lowered():  # Shards are not part of what is being loaded.
+                    optimizer.state.clear()
             for name, entries in self.of_type(dict).items():
                 loading.free_replaced(entries, captured.get("originals", {}).get(name, []))
         new = {
@@ -185,7 +187,7 @@ class TrackedObjects:
                 named = list(zip(wanted[name][number], groups[number], strict=True))
                 optimizer.add_param_group({"params": named if is_named else groups[number]})
             for dropped in before.difference(*groups):
-                optimizer.state.pop(dropped, None)
+                guards.state_of(optimizer).pop(dropped, None)
 
     def _arrange(self, captured: dict[str, Any]) -> None:
         """Take over the parameter groups, and which modules are in training mode."""
@@ -219,10 +221,13 @@ def _check_trackable(name: str, item: object) -> None:
             )
 
 
+@guards.lowered()
 def _state_of(item: Any) -> tuple[Any, dict[int, str]]:
-    """With the types that NumPy's scalars in it had."""
+    """With the types that NumPy's scalars in it had. A sharded weight is None, and a sharded optimizer has no state."""
     if isinstance(item, nn.Module):
-        return _rekeyed(item.state_dict(), {}), {}
+        state = _rekeyed(item.state_dict(), {})
+        state.update({key: None for key, value in state.items() if isinstance(value, guards.ShardedWeight)})
+        return state, {}
     return to_python(dict(item) if isinstance(item, dict) else item.state_dict())
 
 
@@ -239,10 +244,13 @@ def _can_take(own: Any, blank: Any) -> bool:
     return (own.dtype, own.shape, own.stride()) == (blank.dtype, blank.shape, blank.stride())
 
 
+@guards.lowered()
 def _load(item: Any, state: Any, originals: list[str]) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()
-        item.load_state_dict(_rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]}))
+        state = _rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]})
+        state.update({key: value for key, value in own.items() if isinstance(value, guards.ShardedWeight)})
+        item.load_state_dict(state)
     elif isinstance(item, dict):
         loading.refill(item, state, set(originals))
     elif isinstance(item, Optimizer):

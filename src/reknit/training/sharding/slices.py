@@ -1,0 +1,283 @@
+"""The passes over a sharded model. Each member keeps a slice of every block's weights, which is a copy from the owners.
+
+A gather needs all members, but they have different numbers of micro-batches. So before each collective they exchange
+what they *ask* for. Those that compute must ask for the same, and the others serve them until all have come to the end
+of a micro-batch, or of their shares. What is in no block, or in several, is gathered once for the whole round.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from reknit.core import placement
+from reknit.core.effects import GroupBroken
+from reknit.core.messages import Place
+from reknit.errors import UsageError
+from reknit.training import failpoints
+from reknit.training.comm.group import Group
+from reknit.training.context import Context
+from reknit.training.failpoints import Failpoint
+from reknit.training.sharding import fsdp, guards, moving
+from reknit.training.sharding.holdings import Holdings
+from reknit.training.sharding.layout import Layout, Piece, lay_out
+from reknit.training.sharding.request import ModelOptions
+
+Weights = dict[nn.Parameter, Tensor]
+REST = 0
+"""The number of the unit that has all that is in no block."""
+
+
+class Kind(IntEnum):
+    GATHER = 0
+    REDUCE = 1
+    PAUSE = 2
+    """It is at the end of a micro-batch."""
+    DONE = 3
+
+
+class Ask(NamedTuple):
+    kind: Kind
+    unit: int = REST
+    position: int = 0
+    """REDUCE: of the micro-batch."""
+    given: list[int] | None = None
+    """REDUCE: the shards for which it has a gradient."""
+
+
+class Unit(NamedTuple):
+    name: str
+    parameters: list[nn.Parameter]
+
+
+class ShardedModels:
+    def __init__(
+        self, context: Context, holdings: Holdings, models: dict[nn.Module, ModelOptions], undo: ExitStack
+    ) -> None:
+        self._context, self._rounds, self.holdings = context, context.rounds, holdings
+        self.take_gradients: Callable[[int, Weights], None] = lambda unit, gradients: None
+        """Is given a block's gradients, during a backward pass."""
+        self.serve_reduce: Callable[[list[Ask]], None] = lambda asks: None
+        self.units = [Unit("the rest of the model", [])]
+        self._dtypes: dict[nn.Parameter, torch.dtype] = {}
+        self._resets = [self._apply_fsdp(model, options, undo) for model, options in models.items()]
+        self._slots = [slot for model in models for slot in fsdp.slots_of(model, self.units[REST].parameters)]
+        sizes = [sum(each.numel() * self._dtypes[each].itemsize for each in unit.parameters) for unit in self.units]
+        largest = max(sum(each.nbytes for each in unit.parameters if each.requires_grad) for unit in self.units)
+        self.working_bytes = 2 * (sizes[REST] + 2 * max(sizes[1:], default=0) + largest)
+        """The rest and two blocks with their gradients, and one unit's gradient as it is sent and as it arrives."""
+        self._slices: list[dict[Layout, Tensor]] = []
+        """For each unit. They are good for one group, and until the next update."""
+        self._group: Group | None = None
+        self.rest: dict[nn.Parameter, nn.Parameter] = {}
+        """During a round, what the micro-batches use for the weights that are in no block."""
+        self._is_computing = self._is_in_step = self._raises = False
+        self._served: Callable[[], object] = lambda: None
+
+    def forget_slices(self) -> None:
+        self._slices = []
+
+    def begin(self, group: Group, *, raises: bool) -> None:
+        """Begin a round's work. If the group breaks it `raises`, or else the micro-batch goes on with zeros.
+
+        A step needs the latter, since no exception can be taken out of the body of the script's inner loop.
+        """
+        self._group, self._raises, self.rest, self._served = group, raises, {}, lambda: None
+        with self.unless_broken():
+            self._refresh(group)
+            self.rest = self._as_parameters(self._begin_gather(group, REST)())
+
+    def finish(self) -> None:
+        """Call this when this member's share has ended."""
+        self._serve(Kind.DONE)
+        self._group, self.rest, self._served = None, {}, lambda: None
+
+    @contextmanager
+    def sharing(self, group: Group) -> Iterator[None]:
+        """For the work of a round without gradients."""
+        self.begin(group, raises=True)
+        yield
+        self.finish()
+
+    @contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        with self._computing():
+            yield
+        self._serve(Kind.PAUSE)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """For forward passes that all members make alike, and cannot make again. Each gather is a round of its own."""
+        self.rest, self._is_in_step = self._as_parameters(self._gather_as_round(REST)), True
+        try:
+            with self._computing():
+                yield
+        finally:
+            self.rest, self._is_in_step = {}, False
+
+    def ask(self, own: Ask) -> list[Ask]:
+        """Returns what every member asks for."""
+        with self.waiting():
+            asks = cast(Group, self._group).exchange("ask", own, Ask)
+        wanted = {(each.kind, each.unit): rank for rank, each in enumerate(asks) if each.kind < Kind.PAUSE}
+        if len(wanted) > 1:
+            members, verbs = cast(Group, self._group).members, ("needs the weights of", "has the gradient of")
+            deeds = (
+                f"worker {members[at]} {verbs[kind]} {self.units[unit].name}" for (kind, unit), at in wanted.items()
+            )
+            raise UsageError(
+                f"{' while '.join(deeds)}. In a sharded model, all micro-batches must go through the same blocks in "
+                "the same order. Make what a micro-batch may skip a part of a larger block, or shard only the optimizer"
+            )
+        return asks
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._rounds.publish_position(waiting=True)
+        yield
+        self._rounds.publish_position(waiting=False)
+
+    @contextmanager
+    def unless_broken(self) -> Iterator[None]:
+        try:
+            yield
+        except GroupBroken as error:
+            if self._raises:
+                raise
+            cast(Group, self._group).fail(error.failure)
+
+    def _apply_fsdp(self, model: nn.Module, options: ModelOptions, undo: ExitStack) -> Callable[[], None]:
+        weights = [each for each in model.parameters() if isinstance(each, guards.ShardedWeight)]
+        self._dtypes |= {each: (each.is_floating_point() and options.dtype) or each.dtype for each in weights}
+        names = {module: name for name, module in model.named_modules()}
+        homes: dict[nn.Parameter, set[nn.Module | None]] = {each: set() for each in weights}
+        for parameter, block in _uses(model, None, set(options.blocks)):
+            homes.get(parameter, set()).add(block)
+        blocks = []
+        for module in options.blocks:
+            if own := [each for each in module.parameters() if homes.get(each) == {module}]:
+                unit = len(self.units)
+                self.units.append(Unit(names[module], own))
+                blocks.append(fsdp.Block(module, own, partial(self._ask_for, unit), partial(self._take, unit)))
+        self.units[REST].parameters.extend(each for each in weights if len(homes[each]) > 1 or None in homes[each])
+        return fsdp.apply(model, blocks, options.dtype, self._context.device, undo)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        if not self.rest:  # The group broke before they were gathered.
+            self.rest = self._as_parameters(self._zeros(REST))
+        for registry, key, parameter in self._slots:
+            registry[key] = self.rest[parameter]
+        self._is_computing = True
+        try:
+            yield
+        finally:
+            self._is_computing = False
+            for registry, key, parameter in self._slots:
+                registry[key] = parameter
+            for reset in self._resets:
+                reset()
+
+    def _ask_for(self, unit: int) -> Callable[[], Weights]:
+        if not self._is_computing:
+            weight = cast(guards.ShardedWeight, self.units[unit].parameters[0])
+            weight.on_use(weight)
+        if self._is_in_step:
+            return partial(self._gather_as_round, unit)
+        arrival: Callable[[], Weights] | None = None
+        with self.unless_broken():
+            self.ask(Ask(Kind.GATHER, unit))
+            arrival = self._begin_gather(cast(Group, self._group), unit)
+
+        def wait() -> Weights:
+            with self.unless_broken():
+                if arrival is not None:
+                    return arrival()
+            return self._zeros(unit)
+
+        return wait
+
+    def _take(self, unit: int, gradients: Weights) -> None:
+        self.take_gradients(unit, gradients)
+
+    def _serve(self, kind: Kind) -> None:
+        with self.unless_broken():
+            while True:
+                asks = self.ask(Ask(kind))
+                first = min(asks, key=lambda each: each.kind)
+                if first.kind is Kind.GATHER:
+                    self._served()
+                    self._served = self._begin_gather(cast(Group, self._group), first.unit)
+                elif first.kind is Kind.REDUCE:
+                    self.serve_reduce(asks)
+                elif first.kind is kind:
+                    return
+
+    def _gather_as_round(self, unit: int) -> Weights:
+        def work(group: Group) -> Weights:
+            self._refresh(group)
+            return self._begin_gather(group, unit)()
+
+        return self._rounds.run(Place.CALL, f"needed the weights of {self.units[unit].name}", work)
+
+    def _begin_gather(self, group: Group, unit: int) -> Callable[[], Weights]:
+        wholes = {layout: own.new_empty(layout.length) for layout, own in self._slices[unit].items()}
+        begun = [group.all_gather(wholes[layout], own) for layout, own in self._slices[unit].items()]
+        failpoints.reach(Failpoint.GATHER)
+
+        def wait() -> Weights:
+            with self.waiting():
+                group.wait_for(begun)
+            return {each: view for layout, whole in wholes.items() for each, view in layout.views(whole).items()}
+
+        return wait
+
+    def _refresh(self, group: Group) -> None:
+        """Have the owners fill every member's slices, unless nothing has changed."""
+        with self.waiting():
+            if all(group.exchange("slices", bool(self._slices), bool)):
+                return
+            self._slices, holdings = [], self.holdings
+            layouts = [lay_out(unit.parameters, self._dtypes.__getitem__, group.size) for unit in self.units]
+            slices = [
+                {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in unit}
+                for unit in layouts
+            ]
+            senders = placement.choose_one([each.nbytes for each in holdings.parameters], holdings.owners)
+            outgoing: list[list[Piece]] = [[] for _ in group.members]
+            incoming: list[list[Tensor]] = [[] for _ in group.members]
+            for layout, own in (each for unit in slices for each in unit.items()):
+                for rank, pieces in enumerate(layout.pieces):
+                    for piece in pieces:
+                        sender = senders[holdings.numbers[piece.parameter]]
+                        if sender == group.rank:
+                            outgoing[rank].append(piece)
+                        if rank == group.rank:
+                            incoming[sender].append(own[piece.in_slice])
+            moving.swap(group, [map(self._cast, pieces) for pieces in outgoing], incoming, Failpoint.SHARE)
+            self._slices = slices
+
+    def _cast(self, piece: Piece) -> Tensor:
+        weight = cast(Tensor, guards.weight_of(piece.parameter))
+        return weight.reshape(-1)[piece.in_parameter].to(self._dtypes[piece.parameter])
+
+    def _zeros(self, unit: int) -> Weights:
+        parameters = self.units[unit].parameters
+        return {each: torch.zeros(each.shape, dtype=self._dtypes[each], device=each.device) for each in parameters}
+
+    def _as_parameters(self, weights: Weights) -> dict[nn.Parameter, nn.Parameter]:
+        return {each: nn.Parameter(weight, each.requires_grad) for each, weight in weights.items()}
+
+
+def _uses(
+    module: nn.Module, block: nn.Module | None, blocks: set[nn.Module]
+) -> Iterator[tuple[nn.Parameter, nn.Module | None]]:
+    """Each parameter with the block that it is in, once for every way to it."""
+    block = module if module in blocks else block
+    yield from ((each, block) for each in module.parameters(recurse=False))
+    for child in module.children():
+        yield from _uses(child, block, blocks)
