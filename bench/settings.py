@@ -30,6 +30,10 @@ class Settings:
     exact: bool = False
     verify_every: int | None = None
     """Only for reknit."""
+    shard: Literal["optimizer", "model"] | None = None
+    """For torchrun, these mean `ZeroRedundancyOptimizer` and FSDP2."""
+    counts_bytes: bool = False
+    """Each worker notes how many bytes of tensors it holds after its second step."""
     sched_batch: bool = False
     """Only for DDP. reknit's CPU workers choose SCHED_BATCH themselves."""
     folder: str = ""

@@ -28,7 +28,10 @@ def ddp_forkserver(settings: Settings) -> Job:
 
 
 def torchrun(settings: Settings) -> Job:
-    return Job(settings, lambda job: _torchrun(job, "--standalone", "--nproc-per-node", settings.workers))
+    script = ("-m", "bench.workers.with_fsdp") if settings.shard == "model" else _DDP
+    return Job(
+        settings, lambda job: _torchrun(job, "--standalone", "--nproc-per-node", settings.workers, script=script)
+    )
 
 
 def framework(settings: Settings, name: str, *, heals: bool) -> Job:

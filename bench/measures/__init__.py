@@ -2,7 +2,18 @@
 
 from collections.abc import Callable, Iterator
 
-from bench.measures import checkpoint, checks, frameworks, growth, launch, memory, recovery, step_time, throughput
+from bench.measures import (
+    checkpoint,
+    checks,
+    frameworks,
+    growth,
+    launch,
+    memory,
+    recovery,
+    sharding,
+    step_time,
+    throughput,
+)
 from bench.rows import Row
 
 MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
@@ -18,6 +29,8 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "restart": recovery.restart,
     "frameworks": frameworks.step,
     "frameworks-kill": frameworks.kill,
+    "sharding": sharding.sharding,
+    "sharding-kill": sharding.kill,
     "throughput": throughput.throughput,
     "memory": memory.memory,
     "checkpoint": checkpoint.checkpoint,

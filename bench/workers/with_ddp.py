@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from bench.linux import die_with_parent
 from bench.settings import Settings
-from bench.workers.work import Training, claim_device
+from bench.workers.work import RATE, Training, claim_device
 
 
 def main() -> None:
@@ -24,6 +24,10 @@ def main() -> None:
     dist.init_process_group(settings.backend)
     rank, world_size = dist.get_rank(), dist.get_world_size()
     training = Training(settings, device)
+    if settings.shard:
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # The others' launch should not pay for this.
+
+        training.optimizer = ZeroRedundancyOptimizer(training.model.parameters(), torch.optim.AdamW, lr=RATE)
     checkpoint = Path(settings.folder) / "checkpoint.pt"
     first = resume(training, checkpoint) + 1
     model = DistributedDataParallel(training.model, gradient_as_bucket_view=True)

@@ -15,6 +15,8 @@ def main() -> None:
     job = reknit.init(exact=settings.exact, checkpoint_every=every, verify_every=settings.verify_every)
     training = Training(settings, job.device)
     job.track(model=training.model, optimizer=training.optimizer)
+    if settings.shard:
+        job.shard(getattr(training, settings.shard))
     for step in job.steps(
         TensorDataset(*training.data),
         global_batch_size=training.global_batch_size,

@@ -1,10 +1,12 @@
 """The models, data and optimizer, which are the same for every system."""
 
+import gc
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,8 +17,9 @@ from bench.settings import Settings
 from bench.trace import TraceWriter
 
 SAMPLES = 12_288
+RATE = 1e-6
 _FEATURES, _CLASSES = 256, 10
-_VOCABULARY, _CONTEXT, _WIDTH, _HEADS, _LAYERS = 1024, 32, 384, 6, 5
+_VOCABULARY, _CONTEXT = 1024, 32
 
 Batch = tuple[Tensor, Tensor]
 
@@ -28,15 +31,15 @@ def mlp(width: int, hidden_layers: int) -> nn.Module:
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 384, heads: int = 6, layers: int = 5) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(_VOCABULARY, _WIDTH)
-        self.positions = nn.Parameter(torch.randn(_CONTEXT, _WIDTH))
+        self.tokens = nn.Embedding(_VOCABULARY, width)
+        self.positions = nn.Parameter(torch.randn(_CONTEXT, width))
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(_WIDTH, _HEADS, 4 * _WIDTH, dropout=0.0, batch_first=True, norm_first=True)
-            for _ in range(_LAYERS)
+            nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+            for _ in range(layers)
         )
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _VOCABULARY))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _VOCABULARY))
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = nn.Transformer.generate_square_subsequent_mask(_CONTEXT, device=tokens.device)
@@ -66,6 +69,7 @@ WORK = {
     "B": Work(Transformer, windows, 4, 4),  # 9.7M
     "10M": Work(partial(mlp, 1024, 10), points, 32, 1),  # 9.7M
     "100M": Work(partial(mlp, 2048, 25), points, 32, 1),  # 101M
+    "S": Work(partial(Transformer, 768, 12, 14), windows, 4, 1),  # 101M
 }
 
 
@@ -82,6 +86,7 @@ class Training:
         self._device, self._order = device, torch.randperm(SAMPLES)
         self._trace = TraceWriter(settings.trace_file)
         self._began: float | None = None
+        self._bytes_file = Path(settings.folder, f"bytes-{os.getpid()}") if settings.counts_bytes else None
 
     def share(self, step: int, rank: int) -> Iterator[Batch]:
         """The peers' data path: one indexing for each tensor, by an order that was shuffled ahead of time."""
@@ -105,6 +110,8 @@ class Training:
             torch.cuda.synchronize()
         self._trace.append(step, world_size, samples, self._began or time.monotonic())
         self._began = None
+        if self._bytes_file and step == 2:
+            self._bytes_file.write_text(str(_bytes_of_tensors() - sum(each.nbytes for each in self.data)))
 
     def state_dict(self) -> dict[str, dict]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
@@ -114,9 +121,23 @@ class Training:
         self.optimizer.load_state_dict(state["optimizer"])
 
 
+def _bytes_of_tensors() -> int:
+    """Of all that Python can reach, and their gradients. Memory that several share counts once."""
+    gc.unfreeze()
+    gc.collect()
+    with torch._C.DisableTorchFunctionSubclass():
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+        tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+        storages = [(getattr(each, "_local_tensor", None), each) for each in tensors]  # A DTensor has none of its own.
+        storages = [
+            (each if local is None else local).untyped_storage() for local, each in storages if not each.is_meta
+        ]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    """At this rate the model does not fit the data. If it did, denormal gradients would slow later steps down."""
-    return torch.optim.AdamW(model.parameters(), lr=1e-6)
+    """At `RATE` the model does not fit the data. If it did, denormal gradients would slow later steps down."""
+    return torch.optim.AdamW(model.parameters(), lr=RATE)
 
 
 def claim_device(settings: Settings, rank: int) -> torch.device:

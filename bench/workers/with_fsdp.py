@@ -1,0 +1,62 @@
+"""An ordinary FSDP2 script, which resumes from its own distributed checkpoint and trains until it is killed."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from bench.linux import die_with_parent
+from bench.settings import Settings
+from bench.workers.work import Training, claim_device, make_optimizer
+
+
+def main() -> None:
+    die_with_parent()  # torchrun's workers would outlive it.
+    settings = Settings.inherited()
+    if settings.sched_batch:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    device = claim_device(settings, int(os.environ["RANK"]))
+    dist.init_process_group(settings.backend)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    training, mesh = Training(settings, device), init_device_mesh(device.type, (world_size,))
+    for module in (*training.model.layers, training.model):
+        fully_shard(module, mesh=mesh)
+    training.optimizer = make_optimizer(training.model)
+    folder = Path(settings.folder)
+
+    for step in itertools.count(resume(training, folder) + 1):
+        training.optimizer.zero_grad()
+        for batch in training.share(step, rank):
+            training.backward(training.model, batch)
+        training.optimizer.step()
+        training.note(step, world_size, world_size * training.samples_per_worker)
+        if settings.checkpoint_every and step % settings.checkpoint_every == 0:
+            save(training, step, folder)
+
+
+def save(training: Training, step: int, folder: Path) -> None:
+    model, optimizer = get_state_dict(training.model, training.optimizer)
+    dcp.save({"model": model, "optimizer": optimizer}, checkpoint_id=folder / f"step-{step}")
+    if dist.get_rank() == 0:
+        for old in set(folder.glob("step-*")) - {folder / f"step-{step}"}:
+            shutil.rmtree(old)
+
+
+def resume(training: Training, folder: Path) -> int:
+    """The metadata is written last."""
+    step = max((int(each.parent.name.removeprefix("step-")) for each in folder.glob("step-*/.metadata")), default=0)
+    if step:
+        model, optimizer = get_state_dict(training.model, training.optimizer)
+        dcp.load({"model": model, "optimizer": optimizer}, checkpoint_id=folder / f"step-{step}")
+        set_state_dict(training.model, training.optimizer, model_state_dict=model, optim_state_dict=optimizer)
+    return step
+
+
+if __name__ == "__main__":
+    main()
