@@ -1,6 +1,7 @@
 """`job.shard` in a world of one: the bits, the guards and what is refused. `e2e` has the tests with several workers."""
 
 import copy
+import pickle
 from functools import partial
 from types import SimpleNamespace
 
@@ -64,6 +65,12 @@ def test_a_resume_and_a_further_loop_keep_the_bits(tmp_path, level):
     Script(level, init={"checkpoint_dir": tmp_path}).train(2)
     for _ in range(2):
         Script(level, init={"checkpoint_dir": tmp_path}).train(4).train(2).assert_equals(expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_first_use_after_the_loop_may_be_a_copy(tmp_path, duplicate):
+    expected, resumed = (Script("model", init={"checkpoint_dir": tmp_path}).train() for _ in range(2))
+    assert duplicate(resumed.model)(DATA).equal(expected.model(DATA))
 
 
 @levels

@@ -72,6 +72,10 @@ class ShardedWeight(nn.Parameter):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.on_use(self)  # A parameter takes the class of its copy before it reads its data.
+        return nn.Parameter.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded parameter of shape {tuple(self.shape)}"
 
