@@ -156,6 +156,18 @@ def test_with_only_the_optimizer_sharded_just_its_state_is_out_of_reach():
     assert seen[0]["0.weight"].isfinite().all()
 
 
+@levels
+@pytest.mark.parametrize("when", ["before_update", "after_update", "on_resume"])
+def test_an_optimizers_state_cannot_be_replaced(tmp_path, level, when):
+    Script(level, init={"checkpoint_dir": tmp_path}).train(1)
+    script = Script(level, init={"checkpoint_dir": tmp_path})
+    reset = partial(script.optimizer.load_state_dict, script.optimizer.state_dict())
+    hooks = {when: reset}
+    script.job.on_resume(hooks.pop("on_resume", lambda: None))
+    with pytest.raises(UsageError, match="has replaced the state of optimizer"):
+        script.train(**hooks)
+
+
 def test_the_norms_of_gradients_can_be_read():
     def norms(script):
         seen, weight = [], script.model[0].weight

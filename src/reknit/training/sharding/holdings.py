@@ -68,6 +68,15 @@ class Holdings:
         for name, optimizer in self.optimizers.items():
             optimizer.state = self._states[name]  # type: ignore[assignment]
 
+    def require_guarded_states(self) -> None:
+        """No guard sees an assignment to `optimizer.state`, and `guard_states` would undo it."""
+        for name, optimizer in self.optimizers.items():
+            if optimizer.state is not self._states[name]:
+                raise UsageError(
+                    f"the script has replaced the state of {name}, as load_state_dict() does, but that is sharded. "
+                    "Load or reset it before the loop, or between two loops"
+                )
+
     def show(self, weight: ShardedWeight) -> None:
         """Make a held weight an ordinary parameter again."""
         weight.__class__, weight.grad = nn.Parameter, None  # type: ignore[assignment]

@@ -100,6 +100,7 @@ class Sharding:
 
     def leave_step(self) -> None:
         self._updates.require_finished()
+        self.holdings.require_guarded_states()
         member, parameters = self._context.rounds.member, self._context.state.tracked.index().parameters
         if list(map(id, parameters)) != list(map(id, self.holdings.parameters)):
             raise UsageError(

@@ -91,6 +91,7 @@ class Updates:
 
     def _open(self, optimizer: Optimizer) -> None:
         holdings = self._holdings
+        holdings.require_guarded_states()
         optimizer.state = guards.state_of(optimizer)  # type: ignore[assignment]
         self._gradients = {each: each.grad for each in parameters_of(optimizer) if each.grad is not None}
         for parameter, gradient in self._gradients.items():

@@ -71,6 +71,8 @@ class Resume:
                     f"{some_of(changed)} in loop {self._loop}. If it was meant for the earlier loop alone, give each "
                     "loop's optimizer a variable of its own"
                 )
+        if state.holdings:
+            state.holdings.require_guarded_states()
         state.structure.review()
         attributes = state.attributes.settings() | state.dataset.settings()
         return checksums(state.tracked.capture()["state"] | attributes)
