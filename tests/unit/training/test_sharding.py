@@ -288,6 +288,19 @@ def test_a_model_on_the_meta_device_is_filled_by_its_own_layers_or_by_a_function
         Script("model", on_meta(small), param_init_fn=lambda module: None).train()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_mask_that_nothing_fills_is_not_left_as_zeros(tmp_path, dtype):
+    def build():
+        model = small()
+        model.register_buffer("mask", torch.ones(3, dtype=dtype))
+        return model
+
+    with pytest.raises(UsageError, match="mask was built on the meta device"):
+        Script("model", on_meta(build)).train()
+    save_file(build().state_dict(), tmp_path / "all.safetensors")
+    assert Script("model", on_meta(build), weights=tmp_path).train().model.mask.all()
+
+
 def test_a_model_on_the_meta_device_is_filled_from_safetensors(tmp_path):
     expected = Script(None, lambda: tied().bfloat16().float())
     state = {key: each.bfloat16() if each.dim() else each for key, each in expected.model.state_dict().items()}

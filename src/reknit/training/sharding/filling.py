@@ -5,7 +5,7 @@ no checkpoint. They are in mapped files until their owners have copied them.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,11 +32,14 @@ def prepare(model: nn.Module, options: ModelOptions, context: Context) -> None:
             filled = torch.full_like(tensor, _unset(tensor), device=_HOST)
             is_parameter = isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, nn.Parameter(filled, tensor.requires_grad) if is_parameter else filled)  # type: ignore[no-untyped-call]
+        versions = {key: each._version for key, each in blanks.items()}
         with _writing_only(model, {each: each for each in blanks.values()}):
             _initialise(model, options, context)
         for key, saved in _read(model, options.weights, blanks).items():
             blanks[key].detach().copy_(saved)
-        _require_filled(blanks, options)
+        # A mask or an index has no NaN to show that it is unset, and its zeros may be meant.
+        untouched = (key for key, each in blanks.items() if each._version == versions[key] and each.numel())
+        _require_filled(blanks, options, {key for key in untouched if not blanks[key].any()})
     for tensor in _unsharded(model).values():
         tensor.data = tensor.to(context.device)
 
@@ -140,8 +143,11 @@ def _unsharded(model: nn.Module) -> dict[str, Tensor]:
     return {plain(key): each for key, each in (*scalars, *model.named_buffers())}
 
 
-def _require_filled(tensors: dict[str, Tensor], options: ModelOptions) -> None:
-    if empty := [key for key, each in tensors.items() if each.is_floating_point() and each.isnan().any()]:
+def _require_filled(tensors: dict[str, Tensor], options: ModelOptions, still_zero: Container[str] = ()) -> None:
+    def is_empty(key: str, tensor: Tensor) -> bool:
+        return bool(tensor.isnan().any()) if tensor.is_floating_point() else key in still_zero
+
+    if empty := [key for key, each in tensors.items() if is_empty(key, each)]:
         who = "param_init_fn" if options.param_init_fn else "reset_parameters()"
         raise UsageError(
             f"{some_of(empty)} was built on the meta device, and {who} has not given it a value. Give job.shard a "
