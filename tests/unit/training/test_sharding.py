@@ -183,6 +183,19 @@ def test_a_plain_backward_is_refused():
         script.train(inside=lambda x: script.model(x).sum().backward())
 
 
+def test_a_gradient_of_the_input_works_but_cannot_be_differentiated():
+    def train(level, **options):
+        def attack(x):
+            free = x.clone().requires_grad_()
+            x.add_(torch.autograd.grad(script.model(free).sum(), free, **options)[0].detach())
+
+        return (script := Script(level)).train(inside=attack)
+
+    train("model").assert_equals(train(None))
+    with pytest.raises(UsageError, match="create_graph=True"):
+        train("model", create_graph=True)
+
+
 class Normalised(optim.SGD):
     def step(self):
         gradients = [each.grad for each in self.param_groups[0]["params"] if each.grad is not None]

@@ -91,6 +91,7 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
         vars(parameter)["_local_tensor"] = None
         undo.callback(vars(parameter).pop, "_local_tensor")
     unshard, wait_for_unshard, post_backward = group.unshard, group.wait_for_unshard, group.post_backward
+    pre_backward = group.pre_backward
     arrivals: list[Callable[[], dict[nn.Parameter, Tensor]]] = []
 
     def begin_gather(async_op: bool = False) -> None:
@@ -107,6 +108,14 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
                 wait_for_unshard()
             for entry in entries.values():
                 entry._sharded_param_data = None
+
+    def begin_backward(*args: object) -> None:
+        if torch.is_grad_enabled():
+            raise UsageError(
+                "a backward pass with create_graph=True, as for a gradient penalty, cannot go through a sharded "
+                "model's blocks, whose weights are freed too early for it. Shard only the optimizer"
+            )
+        pre_backward(*args)
 
     def take_gradients(*_: object) -> None:
         gradients = {}
@@ -126,6 +135,7 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
     vars(group).update(
         unshard=begin_gather,
         wait_for_unshard=finish_gather,
+        pre_backward=begin_backward,
         post_backward=take_gradients,
         _reset_iter_state=reset,
         lazy_init=lambda: None,
