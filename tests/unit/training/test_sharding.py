@@ -196,6 +196,18 @@ def test_a_gradient_of_the_input_works_but_cannot_be_differentiated():
         train("model", create_graph=True)
 
 
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_a_forward_pass_that_writes_to_a_weight_is_refused(blocks):
+    def clamp(layer, inputs):
+        layer.weight.data.clamp_(-0.1, 0.1)
+
+    script = Script()
+    script.model[0].register_forward_pre_hook(clamp)
+    script.job.shard(script.model, blocks=script.model[:blocks])
+    with pytest.raises(UsageError, match=r"wrote to model\.0\.weight.*would be lost"):
+        script.train()
+
+
 class Normalised(optim.SGD):
     def step(self):
         gradients = [each.grad for each in self.param_groups[0]["params"] if each.grad is not None]

@@ -24,6 +24,8 @@ class Block(NamedTuple):
     begin_gather: Callable[[], Callable[[], dict[nn.Parameter, Tensor]]]
     """Returns a function that waits for the weights."""
     take_gradients: Callable[[dict[nn.Parameter, Tensor]], None]
+    watch: Callable[[dict[nn.Parameter, Tensor]], Callable[[], None]] = lambda weights: lambda: None
+    """Is given the weights that the block is about to use. What it returns is called before they are freed."""
 
 
 def slots_of(module: nn.Module, parameters: Iterable[nn.Parameter]) -> list[tuple[Any, str, nn.Parameter]]:
@@ -91,7 +93,8 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
         vars(parameter)["_local_tensor"] = None
         undo.callback(vars(parameter).pop, "_local_tensor")
     unshard, wait_for_unshard, post_backward = group.unshard, group.wait_for_unshard, group.post_backward
-    pre_backward = group.pre_backward
+    pre_backward, reshard = group.pre_backward, group.reshard
+    watches: list[Callable[[], None]] = []
     arrivals: list[Callable[[], dict[nn.Parameter, Tensor]]] = []
 
     def begin_gather(async_op: bool = False) -> None:
@@ -108,6 +111,12 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
                 wait_for_unshard()
             for entry in entries.values():
                 entry._sharded_param_data = None
+            watches[:] = [block.watch({parameter: entry._unsharded_param for parameter, entry in entries.items()})]
+
+    def free() -> None:
+        if watches:
+            watches.pop()()
+        reshard()
 
     def begin_backward(*args: object) -> None:
         if torch.is_grad_enabled():
@@ -126,6 +135,7 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
         block.take_gradients(gradients)
 
     def reset() -> None:
+        watches.clear()
         type(group)._reset_iter_state(group)
         arrivals.clear()
         for entry in entries.values():
@@ -135,6 +145,7 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
     vars(group).update(
         unshard=begin_gather,
         wait_for_unshard=finish_gather,
+        reshard=free,
         pre_backward=begin_backward,
         post_backward=take_gradients,
         _reset_iter_state=reset,

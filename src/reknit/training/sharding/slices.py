@@ -5,7 +5,7 @@ what they *ask* for. Those that compute must ask for the same, and the others se
 of a micro-batch, or of their shares. What is in no block, or in several, is gathered once for the whole round.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import partial
@@ -26,6 +26,8 @@ from reknit.training.sharding import fsdp, guards, moving
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.layout import Layout, Piece, lay_out
 from reknit.training.sharding.request import ModelOptions
+from reknit.training.state.checksums import checksums
+from reknit.training.warn import some_of
 
 Weights = dict[nn.Parameter, Tensor]
 REST = 0
@@ -64,6 +66,8 @@ class ShardedModels:
         self.serve_reduce: Callable[[list[Ask]], None] = lambda asks: None
         self.units = [Unit("the rest of the model", [])]
         self._dtypes: dict[nn.Parameter, torch.dtype] = {}
+        self._watched: set[int] = set()
+        """The units that a step has been seen to leave as they were."""
         self._resets = [self._apply_fsdp(model, options, undo) for model, options in models.items()]
         self._slots = [slot for model in models for slot in fsdp.slots_of(model, self.units[REST].parameters)]
         sizes = [sum(each.numel() * self._dtypes[each].itemsize for each in unit.parameters) for unit in self.units]
@@ -106,7 +110,9 @@ class ShardedModels:
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
         with self._computing():
+            require_unwritten = self._watch(REST, self.rest)
             yield
+            require_unwritten()
         self._serve(Kind.PAUSE)
 
     @contextmanager
@@ -162,7 +168,8 @@ class ShardedModels:
             if own := [each for each in module.parameters() if homes.get(each) == {module}]:
                 unit = len(self.units)
                 self.units.append(Unit(names[module], own))
-                blocks.append(fsdp.Block(module, own, partial(self._ask_for, unit), partial(self._take, unit)))
+                ask, take = partial(self._ask_for, unit), partial(self._take, unit)
+                blocks.append(fsdp.Block(module, own, ask, take, partial(self._watch, unit)))
         self.units[REST].parameters.extend(each for each in weights if len(homes[each]) > 1 or None in homes[each])
         return fsdp.apply(model, blocks, options.dtype, self._context.device, undo)
 
@@ -203,6 +210,24 @@ class ShardedModels:
 
     def _take(self, unit: int, gradients: Weights) -> None:
         self.take_gradients(unit, gradients)
+
+    def _watch(self, unit: int, weights: Mapping[nn.Parameter, Tensor]) -> Callable[[], None]:
+        """A write through `.data` shows only in a checksum, so only a unit's first use in a step's pass is checked."""
+        if unit in self._watched or self._raises or self._is_in_step:
+            return lambda: None
+        named = {self.holdings.names[self.holdings.numbers[each]]: weight for each, weight in weights.items()}
+        before = checksums(named)
+
+        def require_unwritten() -> None:
+            if written := [name for name, checksum in checksums(named).items() if checksum != before[name]]:
+                raise UsageError(
+                    f"the inner loop wrote to {some_of(written)}, but a sharded model computes with copies of its "
+                    "weights, so that write would be lost. If a layer sets itself up from its first batch, run one "
+                    "forward pass before the loop. For any other write, such as max_norm's, shard only the optimizer"
+                )
+            self._watched.add(unit)
+
+        return require_unwritten
 
     def _serve(self, kind: Kind) -> None:
         with self.unless_broken():
