@@ -113,6 +113,14 @@ def test_the_passes_run_in_the_dtype_and_the_weights_keep_theirs():
     torch.testing.assert_close(weights, Script().train().model.state_dict(), rtol=0, atol=0.01)
 
 
+def test_batch_norm_works_in_a_lower_dtype():
+    def build():
+        return nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Linear(4, 2))
+
+    norm = Script("model", build, dtype=torch.bfloat16).train().model[0][1]
+    assert norm.running_mean.dtype is torch.float32 and norm.running_mean.all() and norm.weight.ne(1).all()
+
+
 def test_a_block_that_is_called_twice_and_a_compiled_one_keep_the_bits():
     def build(compiles=False):
         block = nn.Linear(4, 4)

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from reknit.core import placement
 from reknit.core.effects import GroupBroken
@@ -159,6 +160,9 @@ class ShardedModels:
     def _apply_fsdp(self, model: nn.Module, options: ModelOptions, undo: ExitStack) -> Callable[[], None]:
         weights = [each for each in model.parameters() if isinstance(each, guards.ShardedWeight)]
         self._dtypes |= {each: (each.is_floating_point() and options.dtype) or each.dtype for each in weights}
+        for norm in (each for each in model.modules() if isinstance(each, _BatchNorm)):
+            # Its kernels take an input of lower precision, but need the weights in the dtype of the running statistics.
+            self._dtypes |= {each: each.dtype for each in norm.parameters()}
         names = {module: name for name, module in model.named_modules()}
         homes: dict[nn.Parameter, set[nn.Module | None]] = {each: set() for each in weights}
         for parameter, block in _uses(model, None, set(options.blocks)):
