@@ -30,13 +30,15 @@ class Tallies:
             before[path] = len(value) if isinstance(value, list) else value
             if not isinstance(value, list):
                 holder[path[-1]] = value * 0
-        yield
-        for path, holder, value in self._find():
-            if not isinstance(value, list):
-                additions[path], holder[path[-1]] = value, before.get(path, value * 0)
-            elif (tail := value[before.get(path, 0) :]) and is_plain_data(tail):
-                additions[path] = pack_arrays(tail)
-                del value[-len(tail) :]
+        try:
+            yield
+        finally:  # With a sharded model, a fault cuts an evaluation's batch short.
+            for path, holder, value in self._find():
+                if not isinstance(value, list):
+                    additions[path], holder[path[-1]] = value, before.get(path, value * 0)
+                elif (tail := value[before.get(path, 0) :]) and is_plain_data(tail):
+                    additions[path] = pack_arrays(tail)
+                    del value[-len(tail) :]
 
     def add(self, additions: dict[Path, Any]) -> None:
         for (*keys, last), value in additions.items():

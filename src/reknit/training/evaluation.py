@@ -48,7 +48,7 @@ class Evaluation:
                 if metrics:
                     metrics.reset()
                 with metrics.unsynchronised() if metrics else nullcontext():
-                    done[batch.position] = _as_result(batch, self._fn(batch.data), has_metrics=bool(metrics))
+                    done[batch.position] = _as_result(batch, self._call(batch), has_metrics=bool(metrics))
                 if metrics and states:
                     states.push(range(batch.position, batch.position + 1), metrics.take())
             fetch_numbers(results := [done[position] for position in positions])
@@ -85,7 +85,7 @@ class Evaluation:
         def compute(positions: Sequence[int]) -> bytes:
             size = sum(len(done.get(position, b"")) for position in positions)
             for batch in self._micro_batches([at for at in positions if at not in done]):
-                done[batch.position] = outputs.pack(self._fn(batch.data), self._data.caller, batch.data)
+                done[batch.position] = outputs.pack(self._call(batch), self._data.caller, batch.data)
                 outputs.require_size(size := size + len(done[batch.position]), self._data.caller)
             return msgpack.encode([done[position] for position in positions])
 
@@ -122,6 +122,12 @@ class Evaluation:
             else:
                 shares = together() if self._together else [evaluating(among)]
         return [msgpack.decode(share, type=kind) for share in shares]
+
+    def _call(self, batch: MicroBatch) -> Any:
+        result = self._fn(batch.data)
+        if self._models and self._group is not None:
+            self._group.check()  # A sharded model raises if its weights do not arrive, and `fn` may have caught that.
+        return result
 
     def _micro_batches(self, positions: list[int]) -> Iterator[MicroBatch]:
         for batch in self._data.micro_batches(positions):

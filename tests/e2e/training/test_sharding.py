@@ -187,3 +187,25 @@ def test_the_guide_learns_alike_on_three_workers_and_alone(launch):
         cli.main(["checkpoint", "export", str(launch.folder / "runs/a"), str(launch.folder / "model.safetensors")]) == 0
     )
     assert len(load_file(launch.folder / "model.safetensors")) == 12
+
+
+def test_an_evaluation_that_catches_every_error_is_still_redone(run):
+    script = """
+        import contextlib, torch, reknit
+        from faults import Faults
+        job, model = reknit.init(), torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+        faults, data = Faults(job), torch.ones(6, 1)
+        expected = model(data).detach()
+        job.track(model=model)
+        job.shard(model)
+        def careless(x):
+            faults.at("evaluate")
+            with contextlib.suppress(BaseException):
+                return model(x)
+            return x
+        for step in job.steps(data, global_batch_size=3, micro_batch_size=1, max_steps=1):
+            list(step)
+            torch.testing.assert_close(job.predict(data, careless, micro_batch_size=1), expected)
+    """
+    job = run(script, 3, "", [fault("kill", "evaluate", rank=1)]).succeed()
+    assert len(job.failures()) == 1
