@@ -136,7 +136,7 @@ class Driver:
         rounds = self._context.rounds
         if self._connection.stages.runner is not None:
             rounds.publish_position()
-        with models.in_step() if self.can_share and (models := rounds.sharded_models) else nullcontext():
+        with models.in_lockstep() if self.can_share and (models := rounds.sharded_models) else nullcontext():
             yield
 
     @property

@@ -1,5 +1,6 @@
 """`job.shard` in a world of one: the bits, the guards and what is refused. `e2e` has the tests with several workers."""
 
+import abc
 import copy
 import pickle
 from functools import partial
@@ -14,6 +15,7 @@ from torch import nn, optim
 
 import reknit
 from reknit import UsageError
+from reknit.training.job import parts_of
 from reknit.training.sharding import memory
 from reknit.training.sharding.layout import Layout
 from reknit.training.sharding.request import probe
@@ -129,6 +131,25 @@ def test_a_block_that_is_called_twice_and_a_compiled_one_keep_the_bits():
 
     Script("model", build).train().assert_equals(Script(None, build).train())
     Script("model", partial(build, True)).train().assert_equals(Script(None, partial(build, True)).train())
+
+
+def test_the_default_blocks_are_the_layers_of_a_transformer_inside_a_sequential_of_any_class():
+    class Stack(nn.Module, abc.ABC):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+        def forward(self, x):
+            return self.layers[1](self.layers[0](x))
+
+    def build():
+        return nn.Sequential(Stack(), nn.Linear(4, 1))
+
+    script = Script("model", build)
+    (options,) = parts_of(script.job)[1].to_shard.models.values()
+    assert options.blocks == [*script.model[0].layers, script.model[1]]
+    script.train().assert_equals(Script(None, build).train())
+    Script("model", Stack).train().assert_equals(Script(None, Stack).train())
 
 
 USES = {

@@ -8,7 +8,7 @@ shards over before it goes, and a shard that nobody holds ends the members' stat
 from reknit.core.coordinator import failures
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome
-from reknit.core.lifecycle import SaveStatus, Trigger
+from reknit.core.lifecycle import Phase, SaveStatus, Trigger
 from reknit.core.record import EXIT_FAILED, Failure, dismissal
 
 
@@ -33,7 +33,8 @@ def give_up_state(ctx: CoordinatorContext, holders: list[int], lost: int) -> Non
     if record.lifecycle.checkpoint is SaveStatus.CURRENT:
         reason = f"{what} has gone, so the job will resume from the checkpoint that it has just saved"
     else:
-        reason = f"{what} was lost at once, so the job goes back to its last checkpoint"
+        reason = f"{what} was lost at once, so the job can only go on from a checkpoint"
+        reason += " or from its start" * (record.lifecycle.phase is Phase.FRESH)
         first = record.failure if ctx.in_incident else None
         cause = f"{first.reason}, and {what} was lost with it" if first else f"{what} was lost"
         record.failure = Failure((first and first.status) or EXIT_FAILED, cause, first.detail if first else None)

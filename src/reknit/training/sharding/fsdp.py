@@ -56,7 +56,7 @@ def apply(
 def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str, Any], undo: ExitStack) -> Any:
     """FSDP2 replaces the parameters that it is given, so it gets stand-ins, which take no memory."""
     from torch.distributed._composable_state import _module_state_mapping
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp._fully_shard._fully_shard import fully_shard, get_cls_to_fsdp_cls
 
     kind, attributes, slots = type(module), set(vars(module)), slots_of(module, parameters)
     ignored = set(module.parameters()) - set(parameters)
@@ -65,10 +65,12 @@ def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str,
     }
     for registry, key, parameter in slots:
         registry[key] = stand_ins[parameter]
+    classes = get_cls_to_fsdp_cls()  # The module is to keep its class, since many cannot take on FSDP2's subclass.
+    before, classes[kind] = classes.get(kind), kind
     try:
-        state = fully_shard(module, ignored_params=ignored, **options)._get_fsdp_state()
+        state = fully_shard.state(fully_shard(module, ignored_params=ignored, **options))  # type: ignore[attr-defined]
     finally:
-        module.__class__ = kind
+        classes[kind] = before  # type: ignore[assignment]
         for registry, key, parameter in slots:
             registry[key] = parameter
     undo.callback(_module_state_mapping.pop, module)

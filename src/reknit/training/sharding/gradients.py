@@ -61,7 +61,7 @@ class ShardedGradients:
             self._layout, self.layout_checksum = layout, zlib.crc32(bytes(trainable))
         self._group, self._leaves = group, sum(map(len, assignment))
         self._given, self._sums, self._results, self._finish_last = set(), {}, {}, lambda: None
-        self._models.begin(group, raises=False)
+        self._models.begin(group, is_training=True)
 
     def backward(
         self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool = False

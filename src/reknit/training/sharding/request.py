@@ -183,9 +183,14 @@ def _choose_blocks(model: nn.Module, given: Any) -> list[nn.Module]:
 
 
 def _listed(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists, which is where nearly every model keeps its layers."""
+    """The members of the outermost lists, which is where nearly every model keeps its layers.
+
+    A `Sequential` may also hold a whole transformer and its head, as in sentence-transformers.
+    """
     for child in module.children():
-        if isinstance(module, nn.ModuleList | nn.Sequential) and _has_forward(child):
+        has_list = any(isinstance(part, nn.ModuleList) for part in child.modules())
+        is_listed = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and not has_list)
+        if is_listed and _has_forward(child):
             yield child
         else:
             yield from _listed(child)

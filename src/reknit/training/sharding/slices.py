@@ -80,18 +80,18 @@ class ShardedModels:
         self._group: Group | None = None
         self.rest: dict[nn.Parameter, nn.Parameter] = {}
         """During a round, what the micro-batches use for the weights that are in no block."""
-        self._is_computing = self._is_in_step = self._raises = False
+        self._is_computing = self._is_in_lockstep = self._is_training = False
         self._served: Callable[[], object] = lambda: None
 
     def forget_slices(self) -> None:
         self._slices = []
 
-    def begin(self, group: Group, *, raises: bool) -> None:
-        """Begin a round's work. If the group breaks it `raises`, or else the micro-batch goes on with zeros.
+    def begin(self, group: Group, *, is_training: bool) -> None:
+        """Begin a round's work. If the group breaks, a micro-batch raises `GroupBroken`.
 
-        A step needs the latter, since no exception can be taken out of the body of the script's inner loop.
+        But in training it goes on with zeros, since no exception can be taken out of the script's inner loop.
         """
-        self._group, self._raises, self.rest, self._served = group, raises, {}, lambda: None
+        self._group, self._is_training, self.rest, self._served = group, is_training, {}, lambda: None
         with self.unless_broken():
             self._refresh(group)
             self.rest = self._as_parameters(self._begin_gather(group, REST)())
@@ -104,7 +104,7 @@ class ShardedModels:
     @contextmanager
     def sharing(self, group: Group) -> Iterator[None]:
         """For the work of a round without gradients."""
-        self.begin(group, raises=True)
+        self.begin(group, is_training=False)
         yield
         self.finish()
 
@@ -117,14 +117,14 @@ class ShardedModels:
         self._serve(Kind.PAUSE)
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def in_lockstep(self) -> Iterator[None]:
         """For forward passes that all members make alike, and cannot make again. Each gather is a round of its own."""
-        self.rest, self._is_in_step = self._as_parameters(self._gather_as_round(REST)), True
+        self.rest, self._is_in_lockstep = self._as_parameters(self._gather_as_round(REST)), True
         try:
             with self._computing():
                 yield
         finally:
-            self.rest, self._is_in_step = {}, False
+            self.rest, self._is_in_lockstep = {}, False
 
     def ask(self, own: Ask) -> list[Ask]:
         """Returns what every member asks for."""
@@ -153,7 +153,7 @@ class ShardedModels:
         try:
             yield
         except GroupBroken as error:
-            if self._raises:
+            if not self._is_training:
                 raise
             cast(Group, self._group).fail(error.failure)
 
@@ -197,7 +197,7 @@ class ShardedModels:
         if not self._is_computing:
             weight = cast(guards.ShardedWeight, self.units[unit].parameters[0])
             weight.on_use(weight)
-        if self._is_in_step:
+        if self._is_in_lockstep:
             return partial(self._gather_as_round, unit)
         arrival: Callable[[], Weights] | None = None
         with self.unless_broken():
@@ -217,7 +217,7 @@ class ShardedModels:
 
     def _watch(self, unit: int, weights: Mapping[nn.Parameter, Tensor]) -> Callable[[], None]:
         """A write through `.data` shows only in a checksum, so only a unit's first use in a step's pass is checked."""
-        if unit in self._watched or self._raises or self._is_in_step:
+        if unit in self._watched or not self._is_training or self._is_in_lockstep:
             return lambda: None
         named = {self.holdings.names[self.holdings.numbers[each]]: weight for each, weight in weights.items()}
         before = checksums(named)
