@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 # The tests start hundreds of interpreters, which may be unable to cache what they compile.
 test: lint
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-quick: .venv/installed
 	$(BIN)/pytest --numprocesses 2 tests/simulation tests/unit

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.devices import on_every_device, on_every_device_at_length
+from support.devices import on_every_device, on_every_device_at_length, on_the_stand_in
 from support.jobs import Jobs, fault
 from support.launching import Launcher, copy_scripts, untagged
 
@@ -209,3 +209,23 @@ def test_an_evaluation_that_catches_every_error_is_still_redone(run):
     """
     job = run(script, 3, "", [fault("kill", "evaluate", rank=1)]).succeed()
     assert len(job.failures()) == 1
+
+
+@on_the_stand_in
+def test_a_sharded_model_takes_no_more_of_the_device_than_the_job_expects(run):
+    script = """
+        import fake_cuda, torch, reknit
+        job = reknit.init()
+        with torch.device("meta"):
+            model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, bias=False) for _ in range(24)))
+        job.track(model=model, optimizer=(optimizer := torch.optim.AdamW(model.parameters(), foreach=False)))
+        job.shard(model, copies=1)
+        for step in job.steps(torch.ones(8, 1024), global_batch_size=8, micro_batch_size=1, max_steps=2):
+            for x in step:
+                step.backward(model(x).sum())
+            optimizer.step()
+        print("peak", fake_cuda.state.peak / sum(each.nbytes for each in model.parameters()))
+    """
+    peaks = list(map(float, re.findall(r"peak (\S+)", run(script, 4).succeed().stdout)))
+    # In sizes of the model: a quarter of the weights, gradients, two moments and two slices, and 64 MiB under way.
+    assert len(peaks) == 4 and all(1 < peak < 6 / 4 + 64 / 96 for peak in peaks), peaks
