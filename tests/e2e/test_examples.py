@@ -34,6 +34,7 @@ def last_word(job):
     return job.stdout.split()[-1]
 
 
+@pytest.mark.soak
 def test_the_language_model_learns_and_follows_new_flags_in_a_resume(launch):
     (launch.folder / "text").write_text(topics["specialnames"][:20_000])
     arguments = "text", "--epochs", "3", "--context", "32", "--width", "32"
@@ -77,6 +78,7 @@ def test_the_script_in_the_readme_trains(launch):
     assert losses[-1] < losses[0] / 2
 
 
+@pytest.mark.soak
 def test_the_tutorial_ends_on_the_same_weights_after_the_lead_is_killed(launch):
     (script,) = copy_scripts(launch, "docs/tutorial.md")
     alone = launch.start(sys.executable, script).succeed()
@@ -131,6 +133,7 @@ def test_the_rollback_guide_keeps_the_best_model_and_skips_steps(launch):
     torch.testing.assert_close(load_file(file), dict(best["model"]), rtol=0, atol=0)
 
 
+@pytest.mark.soak
 def test_the_checkpoint_guide_resumes_on_more_workers_and_loads_the_result(launch):
     train, load = copy_scripts(launch, "docs/how-to/checkpoint-and-resume.md")
     launch(f"{FLAGS} --run-dir runs/a", train, 50).succeed()
@@ -147,6 +150,7 @@ def test_the_streaming_guide_reads_every_sample_in_each_epoch(launch):
     assert numbers(r"(\d+) samples", launch(FLAGS, train).succeed()) == [1080, 2160, 3240]
 
 
+@pytest.mark.soak
 def test_the_exact_mode_guide_prints_one_hash_for_any_number_of_workers(launch):
     (script,) = copy_scripts(launch, "docs/how-to/get-identical-results.md")
     alone, three = launch.start(sys.executable, script).succeed(), launch(THREE_WORKERS, script).succeed()

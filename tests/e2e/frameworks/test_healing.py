@@ -223,7 +223,8 @@ def test_a_sharded_trainer_heals_and_saves_whole_checkpoints(run, run_elsewhere,
         torch.testing.assert_close(torch.load(own)["state"], torch.load(file)["state"], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("shard", ["model", pytest.param("optimizer", marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("shard", ["model", "optimizer"])
 def test_sharded_lightning_heals_and_saves_whole_checkpoints(run, run_elsewhere, shard):
     expected = run_elsewhere.alone("with_lightning", init=THREE)
     faults = [

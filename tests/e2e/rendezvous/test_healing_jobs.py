@@ -62,6 +62,7 @@ def test_a_job_on_etcd_has_no_single_point_of_failure(job, reference, tmp_path):
     assert len({step.pid for step in b.steps()}) == 2, "survivors keep their process"
 
 
+@pytest.mark.soak
 def test_a_job_outlives_the_node_that_hosts_its_store_until_it_must_regroup(job, reference):
     job.use(f"--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()}")
     job.use("--rdzv-conf last_call_timeout=0")

@@ -149,6 +149,7 @@ def test_a_plain_script_cannot_be_controlled_and_a_dead_supervisor_shows(launch,
     assert "it has crashed" in ask(f"stop {deep}", status=2)
 
 
+@pytest.mark.soak
 def test_random_faults_at_any_pace_leave_the_result_alone(launch, ask, assert_equals_undisturbed):
     chaos = "--chaos kill,freeze,term --chaos-every 1ms --chaos-seed 1 --heartbeat-timeout 2"
     job = launch(f"{QUICK} --nproc-per-node 2 {chaos}", TRAINEE)

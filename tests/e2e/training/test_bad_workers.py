@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import pytest
 from support.devices import on_every_device
 from support.jobs import fault
 from support.launching import until
@@ -30,6 +31,7 @@ def test_a_device_that_flips_a_bit_is_evicted_before_it_does_harm(run, undisturb
     assert job.by_step("loss") == undisturbed.by_step("loss")
 
 
+@pytest.mark.soak
 def test_after_unverified_steps_the_job_goes_back_to_a_checkpoint_that_was_kept_for_that(run, undisturbed):
     faults = [fault("flip", "before step", 3, worker=1), fault("flip", "before step", 22, rank=2)]
     init = {"verify_every": 10, "checkpoint_every": 3, "keep_checkpoints": 1}
@@ -63,6 +65,7 @@ def test_a_script_that_is_not_deterministic_gets_a_warning(run):
     assert "three different gradients" in first and "different inputs" in second and job.failures() == []
 
 
+@pytest.mark.soak
 def test_chaos_rehearses_it_and_the_report_shows_it(run, undisturbed):
     flags = "--chaos corrupt --chaos-every 0.2"
     job = run(

@@ -60,6 +60,7 @@ WRITING = """
 """
 
 
+@pytest.mark.soak
 def test_a_member_with_no_micro_batch_gets_what_the_forward_pass_wrote(run):
     script = WRITING.format(write="self.weight.data.clamp_(-0.2, 0.2), self.range.resize_(4).copy_(x[0])")
     expected = run.alone(script).succeed().result

@@ -1,6 +1,7 @@
 import os
 import signal
 
+import pytest
 from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.small_job import Script, steps_in
@@ -16,6 +17,7 @@ def test_a_failure_before_the_first_step_does_not_bind_the_folder(run):
 
 
 @on_every_device_at_length
+@pytest.mark.soak
 def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(run, undisturbed):
     every_5 = {"init": {"checkpoint_every": 5}}
     job = run("trainee", 3, "", [fault("await a signal", "after step", 3, lead=True)], **every_5)

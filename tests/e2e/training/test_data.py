@@ -12,6 +12,7 @@ FAULTS = [fault("kill", "backward", 6, rank=1), fault("kill", "commit", 21, rank
 
 
 @on_every_device_at_length
+@pytest.mark.soak
 def test_loader_processes_survive_a_regroup_with_more_workers_than_micro_batches(run, undisturbed):
     """They are new only in each epoch."""
     job = run("trainee", 8, "", FAULTS, steps={"num_workers": 1}).succeed()

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 import pytest
-from support.devices import on_every_device, on_every_device_at_length
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 
 STEPS = 60
@@ -52,7 +52,7 @@ def test_the_result_does_not_depend_on_the_world_size(run, undisturbed, workers)
     assert_undisturbed(job, undisturbed)
 
 
-@on_every_device
+@on_every_device_at_length
 @pytest.mark.parametrize(("action", "cause"), [("kill", "killed"), ("freeze", "frozen"), ("raise", "raised")])
 def test_a_worker_is_lost_at_every_point_of_a_step(run, undisturbed, action, cause):
     points = ["before step", "forward", "backward", "reduce", "commit", "committed", "after step"]
@@ -123,6 +123,7 @@ def test_a_slow_section_extends_the_step_timeout(run):
     assert job.failures() == []
 
 
+@pytest.mark.soak
 def test_a_slot_whose_replacements_keep_failing_is_retired(run, undisturbed):
     faults = [fault("kill", "forward", 5, worker=1), fault("raise", "before loop", repeat=True, **{"from": 2})]
     job = run("trainee", 2, "--min-workers 2 --join-timeout 100", faults, heal_until=0)

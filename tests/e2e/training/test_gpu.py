@@ -167,6 +167,7 @@ def test_a_gpu_that_is_full_at_its_check_gets_a_second_try(run, expected, full_f
 
 
 @on_the_stand_in
+@pytest.mark.soak
 def test_the_errors_of_workers_that_share_a_gpu_add_up(run, expected):
     run.environment["CUDA_VISIBLE_DEVICES"] = "0,1"
     faults = [fault("ecc", "forward", 4, worker=0), fault("ecc", "forward", 10, worker=2)]
@@ -210,6 +211,7 @@ def test_a_gpu_that_hangs_is_found_while_every_member_waits_for_its_own(run):
 
 
 @on_the_stand_in
+@pytest.mark.soak
 def test_a_healthy_member_that_alone_waits_for_its_gpu_is_not_taken_for_stuck(run):
     options = {"exact": False, "synchronize": [0], "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
     faults = [fault("stall", "last forward", step, worker=worker) for step, worker in ((4, 1), (10, 3))]
@@ -220,6 +222,7 @@ def test_a_healthy_member_that_alone_waits_for_its_gpu_is_not_taken_for_stuck(ru
 
 
 @on_gpus
+@pytest.mark.soak
 def test_a_hang_after_the_last_backward_pass_is_found(run):
     flags, faults = f"--step-timeout {3 * run.device.slowness}", [fault("hang", "last backward", 4, worker=1)]
     job = run("gpu_trainee", 3, flags, faults, exact=False).succeed()
@@ -227,6 +230,7 @@ def test_a_hang_after_the_last_backward_pass_is_found(run):
 
 
 @on_the_stand_in
+@pytest.mark.soak
 def test_a_worker_whose_nccl_fails_is_charged_even_if_its_peers_time_out_during_its_abort(run, expected):
     code = """
 import fake_nccl, time
@@ -285,6 +289,7 @@ def test_a_job_that_would_not_fit_at_its_minimum_is_told_at_its_start(run):
 
 
 @on_the_stand_in
+@pytest.mark.soak
 def test_without_nvidia_smi_torch_is_asked(run):
     run.environment |= {"CUDA_VISIBLE_DEVICES": None, "PATH": ""}
     job = run("gpu_trainee", 4, "--nproc-per-node auto").succeed()

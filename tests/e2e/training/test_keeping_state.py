@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 
+import pytest
 import torch
 from support.jobs import fault
 from support.launching import until
@@ -69,6 +70,7 @@ def test_a_deleted_checkpoint_is_replaced_a_stop_is_refused_and_the_last_save_is
     assert job.failures() == [("killed", 1)]
 
 
+@pytest.mark.soak
 def test_a_slow_disk_and_a_slow_link_get_nobody_killed(run):
     top = """from reknit.training.state import metered_file
     metered_file._SYNC_BYTES, os.fsync = 1 << 20, lambda _: time.sleep(0.4)

@@ -217,6 +217,7 @@ def test_a_lead_is_killed_in_an_upload_and_then_the_newest_checkpoint_is_damaged
     assert job.result == undisturbed.result
 
 
+@pytest.mark.soak
 def test_a_sharded_job_saves_its_parts_in_the_bucket_and_resumes_from_them(run, server, url):
     options = {
         "shard": "model",

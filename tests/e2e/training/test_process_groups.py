@@ -52,6 +52,7 @@ def test_a_replacement_does_not_wait_for_a_group_that_has_long_been_made(run):
     assert job.events("slot_retired")
 
 
+@pytest.mark.soak
 def test_a_spawned_loader_process_may_import_a_script_that_makes_its_job_at_the_top(run):
     job = run(script(top='multiprocessing.set_start_method("spawn", force=True)', loaders=1), 1).succeed()
     assert job.failures() == []

@@ -16,6 +16,7 @@ import reknit
 from reknit import cli
 
 levels = pytest.mark.parametrize("shard", ["optimizer", "model"])
+levels_at_length = pytest.mark.parametrize("shard", [pytest.param("optimizer", marks=pytest.mark.soak), "model"])
 POINTS = {
     "optimizer": ["forward", "commit", "committed", "updated", "share", "reshard"],
     "model": ["gather", "all-reduce", "backward", "deliver", "committed", "updated", "share", "reshard"],
@@ -59,7 +60,7 @@ def test_a_worker_is_lost_at_every_point_and_no_checkpoint_is_read(run, alone, s
 
 
 @on_every_device_at_length
-@levels
+@levels_at_length
 @pytest.mark.parametrize(
     "options",
     [{"muon": True, "recompute": True}, pytest.param({"scaler": True, "fused": True}, marks=pytest.mark.soak)],
@@ -73,6 +74,7 @@ def test_other_optimizers_heal_and_a_joiner_gets_state_from_the_middle_of_a_step
     assert_same(job, alone(steps=12, **options))
 
 
+@pytest.mark.soak
 def test_a_llama_from_the_meta_device_in_bfloat16_has_the_bits_of_one_worker(run, alone):
     options = {"shard": "model", "llama": True, "meta": True, "bfloat16": True, "steps": 12}
     flags = "--preload transformers.models.llama.modeling_llama"
@@ -81,13 +83,13 @@ def test_a_llama_from_the_meta_device_in_bfloat16_has_the_bits_of_one_worker(run
     assert_same(job, alone(**options))
 
 
-@pytest.mark.parametrize("shard", ["optimizer", "model"])
+@levels_at_length
 def test_outside_exact_mode_the_result_is_close(run, alone, shard):
     job = run("sharded", 3, "", [fault("kill", "forward", 4, rank=2)], shard=shard, exact=False, steps=12).succeed()
     assert job.result["loss"] == pytest.approx(alone(steps=12).result["loss"], rel=1e-4)
 
 
-@levels
+@levels_at_length
 def test_all_but_one_worker_leave_at_once_with_the_only_copies_and_nothing_is_lost(run, alone, shard):
     faults = [fault("term", "before step", 4, rank=rank, together=True) for rank in range(3)]
     job = run("sharded", 4, "", faults, shard=shard, copies=1, steps=12).succeed()
@@ -95,13 +97,14 @@ def test_all_but_one_worker_leave_at_once_with_the_only_copies_and_nothing_is_lo
     assert_same(job, alone(steps=12))
 
 
-@levels
+@levels_at_length
 def test_when_every_owner_is_killed_the_job_says_so_and_resumes(run, alone, shard):
-    faults = [fault("kill", "save part", 4, rank=3)]
+    faults = [fault("kill", "save part", rank=3)]  # In the background, at no certain step.
     faults += [fault("kill", "before step", 10, rank=rank, together=True) for rank in range(3)]
     job = run("sharded", 4, "", faults, shard=shard, steps=12, init={"checkpoint_every": 4}).succeed()
     assert re.search(r"every owner of \d+ of the sharded parameters was lost", job.stderr)
-    assert [event["step"] for event in job.events("resumed")] in ([4], [5], [8])
+    (resumed,) = job.events("resumed")
+    assert 4 <= resumed["step"] < 10
     assert_same(job, alone(steps=12))
     assert not list(job.folder.glob("run/checkpoints/*.partial"))
 
@@ -121,6 +124,7 @@ def test_a_checkpoint_opens_at_any_size_sharded_or_not(run, alone, tmp_path):
     assert not list(folder.glob("step-*.part"))
 
 
+@pytest.mark.soak
 def test_a_damaged_part_makes_the_job_fall_back(run, alone):
     options = {"shard": "model", "steps": 12, "init": {"checkpoint_every": 3}}
     stop_at(run, 3, 8, **options)
@@ -178,6 +182,7 @@ def test_with_too_few_workers_for_its_memory_the_job_saves_and_waits(run, alone)
     assert_same(job, alone(steps=12))
 
 
+@pytest.mark.soak
 def test_the_guide_learns_alike_on_three_workers_and_alone(launch):
     (script,) = copy_scripts(launch, "docs/how-to/shard-a-large-model.md")
     job = launch("--nproc-per-node 3 --start-method forkserver --run-dir runs/a", script).succeed()
@@ -212,6 +217,7 @@ def test_an_evaluation_that_catches_every_error_is_still_redone(run):
 
 
 @on_the_stand_in
+@pytest.mark.soak
 def test_a_sharded_model_takes_no_more_of_the_device_than_the_job_expects(run):
     script = """
         import fake_cuda, torch, reknit

@@ -78,7 +78,7 @@ def test_micro_batches_per_step_may_ramp_too(dataset, options):
 def test_exact_mode_sets_memory_aside_for_the_largest_batch(limits):
     options = {"global_batch_size": lambda step: min(step, 256), "micro_batch_size": 2}
     loop = reknit.init().steps(range(1000), **options, **limits)
-    assert loop._data.max_partial_sums(2) == max_partial_sums_in_any_world(128, 2)
+    assert loop.data.max_partial_sums(2) == max_partial_sums_in_any_world(128, 2)
 
 
 @pytest.mark.parametrize(

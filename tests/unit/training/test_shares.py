@@ -41,7 +41,7 @@ def run(dataset, options, *, again, between=lambda dataset: None):
     """Two members, of whom one is lost in step 2: after its first pass, if it has two."""
     copies = [copy.deepcopy(dataset) for _ in range(2)]
     loops = [reknit.init().steps(each, **options) for each in copies]
-    sources, progress, steps = [loop._data for loop in loops], Progress(loads_like_torch=True), []
+    sources, progress, steps = [loop.data for loop in loops], Progress(loads_like_torch=True), []
     for source in sources:
         source.open(may_read=False)
     while not loops[0]._plan.is_complete(progress.step, progress.cursor.epoch):
