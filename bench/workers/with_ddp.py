@@ -15,13 +15,19 @@ from bench.settings import Settings
 from bench.workers.work import RATE, Training, claim_device
 
 
-def main() -> None:
+def start_rank() -> tuple[Settings, torch.device]:
+    """Make this process a rank of the default process group."""
     die_with_parent()  # torchrun's workers would outlive it.
     settings = Settings.inherited()
     if settings.sched_batch:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     device = claim_device(settings, int(os.environ["RANK"]))
     dist.init_process_group(settings.backend)
+    return settings, device
+
+
+def main() -> None:
+    settings, device = start_rank()
     rank, world_size = dist.get_rank(), dist.get_world_size()
     training = Training(settings, device)
     if settings.shard:

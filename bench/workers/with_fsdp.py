@@ -1,7 +1,6 @@
 """An ordinary FSDP2 script, which resumes from its own distributed checkpoint and trains until it is killed."""
 
 import itertools
-import os
 import shutil
 from pathlib import Path
 
@@ -11,18 +10,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from bench.linux import die_with_parent
-from bench.settings import Settings
-from bench.workers.work import Training, claim_device, make_optimizer
+from bench.workers.with_ddp import start_rank
+from bench.workers.work import Training, make_optimizer
 
 
 def main() -> None:
-    die_with_parent()  # torchrun's workers would outlive it.
-    settings = Settings.inherited()
-    if settings.sched_batch:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    device = claim_device(settings, int(os.environ["RANK"]))
-    dist.init_process_group(settings.backend)
+    settings, device = start_rank()
     rank, world_size = dist.get_rank(), dist.get_world_size()
     training, mesh = Training(settings, device), init_device_mesh(device.type, (world_size,))
     for module in (*training.model.layers, training.model):

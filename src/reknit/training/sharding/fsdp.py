@@ -76,9 +76,8 @@ def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str,
     undo.callback(_module_state_mapping.pop, module)
     undo.enter_context(state._pre_forward_hook_handle)
     undo.enter_context(state._post_forward_hook_handle)
-    for key in (
-        vars(module).keys() - attributes - set(_MARKS)
-    ):  # They are FSDP2's index of its states, which the hooks keep alive.
+    # FSDP2 has also noted its state in new attributes. Its hooks keep that alive without them.
+    for key in vars(module).keys() - attributes - set(_MARKS):
         del vars(module)[key]
     return state
 

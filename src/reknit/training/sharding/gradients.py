@@ -112,7 +112,6 @@ class ShardedGradients:
                         for receiver in receivers[parameter]:
                             outgoing[receiver].append(total)
         moving.swap(group, outgoing, incoming, Failpoint.DELIVER)
-        del outgoing
         self._results = own | self._with_norms(group, {each: own.get(each) for each in given})
 
     def has_overflowed(self, touched: int) -> bool:

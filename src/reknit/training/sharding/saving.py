@@ -15,9 +15,7 @@ from reknit.training.sharding.holdings import Holdings
 from reknit.training.state import checkpoint
 from reknit.training.state.backlog import Backlog, Unwritten
 from reknit.training.state.checkpoint import Parts
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
-from reknit.training.state.staging import StagingMemory
-from reknit.training.tensors import map_distinct
+from reknit.training.state.staging import StagingMemory, on_cpu
 
 T = TypeVar("T")
 
@@ -25,11 +23,8 @@ T = TypeVar("T")
 class PartWriter:
     def __init__(self, context: Context, holdings: Holdings, sizes: Callable[[], list[int]]) -> None:
         self._context, self._holdings, self._sizes = context, holdings, sizes
-        self._checkpointer, self._rounds, self._folder = (
-            context.checkpointer,
-            context.rounds,
-            context.checkpointer.folder,
-        )
+        self._checkpointer, self._rounds = context.checkpointer, context.rounds
+        self._folder = context.checkpointer.folder
         self._backlog, self._staging = Backlog(self._write), StagingMemory()
         self._checkpointer.backlogs.append(self._backlog)
         self._problem: str | None = None
@@ -69,7 +64,7 @@ class PartWriter:
 
     def require_shared_folder(self, group: Group, source: int) -> None:
         """Each member looks for a file that the rank `source` has just made."""
-        folder: CheckpointFolder | None = self._folder
+        folder = self._folder
         if folder is None or "://" in str(folder):
             return
         word = secrets.token_hex(8) if group.rank == source else ""
@@ -125,20 +120,19 @@ class PartWriter:
             self._backlog.entries[None] = Unwritten(id, self._staging.copy(content), is_retried=is_retried)
             self._backlog.start()
         else:
-            self._backlog.entries[None] = Unwritten(id, map_distinct(lambda tensor: tensor.cpu(), content))
+            self._backlog.entries[None] = Unwritten(id, on_cpu(content))
             self._checkpointer.write_now(self._backlog, insists=is_final)
             self._backlog.entries.clear()
             problem = next(filter(None, self._exchange(group, "written", self._problem or "", str)), None)
         return Parts(files, keys), problem
 
     def _write(self, entry: Unwritten) -> bool:
-        id: CheckpointId = entry.id
         try:
             if self._folder is not None:
                 checkpoint.write_part(self._folder, entry.content)
         except (CheckpointError, FolderError) as error:
             if self._problem != str(error):
-                self._warn(f"{error}. Earlier checkpoints are kept", id.step)
+                self._warn(f"{error}. Earlier checkpoints are kept", entry.id.step)
             self._problem = str(error)
             return False
         self._problem = None

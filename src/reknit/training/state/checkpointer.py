@@ -23,7 +23,7 @@ from reknit.training.state.compatibility import first_difference
 from reknit.training.state.folder import UNVERIFIED, WRITING, CheckpointFile, CheckpointFolder, CheckpointId, root_cause
 from reknit.training.state.initial_weights import InitialWeights, put_back
 from reknit.training.state.manager import StateManager
-from reknit.training.state.staging import StagingMemory
+from reknit.training.state.staging import StagingMemory, on_cpu
 from reknit.training.tensors import map_distinct
 from reknit.training.warn import some_of
 
@@ -151,7 +151,7 @@ class Checkpointer:
                 content = self._staging.copy(content)
                 self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
             else:
-                self._backlog.entries[None] = Unwritten(id, _on_cpu(content))
+                self._backlog.entries[None] = Unwritten(id, on_cpu(content))
             self._on_disk = self._identify(info)
         if not background:
             self.write_now(self._backlog, insists=is_final)
@@ -170,7 +170,7 @@ class Checkpointer:
             return
         self.wait()
         self._state.finite_weights.require(self._state.progress)
-        entries, content = self._backlog.entries, _on_cpu(self._capture(info, parts))
+        entries, content = self._backlog.entries, on_cpu(self._capture(info, parts))
         was_failing = bool(entries)
         # Named ones go first: a resume from the ordinary one would not come by this step again.
         for name in sorted(set(names), key=lambda name: (name is None, name)):
@@ -406,8 +406,3 @@ class Checkpointer:
 
     def _warn(self, message: str, step: int | None = None) -> None:
         self._log_event(Event(kind=Kind.WARNING, message=message, loop=self._loop, step=step))
-
-
-def _on_cpu(content: dict[str, Any]) -> dict[str, Any]:
-    on_cpu: dict[str, Any] = map_distinct(lambda tensor: tensor.detach().cpu(), content)
-    return on_cpu

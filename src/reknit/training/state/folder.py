@@ -230,8 +230,10 @@ class CheckpointFolder:
 
     def prune_parts(self, written: CheckpointId, listed: Collection[str]) -> None:
         """Remove the parts that no checkpoint can list, unless they are newer than `written`."""
+        if not (parts := list(self._parts())):
+            return
         others = {file.id.moment for file in self.files() if file.status != WRITING and file.id != written}
-        for id, part, name, _ in self._parts():
+        for id, part, name, _ in parts:
             if id.name == written.name and id.age <= written.age and id.moment not in others and part not in listed:
                 self.storage.remove_abandoned(part)
                 self.storage.remove(name)

@@ -48,6 +48,12 @@ class StagingMemory:
         return staged
 
 
+def on_cpu(content: dict[str, Any]) -> dict[str, Any]:
+    """For a write that training waits for. It shares the tensors that are on the CPU already."""
+    moved: dict[str, Any] = map_distinct(lambda tensor: tensor.detach().cpu(), content)
+    return moved
+
+
 class _Slabs:
     """torch rounds each pinned block up to a power of two, so tensors share a few blocks of such sizes."""
 
