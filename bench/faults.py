@@ -4,8 +4,10 @@ import random
 import signal
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+import psutil
 
 from bench.job import Job
 from bench.trace import Commit, gaps, timeline
@@ -51,6 +53,33 @@ def inject(job: Job, number: signal.Signals, count: int) -> Iterator[Cost]:
             redone_steps=max(0, reached - recovery.step + 1),
             join_stall_s=join_stall_s(timeline(job.trace.since(just_before)), steps),
         )
+
+
+class Join(NamedTuple):
+    step_s: float
+    """A usual one."""
+    stall_s: float
+    """By how much the joiner's first two steps together exceed two usual ones."""
+    sent_mb: float
+    """Over loopback, beyond what the steps themselves send. It holds only for steps that begin with a quiet link."""
+
+
+def watch_a_join(job: Job) -> Join:
+    """Kill one of two workers, and follow its replacement."""
+    members = job.members()
+    moment = job.signal(members[-1], signal.SIGKILL)
+
+    def bytes_after(what: str, is_it: Callable[[Commit], bool]) -> int:
+        job.wait_for(what, lambda: any(map(is_it, job.trace.since(moment))))
+        return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+
+    alone = bytes_after("a step alone", lambda commit: commit.world_size == 1)
+    joined = bytes_after("the joiner", lambda commit: commit.pid not in members)
+    first = next(commit.step for commit in job.trace.since(moment) if commit.pid not in members)
+    later = bytes_after("further steps", lambda commit: commit.step >= first + 5)
+    steps_s = gaps(commit for commit in timeline(job.trace.since(0)) if commit.step >= first - 1)
+    usual_s = statistics.median(steps_s[2:])
+    return Join(usual_s, sum(steps_s[:2]) - 2 * usual_s, (joined - alone - (later - joined) / 5) / 1e6)
 
 
 def first_without(victim: int, members: list[int], commits: list[Commit]) -> Commit | None:

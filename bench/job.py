@@ -67,6 +67,7 @@ class Job:
     def start(self, *command: object, **variables: str) -> int:
         environment = os.environ | self.settings.environment() | variables
         environment |= {"OMP_NUM_THREADS": "1", "TMPDIR": str(self.folder)}
+        environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "inductor")
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if not self.settings.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -35,7 +35,16 @@ class Settings:
     counts_bytes: bool = False
     """Each worker notes how many bytes of tensors it holds after its second step."""
     sched_batch: bool = False
-    """Only for DDP. reknit's CPU workers choose SCHED_BATCH themselves."""
+    """For the peers. reknit's CPU workers choose SCHED_BATCH themselves."""
+    bucket_mb: float | None = None
+    """Only for DDP."""
+    slowness: float = 1
+    """With work C: how many times longer rank 1 takes than the others."""
+    micro_batches: int | None = None
+    """In a step, in place of the work's own number. This and the next two are only for reknit."""
+    compile: Literal["in the loop", "before the loop"] | None = None
+    tracked_keys: int = 0
+    """The size of a tracked dict that never changes."""
     folder: str = ""
     """The job's own."""
 

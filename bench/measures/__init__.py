@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from bench.measures import (
     checkpoint,
     checks,
+    emulated,
     frameworks,
     growth,
     launch,
@@ -19,6 +20,13 @@ from bench.rows import Row
 MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "step-a": step_time.step_a,
     "step-b": step_time.step_b,
+    "tracked-dict": step_time.tracked_dict,
+    "link": emulated.link,
+    "slow-worker": emulated.slow_worker,
+    "joins": emulated.joins,
+    "abort": emulated.abort,
+    "spot": emulated.spot,
+    "compile": recovery.compile_stall,
     "checks": checks.checks,
     "verify": checks.verify,
     "kill": recovery.kill,
@@ -33,7 +41,9 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "sharding-kill": sharding.kill,
     "throughput": throughput.throughput,
     "memory": memory.memory,
+    "memory-sharded": memory.sharded,
     "checkpoint": checkpoint.checkpoint,
     "workers": growth.workers,
+    "fixed-costs": growth.fixed_costs,
     "large": growth.large,
 }

@@ -21,6 +21,12 @@ def workers(runs: int = 4) -> Iterator[Row]:
         yield from _case(f"{count} workers", Settings("A", workers=count, gpus=0), runs)
 
 
+def fixed_costs(runs: int = 4) -> Iterator[Row]:
+    """A step and a recovery of a model with one weight, on 2 to 32 CPU workers. A run is a turn of steps, and a kill."""
+    for count in (2, 4, 8, 16, 32):
+        yield from _case(f"{count} workers, empty model", Settings("empty", workers=count, gpus=0), runs)
+
+
 def large(runs: int = 2) -> Iterator[Row]:
     """Step time and recovery at 100M parameters, on 3 workers. A run is a turn of steps, and a kill."""
     return _case("100M parameters", Settings("100M", workers=3), runs)

@@ -6,6 +6,8 @@ The model has 100M parameters: with a small one, torch's own libraries would hid
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from operator import itemgetter
 
 from bench import systems
 from bench.job import Job
@@ -38,8 +40,20 @@ def memory(runs: int = 1) -> Iterator[Row]:
         yield Row(f"peak memory, {phase}", series, "MB", ddp, target)
 
 
-def _ddp(_: int) -> Peaks:
-    with systems.torchrun(_SETTINGS) as job:
+def sharded(runs: int = 1) -> Iterator[Row]:
+    """The same on 4 workers, for a sharded optimizer that saves in the background. A run is a launch of each kind."""
+    settings = replace(_SETTINGS, workers=4)
+    trials = {
+        "DDP": partial(_ddp, settings=settings),
+        "reknit": partial(_saving, settings=replace(settings, shard="optimizer")),
+    }
+    ddp, own = (series.map(itemgetter(1)) for series in in_turn(trials, runs).values())
+    yield Row("peak memory, training", ddp, "MB")
+    yield Row("peak memory, sharded, background checkpoint", own, "MB", ddp, Target(1.0))
+
+
+def _ddp(_: int, settings: Settings = _SETTINGS) -> Peaks:
+    with systems.torchrun(settings) as job:
         yield "training", _peak_in_training(job)
 
 
@@ -48,9 +62,10 @@ def _exact(_: int) -> Peaks:
         yield "training", _peak_in_training(job)
 
 
-def _saving(_: int) -> Peaks:
-    with systems.reknit(replace(_SETTINGS, checkpoint_every=_STEPS)) as job:
+def _saving(_: int, settings: Settings = _SETTINGS) -> Peaks:
+    with systems.reknit(replace(settings, checkpoint_every=_STEPS)) as job:
         job.wait_for("a checkpoint", lambda: job.trace.since(0) and job.events("checkpoint"))
+        job.wait_for("another", lambda: job.events("checkpoint")[1:])
         yield "background checkpoint", _peak_in_training(job)
 
 

@@ -1,18 +1,22 @@
 """What a fault costs three workers on the 1M-parameter MLP. Each launch takes many faults."""
 
 import signal
+import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from bench import systems
-from bench.faults import Cost, inject, join_stall_s
+from bench.faults import Cost, inject, join_stall_s, watch_a_join
 from bench.job import Job
 from bench.rows import Row, Target
 from bench.settings import GPUS, Settings
 from bench.trace import timeline
 from bench.turns import Series, in_turn
+from reknit.observe.status import read_status
 
 TIMEOUT_S = 5.0 if GPUS else 0.5
 """torchft notices even a death only by its timeout, so it gets this one for every fault. GPUs are slow to start."""
@@ -61,6 +65,23 @@ def join(runs: int = 20) -> Iterator[Row]:
     yield Row("stall on a join", in_turn({"torchrun": _grow_torchrun}, 1)["torchrun"].map(lambda stall: stall), "s")
     yield Row("stall on a join", torchft, "s")
     yield Row("stall on a join", own, "s", torchft, Target(1.0))
+
+
+def compile_stall(runs: int = 3) -> Iterator[Row]:
+    """The survivor's stall as a worker joins that must `torch.compile` workload B. A run is a join."""
+
+    late, early = in_turn(
+        {
+            "reknit": partial(_compiling, "in the loop", runs),
+            "reknit, warmed up": partial(_compiling, "before the loop", runs),
+        },
+        1,
+    ).values()
+    stall = late.map(attrgetter("stall_s"))
+    yield Row("compile from a warm cache", warm := late.map(attrgetter("warm_s")), "s")
+    yield Row("stall on a join", stall, "s", replace(warm, name="that compile"), Target(1.0))
+    yield Row("counted by status", late.map(attrgetter("counted_s")), "s", replace(stall, name="the stall"))
+    yield Row("stall on a join", early.map(attrgetter("stall_s")), "s")
 
 
 def full_size(runs: int = 20) -> Iterator[Row]:
@@ -113,3 +134,25 @@ def _grow_torchrun(_: int) -> Iterator[float | None]:
     with systems.torchrun_growing(_RESTARTING) as job:
         full = job.full_steps(10, since=0)
         yield join_stall_s(timeline(job.trace.since(0)), full)
+
+
+class _Compiled(NamedTuple):
+    stall_s: float
+    counted_s: float
+    warm_s: float
+    """For the same model in a process of its own, while the job is stopped."""
+
+
+def _compiling(when: Literal["in the loop", "before the loop"], count: int, _: int) -> Iterator[_Compiled]:
+    with systems.reknit(Settings("B", workers=2, micro_batches=2, compile=when)) as job:
+        job.full_steps(3, since=0)
+        for _ in range(count):
+            counted_s = read_status(job.folder / "run")[0].seconds_lost
+            stall_s = watch_a_join(job).stall_s
+            counted_s = read_status(job.folder / "run")[0].seconds_lost - counted_s
+            job.pause()
+            job.start(sys.executable, "-m", "bench.workers.time_compile")
+            job.children[-1].wait()
+            job.resume()
+            job.full_steps(3, since=time.monotonic())
+            yield _Compiled(stall_s, counted_s, float((job.folder / "compile").read_text()))

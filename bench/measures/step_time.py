@@ -31,6 +31,19 @@ def step_b(runs: int = 2) -> Iterator[Row]:
     return _compare(settings, launches, {"reknit": Target(1.0), "reknit exact": Target(1.1)}, runs, turns=6)
 
 
+def tracked_dict(runs: int = 2) -> Iterator[Row]:
+    """What an unchanged tracked dict of 10,000 keys adds to a step. A run is a launch, with 6 turns for each kind."""
+    settings = Settings("empty", workers=2, gpus=0)
+    launches = {
+        "reknit, no dict": lambda: systems.reknit_forkserver(settings),
+        "reknit": lambda: systems.reknit_forkserver(replace(settings, tracked_keys=10_000)),
+    }
+    plain, own = (series.map(median_ms) for series in time_launches(launches, runs, turns=6).values())
+    added = [value - peer for value, peer in zip(own.values, plain.values, strict=False)]
+    yield Row("step of an empty model", plain, "ms")
+    yield Row("added by the dict", replace(own, values=added), "ms", target=Target(2, absolute=True))
+
+
 def _compare(
     settings: Settings, others: Mapping[str, Callable[[], Job]], targets: Mapping[str, Target], runs: int, turns: int
 ) -> Iterator[Row]:
@@ -44,7 +57,7 @@ def _compare(
     yield Row(what, timed[_DDP].map(median_ms), "ms")
     for name in (_DDP_BATCH, *others):
         for peer in (_DDP, _DDP_BATCH) if name in targets else (_DDP,):
-            target = targets.get(name) if peer == _DDP else None
+            target = targets.get(name) if peer == _DDP_BATCH else None
             note = precision(timed[name], timed[peer], turns)
             yield Row(what, timed[name].map(median_ms), "ms", timed[peer].map(median_ms), target, True, note)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bench.linux import die_with_parent
+from bench.linux import die_with_parent, use_sched_batch
 from bench.settings import Settings
 from bench.workers.work import RATE, Training, claim_device
 
@@ -20,7 +20,7 @@ def start_rank() -> tuple[Settings, torch.device]:
     die_with_parent()  # torchrun's workers would outlive it.
     settings = Settings.inherited()
     if settings.sched_batch:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        use_sched_batch()
     device = claim_device(settings, int(os.environ["RANK"]))
     dist.init_process_group(settings.backend)
     return settings, device
@@ -36,7 +36,7 @@ def main() -> None:
         training.optimizer = ZeroRedundancyOptimizer(training.model.parameters(), torch.optim.AdamW, lr=RATE)
     checkpoint = Path(settings.folder) / "checkpoint.pt"
     first = resume(training, checkpoint) + 1
-    model = DistributedDataParallel(training.model, gradient_as_bucket_view=True)
+    model = DistributedDataParallel(training.model, gradient_as_bucket_view=True, bucket_cap_mb=settings.bucket_mb)
 
     for step in itertools.count(first):
         training.optimizer.zero_grad()

@@ -15,6 +15,12 @@ def main() -> None:
     job = reknit.init(exact=settings.exact, checkpoint_every=every, verify_every=settings.verify_every)
     training = Training(settings, job.device)
     job.track(model=training.model, optimizer=training.optimizer)
+    if settings.tracked_keys:
+        job.track(counts={f"sample-{number}": number / 7 for number in range(settings.tracked_keys)})
+    if settings.compile:
+        training.model.compile()
+    if settings.compile == "before the loop":
+        training.backward(training.model, next(training.share(0, 0)))
     if settings.shard:
         job.shard(getattr(training, settings.shard))
     for step in job.steps(

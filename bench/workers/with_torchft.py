@@ -12,12 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchft import Manager, ProcessGroupGloo, ProcessGroupNCCL
 
+from bench.linux import use_sched_batch
 from bench.settings import Settings
 from bench.workers.work import Training, claim_device
 
 
 def main(slot: int) -> None:
     settings = Settings.inherited()
+    if settings.sched_batch:
+        use_sched_batch()
     training = Training(settings, claim_device(settings, slot))
     gradient = flatten_gradients(training.model)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from bench.settings import Settings
 from bench.trace import TraceWriter
+from bench.workers.emulated import EmulatedModel
 
 SAMPLES = 12_288
 RATE = 1e-6
@@ -70,6 +71,12 @@ WORK = {
     "10M": Work(partial(mlp, 1024, 10), points, 32, 1),  # 9.7M
     "100M": Work(partial(mlp, 2048, 25), points, 32, 1),  # 101M
     "S": Work(partial(Transformer, 768, 12, 14), windows, 4, 1),  # 101M
+    "C": Work(partial(EmulatedModel, 32, 512, 0.48), points, 4, 1),  # 8.4M
+    "C-long": Work(partial(EmulatedModel, 32, 512, 0.96), points, 4, 1),  # 8.4M
+    "C-large": Work(partial(EmulatedModel, 24, 2048, 0.96), points, 4, 1),  # 101M
+    "C-LoRA": Work(partial(EmulatedModel, 24, 2048, 0.96, adapter_rank=8), points, 4, 1),  # 101M frozen, and 0.79M
+    "C-small": Work(partial(EmulatedModel, 4, 128, 0.25), points, 4, 4),  # 0.07M
+    "empty": Work(partial(EmulatedModel, 1, 1, 0.0), points, 1, 1),
 }
 
 
@@ -82,7 +89,10 @@ class Training:
         self.optimizer = make_optimizer(self.model)
         self.micro_batch_size, self.micro_batches_per_worker = work.micro_batch_size, work.micro_batches_per_worker
         self.samples_per_worker = work.micro_batch_size * work.micro_batches_per_worker
-        self.global_batch_size = self.samples_per_worker * settings.workers
+        micro_batches = settings.micro_batches or work.micro_batches_per_worker * settings.workers
+        self.global_batch_size = micro_batches * work.micro_batch_size
+        if int(os.environ.get("RANK", 0)) == 1 and settings.slowness != 1:
+            self.model.seconds *= settings.slowness
         self._device, self._order = device, torch.randperm(SAMPLES)
         self._trace = TraceWriter(settings.trace_file)
         self._began: float | None = None
@@ -137,7 +147,8 @@ def _bytes_of_tensors() -> int:
 
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     """At `RATE` the model does not fit the data. If it did, denormal gradients would slow later steps down."""
-    return torch.optim.AdamW(model.parameters(), lr=RATE)
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    return torch.optim.AdamW(trainable, lr=RATE, fused=isinstance(model, EmulatedModel))  # A GPU's takes no time.
 
 
 def claim_device(settings: Settings, rank: int) -> torch.device:

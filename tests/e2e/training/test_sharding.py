@@ -174,7 +174,8 @@ def test_members_that_enter_different_blocks_are_told_so(run):
 
 def test_with_too_few_workers_for_its_memory_the_job_saves_and_waits(run, alone):
     options = {"shard": "model", "memory": 115_000, "steps": 12}
-    job = run("sharded", 3, "", [fault("kill", "forward", 4, rank=1)], **options).succeed()
+    faults = [fault("kill", "forward", 4, rank=1), fault("await a checkpoint", "before loop", worker=3)]
+    job = run("sharded", 3, "", faults, **options).succeed()
     assert "It fits on 3 workers; with fewer, the job saves and waits" in job.stderr
     assert "2 workers present, 3 needed for the sharded state to fit in memory" in job.stderr
     assert [event["step"] for event in job.events("checkpoint")] == [3, 12]

@@ -125,6 +125,7 @@ class Faults:
                     _wait_until(self._is_last_row_safe)
                 time.sleep(fault.get("after_s", 0))
                 waits = {"await a signal": self._await_signal, "await a pause": self._await_pause}
+                waits["await a checkpoint"] = lambda: _wait_until(lambda: '"kind":"checkpoint"' in _event_logs())
                 waits["await chaos"] = lambda: _wait_until(lambda: "now flips" in _event_logs())
                 (ACTIONS | waits)[fault["action"]]()
 

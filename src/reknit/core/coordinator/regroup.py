@@ -218,7 +218,7 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
     elif not staying and not shortage:
         groups.train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
     elif checkpoint is not SaveStatus.CURRENT and (shortage or (checkpoint is SaveStatus.NEEDED and len(staying) == 1)):
-        reason = "too few members are left" if shortage else "the last member may fail as well"
+        reason = f"too few members are left ({shortage})" if shortage else "the last member may fail as well"
         groups.save(ctx, holders, reason if staying else "every member is leaving", is_final=not staying)
     elif staying or not _awaits_successor(ctx, holders, leavers):
         for worker in leavers.intersection(holders):
