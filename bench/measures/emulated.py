@@ -37,8 +37,8 @@ def link(runs: int = 2) -> Iterator[Row]:
         f"DDP, {size} MB buckets": partial(_step_s, systems.ddp_forkserver, replace(_C, bucket_mb=size), 3)
         for size in _BUCKETS_MB
     }
-    trials["reknit"] = partial(_step_s, systems.reknit_forkserver, _C, 3)
-    trials["reknit exact"] = partial(_step_s, systems.reknit_forkserver, replace(_C, exact=True), 3)
+    trials["reknit"] = partial(_step_s, systems.reknit_forkserver, _C, 6)
+    trials["reknit exact"] = partial(_step_s, systems.reknit_forkserver, replace(_C, exact=True), 6)
     *peers, own, exact = in_turn(trials, runs).values()
     yield from (Row("emulated step", peer, "s") for peer in peers)
     best = min(peers, key=lambda peer: statistics.median(peer.values or [float("inf")]))
@@ -129,6 +129,6 @@ def _joins(settings: Settings, count: int) -> Series[Join]:
 
 def _replace_the_spare(settings: Settings, count: int) -> Iterator[Join]:
     with _link(), systems.reknit(settings) as job:
-        job.full_steps(3, since=0)
+        job.full_steps(6, since=0)
         for _ in range(count):
             yield watch_a_join(job)

@@ -22,7 +22,7 @@ def workers(runs: int = 4) -> Iterator[Row]:
 
 
 def fixed_costs(runs: int = 4) -> Iterator[Row]:
-    """A step and a recovery of a model with one weight, on 2 to 32 CPU workers. A run is a turn of steps, and a kill."""
+    """Step time and recovery with one weight, on 2 to 32 CPU workers. A run is a turn of steps, and a kill."""
     for count in (2, 4, 8, 16, 32):
         yield from _case(f"{count} workers, empty model", Settings("empty", workers=count, gpus=0), runs)
 

@@ -18,7 +18,7 @@ from reknit.core.coordinator.rules import Coordinator
 from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.events import Cause, Outcome
 from reknit.core.member import Dismissed, Member
-from reknit.core.messages import Action, Place, Position
+from reknit.core.messages import Action, Place, Position, Verdict
 from reknit.core.record import Exit, JobResult, NodeView, Record, Settings, WorkerView
 from reknit.core.voting import Standing, judge_states
 
@@ -45,12 +45,15 @@ class World:
         self.save_problem = None
         self.leads = {}
         self.any_round_completed = False
+        self.hides_joins, self.bad_copy_rate = False, 0.0
         self.stats = Counter()
 
     def live(self):
         return [worker for worker in self.workers.values() if worker.status is None]
 
     def check_completed(self, worker):
+        if not worker.member.holds_state:
+            return  # In a hidden join it may have left a commit that the holders then discard.
         self.any_round_completed = True
         for peer in self.live():
             shared = min(len(peer.history), len(worker.history))
@@ -68,6 +71,9 @@ class Worker:
         self.status = None
         self.signalled = self.is_sick = False
         self.history, self.flaw, self.is_tainted = (), None, False
+        self.copy = None
+        """In a hidden join: "missing", and then "bad" or None."""
+        self.has_failed_unseen = False
         self.will_err = False
         self.standing = Standing(number)
         self.exit = None
@@ -101,7 +107,7 @@ class Worker:
 
     def close_group(self):
         self.world.broken_generations.add(self.connection)
-        self.connection = None
+        self.connection, self.has_failed_unseen = None, False
 
     def view(self):
         exit = None if self.status is None else Exit(cause=Cause.KILLED, status=self.status, summary="ended")
@@ -122,7 +128,7 @@ class Worker:
                 yield from self._round(Place.EVALUATION, f"before {number}")
             due = yield from self._round(Place.STEP, f"step {number}")
             member.complete_step(due)
-            self.standing.complete_pass(number, gave_gradient=True)
+            self.standing.complete_pass(number, gave_gradient=member.holds_state)
             self.flaw = self.number + 1 if self.will_err else self.flaw
             self.ran_steps.append(number)
             yield
@@ -139,6 +145,9 @@ class Worker:
         member = self.member
         while True:
             yield from self._run(member.begin_round(place, label))
+            assert member.holds_state or name.startswith("step"), "an unchecked joiner was given work"
+            assert not (member.holds_state and self.copy), "a holder lacks the weights"
+            yield from self._run(member.copy_weights())
             generation = self.group.generation
             self.attempts += 1
             yield
@@ -191,17 +200,20 @@ class Worker:
                 yield from self._connect(directive)
             case effects.CloseGroup():
                 self.close_group()
-            case effects.Audit():
-                yield from self._audit()
-            case effects.Transfer(source, joiners, info):
-                sent = self._state(info) if source == self.number else None
-                (state,) = filter(None, (yield from self._collective("transfer", sent)))
-                if self.number in joiners:
-                    assert not self.member.holds_state, "a holder was sent the state"
-                    return self._load(*state)
+            case effects.Audit(joining, have_weights):
+                if joining and have_weights:
+                    yield from self._check_copies()
+                yield from self._audit(absent=() if have_weights else joining)
+            case effects.CheckCopies():
+                yield from self._check_copies()
+            case effects.Transfer():
+                return (yield from self._transfer(*effect))
+            case effects.CopyWeights():
+                yield from self._copy_weights()
             case effects.FindCheckpoint():
                 return world.checkpoint and world.checkpoint[0].step, None
             case effects.LoadCheckpoint():
+                self.copy = None
                 return self._load(*world.checkpoint)
             case effects.SaveCheckpoint(info, version):
                 yield
@@ -210,20 +222,47 @@ class Worker:
                 self._save(info._replace(due=Maintenance.NOTHING), version)
         return None
 
-    def _audit(self):
-        own = self.history, self.flaw, replace(self.standing)
-        histories, flaws, members = zip(*(yield from self._collective("audit", own)), strict=True)
+    def _transfer(self, source, joiners, info, may_hide):
+        sent = self._state(info) if source == self.number else None
+        (state,) = filter(None, (yield from self._collective("transfer", sent)))
+        is_hidden = may_hide and self.world.hides_joins
+        if self.number not in joiners:
+            return effects.Transferred(None, is_hidden)
+        assert not self.member.holds_state, "a holder was sent the state"
+        self.copy, self.standing = "missing" if is_hidden else None, Standing(self.number)
+        return effects.Transferred(self._load(*state), is_hidden)
+
+    def _copy_weights(self):
+        try:
+            yield from self._collective("weights")
+        except GroupBroken:
+            self.has_failed_unseen = True
+            return
+        if self.copy:
+            self.copy = "bad" if self.world.rng.random() < self.world.bad_copy_rate else None
+
+    def _check_copies(self):
+        copies = yield from self._collective("copies", self.copy)
+        assert "missing" not in copies, "a copy was checked before it was made"
+        if "bad" in copies:
+            verdict = Verdict(generation=self.group.generation, step=self.member.step, reason="bad", is_bad_copy=True)
+            raise GroupBroken(verdict=verdict)
+
+    def _audit(self, absent=()):
+        answers = yield from self._collective("audit", (self.history, self.flaw, replace(self.standing)))
+        histories, flaws, members = zip(*(each for each in answers if each[2].worker not in absent), strict=True)
         assert len(set(histories)) == 1, "a group formed among different states"
         if len(set(flaws)) > 1:
             verdict = judge_states(members, flaws, self.group.generation, self.member.step)
             raise GroupBroken(
                 verdict=replace(verdict, reason="they differ", has_checkpoint=bool(self.world.checkpoint))
             )
-        self.standing.pass_audit(self.member.step, members)
+        if self.number not in absent:
+            self.standing.pass_audit(self.member.step, members)
 
     def _connect(self, directive):
         world, self.group = self.world, directive
-        if directive.source == self.number and not self.history:
+        if directive.source == self.number and not (self.history or self.attempts):  # A survivor may redo round 1.
             assert directive.restore or not world.any_round_completed, "started over"
         if directive.keeps_group:
             assert self.connection is not None, "a member was told to keep a group that it has dropped"
@@ -236,6 +275,8 @@ class Worker:
     def _collective(self, name, value=None):
         if self.is_sick and len(self.group.group) > 1:
             raise GroupBroken("unhandled cuda error")
+        if self.has_failed_unseen:
+            raise GroupBroken("connection closed")
         world, generation = self.world, self.connection
         self.collectives += 1
         entered = world.entered[generation, self.collectives]
@@ -256,6 +297,7 @@ class Worker:
             self.inside = None
 
     def _state(self, info):
+        assert not self.copy, "the state was taken from a joiner whose copy was not checked"
         assert len(self.history) == info.round, "the state was taken in the middle of a round"
         assert not self.position.place.is_within_step, "the state was taken half way through a step's code"
         return info, self.history, self.flaw, self.is_tainted
@@ -274,11 +316,13 @@ class Simulation:
 
     world_type, last_fault_at = World, 600
 
-    def __init__(self, seed, faults, *, workers=3, commit=True, **settings):
+    def __init__(self, seed, faults, *, workers=3, commit=True, bad_copy_rate=None, **settings):
+        """Joins are hidden only with a `bad_copy_rate`."""
         self.rng = random.Random(seed)
         self.world = self.world_type(
             self.rng, lambda worker: not self.coordinator._ctx.is_working(worker), commit=commit
         )
+        self.world.hides_joins, self.world.bad_copy_rate = bad_copy_rate is not None, bad_copy_rate
         self.record = Record(job="0", settings=Settings(**{"join_timeout_s": 30} | settings), coordinator="a")
         self.coordinator = Coordinator(self.record)
         self.node = NodeView(id="a", name="a", address="", slots=list(range(workers)), attempt=0)

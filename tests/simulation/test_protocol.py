@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 from simulation.one_node import ROUNDS, STEPS, Simulation
 
-from reknit.core.effects import CopyFinals, Effect, Reshard
+from reknit.core.effects import CheckCopies, CopyFinals, CopyWeights, Effect, Reshard
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.member import ProtocolError
 from reknit.core.messages import Action
@@ -53,7 +53,7 @@ def test_every_schedule_ends_and_keeps_the_promises():
             assert re.search(CAUSES, result.reason), result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
-    in_one_loop = {*get_args(Effect), *Action} - {CopyFinals, Action.COPY, Reshard}  # Other files have those.
+    in_one_loop = {*get_args(Effect), *Action} - {CopyFinals, Action.COPY, Reshard, CheckCopies, CopyWeights}
     assert {*in_one_loop, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
 
 

@@ -51,7 +51,7 @@ class ShardedWorker(Worker):
                 result = (yield from super()._perform(effect)) if self.is_lead else None
             case _:
                 result = yield from super()._perform(effect)
-        if isinstance(effect, effects.Transfer) and result:
+        if isinstance(effect, effects.Transfer) and result.info:
             self.shards = {}
         elif isinstance(effect, effects.LoadCheckpoint):
             self.shards = {shard: steps_in(self.history) for shard in ALL}

@@ -71,13 +71,36 @@ class Commit(NamedTuple):
 class Audit(NamedTuple):
     """Compare checksums of the state with the other members. A difference is a `GroupBroken` with a verdict."""
 
+    joining: tuple[int, ...] = ()
+    """These are in a hidden join. If one of them differs, the verdict is that of `CheckCopies`."""
+    have_weights: bool = True
+    """If not, they are left out."""
+
+
+class CheckCopies(NamedTuple):
+    """Like `Audit`, but it asks only whether these joiners have the others' state, and so it fits inside a step."""
+
+    joining: tuple[int, ...]
+
 
 class Transfer(NamedTuple):
-    """Take part in copying the state. A joiner gets back the `StateInfo` that the source gave."""
+    """Take part in copying the state. Returns `Transferred`."""
 
     source: int
     joiners: tuple[int, ...]
     info: StateInfo
+    may_hide: bool = False
+
+
+class Transferred(NamedTuple):
+    info: StateInfo | None
+    """For a joiner, what the source gave."""
+    is_hidden: bool = False
+    """The large tensors have yet to travel, by `CopyWeights`."""
+
+
+class CopyWeights(NamedTuple):
+    """Begin to copy what a hidden join's `Transfer` left out. A joiner waits for it here, the others in their round."""
 
 
 class Reshard(NamedTuple):
@@ -120,7 +143,9 @@ Effect = (
     | CloseGroup
     | Commit
     | Audit
+    | CheckCopies
     | Transfer
+    | CopyWeights
     | Reshard
     | FindCheckpoint
     | LoadCheckpoint

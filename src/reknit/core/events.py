@@ -72,6 +72,14 @@ class Kind(StrEnum):
     CHECKPOINT = "checkpoint"
     """The checkpoint of `step` was published at `path`, and stalled training for `seconds`."""
 
+    # Worked out alike by every member. Each node logs them once.
+    PACE = "pace"
+    """`paces` cover the steps since the last such event, up to `step`."""
+    WORKER_SLOW = "worker_slow"
+    """`worker`, on `node`, has stayed much slower than the typical member."""
+    JOIN_DELAY = "join_delay"
+    """The others waited `seconds` longer than usual in the two passes before `step`, which were `worker`'s first."""
+
 
 class Cause(StrEnum):
     KILLED = "killed"
@@ -110,6 +118,27 @@ class StepRow(Struct, array_like=True, frozen=True):
     """The rate of the first tracked optimizer's first group, with any scaling applied."""
     metrics: dict[str, float | None] = {}
     """The means of what the script gave to `step.record`. None where one is not finite."""
+
+
+STEP_PARTS = ("data", "compute", "waiting", "communication")
+
+
+class PaceRow(Struct, array_like=True, frozen=True):
+    """One member's recent steps. The last four fields are `STEP_PARTS`, in seconds, and add up to a mean step."""
+
+    worker: int
+    share: int
+    """Its micro-batches in the latest step."""
+    pace: float | None
+    """The seconds that it takes to load and compute a micro-batch. None if it had none."""
+    is_slow: bool
+    data: float
+    compute: float
+    """All of the script's own code, also outside the inner loop."""
+    waiting: float
+    """For slower members."""
+    communication: float
+    """As far as it did not overlap the computation."""
 
 
 class RosterRow(Struct, frozen=True):
@@ -171,12 +200,14 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     total_steps: int | None = None
     steps: list[StepRow] | None = None
     workers: list[RosterRow] | None = None
+    paces: list[PaceRow] | None = None
     start: Start | None = None
 
     @property
     def text(self) -> str:
         """The message, as a terminal shows it."""
-        return f"warning: {self.message}" if self.kind in (Kind.WARNING, Kind.WORKER_STALLED) else self.message
+        is_warning = self.kind in (Kind.WARNING, Kind.WORKER_STALLED, Kind.WORKER_SLOW)
+        return f"warning: {self.message}" if is_warning else self.message
 
 
 def count(number: int, noun: str) -> str:

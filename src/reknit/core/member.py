@@ -18,6 +18,10 @@ do it again in a new group. It does not matter what the dead worker did, because
 The coordinator answers reports with *directives*, each with a higher `generation` than the last. If some survivors are
 one round ahead, its directive has their count as `committed_rounds`, which tells the others to complete that round.
 
+A *hidden join* lets the weights travel while the others compute. The joiner gets only the small state between two
+steps, and goes through the next pass with an empty share. It holds no state, and so has no part in the commit rule,
+until an audit has found its copy equal. If the group ends before then, it is replaced, as its script cannot go back.
+
 `Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
 each result back, or throws `GroupBroken` in, and keeps the attributes that are inputs up to date.
 """
@@ -69,6 +73,10 @@ class Member:
         self.mid_step = False
         """The state was taken at a step's inner loop, and this worker's script has yet to get there."""
         self.due = Maintenance.NOTHING
+        self.joining: tuple[int, ...] = ()
+        """The group's workers that are in a hidden join."""
+        self._are_weights_due = False
+        self._joined_at_round = 0
 
         self._generation = 0
         """The generation of the last directive that was acted on."""
@@ -90,7 +98,11 @@ class Member:
     def between_steps(self) -> Effects[None]:
         """Let members come and go if the coordinator wants that. Then do the maintenance that is due."""
         self._forget_round()
+        if self._is_paused:  # Otherwise the audit that is due does this.
+            yield from self._complete_join()
         while True:
+            if self._verdict and self._verdict.is_bad_copy:
+                self.joining = ()  # Between two steps, a joiner can simply be sent the state again.
             yield from self._ensure_group(Place.BOUNDARY)
             if not (self.due and self._has_group) or self.mid_step:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
@@ -108,10 +120,18 @@ class Member:
         """Members that begin rounds with different labels get an error. By default the place is the label."""
         self.label = label or place.value
         self.mid_step &= place is not Place.STEP
+        if self.label != Place.STEP or self.round > self._joined_at_round:  # Only a step's first pass hides a join.
+            yield from self._complete_join()
         yield from self._ensure_group(place)
         if not self._has_group:
             raise ProtocolError(f"worker {self.worker} has no group for its round")
         yield self.update_position(place=place, label=zlib.crc32(self.label.encode()))
+
+    def copy_weights(self) -> Effects[None]:
+        """Call this in a pass, before the work."""
+        if self._are_weights_due:
+            self._are_weights_due = False
+            yield effects.CopyWeights()
 
     def commit(self) -> Effects[bool]:
         """Call this while holding the whole sum. Returns whether the round stands. If not, begin it again."""
@@ -124,17 +144,17 @@ class Member:
             if not self._is_behind(directive):
                 return False  # No survivor has left this commit. If one has, the round stands and is completed below.
         self.round += 1
-        self._holds_sum, self._has_committed = False, True
+        self._holds_sum, self._has_committed = False, self.holds_state
         self._forget_round()
         yield self.update_position(waiting=False)
-        if self._has_group and self._is_group_new:
+        if self._has_group and self._is_group_new and self.holds_state:
             self._is_group_new = False
             yield self._report(None)
             yield effects.Recovered()
         return True
 
     def complete_step(self, due: Maintenance) -> None:
-        self.step, self.due = self.step + 1, due
+        self.step, self.due = self.step + 1, max(due, Maintenance(bool(self.joining)))
 
     def drop_group(self, error: GroupBroken) -> Effects[None]:
         """Call this when a round's work raises `GroupBroken`, and then begin the round again."""
@@ -145,6 +165,7 @@ class Member:
     def end_loop(self) -> Effects[None]:
         """Returns once the final checkpoint is written and the coordinator lets the script leave the loop."""
         self._forget_round()
+        yield from self._complete_join()
         while (yield from self._follow_directives(Place.END)).action is not Action.RELEASE:
             pass
 
@@ -184,6 +205,8 @@ class Member:
             directive = yield from self._report_and_wait(self._reported_place(place), checkpoint, problem)
             checkpoint = problem = None
             self._generation, self._has_group = directive.generation, False
+            if self.holds_state:
+                self.joining, self._are_weights_due = (), False
             if not directive.keeps_group:
                 yield effects.CloseGroup()
             if directive.action is not Action.REPORT:
@@ -251,12 +274,10 @@ class Member:
             if directive.joiners and self.loop > 1:
                 yield effects.CopyFinals()  # So that they outlive the machine that wrote them.
             if directive.source is not None and directive.joiners:
-                info = yield effects.Transfer(directive.source, directive.joiners, self._info(place))
-                if self.worker in directive.joiners:
-                    self._take_state(info)
+                yield from self._transfer(directive.source, directive, place)
             if self.shards:
                 yield effects.Reshard(directive, directive.action is Action.TRAIN and not place.is_within_step)
-            if directive.joiners or directive.action is Action.SAVE:
+            if (directive.joiners and not self.joining) or directive.action is Action.SAVE:
                 yield from self._audit()
         except GroupBroken as error:
             yield from self.drop_group(error)
@@ -266,10 +287,39 @@ class Member:
         self._has_group = self._is_group_new = True
         self._is_paused = bool(self.shards) and place.is_within_step  # Lost copies are made again before the next step.
         step = max(self.step + self._info(place).mid_step, self.position.step)
-        yield self.update_position(place=self._reported_place(place), step=step, waiting=False, forming=False)
+        shown = place if self.joining else self._reported_place(place)
+        yield self.update_position(place=shown, step=step, waiting=False, forming=False)
         if directive.action is Action.TRAIN:
             yield self._report(None)
         return True
+
+    def _transfer(self, source: int, directive: Directive, place: Place) -> Effects[None]:
+        info, is_hidden = yield effects.Transfer(source, directive.joiners, self._info(place), directive.may_hide_join)
+        if self.worker in directive.joiners:
+            self._take_state(info)
+            self.holds_state, self._has_committed = not is_hidden, self._has_committed and not is_hidden
+        if is_hidden:
+            self.joining, self._are_weights_due, self._joined_at_round = directive.joiners, True, self.round
+
+    def _complete_join(self) -> Effects[None]:
+        """Have the joiners' copies checked, before anything depends on them."""
+        if not (self.joining and self._has_group):
+            return
+        try:
+            yield from self.copy_weights()
+            yield self.update_position(waiting=True)
+            yield effects.CheckCopies(self.joining)
+        except GroupBroken as error:
+            yield from self.drop_group(error)
+        else:
+            yield self.update_position(waiting=False)
+            yield from self._admit_joiners()
+
+    def _admit_joiners(self) -> Effects[None]:
+        self.joining = ()
+        if not self.holds_state:
+            self.holds_state = True
+            yield self._report(None)
 
     def _save(self, directive: Directive, place: Place) -> Effects[str | None]:
         problem = None
@@ -293,8 +343,10 @@ class Member:
 
     def _audit(self) -> Effects[None]:
         yield self.update_position(waiting=True)
-        yield effects.Audit()
+        yield effects.Audit(self.joining, have_weights=not self._are_weights_due)
         yield self.update_position(waiting=False)
+        if self.joining and not self._are_weights_due:
+            yield from self._admit_joiners()
 
     def _take_state(self, info: StateInfo) -> None:
         self.holds_state = True
@@ -323,6 +375,7 @@ class Member:
                 shards=self.shards,
                 holds_sum=self._holds_sum,
                 has_committed=self._has_committed,
+                is_half_joined=self.worker in self.joining,
                 lacks_final=self._lacks_final,
                 leaving=self.is_leaving,
                 broken=self._failure,

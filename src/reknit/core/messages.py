@@ -82,6 +82,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     source: int | None = None
     """TRAIN: the worker whose state `joiners` receive."""
     joiners: tuple[int, ...] = ()
+    may_hide_join: bool = False
+    """TRAIN: `joiners` may get the weights while the others compute the next step."""
     restore: bool = False
     """TRAIN: `source` first loads the checkpoint that it found."""
     leaving: tuple[int, ...] = ()
@@ -128,6 +130,8 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """They compared gradients, for `verify_every`, and not states."""
     may_start_over: bool = False
     """The job is too young to have a checkpoint of a verified step."""
+    is_bad_copy: bool = False
+    """A hidden join has left a joiner with another state, which is nobody's fault."""
 
 
 class Holding(Struct, frozen=True):
@@ -166,6 +170,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """It has entered the commit of the next round, and could finish that round alone."""
     has_committed: bool = False
     """This process has completed a round."""
+    is_half_joined: bool = False
+    """Its script has begun a step in a hidden join, and the group has ended before its copy was checked."""
     lacks_final: bool = False
     """The job has finished this loop, and the worker cannot read that loop's final checkpoint."""
     leaving: bool = False

@@ -1,5 +1,7 @@
 """Who computes what: how work is split among the members, and the order in which exact mode adds it up."""
 
+import heapq
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -29,6 +31,19 @@ class WorkSplit(NamedTuple):
     """Keep as many as possible with the same member when the group changes, in place of contiguous blocks."""
     in_turn: bool = False
     """Deal them out like cards, so that the members together compute them nearly in their order."""
+    paces: tuple[float, ...] = ()
+    """For each working member, how long a micro-batch takes it. If given, the sizes of the blocks follow these."""
+    is_bounded: bool = False
+    """No block exceeds `largest_share`."""
+    idle: tuple[int, ...] = ()
+    """The members that get nothing."""
+
+    @property
+    def working(self) -> "WorkSplit":
+        """The same split without the idle members, which gives the others the same shares."""
+        if not self.idle:
+            return self
+        return self._replace(members=tuple(each for each in self.members if each not in self.idle), idle=())
 
     def assign(self, micro_batches: int) -> Assignment:
         return _assign(self, micro_batches)
@@ -36,10 +51,33 @@ class WorkSplit(NamedTuple):
 
 @lru_cache(maxsize=8)
 def _assign(split: WorkSplit, micro_batches: int) -> Assignment:
+    if split.idle:
+        working = dict(zip(split.working.members, split.working.assign(micro_batches), strict=True))
+        return tuple(working.get(member, range(0)) for member in split.members)
+    if split.paces:
+        sizes = share_sizes(split.paces, micro_batches, is_bounded=split.is_bounded)
+        return tuple(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
     if split.in_turn:
         return tuple(range(rank, micro_batches, len(split.members)) for rank in range(len(split.members)))
     shares = (hashed_assignment if split.hashed else block_partition)(split.members, micro_batches)
     return tuple(shares[member] for member in split.members)
+
+
+def share_sizes(paces: Sequence[float], micro_batches: int, *, is_bounded: bool) -> list[int]:
+    """The sizes with which the last member finishes soonest. Equal paces give those of `block_partition`."""
+    sizes, limit = [0] * len(paces), largest_share(micro_batches, len(paces)) if is_bounded else micro_batches
+    next_ends = sorted((pace, rank) for rank, pace in enumerate(paces))
+    for _ in range(micro_batches):
+        rank = heapq.heappop(next_ends)[1]
+        sizes[rank] += 1
+        if sizes[rank] < limit:
+            heapq.heappush(next_ends, ((sizes[rank] + 1) * paces[rank], rank))
+    return sizes
+
+
+def largest_share(micro_batches: int, members: int) -> int:
+    """Half as much again as an even share. Exact mode keeps to this, since it sets memory aside for the worst case."""
+    return min(-(-3 * micro_batches // (2 * members)), micro_batches)
 
 
 def mix64(x: int) -> int:
@@ -189,10 +227,10 @@ def max_partial_sums(share: int) -> int:
 
 
 def max_partial_sums_in_any_world(leaves: int, min_members: int) -> int:
-    """The same for any member of a world of at least `min_members`."""
+    """The same for any member of a world of at least `min_members`, at any paces."""
     if min_members == 1:  # A lone member's block begins at leaf 0, where the sizes only fall.
         return max(_log2(leaves), max_partial_sums_in_any_world(leaves, 2))
-    return max_partial_sums(-(-leaves // min_members))
+    return max_partial_sums(largest_share(leaves, min_members))
 
 
 def _log2(number: int) -> int:

@@ -18,7 +18,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from reknit.core.events import Event, Kind, RosterRow, count
+from reknit.core.events import Event, Kind, PaceRow, RosterRow, count
 from reknit.observe import text
 from reknit.observe.state import JobState
 
@@ -44,12 +44,14 @@ _PROBLEMS = (
     Kind.NODE_LOST,
     Kind.WORKER_STUCK,
     Kind.WORKER_STALLED,
+    Kind.WORKER_SLOW,
     Kind.STOP_REFUSED,
     Kind.SLOT_RETIRED,
     Kind.WARNING,
 )
 _EVENT_STYLES = dict.fromkeys(_PROBLEMS, "red") | {
     Kind.WARNING: "yellow",
+    Kind.WORKER_SLOW: "yellow",
     Kind.WAITING: "yellow",
     Kind.CHAOS: "magenta",
     Kind.RECOVERED: "green",
@@ -139,8 +141,10 @@ def panel(state: JobState, now: float) -> RenderableType:
     rows.append(Text(_SEPARATOR.join(figures)))
     if readings := state.readings():
         rows.append(_readings(readings))
+    if breakdown := state.breakdown():
+        rows.append(Text(breakdown))
     if state.workers:
-        rows.append(_workers(state.workers))
+        rows.append(_workers(state.workers, state.paces))
     rows += map(_event_line, state.latest_events)
     return Group(*rows)
 
@@ -169,10 +173,11 @@ def _readings(readings: list[str]) -> Text:
     return line
 
 
-def _workers(workers: list[RosterRow]) -> Text:
+def _workers(workers: list[RosterRow], paces: dict[int, PaceRow]) -> Text:
     def mark(worker: RosterRow) -> tuple[str, str]:
         symbol, style = _WORKER_MARKS.get(worker.state, ("✕", "red"))
-        return _LEAD_MARK if worker.is_lead else symbol, style
+        is_slow = worker.id in paces and paces[worker.id].is_slow
+        return _LEAD_MARK if worker.is_lead else symbol, "yellow" if is_slow else style
 
     if len(workers) > _NAMED_WORKERS:
         states = Counter(worker.state for worker in workers)
@@ -183,6 +188,8 @@ def _workers(workers: list[RosterRow]) -> Text:
     for worker in workers:
         role = "lead" if worker.is_lead and worker.state == "active" else worker.state
         where = f"@{text.one_line(worker.node)}" if many_nodes else ""
+        if (row := paces.get(worker.id)) and row.pace is not None:
+            role += f" {row.share} x {text.duration(row.pace)}"
         cells.append(Text.assemble(mark(worker), f" {worker.id}{where} ", (role, "dim")))
     return Text("   ").join(cells)
 

@@ -15,7 +15,7 @@ import msgspec
 
 from reknit.core.events import LOG_FORMAT, Event, Kind
 from reknit.errors import UsageError
-from reknit.observe.steps import RESTARTS
+from reknit.observe.steps import RESTARTS, FindingDeduplicator
 from reknit.system import linux
 
 RUNS = Path("reknit-runs")
@@ -106,7 +106,7 @@ class RunLog:
 
     def __iter__(self) -> Iterator[Event]:
         decisions: set[tuple[str | None, int]] = set()
-        roster, newest, source = None, (0, 0), None
+        roster, newest, source, findings = None, (0, 0), None, FindingDeduplicator()
         readers = [_Reader(log) for log in _logs(self._run)]
         streams = (zip(itertools.repeat(reader), reader) for reader in readers)
         for reader, event in heapq.merge(*streams, key=lambda pair: pair[1].time):
@@ -126,7 +126,8 @@ class RunLog:
                 if roster == (event.version, event.workers):
                     continue
                 roster = event.version, event.workers
-            yield event
+            if not findings.is_repeat(event):
+                yield event
         self.writers = [reader.writer for reader in readers if reader.writer]
 
 

@@ -1,11 +1,12 @@
 """The job's figures over HTTP, for Prometheus."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from reknit.core.events import Cause, Event, Kind, StepRow
+from reknit.core.events import STEP_PARTS, Cause, Event, Kind, StepRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe.state import JobState
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 _STEP_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_OF_EACH_WORKER = (
+    ("share", "Each member's micro-batches in a step.", "share"),
+    ("pace_seconds", "The time that each member takes to load and compute a micro-batch.", "pace"),
+    ("slow", "1 for a member that has stayed much slower than the typical one.", "is_slow"),
+)
 
 
 class MetricsServer:
@@ -60,6 +66,7 @@ class MetricsServer:
         self._samples = counter("samples", "Samples in committed steps.")
         self._faults = counter("workers_lost", "Workers lost, by cause.", "cause")
         self._joins = counter("workers_joined", "Workers that joined the running job.")
+        self._join_delay = counter("join_delay_seconds", "Time that members waited in joiners' first steps.")
         self._recovery = counter("recovery_seconds", "Time spent recovering and regrouping, by phase.", "phase")
         self._step_seconds = prometheus.Histogram(
             "reknit_step_seconds", "The duration of committed steps.", registry=registry, buckets=_STEP_BUCKETS_S
@@ -94,6 +101,8 @@ class MetricsServer:
                 self._faults.labels(event.cause).inc()
             case Kind.WORKER_JOINED:
                 self._joins.inc()
+            case Kind.JOIN_DELAY:
+                self._join_delay.inc(event.seconds or 0.0)
             case Kind.RECOVERED:
                 for phase, seconds in (event.phases or {}).items():
                     self._recovery.labels(phase).inc(max(seconds, 0.0))
@@ -105,6 +114,18 @@ class MetricsServer:
         family = GaugeMetricFamily("reknit_metric", "The latest mean of each name in step.record.", labels=["name"])
         for name, mean in self._recorded.items():
             family.add_metric([name], math.nan if mean is None else mean)
+        yield family
+
+        rows = self._state.paces.values()  # That dict is replaced and never changed, too.
+        for name, meaning, field in _OF_EACH_WORKER:
+            family = GaugeMetricFamily(f"reknit_worker_{name}", meaning, labels=["worker"])
+            for row in rows:
+                family.add_metric([str(row.worker)], math.nan if (value := getattr(row, field)) is None else value)
+            yield family
+        meaning = "Where each member's recent steps went: data, compute, waiting or communication."
+        family = GaugeMetricFamily("reknit_worker_step_seconds", meaning, labels=["worker", "part"])
+        for row, part in itertools.product(rows, STEP_PARTS):
+            family.add_metric([str(row.worker), part], getattr(row, part))
         yield family
 
     def close(self) -> None:

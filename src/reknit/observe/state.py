@@ -3,13 +3,14 @@
 import itertools
 from collections import deque
 
-from reknit.core.events import Event, Kind, Outcome, RosterRow, StepRow, count
+from reknit.core.events import STEP_PARTS, Event, Kind, Outcome, PaceRow, RosterRow, StepRow, count
 from reknit.observe import text
 from reknit.observe.steps import RESTARTS, StepDeduplicator
 
 _RECENT_STEPS = 200
 _STALL_S = 10.0
 """How late a step must be before the job is shown as stalled."""
+_NAMED_SLOW = 8
 _MAX_METRICS = 1000
 """A script may make up a new name in every step."""
 
@@ -46,8 +47,12 @@ class JobState:
         self.faults = 0
         """Workers lost, over every resume."""
         self.lost_s = 0.0
-        """The time that recovering from them took."""
+        """The time that recovering from them took, and that the members have waited for joiners."""
         self._is_recovering = False
+        self._redone = (0, 0.0)
+        """The step that ended the last recovery, and the time that was counted for it."""
+        self.paces: dict[int, PaceRow] = {}
+        """The latest, by worker."""
         self.checkpoint: Event | None = None
         """The newest that a resume would load, so not a named one."""
         self.latest_events: deque[Event] = deque(maxlen=5)
@@ -86,9 +91,16 @@ class JobState:
             case Kind.WORKER_LOST:
                 self.faults += 1
                 self._is_recovering = True
-            case Kind.RECOVERED if self._is_recovering:  # Joins and drains end in this event too.
-                self._is_recovering = False
-                self.lost_s += event.seconds or 0.0
+            case Kind.RECOVERED:
+                self._count_pause(event)
+            case Kind.JOIN_DELAY:
+                step, counted_s = self._redone
+                is_same_wait = 0 < (event.step or 0) - step <= 2
+                self.lost_s += max((event.seconds or 0.0) - counted_s * is_same_wait, 0.0)
+            case Kind.PACE:
+                self.paces = {row.worker: row for row in event.paces or []}
+            case Kind.LAUNCHED:
+                self.paces = {}
             case Kind.CHECKPOINT if event.name is None:
                 self.checkpoint = event
             case Kind.JOB_ENDED if event.outcome:
@@ -128,6 +140,23 @@ class JobState:
             return None
         return max(self.total_steps - self.step, 0) * sum(row.seconds for row in self._recent) / len(self._recent)
 
+    @property
+    def step_parts(self) -> dict[str, float]:
+        """The seconds of a step that go to each of `STEP_PARTS`, as a mean over the members."""
+        rows = self.paces.values()
+        return {part: sum(getattr(row, part) for row in rows) / len(rows) for part in STEP_PARTS} if rows else {}
+
+    @property
+    def slow_workers(self) -> list[int]:
+        return [row.id for row in self.workers if row.id in self.paces and self.paces[row.id].is_slow]
+
+    def breakdown(self) -> str | None:
+        if not (total := sum((parts := self.step_parts).values())):
+            return None
+        shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in parts.items())
+        slow = f"; slow: {', '.join(f'worker {each}' for each in self.slow_workers[:_NAMED_SLOW])}"
+        return f"{text.duration(total)} a step: {shares}{slow if self.slow_workers else ''}"
+
     def stalled_for(self, now: float) -> float | None:
         """The time since the last step, if the next is overdue."""
         if self.activity != "training" or self.last is None:
@@ -164,6 +193,15 @@ class JobState:
         parts = [self.progress(), *self.figures()] if self.has_progress else self.figures()
         return ", ".join([*parts, f"{text.duration(seconds_left)} left"] if seconds_left else parts)
 
+    def _count_pause(self, event: Event) -> None:
+        """Joins and drains end in this event too, but their step is not done twice. Only a join has a transfer."""
+        phases, seconds = event.phases or {}, event.seconds or 0.0
+        if self._is_recovering:
+            self.lost_s += seconds
+            self._is_recovering, self._redone = False, (event.step or 0, phases.get("redo", 0.0))
+        elif phases.get("transfer"):
+            self.lost_s += seconds - phases.get("redo", 0.0)
+
     def _advance(self, rows: list[StepRow]) -> None:
         if self.last and self.last.world_size != rows[-1].world_size:
             self._recent.clear()  # The speed at another world size says little about the speed at this one.
@@ -199,4 +237,4 @@ class ProgressLines:
         # The first steps include the warm-up, so an estimate from them would be far off.
         left = state.seconds_left if self._written is not None else None
         self._written = event.time
-        return state.summary(left)
+        return "; ".join(filter(None, [state.summary(left), state.breakdown()]))

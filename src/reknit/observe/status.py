@@ -3,11 +3,12 @@
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from reknit.core.events import RosterRow
+from reknit.core.events import PaceRow, RosterRow
 from reknit.core.membership import WorkerState
 from reknit.errors import UsageError
 from reknit.observe import text
@@ -46,6 +47,8 @@ class Status(Struct, kw_only=True):
     seconds_lost: float
     checkpoint: str | None
     workers: list[RosterRow]
+    step_seconds: dict[str, float]
+    paces: list[dict[str, Any]]
 
 
 def read_status(run: Path) -> tuple[Status, JobState]:
@@ -94,6 +97,8 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
         seconds_lost=job.lost_s,
         checkpoint=job.checkpoint.path if job.checkpoint else None,
         workers=[replace(row, state=WorkerState.REMOVED) for row in job.workers] if is_over else job.workers,
+        step_seconds=job.step_parts,
+        paces=list(map(asdict, job.paces.values())),
     )
 
 
@@ -127,11 +132,12 @@ def describe(status: Status, job: JobState) -> str:
         "started": _when(status.started),
         "last event": _when(status.updated),
         "progress": job.summary(status.seconds_left),
+        "step time": job.breakdown(),
         "checkpoint": status.checkpoint,
     }
     sections = [
         [f"{name:<{_LABEL_WIDTH}}{text.one_line(value)}" for name, value in facts.items() if value] + _readings(job),
-        _table(status.workers) if status.state == "running" else [],
+        _table(status.workers, job.paces) if status.state == "running" else [],
         [f"{text.date(event.time)}  {text.one_line(event.message)}" for event in job.latest_events],
         text.printable(status.detail or "").splitlines(),
     ]
@@ -149,14 +155,22 @@ def _readings(job: JobState) -> list[str]:
     return [f"{'' if index else 'metrics':<{_LABEL_WIDTH}}{line}" for index, line in enumerate(lines)]
 
 
-def _table(workers: list[RosterRow]) -> list[str]:
+def _table(workers: list[RosterRow], paces: dict[int, PaceRow]) -> list[str]:
     rows = [
         ["-" if cell is None else text.one_line(str(cell)) for cell in (row.id, row.rank, row.node, row.pid)]
         + [f"{row.state}, lead" if row.is_lead else row.state]
+        + (_pace_cells(paces.get(row.id)) if paces else [])
         for row in workers
     ]
     if not rows:
         return []
-    rows.insert(0, ["worker", "rank", "node", "pid", "state"])
+    rows.insert(0, ["worker", "rank", "node", "pid", "state", *(("share", "pace", "waiting") if paces else ())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _pace_cells(row: PaceRow | None) -> list[str]:
+    if row is None:
+        return ["-"] * 3
+    pace = "-" if row.pace is None else text.duration(row.pace)
+    return [str(row.share), f"{pace}, slow" if row.is_slow else pace, text.duration(row.waiting)]

@@ -7,6 +7,7 @@ from reknit.core.events import Event, Kind, StepRow
 RESTARTS = (Kind.LAUNCHED, Kind.RESUMED, Kind.LOOP_STARTED)
 """After one of these, the job goes on from the event's loop and step, wherever it was before."""
 
+_FROM_EVERY_MEMBER = (Kind.PACE, Kind.WORKER_SLOW, Kind.JOIN_DELAY)
 _MAX_SKIPPED = 10_000
 _REMEMBERED_LOOPS = 64
 """The last steps of a loop may be reported after later loops have begun, but not after this many."""
@@ -60,3 +61,21 @@ class StepDeduplicator:
     def _enter(self, loop: int, step: int) -> None:
         earlier = {number: seen for number, seen in self._seen.items() if loop - _REMEMBERED_LOOPS < number < loop}
         self.loop, self._seen = loop, earlier | {loop: _Seen(step)}
+
+
+class FindingDeduplicator:
+    """Picks out the first copy of each event that every member sends. They all send them in the same order."""
+
+    def __init__(self) -> None:
+        self._newest: dict[Kind, tuple[int, int, int]] = {}
+
+    def is_repeat(self, event: Event) -> bool:
+        """Call this for every event."""
+        if event.kind in RESTARTS:
+            self._newest.clear()
+        if event.kind not in _FROM_EVERY_MEMBER:
+            return False
+        if (place := (event.loop, event.step or 0, event.worker or 0)) <= self._newest.get(event.kind, (0, 0, 0)):
+            return True
+        self._newest[event.kind] = place
+        return False

@@ -21,7 +21,7 @@ from reknit.core.membership import WorkerState
 from reknit.core.record import DesiredState, Record
 from reknit.errors import UsageError
 from reknit.observe.log import RUNS
-from reknit.observe.steps import RESTARTS, StepDeduplicator
+from reknit.observe.steps import RESTARTS, FindingDeduplicator, StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, is_same_file, lock_folder
 
@@ -55,7 +55,7 @@ class EventLog:
         self._file: BinaryIO | None = None
         self._unwritten = bytearray()
         self._failing = False
-        self._steps = StepDeduplicator()
+        self._steps, self._findings = StepDeduplicator(), FindingDeduplicator()
         self.has_trained = False
         """A step has been logged since the job entered `loop`, or last resumed."""
         self._saved = (1, 0)
@@ -104,7 +104,7 @@ class EventLog:
 
     def log(self, event: Event) -> None:
         event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
-        if event.kind is Kind.STEPS and not event.steps:
+        if (event.kind is Kind.STEPS and not event.steps) or self._findings.is_repeat(event):
             return
         if event.kind in RESTARTS:
             self.has_trained = False
@@ -136,7 +136,11 @@ class EventLog:
             phases = {"detect": detect_s, **(event.phases or {})}
             delay = f" (the fault had gone unnoticed for {detect_s:.1f} s)" if detect_s >= 0.1 else ""
             event = replace(event, message=event.message + delay, phases=phases, seconds=sum(phases.values()))
-        self.log(replace(event, worker=worker))
+        elif event.kind is Kind.WORKER_SLOW:
+            node = next((row.node for row in self._roster[0] if row.id == event.worker), None)
+            where = f" (node {node})" if node else ""
+            event = replace(event, node=node, message=f"worker {event.worker}{where} {event.message}")
+        self.log(replace(event, worker=worker) if event.worker is None and event.kind is not Kind.PACE else event)
 
     def log_roster(self, record: Record) -> None:
         """Log the roster if it has changed, but not the final, empty one: the log should end with who took part."""

@@ -10,7 +10,7 @@ from reknit.core.effects import StateInfo
 from reknit.core.messages import Place
 from reknit.errors import UsageError
 from reknit.training import device_check, outputs
-from reknit.training.checks.usage import fingerprint
+from reknit.training.checks.fingerprints import find_changed, fingerprint
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.data.loader import fork_rng
@@ -116,8 +116,7 @@ class SharedCalls:
         try:
             with fork_rng(context.device), tracked.keeping_modes(), self._rounds.without_calls(_RUN_ON_LEAD):
                 result = fn()
-            after = fingerprint(tracked)
-            if changed := next((name for name in before | after if before.get(name) != after.get(name)), None):
+            if changed := find_changed(before, fingerprint(tracked)):
                 raise UsageError(
                     f"the fn of {_RUN_ON_LEAD} changed the tracked {changed}, which the other members then lack. "
                     "Return the value, and store it on every member"

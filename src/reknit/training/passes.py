@@ -18,6 +18,7 @@ from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
 from reknit.training.data.streaming import StreamingData
 from reknit.training.optimizer_hooks import OptimizerHooks
+from reknit.training.pacing import Pacing
 from reknit.training.tensors import tensors_in
 
 _LAST_GUESSED = 8
@@ -38,6 +39,8 @@ class Passes:
     ) -> None:
         self._context, self._state, self._plan, self._data = context, context.state, plan, data
         self._optimizers = optimizers
+        is_even = isinstance(data, StreamingData) or bool(context.rounds.sharded_models)
+        self.pacing = Pacing(context, is_batch_fixed=not plan.micro_batches_per_worker, may_be_uneven=not is_even)
         self.keeps_samples = False
         """Is set once the script has shown that it reads a step's samples more than once."""
         self.enter_step()
@@ -58,6 +61,12 @@ class Passes:
         return self._world_size is not None
 
     @property
+    def working(self) -> int:
+        """How many members share the next round. A worker in a hidden join counts only from the step after."""
+        member = self._context.rounds.member
+        return member.world_size - len(member.joining)
+
+    @property
     def place(self) -> Place:
         return Place.CALL if self.is_open else Place.STEP
 
@@ -71,7 +80,7 @@ class Passes:
         progress = self._state.progress
         if self._start is not None:
             return progress.cursor.epoch > self._start.cursor.epoch
-        return self._data.ends_epoch(progress, self._world_size or self._context.rounds.member.world_size)
+        return self._data.ends_epoch(progress, self._world_size or self.working)
 
     @property
     def is_last_step(self) -> bool:
@@ -98,17 +107,14 @@ class Passes:
 
     def share(self, group: Group, also: Extras = lambda assignment: []) -> Share:
         """This member's part of the step, with the seeds of the next pass."""
-        # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
-        # But a sharded model sums one micro-batch of each member at a time, and those should be neighbours.
-        exact, is_stream = self._context.exact, isinstance(self._data, StreamingData)
-        split = WorkSplit(group.members, is_stream and not exact, exact and bool(self._context.rounds.sharded_models))
+        split = self._split(group)
         self.keeps_samples |= bool(self.count)
         kept, changes = self._kept, self._data.changes
         if kept and kept.valid_for == (split, changes.count()) and not also(kept.share.assignment):
             changes.begin_reading()
             share = kept.share._replace(micro_batches=map(_copied, kept.micro_batches))
         else:
-            progress, world_size = self._start or self._state.progress, self._world_size or group.size
+            progress, world_size = self._start or self._state.progress, self._world_size or self.working
             share = self._data.share(progress, split, group.rank, also, world_size)
             if self.keeps_samples:
                 share = share._replace(micro_batches=self._keeping(share, (split, changes.count())))
@@ -148,6 +154,14 @@ class Passes:
     def complete_gather(self, world_size: int) -> None:
         self.open(world_size)
         self._data.changes.pause_reading()
+
+    def _split(self, group: Group) -> WorkSplit:
+        # A lane of a stream is costly to move, so lanes are placed by hashing. Exact mode needs contiguous blocks.
+        # But a sharded model sums one micro-batch of each member at a time, and those should be neighbours.
+        exact, rounds = self._context.exact, self._context.rounds
+        hashed, in_turn = isinstance(self._data, StreamingData) and not exact, exact and bool(rounds.sharded_models)
+        split = WorkSplit(group.members, hashed, in_turn, is_bounded=exact, idle=rounds.member.joining)
+        return split._replace(paces=paces) if (paces := self.pacing.paces(split.working.members)) else split
 
     def _next_draw(self) -> int:
         """Numbers the sets of random numbers. A line search needs the same ones in each call of its closure."""

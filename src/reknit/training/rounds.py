@@ -9,7 +9,8 @@ from reknit.core import effects
 from reknit.core.effects import GroupBroken, StateInfo
 from reknit.core.events import PHASES, Event, Kind
 from reknit.core.member import Dismissed, Effects, Member
-from reknit.core.messages import Action, Directive, Place
+from reknit.core.messages import Action, Directive, Place, Position
+from reknit.core.voting import Standing
 from reknit.training import device_check
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm.group import Group
@@ -18,6 +19,7 @@ from reknit.training.state import finals, transfer
 from reknit.training.state.audit import Auditor
 from reknit.training.state.checkpointer import Checkpointer
 from reknit.training.state.manager import StateManager
+from reknit.training.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from reknit.training.sharding.loop import Sharding
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SIGNAL_POLL_S = 0.1
+_PLAIN_AUDIT = effects.Audit()
 _PHASE_OF: dict[type, str] = {
     effects.CloseGroup: "abort",
     effects.Wait: "agree",
@@ -44,11 +47,12 @@ class Rounds:
     ) -> None:
         self.member, self.auditor = member, Auditor(state, member.worker)
         self.signals = StopSignals()
-        self.timer = RecoveryTimer()
+        self.timer, self.stopwatch = RecoveryTimer(), Stopwatch()
         self._client, self._state, self._checkpointer = client, state, checkpointer
         self.after_load: Callable[[StateInfo], None] = lambda info: None
         """Is called on the one worker that has loaded a checkpoint, before the others get the state."""
         self._group: Group | None = None
+        self._left_out: transfer.LeftOut | None = None
         self.runs_alone_in: str | None = None
         self.sharding: Sharding | None = None
         """Set during a loop with sharded state."""
@@ -89,19 +93,24 @@ class Rounds:
         finally:
             self.runs_alone_in = before
 
+    def copy_weights(self) -> None:
+        if self.member.joining:
+            self._run(self.member.copy_weights())
+
     def commit(self) -> bool:
         return self._run(self.member.commit())
 
     def drop_group(self, error: GroupBroken) -> None:
         self._run(self.member.drop_group(error))
 
-    def audit(self, group: Group) -> None:
+    def audit(self, group: Group, effect: effects.Audit = _PLAIN_AUDIT) -> None:
         self.auditor.standing.is_lead = self.member.directive.lead == self.member.worker
-        self.auditor.compare(group, self.member.step)
+        self.auditor.compare(group, self.member.step, effect)
         self._client.share_sources()
 
     def begin_loop(self, loop: int) -> None:
         self.auditor, self.timer = Auditor(self._state, self.member.worker), RecoveryTimer()
+        self.stopwatch.is_disturbed = True
         if isinstance(self._client, LocalClient):
             self.signals.received = None  # It has stopped the last loop, and the user has begun another.
         self._client.begin_loop(loop)
@@ -114,7 +123,7 @@ class Rounds:
         self._run(self.member.end_loop())
 
     def publish_position(self, **changes: Any) -> None:
-        self._client.publish_position(self.member.update_position(**changes).position)
+        self._publish(self.member.update_position(**changes).position)
 
     @contextmanager
     def slow_section(self, extra_s: float) -> Iterator[None]:
@@ -126,7 +135,7 @@ class Rounds:
             self.publish_position(allowance_s=before)
 
     def close_group(self) -> None:
-        group, self._group = self._group, None
+        group, self._group, self._left_out = self._group, None, None
         if group is not None:
             group.close()
 
@@ -147,13 +156,17 @@ class Rounds:
                 result = error.with_traceback(None)  # Its frames may hold whole buckets.
             self.timer.after(effect)
 
+    def _publish(self, position: Position) -> None:
+        self.stopwatch.follow(position)
+        self._client.publish_position(position)
+
     def _inputs(self) -> tuple[Directive, bool]:
         return self._client.directive, self.signals.received is not None
 
     def _perform(self, effect: effects.Effect) -> object:
         match effect:
             case effects.Publish(position):
-                self._client.publish_position(position)
+                self._publish(position)
             case effects.Commit(pause):
                 return self._connected().commit(pause)
             case effects.Send(report):
@@ -168,16 +181,18 @@ class Rounds:
                 self.timer.start()
                 self.close_group()
                 if is_broken:
+                    self.stopwatch.is_disturbed = True
                     device_check.raise_pending_error(self._state.device)
             case effects.Audit():
-                self.audit(self._connected())
-            case effects.Transfer(source, joiners, info):
-                if received := transfer.copy_state(self._connected(), self._state, source, joiners, info):
-                    if holdings := self._state.holdings:
-                        holdings.drop(holdings.held)
-                    self._checkpointer.warn_if_ahead(received.step)
-                    self.auditor.standing.joined_after = None if self._client.welcome.is_initial else received.step
-                return received
+                self.audit(self._connected(), effect)
+            case effects.CheckCopies(joining):
+                self.auditor.check_copies(self._connected(), self.member.step, joining)
+            case effects.Transfer():
+                return self._transfer(effect)
+            case effects.CopyWeights():
+                left_out, self._left_out = self._left_out, None
+                if left_out is not None:
+                    left_out.copy()
             case effects.Reshard(directive, may_move):
                 if self.sharding:
                     self.sharding.reshard(self._connected(), directive, may_move=may_move)
@@ -201,6 +216,16 @@ class Rounds:
             case _:
                 assert_never(effect)
         return None
+
+    def _transfer(self, effect: effects.Transfer) -> effects.Transferred:
+        received, self._left_out = transfer.copy_state(self._connected(), self._state, effect)
+        if received:
+            if holdings := self._state.holdings:
+                holdings.drop(holdings.held)
+            self._checkpointer.warn_if_ahead(received.step)
+            joined_after = None if self._client.welcome.is_initial else received.step
+            self.auditor.standing = Standing(self.member.worker, joined_after=joined_after)
+        return effects.Transferred(received, is_hidden=self._left_out is not None)
 
     def _connect(self, directive: Directive) -> None:
         if directive.keeps_group and self._group is not None:

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.core.effects import GroupBroken, Maintenance
+from reknit.core.timings import Timing
 from reknit.core.voting import Result, Standing
 from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
@@ -46,7 +47,7 @@ from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.sharding.gradients import ShardedGradients
-from reknit.training.state.audit import require_same_dicts
+from reknit.training.state.audit import Sums, bad_copy, dict_checksums, require_same_dicts
 from reknit.training.step_log import StepLog
 
 
@@ -76,9 +77,10 @@ class _Contribution(Struct, array_like=True):
     spot_checks: list[Result]
     writes: Writes
     resized_buffers: Shapes
+    timing: Timing
     # The rest must be the same on every member. Most are checksums.
     outline: Outline
-    dicts: dict[str, int]
+    dicts: int
     bucket_layout: int
     buffer_layout: int
 
@@ -88,11 +90,14 @@ class _Sum(NamedTuple):
     touched: int
     lanes: dict[int, LaneCursor]
     due: Maintenance
+    timings: dict[int, Timing]
 
 
 @dataclass
 class _Attempt:
     group: Group
+    working: int
+    """How many of its members share the work."""
     share: Share
     buffers: Buffers
     expected_weight: float
@@ -136,7 +141,7 @@ class StepRunner:
 
     @property
     def world_size(self) -> int:
-        return self._rounds.member.world_size
+        return self.passes.working
 
     @property
     def is_attached(self) -> bool:
@@ -186,15 +191,20 @@ class StepRunner:
         self.attach()
         self.is_in_pass = True
         buffers = self._attempt.buffers if self._attempt else self._enter_pass()
-        passes = self.passes
+        passes, stopwatch = self.passes, self._rounds.stopwatch
         group = self._rounds.begin(passes.place, passes.label)
         is_last_step = bool(self._context.verify_every) and passes.is_last_step
         self._spot_checks.begin(group, passes.step, is_last_step=is_last_step)
-        share = passes.share(group, self._spot_checks.choose_extras)
-        self._attempt = _Attempt(group, share, buffers, share.expected_samples * passes.weight_per_sample)
+        stopwatch.begin_share()
+        with stopwatch.loading():
+            share = passes.share(group, self._spot_checks.choose_extras)
+        self._attempt = _Attempt(
+            group, passes.working, share, buffers, share.expected_samples * passes.weight_per_sample
+        )
         buffers.begin()
-        self._gradients.begin(group, share.assignment, may_accumulate=share.may_accumulate)
-        return itertools.takewhile(lambda _: not group.is_broken, share.micro_batches)
+        self._begin_gradients(group, share)
+        self._rounds.copy_weights()
+        return itertools.takewhile(lambda _: not group.is_broken, stopwatch.each_loaded(share.micro_batches))
 
     @contextmanager
     def micro_batch(self, batch: MicroBatch) -> Iterator[Any]:
@@ -262,11 +272,13 @@ class StepRunner:
         if total is not None and self._rounds.commit():
             return self._apply(attempt, total)
         self._rounds.publish_position(waiting=False)
+        self._rounds.stopwatch.is_disturbed = True
         return Retry()
 
     def close(self) -> None:
         self._attempt, self.is_in_pass, self._is_closed = None, False, True
         self._log.flush()
+        self.passes.pacing.close()
         self.detach()
         self._gradients.close()
 
@@ -278,9 +290,24 @@ class StepRunner:
         self._writes.enter_inner_loop(self.passes.step)
         return Buffers(self._state.tracked.index())
 
+    def _begin_gradients(self, group: Group, share: Share) -> None:
+        gradients = self._gradients
+        gradients.tapers = self.passes.pacing.is_link_slow
+        gradients.begin(group, share.assignment, may_accumulate=share.may_accumulate)
+        if self._context.exact and gradients.tapers and group.size > 1 and isinstance(gradients, Gradients):
+            # The sizes of exact mode's collectives depend on these, and unequal sizes would abort the process.
+            own = gradients.layout_checksum, sum(map(len, share.assignment))
+            self._rounds.publish_position(waiting=True)
+            try:
+                if len(set(group.exchange("layout", own, tuple[int, int]))) == 1:
+                    gradients.exchange_early(is_inspected=self._spot_checks.reads_gradients)
+            except GroupBroken as error:
+                group.fail(error.failure)
+            self._rounds.publish_position(waiting=False)
+
     def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
         """Returns every member's contribution, in rank order."""
-        group, share, gradients, progress = attempt.group, attempt.share, self._gradients, self._state.progress
+        group, share, gradients = attempt.group, attempt.share, self._gradients
         touched, dicts = gradients.flush(), self._checks.require_unchanged()
         fetch_numbers(attempt.results)
         own = _Contribution(
@@ -294,6 +321,7 @@ class StepRunner:
             self._spot_checks.results,
             self._writes.report(attempt.buffers),
             attempt.buffers.resized,
+            self.passes.pacing.take_timing(),
             share.outline,
             dicts,
             gradients.layout_checksum,
@@ -301,14 +329,30 @@ class StepRunner:
         )
         self._rounds.publish_position(waiting=True)
         failpoints.reach(Failpoint.REDUCE)
+        if isinstance(gradients, Gradients):
+            gradients.wait_for_buckets(group)
         parts = group.exchange("contributions", own, _Contribution)
         failpoints.reach(Failpoint.EXCHANGED)
-        outlines = {part.standing.worker: part.outline for part in parts}
-        require_same_outlines(outlines, step, progress, self._plan, self._context.warn)
-        _require_agreement(parts, step)
+        self._require_agreement(group, parts, step)
         micro_batches = sum(len(part.results) for part in parts)
         self._writes.judge([part.writes for part in parts if part.results], micro_batches, step)
         return parts
+
+    def _require_agreement(self, group: Group, parts: list[_Contribution], step: int) -> None:
+        """A worker in a hidden join has run the code above the inner loop without the weights, so it may differ."""
+        joining = self._rounds.member.joining
+        members = [part for part in parts if part.standing.worker not in joining]
+        outlines = {part.standing.worker: part.outline for part in members}
+        require_same_outlines(outlines, step, self._state.progress, self._plan, self._context.warn)
+        if len({part.dicts for part in members}) > 1:
+            sums = dict(
+                zip(group.members, group.exchange("dicts", dict_checksums(self._state.tracked), Sums), strict=True)
+            )
+            require_same_dicts([part.standing for part in members], list(map(sums.__getitem__, outlines)), step)
+        _require_same_layouts(members, step)
+        for part in parts if joining else ():
+            if (part.bucket_layout, part.buffer_layout) != (members[0].bucket_layout, members[0].buffer_layout):
+                raise bad_copy(group, part.standing.worker, "set of trained parameters", step)
 
     def _reduce(self, attempt: _Attempt) -> _Sum | None:
         """Return the whole sum, or None if every member must do the step again in another way."""
@@ -345,10 +389,11 @@ class StepRunner:
             passes.weight_per_sample = metrics.weight / metrics.samples
             return None
         lanes = {lane: cursor for part in parts for lane, cursor in part.lanes.items()}
-        return _Sum(metrics, touched, lanes, max(part.due for part in parts))
+        timings = {part.standing.worker: part.timing for part in parts}
+        return _Sum(metrics, touched, lanes, max(part.due for part in parts), timings)
 
     def _apply(self, attempt: _Attempt, total: _Sum) -> Committed:
-        passes, metrics, world_size = self.passes, total.metrics, attempt.group.size
+        passes, metrics, world_size = self.passes, total.metrics, attempt.working
         attempt.buffers.publish()
         self._writes.publish()
         self._spot_checks.publish()
@@ -364,8 +409,11 @@ class StepRunner:
             if total.due is Maintenance.CHECKPOINT:
                 self._context.checkpointer.restart_clock()
         self._log.note_pass(metrics, world_size, self._optimizers.learning_rate(), is_further=is_further)
-        self._attempt, self.is_in_pass = None, False
-        return Committed(metrics, world_size, bool(passes.ends_epoch))
+        self._attempt, self.is_in_pass, ends_epoch = None, False, bool(passes.ends_epoch)
+        is_usual = (self._plan.wraps or not ends_epoch) and world_size == attempt.group.size
+        micro_batches = sum(map(len, attempt.share.assignment))
+        passes.pacing.complete_pass(total.timings, passes.step, micro_batches, is_further=is_further, is_usual=is_usual)
+        return Committed(metrics, world_size, ends_epoch)
 
     def _maintenance_after(self, step: int) -> Maintenance:
         member = self._rounds.member
@@ -387,8 +435,7 @@ class StepRunner:
         return self._attempt, self._attempt.current
 
 
-def _require_agreement(parts: list[_Contribution], step: int) -> None:
-    require_same_dicts([part.standing for part in parts], [part.dicts for part in parts], step)
+def _require_same_layouts(parts: list[_Contribution], step: int) -> None:
     first, *others = parts
     for other in others:
         if other.bucket_layout != first.bucket_layout:

@@ -21,11 +21,11 @@ def undisturbed_runs():
 def undisturbed_run(device, undisturbed_runs, tmp_path_factory):
     """Runs a script under plain Python on the test's device, once for all tests."""
 
-    def find(script):
-        if (script, device.name) not in undisturbed_runs:
+    def find(script, **options):
+        if (key := (script, device.name, repr(options))) not in undisturbed_runs:
             with closing(Launcher(tmp_path_factory.mktemp("undisturbed"), device)) as launcher:
-                undisturbed_runs[script, device.name] = Jobs(launcher).alone(script).succeed()
-        return undisturbed_runs[script, device.name]
+                undisturbed_runs[key] = Jobs(launcher).alone(script, **options).succeed()
+        return undisturbed_runs[key]
 
     return find
 

@@ -1,9 +1,9 @@
 """Lets a test script hurt its own process, with a real signal, at an exact point.
 
 A fault is an `action` at a `point`, which is one of reknit's failpoints or a name that the script gives `Faults.at`.
-It can be limited to a `step` (or a list of them), a `rank`, a `worker` id or the `lead`. It fires once in the job,
-unless it is to `repeat`, and leaves a file as proof. Faults that are to come `together` wait for each other first,
-and `after_s` lets the peers get ahead.
+It can be limited to a `step` (or a list of them), a `rank`, a `worker` id, the `lead` or a step that is `hiding` a
+join. It fires once in the job, unless it is to `repeat`, and leaves a file as proof. Faults that are to come `together`
+wait for each other first, and `after_s` lets the peers get ahead.
 """
 
 import ctypes
@@ -16,12 +16,19 @@ from pathlib import Path
 
 import torch
 
-from reknit.training import failpoints
+from reknit.core import timings
+from reknit.training import failpoints, pacing
 from reknit.training.failpoints import Failpoint
+from reknit.training.reduce import buckets
+from reknit.training.state import transfer
 
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
 OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))
 WORKER = int(os.environ.get("REKNIT_WORKER", 0))
+
+if OPTIONS.get("as_if_large"):  # A tiny model then hides its joins, and has many buckets on what seems a slow link.
+    transfer.LARGE_BYTES = transfer.LEAST_HIDDEN_BYTES = pacing._LEAST_BYTES = buckets._FIRST_BUCKET_BYTES = 1
+    timings._EXPOSED_S = timings._EXPOSED_SHARE = -1
 
 
 def raise_error():
@@ -103,6 +110,10 @@ class Faults:
         self._directive, self._is_signalled = None, False
         failpoints.handlers.append(self._reach)
 
+    @property
+    def is_hiding(self):
+        return bool(self.job._context.rounds.member.joining)
+
     def _reach(self, point, subject):
         if point is Failpoint.DIRECTIVE:
             self._directive = subject
@@ -113,6 +124,7 @@ class Faults:
 
     def at(self, point):
         here = {"point": point, "step": self.step, "rank": self.job.rank, "worker": WORKER, "lead": self.job.is_lead}
+        here["hiding"] = self.is_hiding
         for number, fault in enumerate(FAULTS):
             if all(_fits(value, fault.get(key)) for key, value in here.items()) and fault.get("from", 0) <= WORKER:
                 try:

@@ -26,3 +26,9 @@ def test_each_parameter_is_in_one_bucket_with_others_of_its_kind_and_the_optimiz
 def test_the_last_layers_come_first_in_a_small_bucket():
     ten_mib = ParameterSpec(torch.Size([10 << 18]), torch.float32, CPU, True)
     assert plan_buckets([ten_mib] * 6) == [[5], [4, 3, 2], [1, 0]]
+
+
+def test_for_a_slow_link_buckets_shrink_toward_both_ends():
+    one_mib = ParameterSpec(torch.Size([1 << 18]), torch.float32, CPU, True)
+    sizes = list(map(len, plan_buckets([one_mib] * 1000, tapers=True)))
+    assert sizes[:4] == sizes[-4:] == [1] * 4 and max(sizes) == 25 and len(sizes) < 90

@@ -138,7 +138,7 @@ class CoordinatorContext:
         del self.record.workers[worker]
         self.record.membership.forget(worker)
 
-    def dismiss(self, worker: int) -> None:
+    def dismiss(self, worker: int, predicate: str = "has left") -> None:
         membership = self.record.membership
         if membership.is_member(worker):
             try:
@@ -147,7 +147,7 @@ class CoordinatorContext:
                 membership.fail(worker)  # A spot notice cannot be refused. The job has saved, or has joiners.
         self.record.workers[worker].desired = DesiredState.DISMISSED
         membership.forget(worker)
-        self.log_worker(Kind.WORKER_LEFT, worker, "has left")
+        self.log_worker(Kind.WORKER_LEFT, worker, predicate)
 
     def end_for_misuse(self, reason: str) -> None:
         """End the job now, with a `UsageError` in every worker."""

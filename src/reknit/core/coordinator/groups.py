@@ -17,6 +17,7 @@ def train(
     joiners: list[int] | None = None,
     *,
     restore: bool = False,
+    may_hide_join: bool = False,
     leaving: tuple[int, ...] = (),
 ) -> None:
     record = ctx.record
@@ -28,7 +29,10 @@ def train(
     source = record.lead if record.lead in holders else holders[0]
     report = ctx.report(source)
     step = report.checkpoint if restore else report.step
-    _form(ctx, Action.TRAIN, group, source=source, joiners=tuple(joiners or ()), restore=restore, leaving=leaving)
+    if joiners:
+        record.hidden_joiners = joiners if may_hide_join else []
+    state = {"source": source, "joiners": tuple(joiners or ()), "may_hide_join": may_hide_join, "restore": restore}
+    _form(ctx, Action.TRAIN, group, leaving=leaving, **state)
     if leaving:
         ctx.log(Kind.REGROUPING, f"moving the shards of {count(len(leaving), 'leaving worker')} to the others")
         return

@@ -80,6 +80,7 @@ def _admit_joiners(ctx: CoordinatorContext) -> None:
             ctx.fire(Trigger.ROUND_COMPLETED)
         if report.holds_state and not record.membership.is_member(worker):
             record.membership.join(worker)
+            record.hidden_joiners = [each for each in record.hidden_joiners if each != worker]
             if not spec.is_initial and not report.has_committed:  # Otherwise it comes from the last loop.
                 ctx.log_worker(Kind.WORKER_JOINED, worker, f"has joined after step {report.step}", step=report.step)
         if report.has_committed:
@@ -150,6 +151,8 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
     holders = [worker for worker in group if ctx.report(worker).holds_state]
     for worker in leavers - set(holders):
         ctx.dismiss(worker)
+    for worker in [worker for worker in ctx.group() if ctx.report(worker).is_half_joined]:
+        ctx.dismiss(worker, "is replaced, since the step in which it joined was interrupted")
     if not holders:
         startup.find_state(ctx)
     elif lost := sharding.count_lost(ctx, holders):
@@ -226,7 +229,15 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
         if shortage:
             scheduling.wait_for_more(ctx, shortage)
         else:
-            groups.train(ctx, staying, joiners)
+            groups.train(ctx, staying, joiners, may_hide_join=bool(joiners) and _may_hide_join(ctx, staying))
+
+
+def _may_hide_join(ctx: CoordinatorContext, holders: list[int]) -> bool:
+    """The holders must be able to compute a step alone. After a hidden join that failed, the next is an open one."""
+    record, report = ctx.record, ctx.report(holders[0])
+    if record.hidden_joiners or record.bad_copy_in or ctx.is_sharded(holders) or shortage_among(ctx, holders):
+        return False
+    return report.at is Place.BOUNDARY and report.round > 0
 
 
 def _awaits_successor(ctx: CoordinatorContext, holders: list[int], leavers: set[int]) -> bool:

@@ -93,6 +93,8 @@ class History:
         self.relaunches: list[float] = []
         self.regrouping_s = 0.0
         """Spent on joins and drains."""
+        self.join_delay_s = 0.0
+        """Of the committed steps' time, what the members waited for joiners."""
         self.now = 0.0
         self.metrics: dict[str, tuple[Curve, Curve]] = {}
         """Filled in by `finish`: each plotted metric in the steps that count, and in the void ones."""
@@ -149,6 +151,8 @@ class History:
             case Kind.RECOVERED if (event.version, event.loop, event.step) not in self._recoveries:
                 self._recoveries.add((event.version, event.loop, event.step))
                 self._add_recovery(event)
+            case Kind.JOIN_DELAY:
+                self.join_delay_s += event.seconds or 0.0
             case Kind.CHECKPOINT:
                 self.checkpoints.append((self.now, event))
 

@@ -10,7 +10,7 @@ import numpy as np
 from markupsafe import Markup
 
 from reknit import __version__
-from reknit.core.events import PHASES, Event, count
+from reknit.core.events import PHASES, STEP_PARTS, Event, count
 from reknit.observe import text
 from reknit.observe.log import RunLog
 from reknit.observe.report import chart
@@ -61,6 +61,8 @@ def render_report(run: Path) -> str:
         metrics_chart=Markup(chart.draw_metrics(history, steps)),
         colours=chart.COLOURS,
         phases=PHASES,
+        parts=STEP_PARTS,
+        paces=job.paces.values(),
         listed=listed,
         version=__version__,
     )
@@ -86,10 +88,10 @@ def time_budget(history: History, steps: StepSeries, void: StepSeries) -> dict[s
     # A step that a fault made the members repeat is in the rows as well. It counts against the fault.
     redone = sum((recovery.phases or {}).get("redo", 0.0) for recovery in recoveries)
     spent = {
-        "committed": max(committed - redone, 0.0),
+        "committed": max(committed - redone - history.join_delay_s, 0.0),
         "faults": sum(recovery.seconds or 0.0 for recovery in recoveries),
         "void": void.seconds.sum(),
-        "regrouping": history.regrouping_s,
+        "regrouping": history.regrouping_s + history.join_delay_s,
         "start": max(began, 0.0),
     }
     spent["other"] = max(history.now - sum(spent.values()), 0.0)

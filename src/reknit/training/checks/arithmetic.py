@@ -41,6 +41,10 @@ class SpotChecks:
         return list(self._results.values())
 
     @property
+    def reads_gradients(self) -> bool:
+        return self._is_due or self._context.client.is_corrupt
+
+    @property
     def wants_checkpoint(self) -> bool:
         """The first verified step is saved, so that there is one to go back to."""
         return self._is_due and not self._context.state.progress.verified

@@ -2,17 +2,15 @@
 
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
+from reknit.training.checks.fingerprints import Fingerprint, as_checksum, find_changed, fingerprint
 from reknit.training.checks.untracked import UntrackedState
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.sharding.gradients import ShardedGradients
-from reknit.training.state.audit import dict_checksums
 from reknit.training.state.manager import StateManager
-from reknit.training.state.tracked import TrackedObjects
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32
@@ -42,7 +40,7 @@ class UsageChecks:
         self._tracked = tracked = state.tracked
         self._has_scaler = bool(tracked.enabled_scalers())
         self._untracked = UntrackedState(tracked, state.warn)
-        self._before: dict[str, int] = {}
+        self._before: Fingerprint = {}
         self._has_gradient = self._has_had_gradient = False
         self._watches_waste = bool(tracked.of_type(Optimizer))
         self._steps = self._wasted = 0
@@ -63,15 +61,14 @@ class UsageChecks:
         if scaler is not None and scaler not in self._tracked.of_type(GradScaler).values():
             raise UsageError("this scaler is not tracked: pass it to job.track(scaler=scaler) before the loop")
 
-    def require_unchanged(self) -> dict[str, int]:
-        """Returns checksums of the dicts and schedulers, which the inner loop must have left alone."""
-        before, after = self._before, fingerprint(self._tracked)
-        if changed := next((name for name in before | after if before.get(name) != after.get(name)), None):
+    def require_unchanged(self) -> int:
+        """Returns a checksum of the dicts and schedulers, which the inner loop must have left alone."""
+        if changed := find_changed(self._before, after := fingerprint(self._tracked)):
             raise UsageError(
                 f"the tracked {changed} changed inside the inner loop, which members run different numbers of times. "
                 "Change it after the inner loop; step.record(...) collects numbers from micro-batches"
             )
-        return after
+        return as_checksum(after)
 
     def leave_inner_loop(self, *, has_gradient: bool) -> None:
         self._has_gradient |= has_gradient
@@ -102,9 +99,3 @@ class UsageChecks:
             )
         if self._steps == window:
             self._steps = self._wasted = 0
-
-
-def fingerprint(tracked: TrackedObjects) -> dict[str, int]:
-    """Of the dicts and the schedulers."""
-    schedulers = tracked.of_type(LRScheduler).items()
-    return dict_checksums(tracked) | {name: int(getattr(each, "last_epoch", 0)) for name, each in schedulers}

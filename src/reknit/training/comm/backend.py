@@ -22,6 +22,9 @@ class Backend(Protocol):
     def poll(self, work: Any) -> bool:
         """Wait for a moment at most, and return whether the result is in place."""
 
+    def is_done(self, work: Any) -> bool:
+        """As `poll`, without waiting at all."""
+
     def abort(self) -> None:
         """Begin to end every collective. Any thread may call this, at any time, and it does not block."""
 

@@ -21,6 +21,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from reknit.core.messages import Welcome
 from reknit.training.comm import teardown
@@ -69,6 +70,9 @@ class Gloo:
         if not work.is_completed():
             with contextlib.suppress(RuntimeError):  # This timeout does the collective no harm.
                 work.wait(_LOOK_UP_EVERY)
+        return self.is_done(work)
+
+    def is_done(self, work: Any) -> bool:
         if not work.is_completed():
             return False
         work.wait()
@@ -92,6 +96,13 @@ class Gloo:
             remains, self._group = [unfinished, self._group, self._store], None
             teardown.discard(remains, once=unfinished)
         return is_quiet
+
+
+def gather(into: list[Tensor], tensor: Tensor) -> Collective:
+    """To rank 0, which alone gives `into`."""
+    options = dist.GatherOptions()
+    options.rootRank = 0
+    return lambda group: group.gather([into] if into else [], [tensor], options)
 
 
 class Transfers:

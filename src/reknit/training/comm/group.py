@@ -18,7 +18,7 @@ from reknit.training import failpoints
 from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Backend, Collective
-from reknit.training.comm.gloo import Gloo, Transfers
+from reknit.training.comm.gloo import Gloo, Transfers, gather
 from reknit.training.comm.nccl import Nccl
 from reknit.training.comm.store import GroupStore
 from reknit.training.failpoints import Failpoint
@@ -28,6 +28,8 @@ T = TypeVar("T")
 _HEADER = struct.Struct("<II")
 """Of each member's part in an exchange: its length, and a checksum of the round's label and the topic."""
 _HOST = torch.device("cpu")
+_LARGEST_MESH = 4
+"""Up to this size, small messages go straight from each member to each."""
 
 
 class Group:
@@ -153,6 +155,13 @@ class Group:
         self._finish(sum(id(entry) not in wanted for entry in self._works))
         self.check()
 
+    def is_idle(self) -> bool:
+        """Whether `wait` would return at once. This neither waits nor raises."""
+        with self._noting_failure():
+            while self._works and not self.is_broken and self._works[0][0].is_done(self._works[0][1]):
+                del self._works[0]
+        return not (self._works or self.is_broken)
+
     def exchange(self, topic: str, value: T, kind: type[T]) -> list[T]:
         """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile."""
         self.check()
@@ -182,11 +191,20 @@ class Group:
         return flag
 
     def _swap(self, part: bytes) -> list[memoryview]:
-        """Send `part` straight to every member: one hop, where a ring would take one for each member."""
-        sent, received = bytearray(part * self.size), bytearray(len(part) * self.size)
-        into, tensor = torch.frombuffer(received, dtype=torch.uint8), torch.frombuffer(sent, dtype=torch.uint8)
-        earlier = len(self._works)
-        self.all_to_all(into, tensor, [], [])
+        """Give every member every member's `part`. Nobody has them all before everybody has sent its own.
+
+        A full mesh takes one hop, but its messages grow with the square of the size. So a large group goes through
+        rank 0, which takes two messages for each member.
+        """
+        received, earlier, is_mesh = bytearray(len(part) * self.size), len(self._works), self.size <= _LARGEST_MESH
+        into = torch.frombuffer(received, dtype=torch.uint8)
+        sent = torch.frombuffer(bytearray(part * self.size if is_mesh else part), dtype=torch.uint8)
+        if is_mesh:
+            self.all_to_all(into, sent, [], [])
+        else:
+            self._start(sent, gather([] if self.rank else list(into.chunk(self.size)), sent))
+            self._finish(earlier)
+            self.broadcast(into, 0)
         self._finish(earlier)
         return [memoryview(received)[start : start + len(part)] for start in range(0, len(received), len(part))]
 

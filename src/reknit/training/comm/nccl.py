@@ -91,6 +91,12 @@ class Nccl:
             return _Work(collective(self._group))
 
     def poll(self, work: _Work) -> bool:
+        if self.is_done(work):
+            return True
+        time.sleep(0)
+        return False
+
+    def is_done(self, work: _Work) -> bool:
         """torch calls a collective complete once it has finished or failed. `wait` raises if torch knows of a failure.
 
         Otherwise `wait` only orders the streams. The kernel of a failed collective spins until the abort, so an event
@@ -107,7 +113,6 @@ class Nccl:
             return True
         if work.behind is not None and time.monotonic() > work.deadline:
             raise RuntimeError("a NCCL collective has failed")
-        time.sleep(0)
         return False
 
     def abort(self) -> None:

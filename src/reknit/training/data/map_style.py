@@ -104,7 +104,7 @@ class MapStyleData:
         spans, after = self._take(progress.cursor, step + 1, world_size)
         assignment, own = self._cut(spans, split, rank)
         extras = self._pieces(spans, also(assignment))
-        if extras or self._next_up != (step, progress.cursor, split, world_size):
+        if extras or self._next_up != (step, progress.cursor, split.working, world_size):
             tasks = self._tasks(progress, split, rank, extras, world_size)
             self._results = self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, step, rank))
         self._next_up = None
@@ -115,7 +115,7 @@ class MapStyleData:
                 yield MicroBatch(position, _count(rows), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
-            self._next_up = (step + 1, after, split, len(split.members))
+            self._next_up = (step + 1, after, split.working, len(split.working.members))
 
         samples, may_accumulate = _count(self._samples(spans)), self._plan.may_accumulate(sum(map(len, assignment)))
         return Share(assignment, samples, list(own), micro_batches(), {}, self._outline(spans, samples), may_accumulate)
@@ -209,7 +209,7 @@ class MapStyleData:
             if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
-            pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.members)
+            pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.working.members)
             yield from (self._task(piece, may_batch) for piece in pieces.values())
             if not pieces:
                 yield None

@@ -233,11 +233,11 @@ class StreamingData:
         if self._edition != (edition := (last_epoch, self.changes.count())):
             self.close()  # As with a `DataLoader`, each epoch has new loader processes.
             self._edition, self._next_up = edition, None
-        if self._next_up != (progress.step, last_epoch, split):
+        if self._next_up != (progress.step, last_epoch, split.working):
             seed = derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)
             self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch), seed)
         reads = sorted(itertools.chain(*itertools.islice(self._results, self._processes)), key=lambda read: read.lane)
-        self._next_up = (progress.step + 1, last_epoch, split)
+        self._next_up = (progress.step + 1, last_epoch, split.working)
         batches = [
             MicroBatch(lane, samples, derive_seed(self._seed, Purpose.MICRO_BATCH, progress.step, lane), data)
             for lane, samples, data, _ in reads

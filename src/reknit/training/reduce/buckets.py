@@ -13,6 +13,7 @@ from reknit.training.tensors import strides_when_dense
 _FIRST_BUCKET_BYTES = 1 << 20
 """Small, so that the first collective starts early in the backward pass."""
 _BUCKET_BYTES = 25 << 20
+_TAPER = 8
 _ALIGNMENT_BYTES = 64
 
 
@@ -22,6 +23,10 @@ class ParameterSpec(NamedTuple):
     device: torch.device
     is_optimized: bool
     """A tracked optimizer updates it."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
 
 
 class Bucket:
@@ -55,25 +60,30 @@ class Bucket:
                     view.zero_()
 
 
-def plan_buckets(specs: Sequence[ParameterSpec]) -> list[list[int]]:
-    """The bucket layout: for each bucket, the indices of its parameters. It depends on `specs` alone.
+def plan_buckets(specs: Sequence[ParameterSpec], *, tapers: bool = False) -> list[list[int]]:
+    """The bucket layout: for each bucket, the indices of its parameters. It depends on the arguments alone.
 
     A bucket has one dtype and device. Those of optimized parameters come first, in the order in which they fill: the
     backward pass tends to visit parameters in the reverse of the order in which they were defined.
+
+    With `tapers`, buckets shrink toward both ends. That takes more collectives, but a slow link gets work early, and
+    has little left to do when the backward pass ends.
     """
     layout: list[list[int]] = []
     for is_optimized in (True, False):
         filling: dict[object, list[int]] = {}
         sizes: Counter[object] = Counter()
-        limit = _FIRST_BUCKET_BYTES
+        limit, done = _FIRST_BUCKET_BYTES, 0
+        total = sum(spec.nbytes for spec in specs if spec.is_optimized == is_optimized)
         for index in reversed(range(len(specs))):
             if (spec := specs[index]).is_optimized == is_optimized:
                 kind = spec.dtype, spec.device
                 filling.setdefault(kind, []).append(index)
-                sizes[kind] += spec.shape.numel() * spec.dtype.itemsize
+                sizes[kind], done = sizes[kind] + spec.nbytes, done + spec.nbytes
                 if sizes[kind] >= limit:
                     layout.append(filling.pop(kind))
-                    sizes[kind], limit = 0, _BUCKET_BYTES
+                    tapered = max(min(done, total - done) // _TAPER, _FIRST_BUCKET_BYTES)
+                    sizes[kind], limit = 0, min(tapered, _BUCKET_BYTES) if tapers else _BUCKET_BYTES
         layout += filling.values()
     return layout
 

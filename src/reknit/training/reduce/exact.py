@@ -5,7 +5,12 @@ each bucket takes two collectives, at any world size: one gives every member a s
 other shares the finished slices.
 """
 
+import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +21,7 @@ from reknit.training.reduce.buckets import Bucket
 
 _WAVE_BYTES = 100 << 20
 """How much gradient a GPU exchanges before the host waits. It needs a few times that in scratch memory."""
+_EARLY_WAVES = 16
 
 
 class ExactSums:
@@ -31,6 +37,13 @@ class ExactSums:
         self._leaves = 0
         self._spans: list[list[range]] = []
         """The subtrees that each member ends up with."""
+        self._waves: deque[list[Bucket]] = deque()
+        """The planned buckets whose second collective has not begun."""
+        self._released: dict[Bucket, tuple[list[Tensor], Any]] = {}
+        """This member's subtrees, and the event at which a GPU has them."""
+        self._received: list[Tensor] = []
+        """For those buckets of the first wave whose first collective has begun."""
+        self._stream: Any = None
 
     def reserve(self, buckets: list[Bucket]) -> None:
         """Allocate the copies of those `buckets` that are on a GPU."""
@@ -43,6 +56,7 @@ class ExactSums:
         blocks = [range(share[0], share[-1] + 1) if share else range(0) for share in assignment]
         leaves = sum(map(len, blocks))
         self._leaves, self._spans = leaves, [subtrees(block, leaves) for block in blocks]
+        self.plan([], is_early=False)
         for bucket_sum in self._sums.values():
             bucket_sum.begin(blocks[group.rank], leaves)
 
@@ -57,35 +71,69 @@ class ExactSums:
             bucket_sum.vacate()
 
     def reduce(self, group: Group, buckets: list[Bucket]) -> None:
-        """`group.wait` finishes this."""
+        """Sum buckets that were not planned. `group.wait` finishes this."""
         if group.size == 1:
             for bucket in buckets:
                 bucket.flat.copy_(self._sums[bucket].finish()[0])
             return
-        waves = list(_waves(buckets))
-        self._try_scratch(waves)
-        for wave in waves:
-            self._reduce_wave(group, wave)
+        self.plan(buckets, is_early=False)
+        for bucket in buckets:
+            self.release(bucket)
+        self.advance(group, waits=True)
 
-    def _try_scratch(self, waves: list[list[Bucket]]) -> None:
+    def plan(self, buckets: list[Bucket], *, is_early: bool) -> None:
+        """Say which buckets are to be summed next, and whether the backward pass is still going on meanwhile."""
+        limit = min(sum(bucket.flat.nbytes for bucket in buckets) // _EARLY_WAVES, _WAVE_BYTES)
+        self._waves = deque(_waves(buckets, limit if is_early else _WAVE_BYTES))
+        self._released, self._received, self._stream = {}, [], None
+        if is_early and (gpus := [bucket.flat.device for bucket in buckets if bucket.flat.is_cuda]):
+            self._stream = _side_stream(gpus[0])
+        with self._on_stream():
+            self._try_scratch()
+
+    def release(self, bucket: Bucket) -> None:
+        """This member has added its last leaf to the bucket."""
+        own = self._sums[bucket].finish()
+        self._released[bucket] = own, torch.cuda.current_stream().record_event() if self._stream else None
+
+    def advance(self, group: Group, *, waits: bool = False) -> None:
+        """Begin the collectives that can begin. Every member does so in the same order, whenever it gets there."""
+        with self._on_stream():
+            while self._waves:
+                for bucket in self._waves[0][len(self._received) :]:
+                    if bucket not in self._released:
+                        return
+                    self._received.append(self._swap_subtrees(group, bucket))
+                if waits:
+                    group.wait()
+                elif not group.is_idle():
+                    return
+                for bucket in self._waves.popleft():
+                    self._share_slices(group, bucket, self._received.pop(0))
+
+    def advance_beside_the_device(self, group: Group) -> None:
+        """The host runs far ahead of a GPU, so most of the backward pass is still to come when it gets here."""
+        if self._stream:
+            computed = torch.cuda.current_stream().record_event()
+            while self._waves and not (computed.query() or group.is_broken):
+                self.advance(group)
+                time.sleep(0)
+
+    def _on_stream(self) -> AbstractContextManager[object]:
+        """On the stream of the backward pass, the additions would have to wait for its end."""
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def _try_scratch(self) -> None:
         """The subtrees that are sent, those that arrive, and the last wave's slices. torch's cache keeps the block."""
-        if waves and (first := waves[0][0].flat).is_cuda:
-            largest = max(sum(bucket.flat.nbytes for bucket in wave) for wave in waves)
+        if self._waves and (first := self._waves[0][0].flat).is_cuda:
+            largest = max(sum(bucket.flat.nbytes for bucket in wave) for wave in self._waves)
             first.new_empty((2 * (self._max_partial_sums + 1) + 1) * largest, dtype=torch.uint8)
-
-    def _reduce_wave(self, group: Group, wave: list[Bucket]) -> None:
-        received = [self._swap_subtrees(group, bucket) for bucket in wave]
-        group.wait()
-        for bucket, parts in zip(wave, received, strict=True):
-            tree = TreeSum(self._leaves, Tensor.add_)
-            for span, part in zip((span for spans in self._spans for span in spans), parts, strict=True):
-                tree.push(span, part)
-            own, widths = tree.subtrees[0][1], _widths(group, bucket)
-            group.all_to_all(bucket.flat, own.repeat(group.size), widths, [len(own)] * group.size)
 
     def _swap_subtrees(self, group: Group, bucket: Bucket) -> Tensor:
         """Begin to fetch this member's slice of every subtree. Return where they arrive, one in each row."""
-        own, widths = self._sums[bucket].finish(), _widths(group, bucket)
+        (own, filled), widths = self._released.pop(bucket), _widths(group, bucket)
+        if self._stream:
+            self._stream.wait_event(filled)
         if len(own) > 1:
             slices = [subtree.split(widths) for subtree in own]  # type: ignore[no-untyped-call]
             sent = torch.cat([each[rank] for rank in range(group.size) for each in slices])
@@ -95,6 +143,13 @@ class ExactSums:
         into = bucket.flat.new_empty(sum(counts), width)
         group.all_to_all(into.view(-1), sent, [count * width for count in counts], [len(own) * each for each in widths])
         return into
+
+    def _share_slices(self, group: Group, bucket: Bucket, parts: Tensor) -> None:
+        tree = TreeSum(self._leaves, Tensor.add_)
+        for span, part in zip((span for spans in self._spans for span in spans), parts, strict=True):
+            tree.push(span, part)
+        own = tree.subtrees[0][1]
+        group.all_to_all(bucket.flat.data, own.repeat(group.size), _widths(group, bucket), [len(own)] * group.size)
 
 
 class _BucketSum:
@@ -154,12 +209,17 @@ def _widths(group: Group, bucket: Bucket) -> list[int]:
     return [len(part) for part in block_partition(range(group.size), len(bucket.flat)).values()]
 
 
-def _waves(buckets: list[Bucket]) -> Iterator[list[Bucket]]:
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _waves(buckets: list[Bucket], limit: int) -> Iterator[list[Bucket]]:
     """On the CPU a wait is cheap and fresh memory is not, so there each bucket is a wave of its own."""
     wave: list[Bucket] = []
     size = 0
     for bucket in buckets:
-        if wave and (bucket.flat.is_cpu or size + bucket.flat.nbytes > _WAVE_BYTES):
+        if wave and (bucket.flat.is_cpu or size + bucket.flat.nbytes > limit):
             yield wave
             wave, size = [], 0
         wave.append(bucket)

@@ -30,7 +30,7 @@ CAUGHT_IN_BACKWARD = (
 
 
 class Gradients:
-    """For each attempt at a step: `begin`, `backward` for each micro-batch, `flush`, `reduce`, and then `publish`.
+    """For each attempt at a step: `begin`, each `backward`, `flush`, `wait_for_buckets`, `reduce` and `publish`.
 
     Each backward pass starts with no `.grad` and an unscaled loss, as on a rank of DDP, so that hooks and custom
     autograd functions see what they would see there. Its gradients are weighted only as they are added to the buckets.
@@ -38,14 +38,16 @@ class Gradients:
     Every member starts the same collectives in the same order. Buckets of parameters that an optimizer updates
     are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
     belong to copies such as an EMA, are summed only if some member turns out to have touched them. In exact mode
-    no bucket is eager.
+    no bucket is eager without `exchange_early`.
     """
 
     def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
         """`max_partial_sums` is as for `ExactSums`."""
         self.inspect: Callable[[int, list[Tensor]], None] = lambda position, buckets: None
         """In exact mode, this is shown each micro-batch's own gradient."""
-        self.overlaps = not exact
+        self.tapers = False
+        """As for `plan_buckets`. All members must change it at once."""
+        self.overlaps = True
         self.has_late_gradient = False
         """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
         self.refusal: str | None = None
@@ -56,8 +58,10 @@ class Gradients:
         self._layout: object = None
         """All that the present buckets were made from."""
         self._buckets: list[Bucket] = []
-        self._eager = self._launched = 0
-        """How many of the buckets, from the first, are eager; and how many of those are being summed."""
+        self._optimized = self._eager = self._launched = 0
+        """How many of the buckets, from the first, an optimizer updates; are eager; and are being summed."""
+        self._is_inspected = False
+        self._position = 0
         self._sums: ExactSums | None = None
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
@@ -85,6 +89,7 @@ class Gradients:
         self._put_hooks_last()
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.parameters)
+        self._eager, self._is_inspected = 0 if self._sums else self._optimized, False
         if self._sums:
             self._sums.begin(group, assignment)
         self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
@@ -94,6 +99,15 @@ class Gradients:
             parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
             parameter.grad = view.zero_()
             self._held, self._versions = {parameter: view}, [(view, view._version)]
+
+    def exchange_early(self, *, is_inspected: bool) -> None:
+        """For exact mode, once all members are known to have the same buckets and the same assignment.
+
+        If `inspect` needs a micro-batch's whole gradient, this member begins its collectives only in `flush`.
+        """
+        if self._sums:
+            self._eager, self._is_inspected = self._optimized, is_inspected
+            self._sums.plan(self._buckets[: self._eager], is_early=True)
 
     def backward(
         self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool = False
@@ -108,8 +122,9 @@ class Gradients:
             for bucket in self._buckets:
                 bucket.filled = [False] * len(bucket.parameters)
             self._held = {}
+        is_last &= not self._is_inspected
         self._in_backward, self._in_last_backward = True, is_last and self.overlaps
-        self._factor, self._delivered = factor, set()
+        self._factor, self._position, self._delivered = factor, position, set()
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
         try:
@@ -123,7 +138,7 @@ class Gradients:
         for parameter, view in self._held.items():
             parameter.grad = view
         if self._sums:
-            filled = [bucket for bucket in self._buckets if any(bucket.filled)]
+            filled = [bucket for bucket in self._buckets[self._launched :] if any(bucket.filled)]
             for bucket in filled:
                 bucket.zero_leftovers()
             self.inspect(position, [bucket.flat for bucket in filled])
@@ -139,8 +154,15 @@ class Gradients:
         """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
         self._require_undisturbed()
         self._launch(self._eager)
+        if self._sums and self._group:
+            self._sums.advance_beside_the_device(self._group)
         self._group = None
         return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
+
+    def wait_for_buckets(self, group: Group) -> None:
+        """Return once every collective of the eager buckets has begun, so that the next one is the same for all."""
+        if self._sums:
+            self._sums.advance(group, waits=True)
 
     def reduce(self, group: Group, touched: int, factor: float) -> None:
         """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
@@ -189,17 +211,17 @@ class Gradients:
             (id(each), each.shape, each.dtype, each.device, each.requires_grad and id(each) in updated)
             for each in trainable
         ]
-        if layout == self._layout:
+        if (layout, self.tapers) == self._layout:
             return
         self.close()
-        self._layout, self._sums = layout, None  # The old sums' memory is needed for the new.
+        self._layout, self._sums = (layout, self.tapers), None  # The old sums' memory is needed for the new.
         specs = [ParameterSpec(*entry[1:]) for entry in layout]
-        plan = plan_buckets(specs)
+        plan = plan_buckets(specs, tapers=self.tapers)
         self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
         optimized = sum(specs[indices[0]].is_optimized for indices in plan)
         contents = [[(names[each], each.numel()) for each in bucket.parameters] for bucket in self._buckets]
         self.layout_checksum = zlib.crc32(ascii((optimized, contents)).encode())
-        self._eager = 0 if self._exact else optimized
+        self._optimized = optimized
         if self._exact:
             self._sums = ExactSums(self._buckets, self._max_partial_sums)
             self._sums.reserve(self._buckets[:optimized] or self._buckets)
@@ -236,6 +258,8 @@ class Gradients:
             bucket.awaited -= 1
             while self._launched < self._eager and not self._buckets[self._launched].awaited:
                 self._launch(self._launched + 1)
+            if self._sums and self._launched:
+                self._sums.advance(self._group)
 
     def _add(self, bucket: Bucket, index: int, gradient: Tensor) -> None:
         """On a GPU many gradients are added together, which saves launches."""
@@ -266,9 +290,15 @@ class Gradients:
         while self._group is not None and self._launched < count:
             self._add_pending()
             bucket = self._buckets[self._launched]
-            bucket.zero_leftovers()
-            self._group.all_reduce(bucket.flat.data)  # `.data` spares the version that `_require_undisturbed` checks.
             self._launched += 1
+            if self._sums is None:
+                bucket.zero_leftovers()
+                self._group.all_reduce(bucket.flat.data)  # `.data` spares the version for `_require_undisturbed`.
+                continue
+            if self._in_backward:
+                self._sums.absorb(self._position, [bucket])
+            self._sums.release(bucket)
+            self._sums.advance(self._group)
 
     def _require_undisturbed(self) -> None:
         if self._backward_failed:

@@ -27,7 +27,7 @@ from reknit.training.tensors import add_all
 class ShardedGradients:
     def __init__(self, models: ShardedModels, *, exact: bool) -> None:
         self.inspect: Callable[[int, list[Tensor]], None] = lambda position, buckets: None
-        self.overlaps = self.has_late_gradient = False
+        self.tapers = self.overlaps = self.has_late_gradient = False
         self.refusal: str | None = None
         self.layout_checksum = 0
         self._models, self._holdings, self._exact = models, models.holdings, exact

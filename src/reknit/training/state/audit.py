@@ -1,6 +1,7 @@
 """The audit: checks by checksums that the members hold the same state, and says what it saw if they do not."""
 
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from reknit.core.effects import GroupBroken
+from reknit.core.effects import Audit, GroupBroken
+from reknit.core.messages import Verdict
 from reknit.core.voting import Standing, judge_states
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
 from reknit.training.sharding import guards
-from reknit.training.state.checksums import checksum, checksums, quick_checksum
+from reknit.training.state.checksums import checksums, quick_checksum
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_index import plain
 from reknit.training.state.serialize import as_python
@@ -49,19 +52,34 @@ class Auditor:
         is_urgent = not self.standing.has_vote or step - 1 == self._differed_after
         return is_urgent or (is_lead and time.monotonic() >= self._next)
 
-    def compare(self, group: Group, step: int) -> None:
+    def compare(self, group: Group, step: int, audit: Audit) -> None:
         """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
         began, members = time.monotonic(), (self.standing,)
+        absent = () if audit.have_weights else audit.joining
+        is_absent = self.standing.worker in absent
         if group.size > 1:
-            own, shards = self.checksums(), self._shard_checksums()
-            whole, spent_s = checksum([sorted(sums.items()) for sums in own]), time.monotonic() - began
-            sums, members = zip(*group.exchange("audit", (whole, self.standing), tuple[int, Standing]), strict=True)
+            own, shards = Checksums({}, {}, {}, {}) if is_absent else self.checksums(), self._shard_checksums()
+            whole, spent_s = _as_one(own), time.monotonic() - began
+            answers = group.exchange("audit", (whole, self.standing), tuple[int, Standing])
+            sums, members = zip(*(each for each in answers if each[1].worker not in absent), strict=True)
             if self._state.holdings:
                 self._compare_owners(group, own, shards, step)
             if len(set(sums)) > 1:
-                self._explain(group, own, step)
+                if audit.joining and audit.have_weights:
+                    self._require_true_copies(group, own, audit.joining, step)
+                self._explain(group, own, step, absent)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
-        self.standing.pass_audit(step, members)
+        if not is_absent:
+            self.standing.pass_audit(step, members)
+
+    def check_copies(self, group: Group, step: int, joining: tuple[int, ...]) -> None:
+        """Raises `GroupBroken`, with a verdict, unless these joiners have the state of the other members."""
+        group.wait()  # The weights may still be on their way.
+        own = self.checksums()
+        if len(set(group.exchange("copies", _as_one(own), int))) > 1:
+            self._require_true_copies(group, own, joining, step)
+        if self.standing.worker in joining:
+            self.standing.equal_after = self.standing.joined_after
 
     @guards.lowered()
     def checksums(self) -> Checksums:
@@ -77,6 +95,14 @@ class Auditor:
             return {}
         weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
         return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
+
+    def _require_true_copies(self, group: Group, own: Checksums, joining: tuple[int, ...], step: int) -> None:
+        everyone = dict(zip(group.members, group.exchange("copy", own, Checksums), strict=True))
+        original = next(sums for worker, sums in everyone.items() if worker not in joining)
+        for worker in joining:
+            dicts, tensors, settings, attributes = zip(original, everyone[worker], strict=True)
+            if names := _differing(dicts) + _differing(tensors) + _differing_causes(settings, attributes):
+                raise bad_copy(group, worker, some_of(names), step)
 
     def _compare_owners(self, group: Group, own: Checksums, shards: Sums, step: int) -> None:
         """An owner's weights reach all members in every step. So if two differ, no member's state can be trusted."""
@@ -102,14 +128,14 @@ class Auditor:
             verdict=replace(verdict, reason=reason, odd=(), is_tainted=True, has_checkpoint=has_checkpoint)
         )
 
-    def _explain(self, group: Group, own: Checksums, step: int) -> None:
+    def _explain(self, group: Group, own: Checksums, step: int, absent: tuple[int, ...]) -> None:
         has_checkpoint = self._state.has_checkpoint()
         reports = group.exchange("checksums", (own, self.standing, has_checkpoint), tuple[Checksums, Standing, bool])
+        reports = [each for each in reports if each[1].worker not in absent]
         members = [standing for _, standing, _ in reports]
         dicts, tensors, settings, attributes = zip(*(sums for sums, *_ in reports), strict=True)
         require_same_dicts(members, dicts, step)
-        everywhere = set.intersection(*map(set, attributes))
-        causes = _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
+        causes = _differing_causes(settings, attributes)
         if names := _differing(tensors):
             camps = _camps(members, tensors, names[0])
             reason = (
@@ -139,9 +165,19 @@ class Auditor:
         return suspects
 
 
+def bad_copy(group: Group, joiner: int, what: str, step: int) -> GroupBroken:
+    reason = (
+        f"worker {joiner} got the weights while the others computed a step, and its {what} then differed from theirs. "
+        "The script may read or replace weights above the inner loop, or write to them inside it. No harm is done: "
+        "from now on, the others wait while a joiner gets the state"
+    )
+    return GroupBroken(verdict=Verdict(generation=group.generation, step=step, reason=reason, is_bad_copy=True))
+
+
 def dict_checksums(tracked: TrackedObjects) -> Sums:
-    """A checksum for each entry of each tracked dict, of as much as is cheap to read in every step."""
-    return {name: quick_checksum(value) for name, value in _entries(tracked)}
+    """One for each entry of each tracked dict, and for each scheduler. They cover what a fingerprint does."""
+    steps = {name: int(getattr(each, "last_epoch", 0)) for name, each in tracked.of_type(LRScheduler).items()}
+    return {name: quick_checksum(value) for name, value in _entries(tracked)} | steps
 
 
 def require_same_dicts(members: list[Standing], sums: Sequence[Sums], step: int) -> None:
@@ -181,6 +217,15 @@ def _parts(tracked: TrackedObjects) -> Iterator[tuple[str, Any, bool]]:
 def _differing(sums: Sequence[Sums]) -> list[str]:
     names = dict.fromkeys(name for each in sums for name in each)
     return [name for name in names if len({each.get(name) for each in sums}) > 1]
+
+
+def _differing_causes(settings: Sequence[Sums], attributes: Sequence[Sums]) -> list[str]:
+    everywhere = set.intersection(*map(set, attributes))
+    return _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
+
+
+def _as_one(own: Checksums) -> int:
+    return zlib.crc32(ascii([sorted(sums.items()) for sums in own]).encode())
 
 
 def _camps(members: list[Standing], sums: Sequence[Sums], name: str) -> list[list[Standing]]:

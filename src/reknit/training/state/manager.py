@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from reknit.core.effects import Maintenance, StateInfo
+from reknit.core.timings import Timings
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.plan import Progress
 from reknit.training.state.compatibility import ScriptSettings
@@ -54,6 +55,8 @@ class StateManager:
         """Of shared calls above this step's inner loop. A worker that gets that state runs that code again."""
         self.holdings: Holdings | None = None
         """During a loop with sharded state, this worker's shards. They are not part of what `capture` returns."""
+        self.timings = Timings()
+        """Joiners are sent these too, but checkpoints do not have them."""
         self._mid_step: _Backup | None = None
 
     def begin(
@@ -65,7 +68,7 @@ class StateManager:
     ) -> None:
         """Call this when the loop starts, before any state is restored."""
         self.progress = Progress(loads_like_torch=True, version_base=self.progress.version_base)
-        self._mid_step = None
+        self._mid_step, self.timings = None, Timings()
         self.fixed_settings = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
         self.run_settings = {key: str(value) for key, value in for_this_run.items()}
         self.tracked.require_loadable()
@@ -120,6 +123,11 @@ class StateManager:
             self._restore_objects(self._mid_step.take(self))
             self._mid_step = None
         self.structure.review()
+
+    def find_own(self, content: dict[str, Any]) -> dict[Tensor, Tensor]:
+        """As for `TrackedObjects`, once the modules have the structure of `content`."""
+        self.structure.restore(content.get("structure", {}))
+        return self.tracked.find_own(content)
 
     def allocate(
         self, structure: bytes | bytearray, content: dict[str, Any], blanks: list[Tensor], *, free_old: bool

@@ -129,13 +129,8 @@ class TrackedObjects:
                     "numbers, strings and None, in lists, tuples and dicts"
                 )
 
-    def allocate(
-        self, captured: dict[str, Any], blanks: list[Tensor], device: torch.device, *, free_old: bool
-    ) -> list[Tensor]:
-        """Give memory to the `blanks` in `captured` that are on the meta device: a module's own, where it fits.
-
-        With `free_old`, nothing can need the present state again, so optimizers and dicts free theirs first.
-        """
+    def find_own(self, captured: dict[str, Any]) -> dict[Tensor, Tensor]:
+        """For the blanks in `captured`, those of the modules' tensors that have the same place and layout."""
         self._arrange(captured)  # First, since a module's `train` may change its weights.
         targets: dict[Tensor, Tensor] = {}
         taken: set[object] = set()
@@ -145,6 +140,16 @@ class TrackedObjects:
                 if _can_take(own, blank) and blank not in targets and identity(own) not in taken:
                     targets[blank] = own
                     taken.add(identity(own))
+        return targets
+
+    def allocate(
+        self, captured: dict[str, Any], blanks: list[Tensor], device: torch.device, *, free_old: bool
+    ) -> list[Tensor]:
+        """Give memory to the `blanks` in `captured` that are on the meta device: a module's own, where it fits.
+
+        With `free_old`, nothing can need the present state again, so optimizers and dicts free theirs first.
+        """
+        targets = {blank: own for blank, own in self.find_own(captured).items() if blank.is_meta}
         if free_old:
             for optimizer in self.of_type(Optimizer).values():
                 with guards.lowered():  # Shards are not part of what is being loaded.
@@ -239,7 +244,9 @@ def _rekeyed(state: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
 
 
 def _can_take(own: Any, blank: Any) -> bool:
-    if not (type(own) is Tensor and type(blank) is Tensor and own.is_cuda and blank.is_meta and is_plain(own)):
+    if not (type(own) is Tensor and type(blank) is Tensor and is_plain(own) and is_plain(blank)):
+        return False
+    if not (own.is_cuda if blank.is_meta else own.is_cpu and blank.is_cpu):
         return False
     return (own.dtype, own.shape, own.stride()) == (blank.dtype, blank.shape, blank.stride())
 
