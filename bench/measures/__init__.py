@@ -24,7 +24,7 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "link": emulated.link,
     "slow-worker": emulated.slow_worker,
     "joins": emulated.joins,
-    "abort": emulated.abort,
+    "abort": recovery.abort,
     "spot": emulated.spot,
     "compile": recovery.compile_stall,
     "checks": checks.checks,

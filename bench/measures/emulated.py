@@ -4,8 +4,6 @@ A sleep goes on while its process is stopped, so here the systems take turns by 
 """
 
 import contextlib
-import itertools
-import signal
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +11,7 @@ from functools import partial
 from operator import attrgetter, itemgetter
 
 from bench import systems
-from bench.faults import Join, inject, watch_a_join
+from bench.faults import Join, watch_a_join
 from bench.job import Job, NoResult
 from bench.linux import is_isolated, limited_link
 from bench.measures import throughput
@@ -77,20 +75,6 @@ def joins(runs: int = 3) -> Iterator[Row]:
     differing = Series("what differs", [_BYTES_PER_PARAMETER * 24 * 16 * 2048 / 1e6])
     yield Row("sent to a joiner of a LoRA job", lora.map(attrgetter("sent_mb")), "MB", differing, Target(1.1))
     yield Row("emulated stall on a join, LoRA", lora.map(attrgetter("stall_s")), "s")
-
-
-def abort(runs: int = 12) -> Iterator[Row]:
-    """Emulated: from a kill until the lead has dropped its group, at 101M parameters on loopback. A run is a kill."""
-
-    def trial(_: int) -> Iterator[float]:
-        with systems.reknit_forkserver(replace(_C, work="C-large", workers=3)) as job:
-            for _ in inject(job, signal.SIGKILL, runs):
-                pass
-            for earlier, later in itertools.pairwise(job.events("worker_lost", "recovered")):
-                if "phases" in later and "phases" not in earlier:
-                    yield 1000 * later["phases"]["abort"]
-
-    yield Row("emulated abort, 101M", in_turn({"reknit": trial}, 1)["reknit"], "ms", target=Target(100, absolute=True))
 
 
 def spot(runs: int = 3) -> Iterator[Row]:

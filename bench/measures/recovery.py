@@ -1,5 +1,6 @@
 """What a fault costs three workers on the 1M-parameter MLP. Each launch takes many faults."""
 
+import itertools
 import signal
 import sys
 import time
@@ -44,6 +45,19 @@ def kill(runs: int = 20) -> Iterator[Row]:
         worst = replace(own, values=sorted(own.values)[-1:])
         yield Row(f"kill to next step, worst of {len(own.values)}", worst, "s", torchft, Target(0.5))
         yield Row("redone after a kill", results[name].map(attrgetter("redone_steps")), "steps")
+
+
+def abort(runs: int = 12) -> Iterator[Row]:
+    """From a kill until the lead has dropped its group, at 100M parameters. A run is a kill."""
+
+    def aborts_ms(_: int) -> Iterator[float]:
+        with systems.reknit_forkserver(Settings("100M")) as job:
+            list(inject(job, signal.SIGKILL, runs))
+            for earlier, later in itertools.pairwise(job.events("worker_lost", "recovered")):
+                if "phases" in later and "phases" not in earlier:
+                    yield 1000 * later["phases"]["abort"]
+
+    yield Row("abort", in_turn({"reknit": aborts_ms}, 1)["reknit"], "ms", target=Target(100, absolute=True))
 
 
 def freeze(runs: int = 10) -> Iterator[Row]:

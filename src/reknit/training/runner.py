@@ -226,7 +226,15 @@ class StepRunner:
             self._writes.after_micro_batch()
         self._rounds.publish_position()
 
-    def backward(self, loss: Tensor, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        weight: float | Tensor | None = None,
+        scaler: GradScaler | None = None,
+        *,
+        is_final: bool = False,
+    ) -> None:
+        """With `is_final`, the script does nothing more with this micro-batch."""
         attempt, result = self._require_micro_batch("backward")
         if attempt.has_backward:
             raise UsageError("step.backward was called twice for one micro-batch: add the losses and call it once")
@@ -242,7 +250,9 @@ class StepRunner:
         result.loss = as_number("the loss", loss)
         factor, position, own = result.weight / attempt.expected_weight, result.position, attempt.share.positions
         loss, is_last, is_extra = scaler.scale(loss) if scaler else loss, position in own[-1:], position not in own
-        sample = self._gradients.backward(loss, factor, position, is_last=is_last, is_extra=is_extra)
+        sample = self._gradients.backward(
+            loss, factor, position, is_last=is_last, is_extra=is_extra, may_leave=is_final
+        )
         result.gradient = as_number("the gradient", sample)
 
     def record(self, values: Mapping[str, Any]) -> None:

@@ -1,12 +1,16 @@
 """`Step`: the script's inner loop."""
 
+import sys
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.errors import UsageError
+from reknit.training.break_detection import find_loop
+from reknit.training.reduce.early_exit import ends_loop_body
 from reknit.training.runner import Committed, StepRunner
 
 
@@ -20,10 +24,12 @@ class Step:
         self._runner, self._number, self._epoch = runner, number, epoch
         self._result: Committed | None = None
         """Of the latest pass."""
+        self._loop: tuple[CodeType, int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         """When a peer is lost, this drops the partial work and yields a new share."""
         self._runner.allow_round("`for batch in step`", self._number)
+        self._loop = find_loop()
         while True:
             for batch in self._runner.begin():
                 with self._runner.micro_batch(batch) as data:
@@ -38,7 +44,8 @@ class Step:
         `loss` is the micro-batch's mean, and `weight` is what it is a mean over: by default, its samples. A weight
         of 0 skips the micro-batch, even if its loss is NaN.
         """
-        self._runner.backward(loss, weight, scaler)
+        caller = sys._getframe(1)
+        self._runner.backward(loss, weight, scaler, is_final=ends_loop_body(caller.f_code, caller.f_lasti, self._loop))
 
     def record(self, **values: float | Tensor) -> None:
         """Record this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""

@@ -14,6 +14,7 @@ from reknit.core.partition import Assignment
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket, ParameterSpec, plan_buckets
+from reknit.training.reduce.early_exit import LeaveBackward, has_only_builtin_nodes
 from reknit.training.reduce.exact import ExactSums
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import add_all
@@ -62,6 +63,8 @@ class Gradients:
         """How many of the buckets, from the first, an optimizer updates; are eager; and are being summed."""
         self._is_inspected = False
         self._position = 0
+        self._droppable: Tensor | None = None
+        """The loss of the present backward pass, if nothing in the script follows that."""
         self._sums: ExactSums | None = None
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
@@ -110,9 +113,19 @@ class Gradients:
             self._sums.plan(self._buckets[: self._eager], is_early=True)
 
     def backward(
-        self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool = False
+        self,
+        loss: Tensor,
+        factor: float,
+        position: int,
+        *,
+        is_last: bool,
+        is_extra: bool = False,
+        may_leave: bool = False,
     ) -> Tensor | float:
-        """Add `factor` times the gradient of `loss`, unless it `is_extra`. Return the sum of a little of it."""
+        """Add `factor` times the gradient of `loss`, unless it `is_extra`. Return the sum of a little of it.
+
+        With `may_leave`, the pass may end early if the group breaks.
+        """
         self._require_undisturbed()
         for parameter in self._held:
             parameter.grad = None
@@ -127,13 +140,16 @@ class Gradients:
         self._factor, self._position, self._delivered = factor, position, set()
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
+        self._droppable = loss if may_leave else None
         try:
             loss.backward()  # type: ignore[no-untyped-call]
+        except LeaveBackward:
+            pass
         except BaseException:
             self._backward_failed = True
             raise
         finally:
-            self._in_backward = False
+            self._in_backward, self._droppable = False, None
         self._add_pending()
         for parameter, view in self._held.items():
             parameter.grad = view
@@ -248,6 +264,10 @@ class Gradients:
         if gradient.is_sparse:
             raise UsageError(SPARSE.format(name))
         bucket, parameter.grad = self._buckets[bucket_index], None
+        if self._group.is_broken and (loss := self._droppable) is not None:
+            self._droppable = None
+            if has_only_builtin_nodes(loss):
+                raise LeaveBackward
         self._add(bucket, index, gradient.detach())
         self._touched.add(number)
         if gradient.numel() <= _SMALL and gradient.is_floating_point() and parameter.device == self._group.device:

@@ -64,9 +64,16 @@ class ShardedGradients:
         self._models.begin(group, is_training=True)
 
     def backward(
-        self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool = False
+        self,
+        loss: Tensor,
+        factor: float,
+        position: int,
+        *,
+        is_last: bool,
+        is_extra: bool = False,
+        may_leave: bool = False,
     ) -> Tensor | float:
-        """Returns 0 in place of a sample of the gradient."""
+        """Returns 0 in place of a sample of the gradient. FSDP2 must finish its pass, so that is never left early."""
         self._require_undisturbed()
         self._backward = position, factor
         try:
