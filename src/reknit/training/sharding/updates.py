@@ -26,7 +26,8 @@ from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import parameters_of
 from reknit.training.tensors import memory_of, strides_when_dense
 
-_WAVE_BYTES = 128 << 20
+_WAVE_BYTES, _WAVE_BYTES_ON_CPU = 128 << 20, 32 << 20
+"""An owner needs this much scratch memory. On the CPU a wait is cheap."""
 
 
 class Updates:
@@ -131,7 +132,7 @@ class Updates:
                 memory = memory.clone() if sender == group.rank else torch.empty_like(memory)
             group.broadcast(memory, sender)
             failpoints.reach(Failpoint.SHARE)
-            if (size := size + memory.nbytes) >= _WAVE_BYTES:
+            if (size := size + memory.nbytes) >= (_WAVE_BYTES_ON_CPU if memory.is_cpu else _WAVE_BYTES):
                 group.wait()
                 group.on_progress()
                 size = 0
