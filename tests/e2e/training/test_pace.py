@@ -3,6 +3,7 @@
 import pytest
 from support.devices import on_every_device
 from support.jobs import fault
+from support.launching import copy_scripts
 
 from reknit.observe.status import read_status
 
@@ -54,3 +55,13 @@ def test_a_gradient_that_arrives_after_its_bucket_has_gone_is_not_lost(run, undi
     job = run("paced", 2, as_if_large=True, habit="reentrant", exact=exact).succeed()
     alone = undisturbed_run("paced", habit="reentrant", exact=exact)
     assert job.by_step("loss") == (alone.by_step("loss") if exact else pytest.approx(alone.by_step("loss"), rel=1e-3))
+
+
+@pytest.mark.soak
+def test_the_guides_warm_up_leaves_nothing_to_compile_in_the_loop(launch):
+    (script,) = copy_scripts(launch, "docs/how-to/keep-steps-fast.md")
+    script.write_text(
+        script.read_text().replace("for step in", 'torch.compiler.set_stance("fail_on_recompile")\nfor step in')
+    )
+    job = launch("--nproc-per-node 2 --run-dir runs/a", script).succeed()
+    assert job.events("steps")[-1]["steps"][-1][0] == 8 and not job.events("worker_lost")
