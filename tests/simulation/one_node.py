@@ -145,9 +145,10 @@ class Worker:
         member = self.member
         while True:
             yield from self._run(member.begin_round(place, label))
-            assert member.holds_state or name.startswith("step"), "an unchecked joiner was given work"
+            assert member.holds_state or self.number in member.joining, "an unchecked joiner was given work"
             assert not (member.holds_state and self.copy), "a holder lacks the weights"
-            yield from self._run(member.copy_weights())
+            if place is Place.STEP:
+                yield from self._run(member.copy_weights())
             generation = self.group.generation
             self.attempts += 1
             yield
@@ -200,10 +201,10 @@ class Worker:
                 yield from self._connect(directive)
             case effects.CloseGroup():
                 self.close_group()
-            case effects.Audit(joining, have_weights):
-                if joining and have_weights:
+            case effects.Audit(joining, are_ready):
+                if joining and are_ready:
                     yield from self._check_copies()
-                yield from self._audit(absent=() if have_weights else joining)
+                yield from self._audit(absent=() if are_ready else joining)
             case effects.CheckCopies():
                 yield from self._check_copies()
             case effects.Transfer():

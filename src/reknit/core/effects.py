@@ -73,12 +73,12 @@ class Audit(NamedTuple):
 
     joining: tuple[int, ...] = ()
     """These are in a hidden join. If one of them differs, the verdict is that of `CheckCopies`."""
-    have_weights: bool = True
-    """If not, they are left out."""
+    are_ready: bool = True
+    """They have gone through their step. If not, they are left out."""
 
 
 class CheckCopies(NamedTuple):
-    """Like `Audit`, but it asks only whether these joiners have the others' state, and so it fits inside a step."""
+    """The part of an `Audit` that asks whether these joiners have the others' state."""
 
     joining: tuple[int, ...]
 

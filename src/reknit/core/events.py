@@ -78,7 +78,7 @@ class Kind(StrEnum):
     WORKER_SLOW = "worker_slow"
     """`worker`, on `node`, has stayed much slower than the typical member."""
     JOIN_DELAY = "join_delay"
-    """The others waited `seconds` longer than usual in the two passes before `step`, which were `worker`'s first."""
+    """The others waited `seconds` longer than usual in the two steps before `step`, which were `worker`'s first."""
 
 
 class Cause(StrEnum):

@@ -19,8 +19,9 @@ The coordinator answers reports with *directives*, each with a higher `generatio
 one round ahead, its directive has their count as `committed_rounds`, which tells the others to complete that round.
 
 A *hidden join* lets the weights travel while the others compute. The joiner gets only the small state between two
-steps, and goes through the next pass with an empty share. It holds no state, and so has no part in the commit rule,
-until an audit has found its copy equal. If the group ends before then, it is replaced, as its script cannot go back.
+steps, and has an empty share in every round of the next. It holds no state, and so has no part in the commit rule,
+until an audit after that step has found its copy equal. If the group ends before then, it is replaced, as its script
+cannot go back.
 
 `Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
 each result back, or throws `GroupBroken` in, and keeps the attributes that are inputs up to date.
@@ -76,7 +77,6 @@ class Member:
         self.joining: tuple[int, ...] = ()
         """The group's workers that are in a hidden join."""
         self._are_weights_due = False
-        self._joined_at_round = 0
 
         self._generation = 0
         """The generation of the last directive that was acted on."""
@@ -120,8 +120,6 @@ class Member:
         """Members that begin rounds with different labels get an error. By default the place is the label."""
         self.label = label or place.value
         self.mid_step &= place is not Place.STEP
-        if self.label != Place.STEP or self.round > self._joined_at_round:  # Only a step's first pass hides a join.
-            yield from self._complete_join()
         yield from self._ensure_group(place)
         if not self._has_group:
             raise ProtocolError(f"worker {self.worker} has no group for its round")
@@ -131,7 +129,9 @@ class Member:
         """Call this in a pass, before the work."""
         if self._are_weights_due:
             self._are_weights_due = False
+            yield self.update_position(waiting=True)
             yield effects.CopyWeights()
+            yield self.update_position(waiting=False)
 
     def commit(self) -> Effects[bool]:
         """Call this while holding the whole sum. Returns whether the round stands. If not, begin it again."""
@@ -195,7 +195,7 @@ class Member:
     def _ensure_group(self, place: Place) -> Effects[None]:
         if self._has_group and self.directive.ends_group(self._generation):
             yield from self.drop_group(GroupBroken())
-        if not self._has_group or (self._is_paused and not place.is_within_step):
+        if not self._has_group or (self._is_paused and not (place.is_within_step or self.joining)):
             yield from self._follow_directives(place)
 
     def _follow_directives(self, place: Place) -> Effects[Directive]:
@@ -299,10 +299,10 @@ class Member:
             self._take_state(info)
             self.holds_state, self._has_committed = not is_hidden, self._has_committed and not is_hidden
         if is_hidden:
-            self.joining, self._are_weights_due, self._joined_at_round = directive.joiners, True, self.round
+            self.joining, self._are_weights_due = directive.joiners, True
 
     def _complete_join(self) -> Effects[None]:
-        """Have the joiners' copies checked, before anything depends on them."""
+        """Have the joiners' copies checked before the members report, since that ends the group."""
         if not (self.joining and self._has_group):
             return
         try:
@@ -343,7 +343,7 @@ class Member:
 
     def _audit(self) -> Effects[None]:
         yield self.update_position(waiting=True)
-        yield effects.Audit(self.joining, have_weights=not self._are_weights_due)
+        yield effects.Audit(self.joining, are_ready=not self._are_weights_due)
         yield self.update_position(waiting=False)
         if self.joining and not self._are_weights_due:
             yield from self._admit_joiners()

@@ -288,8 +288,8 @@ class Record(Struct, kw_only=True):
     """A lead has been found to differ from the other members."""
     hidden_joiners: list[int] = []
     """Those of the last join, if it was allowed to be hidden, that have not become members."""
-    bad_copy_in: int | None = None
-    """The generation in which a hidden join left a joiner with another state. No later join is hidden."""
+    hides_joins: bool = True
+    """Until the script has turned out not to bear that."""
     goes_back: bool = False
     """The members were dismissed for wrong arithmetic, and their replacements have yet to start."""
     start_s: float | None = None

@@ -16,8 +16,8 @@ from reknit.core.pace import Paces
 
 _REPORT_S, _REPORT_S_PER_MEMBER = 5.0, 1.0
 _USUAL_PASSES = 5
-_JOIN_PASSES = 2
-"""A joiner may get the weights in its first pass, and compute for the first time in its second."""
+_JOIN_STEPS = 2
+"""A joiner may get the weights in its first step, and compute for the first time in its second."""
 _LONG_DELAY_S = 2.0
 _EXPOSED_S, _EXPOSED_SHARE, _EXPOSED_PASSES = 0.01, 0.05, 3
 
@@ -32,7 +32,7 @@ class Timing(Struct, array_like=True):
     """0 if a fault came in between."""
     data_s: float
     blocked_s: float
-    passes_since_join: int | None = None
+    steps_since_join: int | None = None
     """None for a worker that has been there from the start."""
 
 
@@ -60,9 +60,9 @@ class Timings(Struct):
     def add(self, timings: Mapping[int, Timing], step: int, *, is_further: bool) -> list[Event]:
         """Call this when a pass has committed."""
         newcomers = {
-            member: each.passes_since_join
+            member: each.steps_since_join
             for member, each in timings.items()
-            if each.passes_since_join is not None and each.passes_since_join <= _JOIN_PASSES
+            if each.steps_since_join is not None and each.steps_since_join <= _JOIN_STEPS
         }
         if 0 < len(newcomers) < len(timings):
             return self._add_to_join(timings, newcomers, step)
@@ -105,12 +105,12 @@ class Timings(Struct):
         return PaceRow(member, totals.share, pace, member in self.paces.slow, data, compute, waiting, communication)
 
     def _add_to_join(self, timings: Mapping[int, Timing], newcomers: dict[int, int], step: int) -> list[Event]:
-        """A timing covers the end of the pass before it, so these are about the newcomers' first two."""
+        """A timing covers the end of the pass before it, so these are about the newcomers' first two steps."""
         others = [each for member, each in timings.items() if member not in newcomers]
         if max(newcomers.values()) and all(each.elapsed_s for each in others):
             usual_s = statistics.median(self.usual_s or [0.0])
             self.join_delay_s += max(min(each.blocked_s for each in others) - usual_s, 0.0)
-        if not (done := [member for member, passes in newcomers.items() if passes == _JOIN_PASSES]):
+        if not (done := [member for member, steps in newcomers.items() if steps == _JOIN_STEPS]):
             return []
         seconds, self.join_delay_s = round(self.join_delay_s, 6), 0.0
         message = (

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from reknit.core.effects import StateInfo
+from reknit.core.effects import Audit, StateInfo
 from reknit.core.messages import Place
 from reknit.errors import UsageError
 from reknit.training import device_check, outputs
@@ -44,7 +44,7 @@ class SharedCalls:
 
         def work(group: Group) -> None:
             rounds.publish_position(waiting=True)
-            rounds.audit(group)
+            rounds.audit(group, Audit(member.joining, are_ready=False))
             rounds.publish_position(waiting=False)
             info = StateInfo(member.round + 1, member.step)
             if rounds.sharding:

@@ -107,7 +107,8 @@ class Evaluation:
         def work(group: Group) -> list[bytes]:
             self._group = group
             with self._models.sharing(group) if self._models else nullcontext():
-                own = evaluating([among[at] for at in WorkSplit(group.members).assign(len(among))[group.rank]])
+                split = WorkSplit(group.members, idle=rounds.member.joining)
+                own = evaluating([among[at] for at in split.assign(len(among))[group.rank]])
             rounds.publish_position(waiting=True)
             self._data.require_same(group.exchange("dataset", self._description, Description), context.warn)
             return outputs.all_gather(group, own, caller)

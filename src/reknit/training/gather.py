@@ -53,7 +53,7 @@ class Gathers:
         passes.keeps_samples = True
         with fork_rng(context.device), context.rounds.without_calls(f"the fn of {_CALLER}"):
             shares = context.rounds.run(passes.place, f"called {_CALLER}", lambda group: self._compute(group, fn))
-        passes.complete_gather(len(shares))
+        passes.complete_gather(context.rounds.working)
         torch.clear_autocast_cache()  # Its casts of the weights were made without a gradient.
         parts = sorted(part for share in shares for part in msgpack.decode(share, type=list[_Part]))
         if not parts:

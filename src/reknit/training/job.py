@@ -123,6 +123,7 @@ def init(
         state, folder, checkpoint_every, keep_checkpoints, client.log_event, save_frozen=bool(save_frozen)
     )
     rounds = Rounds(member, client, state, checkpointer)
+    rounds.may_hide_joins = not verify_every  # A step can be verified only if every member computes.
     if given is not None:
         same_code.note_code(warn)
         at_loop_end.callback(process_groups.watch(warn, is_initial=client.welcome.is_initial))

@@ -15,7 +15,7 @@ class Pacing:
         self._is_batch_fixed, self._may_be_uneven = is_batch_fixed, is_batch_fixed and may_be_uneven
         weights = context.state.tracked.index().parameters
         self._is_large = sum(each.numel() * each.dtype.itemsize for each in weights) >= _LEAST_BYTES
-        self._passes = 0
+        self._steps = 0
         """That this worker has completed."""
         self._division: tuple[int, int] | None = None
 
@@ -29,14 +29,14 @@ class Pacing:
 
     def take_timing(self) -> Timing:
         rounds = self._context.rounds
-        return rounds.stopwatch.take(self._passes if rounds.auditor.standing.joined_after else None)
+        return rounds.stopwatch.take(self._steps if rounds.auditor.standing.joined_after else None)
 
     def complete_pass(
         self, timings: dict[int, Timing], step: int, micro_batches: int, *, is_further: bool, is_usual: bool
     ) -> None:
         """`timings` has every member's. An epoch's short last step is not `is_usual`, nor is one that hides a join."""
         context, paces, members = self._context, self._state.timings.paces, list(timings)
-        self._passes += 1
+        self._steps += not is_further
         events = self._state.timings.add(timings, step, is_further=is_further)
         if paces.add({member: (each.share_s, each.micro_batches) for member, each in timings.items()}):
             events += [self._name_slow(member, step) for member in paces.find_slow(members)]

@@ -135,7 +135,8 @@ class Passes:
         if not self.is_open:
             self._state.enter_inner_loop()
             rounds, label = self._context.rounds, "called optimizer.step(closure)"
-            self.open(len(rounds.run(Place.STEP, label, lambda group: group.exchange("open", 0, int))))
+            rounds.run(Place.STEP, label, lambda group: group.exchange("open", 0, int))
+            self.open(rounds.working)
 
     def complete(self, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         """Call this when a pass has committed."""

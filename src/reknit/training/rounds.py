@@ -53,6 +53,9 @@ class Rounds:
         """Is called on the one worker that has loaded a checkpoint, before the others get the state."""
         self._group: Group | None = None
         self._left_out: transfer.LeftOut | None = None
+        self.working = 1
+        """How many members share the latest round. A worker in a hidden join does not."""
+        self.may_hide_joins = True
         self.runs_alone_in: str | None = None
         self.sharding: Sharding | None = None
         """Set during a loop with sharded state."""
@@ -69,7 +72,7 @@ class Rounds:
     def begin(self, place: Place, label: str | None = None) -> Group:
         self._run(self.member.begin_round(place, label))
         group = self._connected()
-        group.label = self.member.label
+        group.label, self.working = self.member.label, group.size - len(self.member.joining)
         return group
 
     def run(self, place: Place, label: str | None, work: Callable[[Group], T]) -> T:
@@ -218,7 +221,9 @@ class Rounds:
         return None
 
     def _transfer(self, effect: effects.Transfer) -> effects.Transferred:
-        received, self._left_out = transfer.copy_state(self._connected(), self._state, effect)
+        received, self._left_out = transfer.copy_state(
+            self._connected(), self._state, effect._replace(may_hide=effect.may_hide and self.may_hide_joins)
+        )
         if received:
             if holdings := self._state.holdings:
                 holdings.drop(holdings.held)

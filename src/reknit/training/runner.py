@@ -96,8 +96,6 @@ class _Sum(NamedTuple):
 @dataclass
 class _Attempt:
     group: Group
-    working: int
-    """How many of its members share the work."""
     share: Share
     buffers: Buffers
     expected_weight: float
@@ -198,9 +196,7 @@ class StepRunner:
         stopwatch.begin_share()
         with stopwatch.loading():
             share = passes.share(group, self._spot_checks.choose_extras)
-        self._attempt = _Attempt(
-            group, passes.working, share, buffers, share.expected_samples * passes.weight_per_sample
-        )
+        self._attempt = _Attempt(group, share, buffers, share.expected_samples * passes.weight_per_sample)
         buffers.begin()
         self._begin_gradients(group, share)
         self._rounds.copy_weights()
@@ -403,7 +399,7 @@ class StepRunner:
         return _Sum(metrics, touched, lanes, max(part.due for part in parts), timings)
 
     def _apply(self, attempt: _Attempt, total: _Sum) -> Committed:
-        passes, metrics, world_size = self.passes, total.metrics, attempt.working
+        passes, metrics, world_size = self.passes, total.metrics, self._rounds.working
         attempt.buffers.publish()
         self._writes.publish()
         self._spot_checks.publish()

@@ -47,12 +47,12 @@ class Stopwatch:
             yield batch
             began = time.monotonic()
 
-    def take(self, passes_since_join: int | None) -> Timing:
+    def take(self, steps_since_join: int | None) -> Timing:
         """Call this once the device has finished the share."""
         self.follow(self._position)
         elapsed_s = 0.0 if self.is_disturbed else self._working_s + self._blocked_s
         share_s = self._working_s - self._share_began_s
-        timing = Timing(self._micro_batches, share_s, elapsed_s, self._data_s, self._blocked_s, passes_since_join)
+        timing = Timing(self._micro_batches, share_s, elapsed_s, self._data_s, self._blocked_s, steps_since_join)
         self._working_s = self._blocked_s = self._data_s = 0.0
         self.is_disturbed = False
         return timing

@@ -40,18 +40,31 @@ def test_only_a_large_state_is_hidden_and_a_frozen_base_stays_behind(run):
 
 
 @pytest.mark.parametrize(
-    ("habit", "first_share"),
+    "habit",
     [
-        ("writes above", 0),
-        ("evaluates above", 2),
-        ("two passes", 2),
-        pytest.param("stream", 0, marks=AT_LENGTH),
+        "evaluates above",
+        "two passes",
+        *(pytest.param(each, marks=AT_LENGTH) for each in ("writes above", "stream", "checkpoints")),
     ],
 )
-def test_a_script_may_use_the_weights_anywhere_in_the_step(run, undisturbed_run, habit, first_share):
+def test_a_joiner_computes_nothing_in_any_round_of_its_step(run, undisturbed_run, habit):
     job = run("paced", 3, "", [KILL], as_if_large=True, habit=habit).succeed()
     assert job.result == undisturbed_run("paced", habit=habit).result
-    assert shares_of(job, 3)[0] == first_share and not warnings_of(job)
+    assert shares_of(job, 3)[0] == 0 and not warnings_of(job)
+
+
+@pytest.mark.parametrize("habit", ["branches above", "needs a share"])
+def test_a_joiner_that_goes_astray_without_weights_or_a_share_is_followed_by_an_open_join(run, undisturbed_run, habit):
+    job = run("paced", 2, "", [KILL], as_if_large=True, habit=habit).succeed()
+    assert job.result == undisturbed_run("paced", habit=habit).result
+    assert not shares_of(job, 2) and shares_of(job, 3)[0] == 3
+    assert ("worker 2 failed in its first step" in job.stderr) == (habit == "needs a share")
+
+
+@AT_LENGTH
+def test_a_job_that_verifies_hides_no_join(run, undisturbed_run):
+    job = run("paced", 2, "", [KILL], as_if_large=True, verify_every=1).succeed()
+    assert job.result == undisturbed_run("paced").result and shares_of(job, 2)[0]
 
 
 def test_a_batch_that_grows_with_the_world_counts_the_joiner_from_the_step_after(run):

@@ -11,13 +11,14 @@ from torch.utils.checkpoint import checkpoint
 import reknit
 from reknit.training import failpoints
 
-job = reknit.init(exact=OPTIONS.get("exact", True))
+job = reknit.init(exact=OPTIONS.get("exact", True), verify_every=OPTIONS.get("verify_every"))
 faults, habit, width = Faults(job), OPTIONS.get("habit"), OPTIONS.get("width", 16)
 data = torch.randn(96, width)
 model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 1)).to(job.device)
 if habit == "frozen base":
     model[:3].requires_grad_(False)
     model[2].weight[1, 1] += WORKER  # Only a checksum of the whole tensor shows this.
+first = model[0].weight.detach().clone()
 optimizer, notes = torch.optim.AdamW(model.parameters(), lr=0.01), {}
 job.track(model=model, optimizer=optimizer, notes=notes)
 seen = {"copied": 0, "early": 0}
@@ -39,7 +40,11 @@ def run_pass(step):
     for x in step:
         faults.at("forward")
         time.sleep(OPTIONS.get("seconds", 0) * (4 if [WORKER, step.number] in OPTIONS.get("slow", []) else 1))
-        step.backward(loss_of(x), weight=0 if habit == "skips" and x[0, 0] > 0.5 else None)
+        seen["last"] = x[0, 0].item()
+        step.backward(
+            loss_of(x) + (model[0].weight - anchor).square().sum(),
+            weight=0 if habit == "skips" and x[0, 0] > 0.5 else None,
+        )
         seen["early"] += getattr(job._stages.runner._gradients, "_launched", 0)
         seen["share"] += 1
 
@@ -52,7 +57,10 @@ batch = (
 steps = job.steps(source, micro_batch_size=2, max_steps=OPTIONS.get("steps", 16), **batch)
 for step in faults.steps(steps):
     seen["share"] = seen["early"] = 0
-    if habit == "writes above":
+    anchor = model[0].weight.detach().clone()  # A joiner has no weights yet, so this must not reach any gradient.
+    if habit == "branches above" and model[0].weight.ne(first).any():
+        job.evaluate(data, lambda x: {"loss": loss_of(x)}, micro_batch_size=8)
+    elif habit == "writes above":
         model[0].weight.data.mul_(0.99)
     elif habit == "reads above":
         notes["norm"] = model[0].weight.norm().item()
@@ -63,6 +71,10 @@ for step in faults.steps(steps):
     if habit == "two passes":
         run_pass(step)
         optimizer.step()
+    elif habit == "checkpoints":
+        job.checkpoint()
+    elif habit == "needs a share":
+        print(seen["last"])
     faults.write_row(step, loss=step.loss, samples=step.samples, **seen)
 
 if job.is_lead:

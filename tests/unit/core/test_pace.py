@@ -113,7 +113,7 @@ def test_only_a_division_that_wastes_much_gets_a_warning(micro_batches, members,
 
 def timings_of(*blocked_s, since_join=None):
     timings = {at: Timing(2, 0.9 - each, 1.0, 0.1, each) for at, each in enumerate(blocked_s)}
-    timings[len(timings) - 1].passes_since_join = since_join
+    timings[len(timings) - 1].steps_since_join = since_join
     return timings
 
 

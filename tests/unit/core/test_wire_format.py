@@ -31,7 +31,7 @@ def fingerprint(*types):
     ("name", "number", "types", "known"),
     [
         ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "854538e6"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "66156f07"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "8180be48"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

@@ -44,3 +44,10 @@ def test_another_order_is_no_change(size):
 def test_a_new_key_is_named(size):
     before, after = (taken(dict.fromkeys(range(count), 1)) for count in (size, size + 1))
     assert find_changed(before, after) == f"state[{size}]"
+
+
+def test_a_large_set_that_is_rebuilt_has_not_changed():
+    before, after = (
+        taken({"seen": set(items)}) for items in (range(0, 2**20, 2**10), range(2**20 - 2**10, -1, -(2**10)))
+    )
+    assert before == after

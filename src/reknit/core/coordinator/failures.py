@@ -1,5 +1,7 @@
 """What the failure of a worker means for a job that heals: usually a replacement, sometimes the end."""
 
+from msgspec.structs import replace
+
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES, retry_delay_s, unusable_slots
 from reknit.core.events import Cause, Kind, Outcome, count
@@ -58,6 +60,9 @@ def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
     is_unwanted = ctx.is_leaving(spec.node) and not record.membership.is_member(worker)
     if position.round:
         ctx.fire(Trigger.ROUND_COMPLETED)
+    is_in_loop = position.place is not Place.OUTSIDE and not position.forming
+    if exit.is_error and is_in_loop and worker in record.hidden_joiners and not ctx.report(worker).holds_state:
+        exit = _stop_hiding_joins(ctx, worker, exit)
     if spec.desired is DesiredState.RELEASED:
         _handle_released_exit(ctx, worker, exit)
     elif spec.desired is DesiredState.DISMISSED:
@@ -72,6 +77,14 @@ def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
         ctx.remove_worker(worker)
     else:
         handle_failure(ctx, worker, exit)
+
+
+def _stop_hiding_joins(ctx: CoordinatorContext, joiner: int, exit: Exit) -> Exit:
+    """Its error may come from the missing weights or the empty share, and then says nothing about the job."""
+    ctx.record.hides_joins = False
+    message = f"worker {joiner} failed in its first step, in which it had no micro-batch and at first no weights"
+    ctx.log(Kind.WARNING, f"{message}. From now on, the others wait while a joiner gets the state")
+    return replace(exit, blame=Blame.WORKER) if exit.blame in (Blame.JOB, Blame.STATE) else exit
 
 
 def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit, *, is_alone: bool = True) -> None:

@@ -235,7 +235,7 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
 def _may_hide_join(ctx: CoordinatorContext, holders: list[int]) -> bool:
     """The holders must be able to compute a step alone. After a hidden join that failed, the next is an open one."""
     record, report = ctx.record, ctx.report(holders[0])
-    if record.hidden_joiners or record.bad_copy_in or ctx.is_sharded(holders) or shortage_among(ctx, holders):
+    if record.hidden_joiners or not record.hides_joins or ctx.is_sharded(holders) or shortage_among(ctx, holders):
         return False
     return report.at is Place.BOUNDARY and report.round > 0
 

@@ -22,15 +22,16 @@ _MISCALCULATED = Exit(
 
 def find_new(ctx: CoordinatorContext, workers: list[int]) -> Verdict | None:
     """A member goes on reporting a verdict until it has a new group."""
-    acted_on = max(ctx.record.verdict.generation if ctx.record.verdict else -1, ctx.record.bad_copy_in or -1)
-    verdicts = (ctx.report(worker).verdict for worker in workers)
-    return next((verdict for verdict in verdicts if verdict and verdict.generation > acted_on), None)
+    acted_on = ctx.record.verdict.generation if ctx.record.verdict else -1
+    verdicts = filter(None, (ctx.report(worker).verdict for worker in workers))
+    is_hiding = ctx.record.hides_joins
+    return next((each for each in verdicts if (is_hiding if each.is_bad_copy else each.generation > acted_on)), None)
 
 
 def carry_out(ctx: CoordinatorContext, verdict: Verdict) -> None:
     """Call this once the whole group has reported."""
     if verdict.is_bad_copy:
-        ctx.record.bad_copy_in = verdict.generation
+        ctx.record.hides_joins = False
         ctx.log(Kind.WARNING, verdict.reason, step=verdict.step)
         return
     record, failure = ctx.record, Failure(EXIT_FAILED, f"reknit.ReplicaError: {verdict.reason}", None)

@@ -19,7 +19,7 @@ Fingerprint = dict[str, bytes]
 
 
 def fingerprint(tracked: TrackedObjects) -> Fingerprint:
-    """Equal fingerprints mean equal content. Unequal ones may differ only in the order of a large dict or set."""
+    """Equal fingerprints mean equal content. But the order of a large dict counts, and so does the seed of `hash`."""
     steps = {name: int(getattr(each, "last_epoch", 0)) for name, each in tracked.of_type(LRScheduler).items()}
     return {name: _encode(each) for name, each in (tracked.of_type(dict) | steps).items()}
 
@@ -48,7 +48,7 @@ def _encode(value: Any) -> bytes:
 
 def _outline(value: Any, many: int | None) -> Any:
     if many is not None and isinstance(value, dict | set) and len(value) > many:
-        return value
+        return value if isinstance(value, dict) else hash(frozenset(value))
     if isinstance(value, Mapping):
         return sorted(((repr(as_python(key)), _outline(item, many)) for key, item in value.items()), key=itemgetter(0))
     return quick_checksum(value)

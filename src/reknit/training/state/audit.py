@@ -55,7 +55,7 @@ class Auditor:
     def compare(self, group: Group, step: int, audit: Audit) -> None:
         """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
         began, members = time.monotonic(), (self.standing,)
-        absent = () if audit.have_weights else audit.joining
+        absent = () if audit.are_ready else audit.joining
         is_absent = self.standing.worker in absent
         if group.size > 1:
             own, shards = Checksums({}, {}, {}, {}) if is_absent else self.checksums(), self._shard_checksums()
@@ -65,7 +65,7 @@ class Auditor:
             if self._state.holdings:
                 self._compare_owners(group, own, shards, step)
             if len(set(sums)) > 1:
-                if audit.joining and audit.have_weights:
+                if audit.joining and audit.are_ready:
                     self._require_true_copies(group, own, audit.joining, step)
                 self._explain(group, own, step, absent)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
@@ -78,8 +78,6 @@ class Auditor:
         own = self.checksums()
         if len(set(group.exchange("copies", _as_one(own), int))) > 1:
             self._require_true_copies(group, own, joining, step)
-        if self.standing.worker in joining:
-            self.standing.equal_after = self.standing.joined_after
 
     @guards.lowered()
     def checksums(self) -> Checksums:
@@ -168,8 +166,8 @@ class Auditor:
 def bad_copy(group: Group, joiner: int, what: str, step: int) -> GroupBroken:
     reason = (
         f"worker {joiner} got the weights while the others computed a step, and its {what} then differed from theirs. "
-        "The script may read or replace weights above the inner loop, or write to them inside it. No harm is done: "
-        "from now on, the others wait while a joiner gets the state"
+        "Perhaps the script reads or replaces weights above the inner loop, or writes to them inside it. The joiner "
+        "has computed nothing yet. From now on, the others wait while a joiner gets the state"
     )
     return GroupBroken(verdict=Verdict(generation=group.generation, step=step, reason=reason, is_bad_copy=True))
 

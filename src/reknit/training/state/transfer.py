@@ -5,7 +5,6 @@ broadcast, and unpacked straight into the places where they will be used. A modu
 already have, such as a frozen base model, do not travel. A hidden join leaves the large tensors for later.
 """
 
-import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -155,11 +154,14 @@ class _Transfer:
 
     def copy_in_place(self, tensors: list[Tensor]) -> None:
         """Only a joiner waits. Its progress shows that the job has not hung. A failure shows in the next `wait`."""
-        with contextlib.suppress(GroupBroken):
+        try:
+            self._group.exchange("weights", 0, int)  # Without the weights, a joiner may have taken another branch.
             for tensor in tensors:
                 flat = memory_of(tensor)
                 for piece in flat.split((_CHUNK_BYTES if flat.is_cuda else _LATER_PIECE_BYTES) // flat.itemsize):  # type: ignore[no-untyped-call]
                     self._move(piece, wait=self._group.rank in self._receivers)
+        except GroupBroken as error:
+            self._group.fail(error.failure)
 
     def _find_equal(self, tensors: dict[int, Tensor]) -> set[int]:
         """Those that every joiner has as the source has them. A few elements rule out most of the others quickly."""
