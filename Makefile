@@ -10,7 +10,7 @@ VENV := .venv-gpu
 endif
 endif
 
-.PHONY: demo test test-quick lint soak bench test-frameworks test-gpu wheels
+.PHONY: demo test test-quick lint soak bench test-frameworks test-gpu test-slurm wheels
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python -m reknit demo $(ARGS)
@@ -30,6 +30,10 @@ lint: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/pytest -m soak -s
+
+# It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: .venv/installed
+	$(BIN)/pytest -m slurm tests/e2e/deploy
 
 # Without torchft its rows say so, and the rest still runs. Choose measures with ARGS="kill freeze".
 bench: $(VENV)/installed

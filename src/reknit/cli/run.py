@@ -158,6 +158,7 @@ class _CommandLine:
             type=flags.signals,
             default=STOP_SIGNALS,
         )
+        own("--notice-command", "CMD", "run every 2 s; once it exits with 0, this node leaves as on SIGTERM")
         # Exits are noticed as they happen, which is within any interval.
         torchrun("--monitor-interval", "TIME", argparse.SUPPRESS, type=flags.duration_or_zero)
 
@@ -221,6 +222,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         timeout_s=options.timeout,
         shutdown_timeout_s=options.shutdown_timeout,
         stop_signals=options.signals_to_handle,
+        notice_command=options.notice_command,
         role=options.role,
         # A Trainer with no process group takes the first GPU that it sees.
         virtual_local_rank=options.virtual_local_rank or program.imports("reknit.transformers"),
@@ -235,6 +237,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
             tag_template=options.log_line_prefix_template,
         ),
         quiet=options.quiet,
+        shares_output=not one_machine and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1",
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
         warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init, workers=plan.size),

@@ -201,6 +201,8 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     steps: list[StepRow] | None = None
     workers: list[RosterRow] | None = None
     paces: list[PaceRow] | None = None
+    is_common: bool = False
+    """A warning that every member gives alike."""
     start: Start | None = None
 
     @property

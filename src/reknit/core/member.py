@@ -63,6 +63,10 @@ class Member:
         """Input: the worker has had a stop signal."""
         self.shards: Holding | None = None
         """Input: what it holds, in a sharded job."""
+        self.keeps_copy = False
+        """Input: its checkpoint folder is not the lead's, and it is the one that writes each checkpoint there too."""
+        self.later_checkpoint: int | None = None
+        """Input: as in `Report`."""
         self.position = Position()
         self.label = ""
         """The label of the round that has begun and is not complete."""
@@ -108,7 +112,7 @@ class Member:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
             try:
                 yield from self._audit()
-                if self.due is Maintenance.CHECKPOINT and (self.is_lead or self.shards):
+                if self.due is Maintenance.CHECKPOINT and self._writes_checkpoints:
                     yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self.version, background=True)
             except GroupBroken as error:
                 yield from self.drop_group(error)
@@ -173,6 +177,7 @@ class Member:
         """A further loop begins as a job does: no worker holds its state until one is chosen as the source."""
         self.loop, self.holds_state, self._has_group, self._generation = loop, False, False, 0
         self.round, self.step, self.mid_step, self.due = StateInfo()
+        self.later_checkpoint = None
         yield self.update_position(place=Place.OUTSIDE, step=0)
 
     def fetch_finals(self) -> Effects[None]:
@@ -186,6 +191,10 @@ class Member:
         """Every call counts as a sign of progress, for the detection of hangs."""
         self.position = replace(self.position, round=self.round, moves=self.position.moves + 1, **changes)
         return effects.Publish(self.position)
+
+    @property
+    def _writes_checkpoints(self) -> bool:
+        return self.is_lead or (self.keeps_copy and self.holds_state) or self.shards is not None
 
     def _forget_round(self) -> None:
         """A round also ends without a commit, when the script catches an error of its own in it."""
@@ -218,13 +227,13 @@ class Member:
                     break  # To complete the round whose sum this worker holds.
                 case Action.REPORT if directive.advance and self._reported_place(place) is Place.BOUNDARY:
                     break  # To run on to the next round, where the others are waiting.
-                case Action.FIND_CHECKPOINT:
+                case Action.FIND_CHECKPOINT if self.worker not in directive.bystanders:
                     checkpoint, problem = yield effects.FindCheckpoint()
                 case Action.TRAIN:
                     if (yield from self._form_group(directive, place)) and not directive.leaving:
                         return directive
                 case Action.SAVE:
-                    if (yield from self._form_group(directive, place)) and (self.is_lead or self.shards):
+                    if (yield from self._form_group(directive, place)) and self._writes_checkpoints:
                         problem = yield from self._save(directive, place)
                 case Action.COPY:
                     if (yield from self._copy_finals(directive)) and self._lacks_final:
@@ -381,6 +390,7 @@ class Member:
                 broken=self._failure,
                 verdict=self._verdict,
                 checkpoint=checkpoint,
+                later_checkpoint=self.later_checkpoint,
                 problem=problem,
             )
         )

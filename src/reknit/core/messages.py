@@ -75,6 +75,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     group: tuple[int, ...] = ()
     """The workers that are addressed, in rank order."""
     lead: int | None = None
+    bystanders: tuple[int, ...] = ()
+    """FIND_CHECKPOINT: these need not look, since another worker of their node does."""
     committed_rounds: int = 0
     """REPORT: a member that has completed fewer rounds than this finishes its round first."""
     advance: bool = False
@@ -89,7 +91,7 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     leaving: tuple[int, ...] = ()
     """TRAIN: these hand their shards to the others. Then all report, in place of training."""
     machines: tuple[int, ...] = ()
-    """TRAIN, SAVE, in a sharded job: for each of `group` a number, which is equal for workers of one node."""
+    """TRAIN, SAVE, in a sharded job or on several nodes: a number for each of `group`, equal within a node."""
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
@@ -182,6 +184,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """Why its group gave up, if it did so on purpose."""
     checkpoint: int | None = None
     """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
+    later_checkpoint: int | None = None
+    """The step of one in this worker's folder that was ahead of the job when it joined."""
     problem: str | None = None
     """After FIND_CHECKPOINT: why no checkpoint is readable. After SAVE: why none was written."""
 

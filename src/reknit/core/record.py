@@ -292,6 +292,10 @@ class Record(Struct, kw_only=True):
     """Until the script has turned out not to bear that."""
     goes_back: bool = False
     """The members were dismissed for wrong arithmetic, and their replacements have yet to start."""
+    is_early: bool = True
+    """The job has had workers for less than the join timeout."""
+    late_checkpoint: int = 0
+    """The step of the last checkpoint that the job went to because a late node had it."""
     start_s: float | None = None
     """How long the first workers took to reach the loop."""
 
@@ -342,5 +346,7 @@ class Update(Struct, frozen=True):
     """This node must end."""
     events: list[Event] = []
     """Each is given once."""
+    news_from: int = 0
+    """The decisions with a lower `seq` were made before this node came."""
     stay: bool = False
     """This node's part is over or ending, but it hosts the store that the others still use."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -53,6 +54,8 @@ class MetricsServer:
             "When the newest step was committed.",
             lambda: getattr(self._last, "time", None),
         )
+        began, meaning = time.time(), "Since the newest step, or since this node started if it has seen none."
+        gauge("seconds_without_step", meaning, lambda: time.time() - getattr(self._last, "time", began))
         gauge("loss", "The loss of the newest step.", lambda: getattr(self._last, "loss", None))
         gauge(
             "learning_rate", "The learning rate of the newest step.", lambda: getattr(self._last, "learning_rate", None)

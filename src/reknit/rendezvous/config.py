@@ -1,8 +1,9 @@
 """Parses and validates the rendezvous flags, which say where a job's store is."""
 
 import ipaddress
-import math
+import os
 import re
+import urllib.parse
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,18 +11,23 @@ from typing import NamedTuple
 from reknit.errors import UsageError
 
 C10D_PORT = 29400
+PASSWORD_VARIABLE = "REKNIT_ETCD_PASSWORD"
+_TTL_S = 7200.0
+_LONGEST_S = 9e9
+"""etcd grants no longer lease."""
 _DEFAULT_PORTS = {"c10d": C10D_PORT, "static": 29500, "etcd": 2379}
 _OPTIONS = {
     "memory": (),
     "c10d": ("is_host", "read_timeout"),
     "static": ("is_host", "read_timeout"),
-    "etcd": ("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "etcd_prefix", "read_timeout"),
+    "etcd": ("protocol", "ca_cert", "ssl_cert", "ssl_cert_key", "etcd_prefix", "read_timeout", "user", "ttl"),
 }
 # torchrun's two etcd back ends name the same files differently.
 _ALIASES = {"cacert": "ca_cert", "cert": "ssl_cert", "key": "ssl_cert_key"}
 _FLAG_INSTEAD = {
     "timeout": "--join-timeout",
     "join_timeout": "--join-timeout",
+    "password": f"the variable {PASSWORD_VARIABLE}, since other users can read a command line",
     "keep_alive_interval": "--heartbeat-timeout",
     "keep_alive_max_attempt": "--heartbeat-timeout",
 }
@@ -109,6 +115,16 @@ class StoreSpec:
         return float(self.conf["read_timeout"]) if "read_timeout" in self.conf else None
 
     @property
+    def ttl_s(self) -> float:
+        """For how long etcd keeps the keys of a job that no node writes to."""
+        return float(self.conf.get("ttl", _TTL_S))
+
+    @property
+    def root(self) -> str:
+        """Of the job's keys."""
+        return f"{self.conf.get('etcd_prefix', '/reknit').rstrip('/')}/{urllib.parse.quote(self.run_id, safe='')}"
+
+    @property
     def tls(self) -> bool:
         return "https" in self._schemes or bool(self.options.keys() & _ALIASES.values())
 
@@ -135,12 +151,15 @@ class StoreSpec:
             raise UsageError(f"--rdzv-conf is_host must be true or false, not {self.conf['is_host']!r}")
         if "ssl_cert_key" in self.options and "ssl_cert" not in self.options:
             raise UsageError("--rdzv-conf ssl_cert_key needs ssl_cert")
-        try:
-            valid = self.read_timeout_s is None or 0 < self.read_timeout_s < math.inf
-        except ValueError:
-            valid = False
-        if not valid:
-            raise UsageError(f"--rdzv-conf read_timeout must be a positive number, not {self.conf['read_timeout']!r}")
+        if "user" in self.conf and PASSWORD_VARIABLE not in os.environ:
+            raise UsageError(f"--rdzv-conf user needs the password in the variable {PASSWORD_VARIABLE}")
+        for key in self.conf.keys() & {"read_timeout", "ttl"}:
+            try:
+                valid = 0 < float(self.conf[key]) < _LONGEST_S
+            except ValueError:
+                valid = False
+            if not valid:
+                raise UsageError(f"--rdzv-conf {key} must be a positive number, not {self.conf[key]!r}")
 
     def _check_endpoints(self) -> None:
         if not self.endpoint.strip():

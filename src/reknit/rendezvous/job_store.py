@@ -23,7 +23,8 @@ T = TypeVar("T")
 MAX_STORED_BYTES = 1_000_000
 """Below etcd's default limit for one request."""
 MAX_JSON_BYTES = 256_000_000
-_COMPRESS_FROM_BYTES = 16_000
+_COMPRESS_FROM_BYTES = 400
+"""A view is written with every heartbeat, and etcd keeps each until it compacts."""
 _UNSIGNED = b"-"
 
 

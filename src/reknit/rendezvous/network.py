@@ -57,8 +57,11 @@ def own_address(endpoints: list[Endpoint]) -> str:
     raise failure
 
 
-def listen(endpoint: Endpoint) -> socket.socket:
-    """Raises `OSError` if the endpoint is another machine's, or is taken."""
+def listen(endpoint: Endpoint, *, is_ours: bool = False) -> socket.socket:
+    """Raises `OSError` if the endpoint is another machine's, or is taken.
+
+    If it `is_ours` though no interface has its address, as behind a Service or NAT, this listens on all of them.
+    """
     address = resolve(endpoint.host)[0]
     family = family_of(address)
     if _is_alias_of_loopback(endpoint.host, address):
@@ -66,6 +69,8 @@ def listen(endpoint: Endpoint) -> socket.socket:
     try:
         return socket.create_server((address, endpoint.port), family=family, backlog=_BACKLOG)
     except OSError as error:
+        if is_ours and error.errno == errno.EADDRNOTAVAIL:
+            return listen(endpoint._replace(host="::" if family == socket.AF_INET6 else "0.0.0.0"))
         # The original error's text repeats the address.
         raise OSError(error.errno, os.strerror(error.errno or 0)) from None
 

@@ -56,6 +56,7 @@ class NodeClient:
         self._events: list[Event] = []
         self._state: State | None = None
         self._publisher: RecordPublisher | None = None
+        self._news_from = 0
         self._admitted = False
         self._over = False
         self._replaced = False
@@ -78,7 +79,7 @@ class NodeClient:
     def take_update(self) -> Update:
         events, self._events = self._events, []
         record, entries = (self._state.record, self._state.entries) if self._state else (None, None)
-        return Update(record, entries, self.result, events)
+        return Update(record, entries, self.result, events, self._news_from)
 
     def pause_s(self, now: float) -> float:
         """How long the next step can wait, if this node's view does not change."""
@@ -245,6 +246,11 @@ class NodeClient:
             return
         self._active_at = now
         logged = 0 if known is None else known.record.seq
+        if known is None:
+            arrivals = (
+                each.seq for each in record.decisions if each.kind is Kind.NODE_JOINED and each.node == view.name
+            )
+            self._news_from = max(filter(None, arrivals), default=0) if view.id in record.nodes else record.seq + 1
         self._events += [copy.copy(event) for event in record.decisions if (event.seq or 0) > logged]
         if view.id in record.nodes and not self._admitted:
             self._admitted = True

@@ -1,10 +1,10 @@
 """The session of a job of several machines: a thread talks to the store, so that the supervisor never waits for it."""
 
 import contextlib
+import math
 import os
 import threading
 import time
-import urllib.parse
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -40,12 +40,11 @@ class RemoteSession:
         self._spec = spec
         self._name = f"{'etcd' if spec.backend == 'etcd' else 'the store'} at {spec.endpoint}"
         # A node must be able to lose two calls to dead etcd members, and still beat in time.
-        self._call_timeout_s = spec.read_timeout_s or settings.heartbeat_timeout_s / 4
+        longest_s = settings.heartbeat_timeout_s / 4
+        self._call_timeout_s = min(spec.read_timeout_s or longest_s, longest_s if spec.backend == "etcd" else math.inf)
         self._store = _open_store(spec, self._call_timeout_s)
-        prefix = spec.conf.get("etcd_prefix", "/reknit").rstrip("/")
-        root = f"{prefix}/{urllib.parse.quote(spec.run_id, safe='')}"
         envelope = Envelope(os.fsencode(os.environ.get("REKNIT_SECRET", "")) or None)
-        self._client = NodeClient(JobStore(self._store, root, envelope), settings)
+        self._client = NodeClient(JobStore(self._store, spec.root, envelope), settings)
 
         self.address = "127.0.0.1"
         """The numeric address at which peers reach this machine. It is final once a record has arrived."""

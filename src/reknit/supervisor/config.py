@@ -50,6 +50,7 @@ class LaunchConfig:
     timeout_s: float | None = None
     shutdown_timeout_s: float = 30.0
     stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
+    notice_command: str | None = None
     role: str = "default"
     virtual_local_rank: bool = False
     master_addr: str | None = None
@@ -57,6 +58,8 @@ class LaunchConfig:
     """This and `master_addr` are the user's choice for a job of one machine."""
     logs: Logs = field(default_factory=Logs)
     quiet: bool = False
+    shares_output: bool = False
+    """All nodes print into one file, as under `srun`."""
     live_view: bool = False
     """Whether a live panel takes over the terminal, once the job turns out to heal."""
     chaos: RandomFaults | Replay | None = None

@@ -23,7 +23,7 @@ from reknit.errors import UsageError
 from reknit.observe.log import RUNS
 from reknit.observe.steps import RESTARTS, FindingDeduplicator, StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
-from reknit.system.locks import FolderLock, is_same_file, lock_folder
+from reknit.system.locks import FolderLock, LockRequest, is_same_file
 
 Sinks = Sequence[Callable[[Event], None]]
 
@@ -50,7 +50,7 @@ class EventLog:
     def __init__(self, run_dir: Path, node: str | None, sinks: Sinks) -> None:
         """`node` is this machine's name where several may share the folder."""
         self.run_dir, self._node, self._sinks = run_dir, node, sinks
-        self._job: str | None = None
+        self._request: LockRequest | None = None
         self._lock: FolderLock | None = None
         self._file: BinaryIO | None = None
         self._unwritten = bytearray()
@@ -73,20 +73,25 @@ class EventLog:
     def loop(self) -> int:
         return self._steps.loop
 
-    def open(self, job: str) -> None:
-        """Lock the run folder for `job`. A node that has not launched workers yet may switch to another job."""
-        if job != self._job:
+    def open(self, job: str) -> bool:
+        """Lock the run folder for `job`. Returns False while a dead machine's lock is being waited out.
+
+        A node that has not launched workers yet may switch to another job.
+        """
+        if self._request is None or job != self._request.job:
             if self._lock:
                 self._lock.close()
-            self._lock, self._job = lock_folder(self.run_dir, job), job
-        if self._file:
-            return
+            self._lock, self._request = None, LockRequest(self.run_dir, job, self.warn)
+        self._lock = self._lock or self._request.attempt()
+        if self._file or self._lock is None:
+            return self._lock is not None
         try:
             self._file = self._open_log()
             if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
                 self._unwritten[:0] = b"\n"  # A crash left the last line unfinished.
         except OSError as error:
             raise UsageError(f"cannot write the event log in {self.run_dir}: {error.strerror}") from None
+        return True
 
     def mend(self) -> bool:
         """Put the lock and the whole log back if they were deleted, and return whether they were."""
@@ -102,7 +107,7 @@ class EventLog:
                 shutil.copyfileobj(old, self._file)
         return True
 
-    def log(self, event: Event) -> None:
+    def log(self, event: Event, *, is_news: bool = True) -> None:
         event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
         if (event.kind is Kind.STEPS and not event.steps) or self._findings.is_repeat(event):
             return
@@ -119,7 +124,7 @@ class EventLog:
         elif event.kind is Kind.GROUPED and not self._is_here(event.worker):
             self._unnoticed_s = None  # The lead's node logs this recovery.
         self._unwritten += msgspec.json.encode(event) + b"\n"
-        for sink in self._sinks:
+        for sink in self._sinks if is_news else ():
             sink(event)
 
     def warn(self, message: str, node: str | None = None) -> None:

@@ -29,6 +29,7 @@ from reknit.supervisor.environment import MasterPort
 from reknit.supervisor.event_log import EventLog, Sinks, make_run_dir
 from reknit.supervisor.folders import FolderKeeper, make_private_folder
 from reknit.supervisor.freeze_detection import Clock
+from reknit.supervisor.notices import Notices
 from reknit.supervisor.output.console import Console
 from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.pool import WorkerPool
@@ -84,6 +85,7 @@ class _Supervisor:
         self._record: Record | None = None
         self._result: JobResult | None = None
         self._stopped_by: signal.Signals | None = None
+        self._stop_cause = ""
         self._idle_since: float | None = None
         self._hosts_store = False
         self._is_exit_forced = False
@@ -120,6 +122,9 @@ class _Supervisor:
         listeners = [self._pool.listener, self._control.listener]
         self._folders = FolderKeeper(folder, listeners, self._poller, self._event_log)
         self._chaos = Chaos(launch.chaos, self._view, self._pool.workers, self._event_log) if launch.chaos else None
+        self._notices = Notices(launch.notice_command, self._event_log.warn) if launch.notice_command else None
+        if self._notices:
+            resources.callback(self._notices.close)
         self._poller.watch(signals.fd, self._take_signals)
         if self._session.wake_fd is not None:
             self._poller.watch(self._session.wake_fd, lambda: None)
@@ -159,6 +164,8 @@ class _Supervisor:
         pool.inspect()
         self._enforce_deadlines()
         self._watch_guard()
+        if self._notices and not (view.leaving or self._result) and self._notices.has_come(self._clock.now):
+            self._leave(signal.SIGTERM, "--notice-command has exited with 0")
         self._folders.check(self._clock.now)
         self._control.serve(self._record, self._clock.now)
         if self._chaos and self._record:
@@ -169,9 +176,7 @@ class _Supervisor:
         self._hosts_store = update.stay
         record = self._record = update.record or self._record
         before = view.attempt, sum(worker.view.exit is not None for worker in pool.workers.values())
-        if record:
-            if view.id in record.nodes:
-                self._event_log.open(record.job)
+        if record and (view.id not in record.nodes or self._event_log.open(record.job)):
             if record.attempt != view.attempt and not pool.running:
                 view.attempt, view.port = record.attempt, self._port.renew()
             if node := record.nodes.get(view.id):
@@ -179,8 +184,10 @@ class _Supervisor:
             pool.reconcile(record, update.entries, is_over=self._result is not None)
             if record.healing:
                 self._reporter.begin_healing()
+        if record:
+            self._reporter.follow(record, view.id)
         for event in update.events:
-            self._event_log.log(event)
+            self._event_log.log(event, is_news=event.seq is None or event.seq >= update.news_from)
         if record:
             self._event_log.log_roster(record)
         return before != (view.attempt, sum(worker.view.exit is not None for worker in pool.workers.values()))
@@ -236,16 +243,16 @@ class _Supervisor:
                 for worker in pool.running:
                     worker.signal(number, group=not pool.heals)
 
-    def _leave(self, number: signal.Signals) -> None:
+    def _leave(self, number: signal.Signals, cause: str = "") -> None:
         if self._view.leaving:
             return
         self._view.leaving = True
         if self._result is None:
-            self._stopped_by = number
+            self._stopped_by, self._stop_cause = number, "a notice" if cause else number.name
         timeout_s, heals = self._launch.shutdown_timeout_s, self._pool.heals
         plan = "stopping after this step" if heals else "stopping the workers"
         hint = "; Ctrl-C again forces" if number is signal.SIGINT else ""
-        self._log(Kind.SIGNAL, f"{number.name}: {plan} (within {timeout_s:g} s{hint})")
+        self._log(Kind.SIGNAL, f"{cause or number.name}: {plan} (within {timeout_s:g} s{hint})")
         for worker in self._pool.running:
             # A worker that heals finishes its step, for which it needs its DataLoader's processes.
             worker.ask_to_end(number, timeout_s, group=not heals)
@@ -273,7 +280,7 @@ class _Supervisor:
     def _final_result(self, survivors: set[int]) -> JobResult:
         result = self._result or self._view.stop
         if self._stopped_by and (result is None or result.outcome is not Outcome.FAILED):
-            result = JobResult(Outcome.STOPPED, 128 + self._stopped_by, f"stopped by {self._stopped_by.name}")
+            result = JobResult(Outcome.STOPPED, 128 + self._stopped_by, f"stopped by {self._stop_cause}")
         result = result or JobResult(Outcome.STOPPED, 0, "this node has left the job")
         if result.outcome is Outcome.STOPPED and (late := self._pool.late_error):
             reason = f"{result.reason}, and on its way out a worker {late.summary}"

@@ -81,9 +81,11 @@ class Worker:
         match message:
             case Report():
                 self.view.report = message
+                if self.view.entries and self.view.entries.generation <= message.generation:
+                    self.view.entries = None  # That group has formed or failed. They would go out with every heartbeat.
             case StoreEntries():
                 # A thread that is left over from an earlier generation may still write to that generation's store.
-                if self.view.entries is None or message.generation >= self.view.entries.generation:
+                if message.generation >= (self.view.entries or self.view.report).generation:
                     self.view.entries = message
             case Goodbye():
                 self._sends_heartbeats, self._handled = False, message.handled

@@ -63,4 +63,4 @@ class Pacing:
         if self._division != (micro_batches, members) and welcome.is_initial and members >= welcome.first_world_size:
             self._division = micro_batches, members
             if warning := describe_bad_division(micro_batches, members, welcome.min_workers):
-                self._context.warn(warning, topic="division")
+                self._context.warn(warning, topic="division", is_common=True)

@@ -52,6 +52,8 @@ class Rounds:
         self.after_load: Callable[[StateInfo], None] = lambda info: None
         """Is called on the one worker that has loaded a checkpoint, before the others get the state."""
         self._group: Group | None = None
+        self._folders: list[str] = []
+        """The identity of each member's checkpoint folder, if the group has several nodes."""
         self._left_out: transfer.LeftOut | None = None
         self.working = 1
         """How many members share the latest round. A worker in a hidden join does not."""
@@ -227,7 +229,7 @@ class Rounds:
         if received:
             if holdings := self._state.holdings:
                 holdings.drop(holdings.held)
-            self._checkpointer.warn_if_ahead(received.step)
+            self.member.later_checkpoint = self._checkpointer.find_later(received.step)
             joined_after = None if self._client.welcome.is_initial else received.step
             self.auditor.standing = Standing(self.member.worker, joined_after=joined_after)
         return effects.Transferred(received, is_hidden=self._left_out is not None)
@@ -235,14 +237,25 @@ class Rounds:
     def _connect(self, directive: Directive) -> None:
         if directive.keeps_group and self._group is not None:
             self._group.generation = directive.generation
+            self._choose_second_writer(directive)
             return
         self._group = group = Group(self._client, directive, self._state.device)
         group.on_device_collectives = lambda count: self.publish_position(collectives=count)
         group.on_progress = self.publish_position
         self._abort_outdated()
         group.connect()
+        folder, is_spread = self._checkpointer.folder, len(set(directive.machines)) > 1
+        self._folders = group.exchange("folders", folder.identity if folder else "", str) if is_spread else []
+        self._choose_second_writer(directive)
         if directive.action is Action.TRAIN:
             group.connect_device(uses_all_to_all=self._state.exact or self.sharding is not None)
+
+    def _choose_second_writer(self, directive: Directive) -> None:
+        """So that the loss of the lead's machine does not take the newest checkpoint with it."""
+        folders = dict(zip(directive.group, self._folders, strict=False))
+        leads = next((folder for worker, folder in folders.items() if worker == directive.lead), None)
+        second = next((worker for worker, folder in folders.items() if folder != leads), None)
+        self.member.keeps_copy = second == self.member.worker
 
     def _connected(self) -> Group:
         if self._group is None:

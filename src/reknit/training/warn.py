@@ -14,11 +14,13 @@ class WarnOnce:
         self.rephrase: Callable[[str], str] = str
         """Puts a message into the words of the framework that the script uses."""
 
-    def __call__(self, message: str, *, topic: str | None = None) -> None:
-        """Of the messages with one `topic`, only the first is shown."""
+    def __call__(self, message: str, *, topic: str | None = None, is_common: bool = False) -> None:
+        """Of the messages with one `topic`, only the first is shown. Every member gives one that `is_common`."""
         if (topic or message) not in self._topics:
             self._topics.add(topic or message)
-            self._log_event(Event(kind=Kind.WARNING, message=self.rephrase(message), step=self._step()))
+            self._log_event(
+                Event(kind=Kind.WARNING, message=self.rephrase(message), step=self._step(), is_common=is_common)
+            )
 
 
 def some_of(names: list[str]) -> str:

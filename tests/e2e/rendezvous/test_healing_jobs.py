@@ -8,6 +8,8 @@ from support.machines import HEAL, HEARTBEAT_TIMEOUT_S
 from support.servers import Etcd, free_port
 
 from reknit.core.events import Kind
+from reknit.rendezvous.config import StoreSpec
+from reknit.rendezvous.stores.etcd import EtcdStore
 
 
 def checkpoints(node):
@@ -117,11 +119,11 @@ def test_a_drain_loses_no_work_when_each_node_has_its_own_folder(job, reference,
         b.process.send_signal(signal.SIGTERM)
         b.exits(143)
 
-        # The next job begins without that node, which can only warn. Its founder then leaves before it has started.
+        # The next job begins without that node, which is then too late. Its founder then leaves before it has started.
         job.use("--nnodes 1:2 --rdzv-id second --rdzv-conf last_call_timeout=0")
         for old in (b.run_dir / "checkpoints").glob(f"step-{last:09d}-*"):
             old.rename(old.with_name("step-100000000-v1.pt"))
-        c = job.start("c", HEAL, run_dir="c")
+        c = job.start("c", HEAL, "--join-timeout 1", run_dir="c")
         job.trains([c], 1)
         d = job.start("d", HEAL, run_dir="b")
         job.wait_until(lambda: c.events(Kind.WORKER_ADDED), "the heir has a seat")
@@ -140,3 +142,56 @@ def test_a_sharded_job_without_a_shared_folder_is_refused_at_its_start(job, tcp_
     for node in nodes:
         node.exits(1)
         assert "needs one checkpoint folder for all machines" in node.output and not node.steps()
+
+
+def test_with_a_folder_on_each_machine_no_checkpoint_is_lost_or_passed_over(job, reference, etcd):
+    job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --notice-command ./notice")
+    (notice := job.folder / "notice").write_text("#!/bin/sh\ntest -e preempted")
+    a = job.start("a", HEAL, run_dir="a")
+    job.wait_until(lambda: a.events(Kind.NODE_JOINED), "the first node is in")
+    b = job.start("b", HEAL, run_dir="b")
+    job.wait_until(lambda: len(checkpoints(b)) == 2, "the second node has copies")
+    assert "--notice-command was not found" not in a.output and a.output.count("cannot be executed") == 1
+    for node in (a, b):
+        node.kill()
+    newest = checkpoints(b)[-1]
+    assert newest >= checkpoints(a)[-1] - 50
+
+    # The lead's machine is gone for good, and the job begins again before the other one is back.
+    notice.chmod(0o755)
+    job.use("--nnodes 1:2 --rdzv-id later --rdzv-conf last_call_timeout=0")
+    (job.folder / "hold").touch()
+    c = job.start("c", HEAL, run_dir="c")
+    job.wait_until(c.steps, "it trains from the start")
+    d = job.start("d", HEAL, run_dir="b")
+    d.says(f"node d came late with the checkpoint of step {newest}")
+    (job.folder / "hold").unlink()
+    job.wait_until(lambda: c.events(Kind.RESUMED), "it resumes")
+    job.trains([c, d], 2)
+    assert c.events(Kind.RESUMED)[0].step == newest
+    assert "node c (" not in d.output.partition("node d (")[0] and "starting 1 worker" not in d.output
+
+    (job.folder / "preempted").touch()
+    for node in (c, d):
+        node.exits(143)
+        assert "--notice-command has exited with 0: stopping after this step" in node.output
+    assert max(checkpoints(c) + checkpoints(d)) == max(c.steps() + d.steps()).number
+    job.check_against(reference)
+
+
+@pytest.mark.soak
+def test_a_steady_node_of_eight_workers_writes_under_600_bytes(job, etcd):
+    job.use(f"--nnodes 2 --nproc-per-node 8 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --rdzv-id steady")
+    job.use("--heartbeat-timeout 20")
+    job.environment["REKNIT_SECRET"] = "open sesame"
+    nodes = [job.start(name, HEAL) for name in "ab"]
+    job.trains(nodes, 16)
+    store = EtcdStore(StoreSpec(backend="etcd", endpoint=etcd.endpoint), 10)
+
+    def sizes():
+        return {key: len(key) + len(value) for key, value in store.scan("/reknit/steady/").items()}
+
+    job.wait_until(lambda: all(size < 600 for key, size in sizes().items() if "/views/" in key), "the views are small")
+    print(sizes())
+    assert sum("/views/" in key for key in sizes()) == 2
+    job.finish(nodes)

@@ -1,20 +1,25 @@
 """One contract for the three stores, and then what each does when its server is in trouble."""
 
 import contextlib
+import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+from support.machines import PLAIN
 from support.servers import DEADLINE_S, Etcd, Rendezvous, free_port, make_certificates, wait_until
 
 from reknit.errors import UsageError
+from reknit.rendezvous import network
 from reknit.rendezvous.config import Endpoint, StoreSpec, parse_endpoint
 from reknit.rendezvous.job_store import MAX_STORED_BYTES
 from reknit.rendezvous.stores import tcp
@@ -202,12 +207,68 @@ def test_etcd_over_tls_admits_only_a_signed_client(tmp_path, key):
         with contextlib.closing(etcd_store(cluster.endpoint, ca_cert=ca, **client)) as store:
             assert store.swap(key, None, b"v")
             assert store.get(key) == b"v"
-        with pytest.raises(StoreError, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(UsageError, match=r"CERTIFICATE_VERIFY_FAILED.*Give --rdzv-conf ca_cert"):
             etcd_store(cluster.endpoint, ca_cert=stranger, **client).get(key)
-        for conf in ({"ca_cert": ca}, {"cacert": ca, "cert": stranger, "key": str(files / "stranger.key")}, {}):
+        for conf in ({"ca_cert": ca}, {"cacert": ca, "cert": stranger, "key": str(files / "stranger.key")}):
             with pytest.raises(StoreError):
                 etcd_store(cluster.endpoint, **conf).get(key)
     with pytest.raises(UsageError, match="ssl_cert and ssl_cert_key"):
         etcd_store(cluster.endpoint, ssl_cert=stranger, ssl_cert_key=client["ssl_cert_key"])
     with pytest.raises(UsageError, match="holds no PEM certificate"):
         etcd_store(cluster.endpoint, ca_cert=client["ssl_cert_key"])
+
+
+def test_etcd_drops_the_keys_of_a_job_once_no_node_writes(etcd, key):
+    gone, staying, reader = (etcd_store(etcd.endpoint, ttl="3", etcd_prefix=key) for _ in range(3))
+    gone.put(f"{key}/view", b"v")
+    assert gone.swap(f"{key}/head", None, b"v")
+    began = time.monotonic()
+    while time.monotonic() - began < 4:
+        staying.put(f"{key}/other", b"v")
+        time.sleep(0.05)
+    assert len(reader.scan(key)) == 3
+    wait_until(lambda: not reader.scan(key), "the keys are gone")
+    staying.put(f"{key}/again", b"v")
+
+
+def test_etcd_takes_a_name_and_a_password_and_a_refusal_ends_the_node(tmp_path, monkeypatch, job):
+    with Etcd(tmp_path, hosts=["127.0.0.1"]) as cluster:
+        admin, keys = etcd_store(cluster.endpoint), {"key": b"/reknit/", "range_end": b"/reknit0"}
+        for name in ("root", "trainer"):
+            admin._call("auth/user/add", {"name": name, "password": "open, sesame"})
+            admin._call("auth/role/add", {"name": name})
+            admin._call("auth/user/grant", {"user": name, "role": name})
+        admin._call("auth/role/grant", {"name": "trainer", "perm": {"permType": "READWRITE", **keys}})
+        admin._call("auth/enable", {})
+
+        monkeypatch.setenv("REKNIT_ETCD_PASSWORD", "open, sesame")
+        store = etcd_store(cluster.endpoint, user="trainer")
+        assert store.swap("/reknit/a", None, b"v")
+        store._headers["Authorization"] = "expired.1"
+        assert store.get("/reknit/a") == b"v"
+        with pytest.raises(StoreError, match="permission denied"):  # A job that is under way gets to save.
+            store.get("/other")
+        with pytest.raises(UsageError, match=r"permission denied.*etcd_prefix"):
+            etcd_store(cluster.endpoint, user="trainer").get("/other")
+
+        job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {cluster.endpoint}")
+        nameless = job.start("a", PLAIN)
+        wrong = job.start("b", PLAIN, "--rdzv-conf user=trainer", REKNIT_ETCD_PASSWORD="wrong")
+        for node, said in ((nameless, "Give --rdzv-conf user=NAME"), (wrong, "authentication failed")):
+            node.exits(2)
+            assert said in node.output
+
+
+def test_a_host_behind_another_address_listens_on_every_interface(monkeypatch):
+    asked = []
+
+    def create_server(address, **_):
+        asked.append(address[0])
+        if len(asked) < 3:
+            raise OSError(errno.EADDRNOTAVAIL, "")
+
+    monkeypatch.setattr(socket, "create_server", create_server)
+    with pytest.raises(OSError):
+        network.listen(Endpoint("127.0.0.9", 1))
+    network.listen(Endpoint("127.0.0.9", 1), is_ours=True)
+    assert asked == ["127.0.0.9", "127.0.0.9", "0.0.0.0"]

@@ -39,6 +39,6 @@ for step in job.steps(data, global_batch_size=options.batch, micro_batch_size=4,
     if step.metrics["finish"]:
         break
     if not options.reference:
-        time.sleep(0.03)  # Leaves the processor to the other nodes.
+        time.sleep(1 if Path("hold").exists() else 0.03)  # Leaves the processor to the other nodes.
 
 print("complete", flush=True)

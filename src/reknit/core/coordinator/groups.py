@@ -66,7 +66,7 @@ def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: A
     # A group that was formed only to save has no NCCL, so it cannot be kept for training.
     can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
     keeps_group = can_train and record.directive.group == tuple(group)
-    if ctx.is_sharded(group):
-        nodes = [record.workers[worker].node for worker in group]
+    nodes = [record.workers[worker].node for worker in group]
+    if ctx.is_sharded(group) or len(set(nodes)) > 1:
         fields["machines"] = tuple(map(nodes.index, nodes))
     ctx.direct(action, group, lead=record.lead, breaks=record.breaks.count, keeps_group=keeps_group, **fields)

@@ -69,6 +69,7 @@ def _begin_next(ctx: CoordinatorContext, workers: list[int]) -> None:
     record.loop += 1
     # All of these are about rounds or steps, which count from the start again.
     record.round_failures, record.resumes, record.breaks, record.verdict = {}, (0, 0), Breaks(), None
+    record.late_checkpoint = 0
     record.errors.of_last_lead = record.errors.unhealed = record.dismissal = None
     ctx.fire(Trigger.NEXT_LOOP)
     ctx.direct(Action.REPORT, [])

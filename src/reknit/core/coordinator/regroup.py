@@ -48,6 +48,7 @@ def heal(ctx: CoordinatorContext) -> None:
         ending.after_release(ctx)
         return
     _admit_joiners(ctx)
+    startup.take_later_checkpoint(ctx)
     leavers = _find_leavers(ctx)
     if record.pending_result is None:
         scheduling.fill_slots(ctx)

@@ -30,9 +30,28 @@ def find_state(ctx: CoordinatorContext) -> None:
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
-        ctx.direct(Action.FIND_CHECKPOINT, workers)
+        # Checking a checkpoint means reading all of it.
+        searchers = {record.lead, *{record.workers[worker].node: worker for worker in reversed(workers)}.values()}
+        others = (each for each in workers if each not in searchers)
+        ctx.direct(Action.FIND_CHECKPOINT, workers, bystanders=tuple(others))
     elif needy and len(arrived) + len(needy) == len(workers):
         loops.copy_finals(ctx, workers)
+
+
+def take_later_checkpoint(ctx: CoordinatorContext) -> None:
+    """A node that comes late may have the newest checkpoint. Only early in a launch is that surely this job's own."""
+    record = ctx.record
+    if record.is_early and ctx.lasted("early") > ctx.settings.join_timeout_s:
+        record.is_early = False
+    if not record.is_early or record.pending_result:
+        return
+    offers = {worker: ctx.report(worker).later_checkpoint or 0 for worker in ctx.group()}
+    if offers and (step := max(offers.values())) > record.late_checkpoint:
+        record.late_checkpoint, node = step, record.workers[max(offers, key=offers.__getitem__)].node
+        message = f"node {record.nodes[node].name} came late with the checkpoint of {ctx.name_step(step)}"
+        ctx.log(Kind.WARNING, f"{message}, so all workers are replaced, and resume from that")
+        for worker in ctx.group():
+            ctx.dismiss(worker)
 
 
 def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:

@@ -76,7 +76,7 @@ class TcpStore:
         if not self.may_host:
             return None
         try:
-            return network.listen(self._endpoint)
+            return network.listen(self._endpoint, is_ours=self._must_host)
         except socket.gaierror:
             return None  # A name may resolve once its pod is up.
         except OSError as error:

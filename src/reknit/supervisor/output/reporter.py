@@ -1,11 +1,12 @@
 """Chooses which events are printed while the job runs, and prints how it ended."""
 
 import math
+import os
 from collections import deque
 from typing import TYPE_CHECKING
 
 from reknit.core.events import Cause, Event, Kind, Outcome
-from reknit.core.record import JobResult
+from reknit.core.record import JobResult, Record
 from reknit.observe.state import ROUTINE, ProgressLines
 from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.output import tracebacks
@@ -13,6 +14,8 @@ from reknit.supervisor.output.console import Console
 
 if TYPE_CHECKING:
     from reknit.observe.live import LiveView
+
+_SEEN_ON_EVERY_NODE = (Kind.STEPS, Kind.WORKER_SLOW, Kind.JOIN_DELAY, Kind.SHARDED)
 
 
 class ConsoleReporter:
@@ -30,6 +33,19 @@ class ConsoleReporter:
         # On one machine, a plain script that goes well should look as if it had no launcher.
         is_plain_script = launch.one_machine and not launch.settings.expects_init
         self._hidden = {*ROUTINE, Kind.RELEASED, *((Kind.JOB_STARTED, Kind.LAUNCHED) if is_plain_script else ())}
+        self._shares_output = launch.shares_output
+        node = launch.node_name or os.environ.get("SLURMD_NODENAME")
+        self._speaker = f"reknit on {node}" if launch.shares_output and node else "reknit"
+        self._tells_decisions = self._tells_steps = self._tells_result = True
+        if launch.shares_output and os.environ.get("SLURM_PROCID") != "0":
+            self._hidden.add(Kind.JOB_STARTED)
+
+    def follow(self, record: Record, node: str) -> None:
+        """Where all nodes print into one file, the coordinator's tells of decisions, and the lead's of the steps."""
+        if self._shares_output:
+            lead = record.workers.get(record.lead) if record.lead is not None else None
+            self._tells_decisions, self._tells_steps = record.coordinator == node, lead is None or lead.node == node
+            self._tells_result = self._tells_decisions or record.result is None
 
     def begin_healing(self) -> None:
         if self._healing:
@@ -54,8 +70,9 @@ class ConsoleReporter:
         elif not self._quiet:
             self._before_view.append(event)
             self._is_recovering |= event.kind is Kind.WORKER_LOST
-            if line := self._progress.event(event) or (self._should_print(event) and event.text):
-                self.console.print(f"reknit: {line}")
+            line = self._progress.event(event) or (self._should_print(event) and event.text)
+            if line and self._is_ours_to_tell(event):
+                self.console.print(f"{'reknit' if event.seq or event.steps else self._speaker}: {line}")
             self._is_recovering &= event.kind is not Kind.RECOVERED
 
     def show_stack(self, worker: int, stack: str, *, is_stuck: bool) -> None:
@@ -68,10 +85,12 @@ class ConsoleReporter:
         self._view = self.console.diverted = None
 
     def print_result(self, result: JobResult) -> None:
+        if not self._tells_result:
+            return
         if result.outcome is not Outcome.FAILED:
             self._show_survived(before=(math.inf, 0))
         if result.outcome is not Outcome.FINISHED or self._survived or (self._healing and not self._quiet):
-            self.console.print(f"reknit: {result.reason}")
+            self.console.print(f"{self._speaker}: {result.reason}")
         if result.detail and result.detail != self._last_stack:
             self.console.print(result.detail)
 
@@ -80,8 +99,13 @@ class ConsoleReporter:
         for signature, failure in self._survived.items():
             if failure and (failure.loop, failure.step or 0) < before:
                 self._survived[signature] = None
-                if not tracebacks.is_side_effect(failure.detail or ""):
+                if self._tells_decisions and not tracebacks.is_side_effect(failure.detail or ""):
                     self.console.print(f"reknit: the job went on after this error:\n{failure.detail}")
+
+    def _is_ours_to_tell(self, event: Event) -> bool:
+        if event.seq is not None:
+            return self._tells_decisions
+        return self._tells_steps or not (event.kind in _SEEN_ON_EVERY_NODE or event.is_common)
 
     def _should_print(self, event: Event) -> bool:
         if event.kind is Kind.RECOVERED and not self._is_recovering:

@@ -280,17 +280,19 @@ class Checkpointer:
         read = self._insist(partial(self._read_found, is_mapped=True)) if self._found else None
         return read[1] if read else None
 
-    def warn_if_ahead(self, step: int) -> None:
-        """For a worker that has joined a job at `step`. All nodes see the same bucket."""
-        if self.folder is None or self._in_bucket:
-            return
+    def find_later(self, step: int) -> int | None:
+        """For a worker that has joined a job at `step`: the step of a valid checkpoint beyond that."""
+        if self.folder is None or self._in_bucket:  # All nodes see the same bucket.
+            return None
         with suppress(OSError, CheckpointError):
             later = [file for file in self.folder.published(loop=self._loop) if file.id.step > step]
-            ahead = self.folder.path_of(checkpoint.find_newest(self.folder, later, lambda _: None).file_name)
+            ahead = checkpoint.find_newest(self.folder, later, lambda _: None)
             self._warn(
-                f"the job is at step {step}, but this node has {ahead}. It came too late to offer that: "
-                "to resume from it, start the job again with a minimum of nodes that makes it wait for this one"
+                f"the job is at step {step}, but this node has {self.folder.path_of(ahead.file_name)}. The job goes on "
+                "from there only if it was launched less than --join-timeout ago"
             )
+            return ahead.id.step
+        return None
 
     def _choose(self, files: list[CheckpointFile]) -> None:
         self._found = []

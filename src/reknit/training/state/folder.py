@@ -84,6 +84,11 @@ class CheckpointFolder:
         inner = cls(outer.path_of("checkpoints"))
         return inner if not outer.files() and inner.storage.sizes() else outer
 
+    @property
+    def identity(self) -> str:
+        """Equal for members that share this folder. All share a bucket."""
+        return self._lock.identity if isinstance(self._lock, FolderLock) else ""
+
     def path_of(self, file_name: str) -> str:
         return f"{self}/{file_name}"
 
