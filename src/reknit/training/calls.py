@@ -49,7 +49,7 @@ class SharedCalls:
             info = StateInfo(member.round + 1, member.step)
             if rounds.sharding:
                 rounds.sharding.parts.save_requested(group, info, member.version, names)
-            elif member.is_lead or member.keeps_copy:
+            elif member.is_lead or (member.keeps_copy and member.holds_state):
                 self._context.checkpointer.save_requested(info, member.version, names)
             rounds.publish_position(waiting=True)
             group.exchange("saved", 0, int)
