@@ -10,7 +10,7 @@ VENV := .venv-gpu
 endif
 endif
 
-.PHONY: demo test test-quick lint soak bench test-frameworks test-gpu test-slurm wheels
+.PHONY: demo test test-quick lint soak bench test-frameworks test-gpu test-slurm test-install wheels
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python -m reknit demo $(ARGS)
@@ -34,6 +34,10 @@ soak: .venv/installed
 # It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: .venv/installed
 	$(BIN)/pytest -m slurm tests/e2e/deploy
+
+# It needs a package index. The git URL gives the last commit, and the wheel gives the files as they are.
+test-install: .venv/installed
+	$(BIN)/pytest -m install tests/e2e/deploy
 
 # Without torchft its rows say so, and the rest still runs. Choose measures with ARGS="kill freeze".
 bench: $(VENV)/installed

@@ -1,6 +1,6 @@
 """Trains a small convolutional network with Lightning, to tell which quarter of a noisy image is the brightest.
 
-pip install 'reknit[lightning]'
+pip install '.[lightning]'
 reknit run --nproc-per-node 2 --run-dir runs/lightning examples/lightning_classifier.py
 """
 

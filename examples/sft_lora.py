@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with LoRA on the lines of a text file, with TRL's SFTTrainer.
 
-pip install 'reknit[transformers]' trl peft
+pip install '.[transformers]' trl peft
 reknit run --nproc-per-node 2 --run-dir runs/sft examples/sft_lora.py lines.txt
 """
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -133,12 +132,3 @@ class Launcher:
 
 def untagged(output):
     return sorted(line.partition("] ")[2] for line in output.splitlines())
-
-
-def copy_scripts(launch, page):
-    """Save a page's complete scripts, which begin with a comment that names their file, and return their paths."""
-    paths = []
-    for source, name in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-        paths.append(launch.folder / name)
-        paths[-1].write_text(source)
-    return paths

@@ -42,6 +42,10 @@ class Network:
             for receiver in receivers:
                 self._nft(receiver, f"add rule ip cuts input ip saddr {{ {sources} }} drop")
 
+    def unplug(self, machine):
+        """For good. Its peers get no RST when its processes die."""
+        self._ip("hub", f"link set to-{machine} down")
+
     def heal(self):
         for machine in self.addresses:
             self._nft(machine, "flush chain ip cuts input")

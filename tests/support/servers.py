@@ -24,11 +24,11 @@ _PORTS = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS
 """A port is not held until its server starts, so neither this process nor its siblings may hand it out again."""
 
 
-def wait_until(condition, what, timeout_s=DEADLINE_S):
+def wait_until(condition, what, timeout_s=DEADLINE_S, pause_s=0.01):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting until {what() if callable(what) else what}"
-        time.sleep(0.01)
+        time.sleep(pause_s)
     return result
 
 

@@ -1,13 +1,9 @@
 """Every relative link in the manual leads to a file and a heading that exist, and the README lists every page."""
 
 import re
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).resolve().parents[2]
-MANUAL = sorted((ROOT / "docs").rglob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+from support.manual import MANUAL, PAGES, ROOT
 
 
 def prose(page):
@@ -42,14 +38,14 @@ def broken_links(page):
     return [link for link in relative_links(page) if not resolves(page, link)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES)
 def test_every_link_resolves(page):
-    assert broken_links(page) == []
+    assert broken_links(ROOT / page) == []
 
 
 def test_the_readme_lists_every_page():
     linked = {ROOT / link for link in relative_links(ROOT / "README.md")}
-    assert [page for page in MANUAL if page not in linked] == []
+    assert [page for page in MANUAL if ROOT / page not in linked] == []
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):

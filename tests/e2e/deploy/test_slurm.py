@@ -9,14 +9,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support.launching import ROOT
 from support.machines import HEAL, Reference
+from support.manual import blocks
 from support.namespaces import Network
 from support.servers import wait_until
 from support.slurm import Slurm
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
 
+STEP = r"step (\d+) (\d+) \d+ (\w{16})\n"
 CHANGES = {
     "--nodes=4": "--nodes=3",
     " --gpus-per-node=8": "",
@@ -26,9 +27,7 @@ CHANGES = {
 
 class Batch:
     def __init__(self, slurm, folder):
-        script = re.search(r"```sh\n(#!.*?)```", (ROOT / "docs/how-to/slurm-and-kubernetes.md").read_text(), re.DOTALL)[
-            1
-        ]
+        script = blocks("docs/how-to/slurm-and-kubernetes.md", "sh")[0]
         for old, new in CHANGES.items():
             assert old in script
             script = script.replace(old, new)
@@ -62,9 +61,6 @@ class Batch:
         self.becomes("PENDING")
         # SLURM would wait for two minutes. It refuses a start in the very second of the last run's end.
         self.slurm.run("scontrol", "update", f"JobId={self.number}", "TimeLimit=60", "StartTime=now+5")
-
-
-STEP = r"step (\d+) (\d+) \d+ (\w{16})\n"
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import sys
 from pydoc_data.topics import topics
 
 import pytest
-from support.launching import ROOT, TORCHRUN, copy_scripts, until
+from support.launching import ROOT, TORCHRUN, until
+from support.manual import copy_scripts
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 

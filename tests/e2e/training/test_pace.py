@@ -3,7 +3,7 @@
 import pytest
 from support.devices import on_every_device
 from support.jobs import fault
-from support.launching import copy_scripts
+from support.manual import copy_scripts
 
 from reknit.observe.status import read_status
 

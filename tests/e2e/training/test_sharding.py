@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 from support.devices import on_every_device, on_every_device_at_length, on_the_stand_in
 from support.jobs import Jobs, fault
-from support.launching import Launcher, copy_scripts, untagged
+from support.launching import Launcher, untagged
+from support.manual import copy_scripts
 
 import reknit
 from reknit import cli

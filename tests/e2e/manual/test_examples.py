@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file
 from support.devices import on_every_device_at_length, on_gpus
 from support.jobs import Jobs, fault
-from support.launching import ROOT, copy_scripts, until
+from support.launching import ROOT, until
+from support.manual import copy_scripts
 
 import reknit
 from reknit import cli
