@@ -9,6 +9,7 @@ from simulation.one_node import ROUNDS, STEPS
 
 from reknit.core.events import Kind, Outcome
 from reknit.core.member import ProtocolError
+from reknit.core.messages import Blame
 from reknit.rendezvous.stores.base import MemoryStore
 
 FAULTS = [name.removeprefix("inject_") for name in vars(Cluster) if name.startswith("inject_")]
@@ -93,3 +94,14 @@ def test_the_simulation_catches_a_store_that_sets_without_comparing(monkeypatch)
     with pytest.raises(AssertionError, match=r"went back|not there|made twice|two groups"):
         for _ in schedules(80, ["delays", "timeouts"], 4):
             pass
+
+
+@pytest.mark.parametrize(("blame", "outcome"), [(Blame.JOB, Outcome.FAILED), (Blame.NODE, Outcome.FINISHED)])
+def test_as_the_first_group_forms_only_a_mismatch_is_blamed_on_one_node(blame, outcome):
+    cluster = Cluster(0, [])
+    while not cluster.record or cluster.record.directive.source is None:
+        cluster.overtake(1)
+    source = cluster.world.workers[cluster.record.directive.source]
+    next(each for each in cluster.world.workers.values() if each.machine is not source.machine).raise_error(blame=blame)
+    cluster.run()
+    assert cluster.record.result.outcome is outcome

@@ -18,25 +18,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.timings import Timing
-from reknit.core.voting import Result, Standing
 from reknit.errors import UsageError
 from reknit.training import determinism, failpoints
 from reknit.training.calls import SharedCalls
 from reknit.training.checks.arithmetic import SpotChecks
-from reknit.training.checks.forward_writes import ForwardWrites, Writes
+from reknit.training.checks.forward_writes import ForwardWrites
 from reknit.training.checks.usage import UsageChecks
 from reknit.training.client import SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
+from reknit.training.contribution import Contribution, require_agreement
 from reknit.training.data.loader import MicroBatch, Share, seed_all, to_device
 from reknit.training.data.map_style import MapStyleData
-from reknit.training.data.outline import Outline, require_same_outlines
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
@@ -44,10 +42,9 @@ from reknit.training.gather import Gathers
 from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_numbers
 from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.passes import Passes
-from reknit.training.reduce.buffers import Buffers, Shapes
+from reknit.training.reduce.buffers import Buffers
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.sharding.gradients import ShardedGradients
-from reknit.training.state.audit import Sums, bad_copy, dict_checksums, require_same_dicts
 from reknit.training.step_log import StepLog
 
 
@@ -61,28 +58,6 @@ class Committed(NamedTuple):
 
 class Retry:
     """Nothing of the attempt is left. Call `begin` again, which may give another share."""
-
-
-class _Contribution(Struct, array_like=True):
-    """All that a member adds to the sum, other than tensors."""
-
-    results: list[MicroBatchResult]
-    touched: bytes
-    """A bit for each parameter that it gave a gradient."""
-    has_late_gradient: bool
-    lanes: dict[int, LaneCursor]
-    weight_per_sample: float
-    due: Maintenance
-    standing: Standing
-    spot_checks: list[Result]
-    writes: Writes
-    resized_buffers: Shapes
-    timing: Timing
-    # The rest must be the same on every member. Most are checksums.
-    outline: Outline
-    dicts: int
-    bucket_layout: int
-    buffer_layout: int
 
 
 class _Sum(NamedTuple):
@@ -311,12 +286,12 @@ class StepRunner:
                 group.fail(error.failure)
             self._rounds.publish_position(waiting=False)
 
-    def _exchange(self, attempt: _Attempt, step: int) -> list[_Contribution]:
+    def _exchange(self, attempt: _Attempt, step: int) -> list[Contribution]:
         """Returns every member's contribution, in rank order."""
         group, share, gradients = attempt.group, attempt.share, self._gradients
         touched, dicts = gradients.flush(), self._checks.require_unchanged()
         fetch_numbers(attempt.results)
-        own = _Contribution(
+        own = Contribution(
             attempt.results,
             touched,
             gradients.has_late_gradient,
@@ -337,28 +312,12 @@ class StepRunner:
         failpoints.reach(Failpoint.REDUCE)
         if isinstance(gradients, Gradients):
             gradients.wait_for_buckets(group)
-        parts = group.exchange("contributions", own, _Contribution)
+        parts = group.exchange("contributions", own, Contribution)
         failpoints.reach(Failpoint.EXCHANGED)
-        self._require_agreement(group, parts, step)
+        require_agreement(self._context, self._plan, group, parts, step)
         micro_batches = sum(len(part.results) for part in parts)
         self._writes.judge([part.writes for part in parts if part.results], micro_batches, step)
         return parts
-
-    def _require_agreement(self, group: Group, parts: list[_Contribution], step: int) -> None:
-        """A worker in a hidden join has run the code above the inner loop without the weights, so it may differ."""
-        joining = self._rounds.member.joining
-        members = [part for part in parts if part.standing.worker not in joining]
-        outlines = {part.standing.worker: part.outline for part in members}
-        require_same_outlines(outlines, step, self._state.progress, self._plan, self._context.warn)
-        if len({part.dicts for part in members}) > 1:
-            sums = dict(
-                zip(group.members, group.exchange("dicts", dict_checksums(self._state.tracked), Sums), strict=True)
-            )
-            require_same_dicts([part.standing for part in members], list(map(sums.__getitem__, outlines)), step)
-        _require_same_layouts(members, step)
-        for part in parts if joining else ():
-            if (part.bucket_layout, part.buffer_layout) != (members[0].bucket_layout, members[0].buffer_layout):
-                raise bad_copy(group, part.standing.worker, "set of trained parameters", step)
 
     def _reduce(self, attempt: _Attempt) -> _Sum | None:
         """Return the whole sum, or None if every member must do the step again in another way."""
@@ -439,21 +398,6 @@ class StepRunner:
         if self._attempt is None or self._attempt.current is None:
             raise UsageError(f"step.{method} belongs inside the inner loop, `for batch in step:`")
         return self._attempt, self._attempt.current
-
-
-def _require_same_layouts(parts: list[_Contribution], step: int) -> None:
-    first, *others = parts
-    for other in others:
-        if other.bucket_layout != first.bucket_layout:
-            raise UsageError(
-                f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
-                "parameter groups alike on every member, and not under `if job.is_lead`"
-            )
-        if other.buffer_layout != first.buffer_layout:
-            raise UsageError(
-                f"at step {step}, members have different buffers. If a layer makes one in its first forward pass, "
-                "run one forward pass before the loop"
-            )
 
 
 def _plan_reserve(context: Context, data: MapStyleData | StreamingData) -> int:

@@ -87,10 +87,10 @@ def test_each_loop_has_its_own_files_and_keeps_its_last(tmp_path):
 def test_a_final_checkpoint_is_copied_whole_or_not_at_all(tmp_path):
     Script(tmp_path / "a").train(2)
     source, target = CheckpointFolder(tmp_path / "a"), CheckpointFolder(tmp_path / "b")
-    name, size = source.final_file(1, 2)
+    (name,) = (file.file_name for file in source.published())
     with pytest.raises(ZeroDivisionError), target.write_file(name) as writer:
         writer.write(bytes(1 // 0))
     assert files_in(tmp_path / "b") == []
     with source.read_file(name) as reader, target.write_file(name) as writer:
         writer.write(reader.read())
-    assert (target.final_file(1, 2), step_of(tmp_path / "b")) == ((name, size), 2)
+    assert (files_in(tmp_path / "b"), step_of(tmp_path / "b")) == ([name], 2)

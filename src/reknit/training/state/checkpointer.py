@@ -51,7 +51,6 @@ class Checkpointer:
         self.on_progress: Callable[[], None] = lambda: None
         """Is called while the script waits for a disk that is getting somewhere, or for a store within a deadline."""
         self.folder = folder
-        """Its `final_file`, `read_file` and `write_file` serve to copy a loop's final checkpoint between members."""
         self._state, self._every, self._keep, self._log_event = state, every, keep, log_event
         self._in_bucket = folder is not None and folder.storage.is_bucket
         self._backlog, self._staging = Backlog(self._write), StagingMemory()

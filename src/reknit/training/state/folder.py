@@ -181,10 +181,6 @@ class CheckpointFolder:
         """From this version on, a new file neither has the name of one that is here, nor loses to it."""
         return max((file.id.version + bool(file.id.name or file.status) for file in self.files()), default=0)
 
-    def final_file(self, loop: int, step: int) -> tuple[str, int] | None:
-        """The name and the size of a loop's checkpoint of `step`, for `read_file`. This does not open it."""
-        return next(((file.file_name, file.size) for file in self.published(loop=loop) if file.id.step == step), None)
-
     def read_file(self, name: str) -> BinaryIO:
         """Use it in a `with`."""
         return self.storage.open(checked_name(name))
