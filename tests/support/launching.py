@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -91,6 +92,11 @@ class Job:
     def events(self, kind=None):
         lines = [line for log in self.folder.glob("**/events*.jsonl") for line in log.read_text().split("\n")[:-1]]
         return [event for event in map(json.loads, lines) if kind in (None, event["kind"])]
+
+    @property
+    def warnings(self):
+        """But for the advice on a batch that divides badly, which most of the tests' small jobs get."""
+        return [each for each in re.findall(r"reknit: warning: (.*)", self.stderr) if " micro-batches for " not in each]
 
     def processes(self):
         found = []

@@ -91,7 +91,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     leaving: tuple[int, ...] = ()
     """TRAIN: these hand their shards to the others. Then all report, in place of training."""
     machines: tuple[int, ...] = ()
-    """TRAIN, SAVE, in a sharded job or on several nodes: a number for each of `group`, equal within a node."""
+    """TRAIN, SAVE, in a sharded job: for each of `group` a number, which is equal for workers of one node."""
+    spans_nodes: bool = False
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False

@@ -244,8 +244,8 @@ class Rounds:
         group.on_progress = self.publish_position
         self._abort_outdated()
         group.connect()
-        folder, is_spread = self._checkpointer.folder, len(set(directive.machines)) > 1
-        self._folders = group.exchange("folders", folder.identity if folder else "", str) if is_spread else []
+        own = self._checkpointer.folder.identity if self._checkpointer.folder else ""
+        self._folders = group.exchange("folders", own, str) if directive.spans_nodes else []
         self._choose_second_writer(directive)
         if directive.action is Action.TRAIN:
             group.connect_device(uses_all_to_all=self._state.exact or self.sharding is not None)

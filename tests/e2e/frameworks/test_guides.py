@@ -27,14 +27,14 @@ def test_the_trainer_guide_learns_under_the_launcher_and_alone(launch):
     (script,) = copy_scripts(launch, "docs/how-to/use-the-trainer.md")
     for job in (launch("--nproc-per-node 2", script).succeed(), launch.start(sys.executable, script).succeed()):
         losses = [float(each) for each in re.findall(r"'loss': '?([\d.]+)", job.stdout)]
-        assert losses[-1] < losses[0] / 4 and "reknit: warning" not in job.stderr
+        assert losses[-1] < losses[0] / 4 and not job.warnings
     assert (launch.folder / "out/model.safetensors").exists()
 
 
 def kill_the_lead_in_training(job):
     until(lambda: job.events("steps") or job.process.poll() is not None, 600)
     os.kill(next(each["pid"] for each in job.events("worker_started") if each["worker"] == 0), signal.SIGKILL)
-    assert "was killed by SIGKILL in step" in job.succeed().stderr and "reknit: warning" not in job.stderr
+    assert "was killed by SIGKILL in step" in job.succeed().stderr and not job.warnings
 
 
 def test_the_lora_example_learns_through_a_kill_and_saves_little(launch):

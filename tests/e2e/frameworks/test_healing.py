@@ -72,7 +72,7 @@ def test_trainers_heal_and_resume_at_another_size(run, run_elsewhere, kinds, fau
     stop_when_fired(first, len(faults))
     second = run("with_trainers", 2, TRAINERS, kinds=kinds).succeed()
     assert [cause for cause, _ in second.failures()] == ["killed"] * len(faults)
-    assert "reknit: warning" not in first.stderr + second.stderr
+    assert not first.warnings + second.warnings
     for kind in kinds:
         assert_same(second.result[kind], expected.succeed().result[kind])
         assert scalars(run.folder.glob(f"{kind}/runs/*")) == scalars(expected.folder.glob(f"{kind}/runs/*"))
@@ -99,7 +99,7 @@ def test_lightning_heals_and_resumes_at_another_size(run, run_elsewhere):
     stop_when_fired(first, 4)
     assert len(list(run.folder.glob("promoted-*"))) == 3
     second = run("with_lightning", 2, LIGHTNING, [fault("kill", "forward", 19, lead=True)]).succeed()
-    assert "reknit: warning" not in first.stderr + second.stderr
+    assert not first.warnings + second.warnings
     assert [cause for cause, _ in second.failures()] == ["killed"] * 5
     assert_same(second.result, expected.succeed().result)
     assert rows(run.folder) == rows(expected.folder)
@@ -216,7 +216,7 @@ def test_a_sharded_trainer_heals_and_saves_whole_checkpoints(run, run_elsewhere,
     expected = run_elsewhere.alone("with_trainers", kinds=[kind], init=THREE)
     flags = TRAINERS if kind != "trainer" else preloading("reknit.transformers", "hf_trainers", "transformers.trainer")
     job = run("with_trainers", 3, flags, kills(0), kinds=[kind], init={"shard": shard}).succeed()
-    assert "reknit: warning" not in job.stderr and job.events("sharded") and not job.events("resumed")
+    assert not job.warnings and job.events("sharded") and not job.events("resumed")
     assert_same(job.result[kind], expected.succeed().result[kind])
     for file in expected.folder.glob(f"{kind}/checkpoint-*/optimizer.pt"):
         own = run.folder / file.relative_to(expected.folder)
@@ -233,7 +233,7 @@ def test_sharded_lightning_heals_and_saves_whole_checkpoints(run, run_elsewhere,
         fault("kill", "export", 10),
     ]
     job = run("with_lightning", 3, LIGHTNING, faults, init={"shard": shard}).succeed()
-    assert "reknit: warning" not in job.stderr and job.events("sharded") and not job.events("resumed")
+    assert not job.warnings and job.events("sharded") and not job.events("resumed")
     assert_same(job.result, expected.succeed().result)
     assert rows(run.folder) == rows(expected.folder)
     own, theirs = (torch.load(each.folder / job.result["best"]) for each in (run, expected))

@@ -47,7 +47,7 @@ def test_the_language_model_learns_and_follows_new_flags_in_a_resume(launch):
     job = launch(f"{FLAGS} --run-dir run", ROOT / "examples/language_model.py", *arguments, "--epochs=4", "--lr=1e-3")
     rows = [row for event in job.succeed().events("steps") for row in event["steps"]][done:]
     cosine = [(1 + math.cos(math.pi * at / (done * 4 // 3))) / 2 for at in range(done, done * 4 // 3)]
-    assert [row[6] for row in rows] == pytest.approx([1e-3 * each for each in cosine]) and "warning" not in job.stderr
+    assert [row[6] for row in rows] == pytest.approx([1e-3 * each for each in cosine]) and not job.warnings
 
 
 @on_gpus
@@ -215,7 +215,7 @@ def test_a_recipe_ends_on_the_same_bits_under_random_kills(launch, source, index
     script = [ROOT / source, "--steps=100"] if index is None else [copy_scripts(launch, source)[index]]
     alone = launch.start(sys.executable, launch.script(PACED), "alone", 0, *script).succeed()
     job = launch(f"{THREE_WORKERS} --chaos kill --chaos-every 1s", PACED, "killed", pause_s, *script).succeed()
-    assert len(job.events("worker_lost")) >= 2 and "warning" not in alone.stderr + job.stderr
+    assert len(job.events("worker_lost")) >= 2 and not alone.warnings + job.warnings
     expected, actual = (checksum(reknit.load_checkpoint(launch.folder / name)) for name in ("alone", "killed"))
     assert actual == expected
     printed = {line.partition("] ")[2] for line in job.stdout.splitlines()}

@@ -38,7 +38,7 @@ def test_changes_above_the_inner_loop_are_made_once(run, undisturbed_run, flags,
         job = run(CHANGING, 2)
     torch.testing.assert_close(job.succeed().result, expected, rtol=0, atol=0)
     assert len(job.events("worker_lost")) == 1
-    assert not job.events("warning")
+    assert not job.warnings
 
 
 WRITING = """

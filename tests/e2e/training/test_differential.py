@@ -83,11 +83,14 @@ def test_a_job_through_kills_joins_and_a_resume_at_another_size(seed, run):
     pprint({"seed": seed} | drawn.draw(seed) | {"sizes": sizes, "kills": kills}, sort_dicts=False)
     expected = drawn.reference(drawn.Setup(seed))
 
-    run("drawn", sizes[0], "--max-restarts 1", kills[:2], seed=seed).end_with(137)
+    first_launch = run("drawn", sizes[0], "--max-restarts 1", kills[:2], seed=seed).end_with(137)
     job = run("drawn", sizes[1], "", kills[2:], seed=seed).succeed()
     assert_same(job.result, expected)
     assert [cause for cause, _ in job.failures()] == ["killed"] * 3
-    assert [len(job.events(kind)) for kind in ("worker_joined", "resumed", "warning")] == [2, 1, 0], job.stderr
+    assert [len(job.events(kind)) for kind in ("worker_joined", "resumed")] == [
+        2,
+        1,
+    ] and not first_launch.warnings + job.warnings
 
 
 def test_the_quick_seeds_draw_every_choice():

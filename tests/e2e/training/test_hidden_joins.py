@@ -14,15 +14,11 @@ def shares_of(job, worker):
     return [row["share"] for row in job.rows() if row["worker"] == worker]
 
 
-def warnings_of(job):
-    return [event["message"] for event in job.events("warning") if "micro-batches for" not in event["message"]]
-
-
 @on_every_device
 def test_a_joiner_sits_out_one_step_and_then_computes(run, undisturbed_run):
     job = run("paced", 3, "", [KILL], as_if_large=True).succeed()
     assert job.result == undisturbed_run("paced").result
-    assert shares_of(job, 3)[:3] == [0, 2, 2] and not warnings_of(job)
+    assert shares_of(job, 3)[:3] == [0, 2, 2] and not job.warnings
     assert [event["worker"] for event in job.events("worker_joined")] == [3]
     assert job.failures() == [("killed", 1)]
 
@@ -50,7 +46,7 @@ def test_only_a_large_state_is_hidden_and_a_frozen_base_stays_behind(run):
 def test_a_joiner_computes_nothing_in_any_round_of_its_step(run, undisturbed_run, habit):
     job = run("paced", 3, "", [KILL], as_if_large=True, habit=habit).succeed()
     assert job.result == undisturbed_run("paced", habit=habit).result
-    assert shares_of(job, 3)[0] == 0 and not warnings_of(job)
+    assert shares_of(job, 3)[0] == 0 and not job.warnings
 
 
 @pytest.mark.parametrize("habit", ["branches above", "needs a share"])
@@ -77,7 +73,7 @@ def test_a_copy_that_differs_is_made_again_and_later_joins_are_not_hidden(run, u
     faults = [KILL, fault("kill", "forward", 11, rank=1)]
     job = run("paced", 3, "", faults, as_if_large=True, habit="reads above").succeed()
     assert job.result == undisturbed_run("paced", habit="reads above").result
-    (warning,) = warnings_of(job)
+    (warning,) = job.warnings
     assert "worker 3 got the weights while the others computed a step, and its notes['norm']" in warning
     assert job.failures() == [("killed", 1), ("killed", 2)] and not job.events("resumed")
     assert (shares_of(job, 3)[:2], shares_of(job, 4)[0]) == ([0, 2], 2)

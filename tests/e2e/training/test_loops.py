@@ -44,7 +44,7 @@ def test_a_kill_in_any_kind_of_round_changes_nothing(run, expected):
     assert max(row["world_size"] for row in job.rows() if row["step"] > 5) == 3
     logged = [(event.get("loop", 1), row[0]) for event in job.events("steps") for row in event["steps"]]
     assert logged == [(1, step) for step in range(1, 13)] + [(2, step) for step in range(1, 9)]
-    assert "warning" not in job.stderr
+    assert not job.warnings
 
 
 def test_state_from_the_start_of_a_steps_first_round_serves_joiners_and_resumes(run, expected, capsys):
@@ -66,7 +66,7 @@ def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(ru
     faults += [fault("kill", "further pass", 3, rank=rank, together=True) for rank in (0, 1)]
     job = run("staged", 2, "--min-workers 2", faults, heal_until=0, rate=0.02).succeed()
     assert [event["step"] for event in job.events("resumed")] == [2]
-    assert job.result["state"]["rate"] == 0.02 and "warning" not in job.stderr
+    assert job.result["state"]["rate"] == 0.02 and not job.warnings
 
 
 def test_a_job_resumes_in_its_second_loop_and_late_workers_get_the_first_ones_end_from_a_peer(run, expected):

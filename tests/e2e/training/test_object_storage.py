@@ -225,7 +225,7 @@ def test_a_sharded_job_saves_its_parts_in_the_bucket_and_resumes_from_them(run, 
         "init": {"checkpoint_dir": url, "checkpoint_every": 3, "keep_checkpoints": 1},
     }
     first = run("sharded", 3, "", [fault("kill", "save part", rank=1)], **options | {"steps": 7}).succeed()
-    assert "reknit: warning" not in first.stderr
+    assert not first.warnings
     shutil.rmtree(run.folder / "run")
     result = run("sharded", 2, **options).succeed().result
     names = [name for name in CheckpointFolder(url).storage.sizes() if name.startswith("step-")]

@@ -55,7 +55,7 @@ def test_a_worker_is_lost_at_every_point_and_no_checkpoint_is_read(run, alone, s
     faults += [fault("kill", "reshard", worker=4), fault("kill", "evaluate", 25, lead=True)]
     job = run("sharded", 4, "", faults, shard=shard).succeed()
     assert [cause for cause, _ in job.failures()] == ["killed"] * len(faults)
-    assert not job.events("resumed") and "reknit: warning" not in job.stderr
+    assert not job.events("resumed") and not job.warnings
     assert len(job.events("sharded")) == 1
     assert_same(job, alone())
 
@@ -80,7 +80,7 @@ def test_a_llama_from_the_meta_device_in_bfloat16_has_the_bits_of_one_worker(run
     options = {"shard": "model", "llama": True, "meta": True, "bfloat16": True, "steps": 12}
     flags = "--preload transformers.models.llama.modeling_llama"
     job = run("sharded", 3, flags, [fault("kill", "gather", 4, lead=True)], **options).succeed()
-    assert "reknit: warning" not in job.stderr
+    assert not job.warnings
     assert_same(job, alone(**options))
 
 

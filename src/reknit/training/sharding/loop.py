@@ -64,7 +64,7 @@ class Sharding:
         holdings, sizes = self.holdings, self._memory.sizes()
         self._note_change()
         self.parts.note_members(group.members)
-        if directive.source is not None and directive.joiners and len(set(directive.machines)) > 1:
+        if directive.source is not None and directive.joiners and directive.spans_nodes:
             self.parts.require_shared_folder(group, group.members.index(directive.source))
         for model, options in self._request.models.items():
             filling.fill(model, options, holdings, self._context)
