@@ -230,7 +230,9 @@ class Worker:
         if self.number not in joiners:
             return effects.Transferred(None, is_hidden)
         assert not self.member.holds_state, "a holder was sent the state"
-        self.copy, self.standing = "missing" if is_hidden else None, Standing(self.number)
+        self.copy = "missing" if is_hidden else None
+        if self.ran_steps:  # Its first copy was bad.
+            self.standing = Standing(self.number)
         return effects.Transferred(self._load(*state), is_hidden)
 
     def _copy_weights(self):

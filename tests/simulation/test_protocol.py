@@ -93,9 +93,10 @@ def test_a_worker_that_keeps_breaking_its_group_is_evicted_and_no_other():
     assert evictions > 100
 
 
-def test_a_member_that_differs_never_reaches_a_checkpoint():
+@pytest.mark.parametrize("seeds", [500, pytest.param(5000, marks=pytest.mark.soak)])
+def test_a_member_that_differs_never_reaches_a_checkpoint(seeds):
     seen = Counter()
-    for seed in range(1500):
+    for seed in range(seeds):
         rng = random.Random(seed)
         faults = ["diverge", *rng.choices(["grow", "break"], k=rng.randint(0, 2))]
         simulation = Simulation(seed, faults, workers=rng.randint(2, 4))

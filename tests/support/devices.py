@@ -41,5 +41,6 @@ on_every_device = _on("cpu", "stand-in", "gpu")
 on_every_device_at_length = _on("cpu", "stand-in", "gpu", stand_in_marks=pytest.mark.soak)
 """For a long test that shows little more on the stand-in than on the CPU. It runs there in `make soak`."""
 on_gpus = _on("stand-in", "gpu")
+on_gpus_at_length = _on("stand-in", "gpu", stand_in_marks=pytest.mark.soak)
 on_the_stand_in = _on("stand-in")
 """For a test that needs its counters, or a fault that a real GPU cannot be made to have."""

@@ -133,7 +133,7 @@ class RemoteSession:
             peers = (node.address for node in update.record.nodes.values() if node.address != self.address)
             if not all(map(network.is_loopback, peers)):
                 once.append(f"other machines cannot reach this one at {self.address}: set --local-addr")
-        warnings = [f"{self._name} answers"] if outage is not None and outage.announced else []
+        warnings = [f"{self._name} answers"] if outage is not None and outage.has_warned else []
         warnings += [warning for warning in once if warning not in self._warned]
         self._warned.update(once)
         return replace(update, stay=stay, events=[Event(kind=Kind.WARNING, message=warning) for warning in warnings])

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.devices import on_every_device_at_length, on_gpus
+from support.devices import on_every_device_at_length, on_gpus_at_length
 from support.jobs import Jobs, fault
 from support.launching import ROOT, until
 from support.manual import copy_scripts
@@ -50,7 +50,7 @@ def test_the_language_model_learns_and_follows_new_flags_in_a_resume(launch):
     assert [row[6] for row in rows] == pytest.approx([1e-3 * each for each in cosine]) and not job.warnings
 
 
-@on_gpus
+@on_gpus_at_length
 def test_the_language_model_ends_on_the_same_bits_through_faults_on_gpus(launch):
     (launch.folder / "text").write_text(topics["specialnames"][:20_000])
     command = [str(ROOT / "examples/language_model.py"), "text", "--epochs=2", "--context=32", "--width=32", "--exact"]
@@ -93,6 +93,7 @@ def test_the_tutorial_ends_on_the_same_weights_after_the_lead_is_killed(launch):
     assert last_word(job) == last_word(alone) and re.fullmatch("[0-9a-f]{16}", last_word(job))
 
 
+@pytest.mark.soak
 def test_the_converted_script_computes_what_the_ddp_script_does(launch):
     weights = []
     for script in copy_scripts(launch, "docs/how-to/convert-a-ddp-script.md"):
@@ -104,6 +105,7 @@ def test_the_converted_script_computes_what_the_ddp_script_does(launch):
     torch.testing.assert_close(after, before)
 
 
+@pytest.mark.soak
 def test_the_logging_guide_writes_one_row_for_each_step(launch):
     launch(FLAGS, *copy_scripts(launch, "docs/how-to/log-metrics.md")).succeed()
     (log,) = launch.folder.glob("*.jsonl")
@@ -112,6 +114,7 @@ def test_the_logging_guide_writes_one_row_for_each_step(launch):
     assert rows[0]["accuracy"] < 0.9 < rows[-1]["accuracy"]
 
 
+@pytest.mark.soak
 def test_the_evaluation_guide_stops_two_epochs_after_its_best(launch):
     job = launch(f"{FLAGS} --run-dir run", copy_scripts(launch, "docs/how-to/evaluate.md")[0]).succeed()
     losses, best = numbers(r"loss (\S+),", job), reknit.load_checkpoint(launch.folder / "run")["best"]
@@ -145,6 +148,7 @@ def test_the_checkpoint_guide_resumes_on_more_workers_and_loads_the_result(launc
     assert json.loads(launch.start(sys.executable, load).succeed().stdout) == bias.tolist()
 
 
+@pytest.mark.soak
 def test_the_streaming_guide_reads_every_sample_in_each_epoch(launch):
     make_shards, train = copy_scripts(launch, "docs/how-to/stream-data.md")
     launch.start(sys.executable, make_shards).succeed()
@@ -158,6 +162,7 @@ def test_the_exact_mode_guide_prints_one_hash_for_any_number_of_workers(launch):
     assert last_word(three) == last_word(alone) and re.fullmatch("[0-9a-f]{64}", last_word(three))
 
 
+@pytest.mark.soak
 def test_the_growing_batch_guide_scales_the_batch_and_the_rate(launch):
     job = launch(THREE_WORKERS, copy_scripts(launch, "docs/how-to/grow-the-batch.md")[0]).succeed()
     assert numbers(r"(\d+) samples", job) == [192] * 16

@@ -10,6 +10,7 @@ from support.servers import free_port
 from reknit.core.events import Kind
 
 
+@pytest.mark.soak
 def test_static_nodes_of_unequal_size_start_in_any_order(job):
     job.use(f"--nnodes 2 --master-addr localhost --master-port {free_port()}")
     second = job.start("b", PLAIN, "--node-rank 1", "--gloo")

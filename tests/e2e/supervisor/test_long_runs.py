@@ -88,6 +88,7 @@ def test_a_guard_that_is_stopped_is_woken(launch):
     until(lambda: "the guard process was stopped" in job.stderr)
 
 
+@pytest.mark.soak
 def test_a_guard_that_hangs_ends_the_job(launch):
     source = "import os, time; os.register_at_fork(before=lambda: os.path.exists('ready0') and time.sleep(1000))"
     (launch.folder / "sitecustomize.py").write_text(source)

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.launching import until
 
@@ -21,7 +21,7 @@ def test_an_odd_joiner_is_put_out_at_once_and_an_odd_member_takes_the_job_back(r
     assert job.result == undisturbed.result
 
 
-@on_every_device
+@on_every_device_at_length
 def test_a_device_that_flips_a_bit_is_evicted_before_it_does_harm(run, undisturbed):
     faults = [fault("flip", "backward", 6, lead=True)]  # After the one of its micro-batches that another checks.
     job = run("trainee", 3, "", faults, init={"verify_every": 1}, heal_until=0).succeed()

@@ -35,6 +35,7 @@ def test_a_stream_through_faults(run):
     assert job.by_step("samples") == samples
 
 
+@pytest.mark.soak
 def test_a_resize_reopens_only_the_streams_that_move(run):
     script = """
         import reknit
@@ -111,6 +112,7 @@ def test_a_datasets_own_random_numbers_are_no_difference(run):
     assert not run(OWN_DATA.format(dataset="Noisy()"), 2).succeed().events("warning")
 
 
+@pytest.mark.soak
 def test_a_set_epoch_that_builds_on_the_last_one_gets_a_warning_when_a_joiner_differs(run):
     job = run(OWN_DATA.format(dataset="Reshuffled()"), 2, "", [fault("kill", "commit", 8, rank=1)]).succeed()
     warnings = [each["message"] for each in job.events("warning")]

@@ -108,6 +108,7 @@ def test_a_stuck_worker_is_named_dumped_and_replaced(run, undisturbed):
     assert_undisturbed(job, undisturbed)
 
 
+@pytest.mark.soak
 def test_a_slow_section_extends_the_step_timeout(run):
     script = """
         import reknit, torch
@@ -137,6 +138,7 @@ def test_a_slot_whose_replacements_keep_failing_is_retired(run, undisturbed):
     assert_undisturbed(job, undisturbed)
 
 
+@pytest.mark.soak
 def test_the_job_goes_on_above_its_minimum_without_a_retired_slot(run):
     script = """
         import reknit

@@ -157,6 +157,7 @@ def test_a_gpu_that_fails_its_check_gets_no_worker_again(run, expected, switch, 
     assert job.result == expected
 
 
+@pytest.mark.soak
 @on_the_stand_in
 @pytest.mark.parametrize(("full_for", "retired"), [("WORKER == 1", 0), ("True", 1)], ids=["once", "for good"])
 def test_a_gpu_that_is_full_at_its_check_gets_a_second_try(run, expected, full_for, retired):
@@ -187,6 +188,7 @@ device_check._CHECK_TIMEOUT_S, torch.cuda.set_device = 0.1, lambda _: time.sleep
     assert "did not answer" in messages(job, "worker_lost")[0] and job.events("slot_retired")
 
 
+@pytest.mark.soak
 @on_the_stand_in
 @pytest.mark.parametrize("flags", ["", "--lead-rank 1"])
 def test_a_worker_whose_nccl_always_fails_is_evicted_and_in_the_end_its_gpu_too(run, expected, flags):
@@ -203,6 +205,7 @@ fake_nccl.hooks.connect = fail
     assert job.result == expected
 
 
+@pytest.mark.soak
 @on_the_stand_in
 def test_a_gpu_that_hangs_is_found_while_every_member_waits_for_its_own(run):
     options = {"exact": False, "synchronize": True, "after init": "reknit.training.comm.nccl.ABORT_DEADLINE_S = 1"}
@@ -245,6 +248,7 @@ if WORKER == 1:
     assert job.result == expected
 
 
+@pytest.mark.soak
 @on_the_stand_in
 def test_an_abort_waits_for_the_call_that_is_under_way(run):
     code = """
@@ -258,6 +262,7 @@ fake_nccl.hooks.call = lambda: WORKER == 0 and faults.step == 4 and delays_s and
     ]
 
 
+@pytest.mark.soak
 @on_the_stand_in
 def test_the_heart_beats_through_a_slow_abort(run):
     code = "import fake_nccl, time; fake_nccl.hooks.abort = lambda: time.sleep(3 * (faults.step == 4))"
@@ -266,6 +271,7 @@ def test_the_heart_beats_through_a_slow_abort(run):
     assert job.failures() == [("killed", 1)]
 
 
+@pytest.mark.soak
 @on_the_stand_in
 def test_a_thread_that_a_death_has_stranded_in_nccl_does_not_hold_up_the_exit(run):
     dies = "import fake_nccl, time; fake_nccl.hooks.connect = lambda: WORKER == 1 and (time.sleep(1), os.abort())"
@@ -277,6 +283,7 @@ def test_a_thread_that_a_death_has_stranded_in_nccl_does_not_hold_up_the_exit(ru
     assert job.failures() == [("killed", 1)]
 
 
+@pytest.mark.soak
 @on_the_stand_in
 def test_a_job_that_would_not_fit_at_its_minimum_is_told_at_its_start(run):
     peak = max(row["peak"] for row in run("gpu_trainee", 4, "--min-workers 4 --run-dir a").succeed().rows())

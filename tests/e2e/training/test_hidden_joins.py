@@ -1,7 +1,7 @@
 """Joiners that get the weights while the others compute, and what does not have to travel at all."""
 
 import pytest
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 
 from reknit.observe.status import read_status
@@ -14,7 +14,7 @@ def shares_of(job, worker):
     return [row["share"] for row in job.rows() if row["worker"] == worker]
 
 
-@on_every_device
+@on_every_device_at_length
 def test_a_joiner_sits_out_one_step_and_then_computes(run, undisturbed_run):
     job = run("paced", 3, "", [KILL], as_if_large=True).succeed()
     assert job.result == undisturbed_run("paced").result
@@ -39,8 +39,7 @@ def test_only_a_large_state_is_hidden_and_a_frozen_base_stays_behind(run):
     "habit",
     [
         "evaluates above",
-        "two passes",
-        *(pytest.param(each, marks=AT_LENGTH) for each in ("writes above", "stream", "checkpoints")),
+        *(pytest.param(each, marks=AT_LENGTH) for each in ("two passes", "writes above", "stream", "checkpoints")),
     ],
 )
 def test_a_joiner_computes_nothing_in_any_round_of_its_step(run, undisturbed_run, habit):
@@ -49,6 +48,7 @@ def test_a_joiner_computes_nothing_in_any_round_of_its_step(run, undisturbed_run
     assert shares_of(job, 3)[0] == 0 and not job.warnings
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("habit", ["branches above", "needs a share"])
 def test_a_joiner_that_goes_astray_without_weights_or_a_share_is_followed_by_an_open_join(run, undisturbed_run, habit):
     job = run("paced", 2, "", [KILL], as_if_large=True, habit=habit).succeed()
@@ -57,18 +57,20 @@ def test_a_joiner_that_goes_astray_without_weights_or_a_share_is_followed_by_an_
     assert ("worker 2 failed in its first step" in job.stderr) == (habit == "needs a share")
 
 
-@AT_LENGTH
+@pytest.mark.soak
 def test_a_job_that_verifies_hides_no_join(run, undisturbed_run):
     job = run("paced", 2, "", [KILL], as_if_large=True, verify_every=1).succeed()
     assert job.result == undisturbed_run("paced").result and shares_of(job, 2)[0]
 
 
+@pytest.mark.soak
 def test_a_batch_that_grows_with_the_world_counts_the_joiner_from_the_step_after(run):
     job = run("paced", 3, "", [KILL], as_if_large=True, habit="per worker").succeed()
     assert shares_of(job, 3)[:2] == [0, 1] and max(row["share"] for row in job.rows() if row["step"] != 5) == 1
     assert all(row["samples"] == 2 * row["world_size"] for row in job.rows())
 
 
+@pytest.mark.soak
 def test_a_copy_that_differs_is_made_again_and_later_joins_are_not_hidden(run, undisturbed_run):
     faults = [KILL, fault("kill", "forward", 11, rank=1)]
     job = run("paced", 3, "", faults, as_if_large=True, habit="reads above").succeed()
@@ -83,8 +85,8 @@ def test_a_copy_that_differs_is_made_again_and_later_joins_are_not_hidden(run, u
     ("point", "worker"),
     [
         ("transfer", 0),
-        ("transfer", 3),
-        ("committed", 2),
+        pytest.param("transfer", 3, marks=AT_LENGTH),
+        pytest.param("committed", 2, marks=AT_LENGTH),
         pytest.param("forward", 2, marks=AT_LENGTH),
         pytest.param("commit", 0, marks=AT_LENGTH),
         pytest.param("committed", 3, marks=AT_LENGTH),
@@ -98,6 +100,7 @@ def test_a_worker_is_lost_in_the_step_that_hides_a_join(run, undisturbed_run, po
     assert job.by_step("world_size")[16] == 3
 
 
+@pytest.mark.soak
 def test_the_wait_for_a_joiners_slow_first_pass_is_counted_and_explained(run):
     job = run("paced", 2, "", [KILL], seconds=0.6, batch=2, steps=10, slow=[[2, step] for step in range(11)])
     job.await_event("join_delay")

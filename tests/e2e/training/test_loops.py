@@ -69,6 +69,7 @@ def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(ru
     assert job.result["state"]["rate"] == 0.02 and not job.warnings
 
 
+@pytest.mark.soak
 def test_a_job_resumes_in_its_second_loop_and_late_workers_get_the_first_ones_end_from_a_peer(run, expected):
     faults = [fault("kill", "closure", 102, worker=0), fault("kill", "closure", 104, worker=1)]
     faults += [fault("kill", "closure", 107, worker=worker, together=True) for worker in (2, 3)]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.scripts import cases
 
@@ -47,7 +47,7 @@ def through_faults(run, name, exact):
     assert {2, 3} <= set(job.by_step("world_size").values())
 
 
-@on_every_device
+@on_every_device_at_length
 @pytest.mark.parametrize(("name", "exact"), [*((name, False) for name in COMBINED), ("Structure", True)])
 def test_through_kills_and_joins(run, name, exact):
     through_faults(run, name, exact)
@@ -91,6 +91,7 @@ def test_token_weights_do_not_overflow_the_first_step_in_float16(run, workers):
     assert run(script, workers).succeed().result.item() == 1024
 
 
+@pytest.mark.soak
 def test_a_joiner_has_the_buckets_of_members_whose_optimizer_took_on_parameters_before_it_came(run):
     script = """
         import reknit, torch

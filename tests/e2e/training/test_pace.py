@@ -1,7 +1,7 @@
 """Shares that follow speed, a hot spare, and exact mode's early exchange. No test here compares times."""
 
 import pytest
-from support.devices import on_every_device
+from support.devices import on_every_device_at_length
 from support.jobs import fault
 from support.manual import copy_scripts
 
@@ -25,6 +25,7 @@ def test_a_slow_worker_is_named_and_given_less_and_no_bit_changes(run, undisturb
     assert list(status.step_seconds) == ["data", "compute", "waiting", "communication"]
 
 
+@pytest.mark.soak
 def test_with_a_hot_spare_a_kill_costs_one_redone_step_and_no_longer_ones(run, undisturbed_run):
     job = run("paced", 5, "", [fault("kill", "forward", 5, rank=1)], batch=4).succeed()
     assert job.result == undisturbed_run("paced", batch=4).result
@@ -41,7 +42,7 @@ def test_a_batch_that_divides_badly_after_a_loss_gets_one_warning(run):
     assert "smaller micro-batches" in warning and "hot spare" in warning
 
 
-@on_every_device
+@on_every_device_at_length
 def test_on_a_slow_link_exact_mode_exchanges_during_the_backward_pass_with_the_same_bits(run, undisturbed_run):
     faults = [fault("kill", "reduce", 8, rank=1), fault("kill", "wait", 12, rank=0)]
     job = run("paced", 3, "", faults, as_if_large=True, habit="skips", batch=7).succeed()

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.devices import on_every_device, on_every_device_at_length, on_the_stand_in
+from support.devices import on_every_device_at_length, on_the_stand_in
 from support.jobs import Jobs, fault
 from support.launching import Launcher, untagged
 from support.manual import copy_scripts
@@ -47,7 +47,7 @@ def stop_at(run, workers, step, **options):
     return job.succeed()
 
 
-@on_every_device
+@on_every_device_at_length
 @levels
 def test_a_worker_is_lost_at_every_point_and_no_checkpoint_is_read(run, alone, shard):
     faults = [fault("kill", point, 2 + 3 * at, rank=at % 3) for at, point in enumerate(POINTS[shard][:-1])]

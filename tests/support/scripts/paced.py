@@ -58,13 +58,13 @@ steps = job.steps(source, micro_batch_size=2, max_steps=OPTIONS.get("steps", 16)
 for step in faults.steps(steps):
     seen["share"] = seen["early"] = 0
     anchor = model[0].weight.detach().clone()  # A joiner has no weights yet, so this must not reach any gradient.
-    if habit == "branches above" and model[0].weight.ne(first).any():
+    if habit == "branches above" and faults.is_hiding and model[0].weight.ne(first).any():
         job.evaluate(data, lambda x: {"loss": loss_of(x)}, micro_batch_size=8)
     elif habit == "writes above":
         model[0].weight.data.mul_(0.99)
     elif habit == "reads above":
         notes["norm"] = model[0].weight.norm().item()
-    elif habit == "evaluates above":
+    elif habit == "evaluates above" and (faults.is_hiding or step.number == 16):  # Or a join could begin mid-step.
         notes["score"] = job.evaluate(data, lambda x: {"loss": loss_of(x)}, micro_batch_size=8)["loss"]
     run_pass(step)
     optimizer.step()

@@ -34,7 +34,7 @@ class StoreOutage:
     """One unbroken stretch in which the store does not answer."""
 
     def __init__(self, store: str, settings: Settings, now: float) -> None:
-        self.announced = False
+        self.has_warned = self._has_said_it_waits = False
         self._store = store
         self._settings = settings
         self._began = now
@@ -61,8 +61,8 @@ class StoreOutage:
         stopping = problem.hopeless or view.leaving or view.stop is not None
         lasting = now - self._began > self._settings.heartbeat_timeout_s / 2
         pausing = stopping or (lasting and problem.contested)
-        if not self.announced and (lasting or problem.hopeless):
-            self.announced = True
+        if not self.has_warned and (lasting or problem.hopeless):
+            self.has_warned = True
             outlook = "Training pauses" if pausing else "Workers carry on, but cannot regroup without it"
             message = f"lost {self._store}: {problem.reason}. {outlook}"
             events.append(Event(kind=Kind.WARNING, message=message))
@@ -81,9 +81,9 @@ class StoreOutage:
         if now - self._began > timeout_s:
             reason = f"gave up after waiting {timeout_s:g} s for {self._store}: {problem}"
             return Update(result=JobResult(Outcome.FAILED, EXIT_REQUEUE, reason))
-        if self.announced or now - self._began < _QUIET_S:
+        if self._has_said_it_waits or now - self._began < _QUIET_S:
             return Update()
-        self.announced = True
+        self._has_said_it_waits = True
         message = f"waiting up to {timeout_s:g} s for {self._store}: {problem}"
         return Update(events=[Event(kind=Kind.WAITING, message=message)])
 
