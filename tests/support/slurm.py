@@ -77,7 +77,9 @@ class Slurm:
 
     def lose(self, node):
         """Kill all that runs on it, and tell the controller what it would find out after some minutes."""
-        _kill([each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))])
+        own = [each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))]
+        # A slurmstepd writes over its variables. If it lived on, it would report that the job had ended.
+        _kill([parent for each in own if (parent := each.parent()) and parent.name() == "slurmstepd"] + own)
         self._daemons.pop(node).wait()
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
 

@@ -72,7 +72,7 @@ def test_a_real_api_server_accepts_them(tmp_path):
             "tls-private-key-file": files / "server.key",
             "token-auth-file": tmp_path / "tokens",
             "service-account-issuer": "test",
-            "service-account-key-file": files / "client.key",
+            "service-account-key-file": files / "client.pem",
             "service-account-signing-key-file": files / "client.key",
         }
         with subprocess.Popen(["kube-apiserver", *(f"--{name}={value}" for name, value in flags.items())]) as server:

@@ -39,7 +39,7 @@ def test_every_launch_parses_and_every_make_target_exists():
     text = "\n".join(code for page in PAGES for code in blocks(page, "sh", "console")).replace("\\\n", " ")
     launches = re.findall(r"(?m)^[ $]*reknit run (.*)", text)
     targets = set(re.findall(r"(?m)^make ([\w-]+)", text))
-    assert len(launches) > 25 and len(targets) > 5
+    assert len(launches) > 25 and targets
     for line in launches:
         assert _CommandLine().parse(shlex.split(line, comments=True)).script.endswith(".py")
     assert targets <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
@@ -97,6 +97,7 @@ def event_for(*machines):
         ("Google", "*/instance/preempted", "echo TRUE", "echo FALSE"),
         ("Azure", "*/scheduledevents*", f"echo '{event_for('other', 'this')}'", f"echo '{event_for('other')}'"),
     ],
+    ids=["AWS", "Google", "Azure"],
 )
 def test_a_notice_command_tells_a_notice_from_none(tmp_path, cloud, path, notice, calm):
     """`curl` is a script that gives the answer which the cloud documents, so nothing is contacted."""

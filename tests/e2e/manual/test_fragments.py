@@ -197,7 +197,7 @@ assert result["loss"] == 2.5
     (
         "docs/reference/guarantees.md",
         INIT + TRACK + "def inner():\n    step.backward(F.cross_entropy(model(batch[0]), batch[1]))\n{0}\n"
-        "assert step.number == 1",
+        "    optimizer.step()\n    break\nassert step.number == 1",
     ),
     (
         "docs/reference/python-api.md",
