@@ -18,7 +18,7 @@ spec:
     spec:
       containers:
         - name: etcd
-          image: gcr.io/etcd-development/etcd:v3.6.4
+          image: gcr.io/etcd-development/etcd:v3.5.30
           command:
             - etcd
             - --data-dir=/data/etcd

@@ -8,7 +8,8 @@ spec:
   parallelism: 4
   # Each pod has a budget of its own, so one bad machine cannot fail the others.
   backoffLimitPerIndex: 3
-  # A pod exits with 0 only when the whole job has finished.
+  maxFailedIndexes: 2  # With fewer than two pods left, the job could only wait.
+  # A pod exits with 0 only when the whole job has finished, or `reknit stop` has ended it.
   successPolicy: {rules: [{succeededCount: 1}]}
   podFailurePolicy:
     rules:

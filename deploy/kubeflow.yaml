@@ -15,7 +15,8 @@ spec:
               completionMode: Indexed
               # Each pod has a budget of its own, so one bad machine cannot fail the others.
               backoffLimitPerIndex: 3
-              # A pod exits with 0 only when the whole job has finished.
+              maxFailedIndexes: 2  # The number of nodes, less the minimum.
+              # A pod exits with 0 only when the whole job has finished, or `reknit stop` has ended it.
               successPolicy: {rules: [{succeededCount: 1}]}
               podFailurePolicy:
                 rules:

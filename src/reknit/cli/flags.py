@@ -49,6 +49,12 @@ def name(text: str) -> str:
     return text
 
 
+def command(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("is empty, as from a shell variable that is not set")
+    return text
+
+
 def path(text: str) -> Path:
     if not text:
         raise ArgumentTypeError("is empty, as from a shell variable that is not set")

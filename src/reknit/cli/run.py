@@ -158,7 +158,12 @@ class _CommandLine:
             type=flags.signals,
             default=STOP_SIGNALS,
         )
-        own("--notice-command", "CMD", "run every 2 s; once it exits with 0, this node leaves as on SIGTERM")
+        own(
+            "--notice-command",
+            "CMD",
+            "run every 2 s; once it exits with 0, this node leaves as on SIGTERM",
+            type=flags.command,
+        )
         # Exits are noticed as they happen, which is within any interval.
         torchrun("--monitor-interval", "TIME", argparse.SUPPRESS, type=flags.duration_or_zero)
 

@@ -66,7 +66,8 @@ class Member:
         self.keeps_copy = False
         """Input: its checkpoint folder is not the lead's, and it is the one that writes each checkpoint there too."""
         self.later_checkpoint: int | None = None
-        """Input: as in `Report`."""
+        self.rolled_back: tuple[str, ...] = ()
+        """Inputs: as in `Report`."""
         self.position = Position()
         self.label = ""
         """The label of the round that has begun and is not complete."""
@@ -391,6 +392,7 @@ class Member:
                 verdict=self._verdict,
                 checkpoint=checkpoint,
                 later_checkpoint=self.later_checkpoint,
+                rolled_back=() if self.holds_state else self.rolled_back,
                 problem=problem,
             )
         )

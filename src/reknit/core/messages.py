@@ -93,6 +93,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     machines: tuple[int, ...] = ()
     """TRAIN, SAVE, in a sharded job: for each of `group` a number, which is equal for workers of one node."""
     spans_nodes: bool = False
+    rolled_back: tuple[str, ...] = ()
+    """The checkpoints that a rollback has set aside on some node. No other node's copy of them counts."""
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
@@ -187,6 +189,8 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
     later_checkpoint: int | None = None
     """The step of one in this worker's folder that was ahead of the job when it joined."""
+    rolled_back: tuple[str, ...] = ()
+    """Until it holds the state: the checkpoints that a rollback has set aside in this worker's folder."""
     problem: str | None = None
     """After FIND_CHECKPOINT: why no checkpoint is readable. After SAVE: why none was written."""
 

@@ -294,6 +294,8 @@ class Record(Struct, kw_only=True):
     """The members were dismissed for wrong arithmetic, and their replacements have yet to start."""
     is_early: bool = True
     """The job has had workers for less than the join timeout."""
+    rolled_back: tuple[str, ...] = ()
+    """As in `Directive`."""
     late_checkpoint: int = 0
     """The step of the last checkpoint that the job went to because a late node had it."""
     start_s: float | None = None

@@ -73,8 +73,7 @@ def identity(pid: int) -> str | None:
     """Text that no later process with this pid will share. None if it is not running, and empty if /proc cannot say."""
     with suppress(OSError):  # /proc can be absent, or be mounted to hide other users' processes.
         if stat := linux.stat(pid):
-            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-            return None if stat.state in "ZX" else f"{boot}/{stat.start_ticks}"
+            return None if stat.state in "ZX" else f"{linux.boot_id()}/{stat.start_ticks}"
     try:
         with suppress(PermissionError):
             os.kill(pid, 0)

@@ -3,12 +3,12 @@
 import os
 import signal
 import subprocess
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
 _EVERY_S = 2.0
 _LONGEST_S = 10.0
-_SHELL_ERRORS = {126: "cannot be executed", 127: "was not found"}
 
 
 class Notices:
@@ -16,7 +16,9 @@ class Notices:
         self._command, self._warn = command, warn
         self._process: subprocess.Popen[bytes] | None = None
         self._began = -_EVERY_S
-        self._problems: set[str] = set()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        """A pipe could fill up, or stay open in a grandchild."""
+        self._has_warned = False
 
     def has_come(self, now: float) -> bool:
         """Call this in every pass of the loop. It never waits for the command."""
@@ -26,12 +28,18 @@ class Notices:
             return False
         if (status := self._process.poll()) is None and now - self._began < _LONGEST_S:
             return False
-        if problem := f"was ended after {_LONGEST_S:g} s" if status is None else _SHELL_ERRORS.get(status):
-            self._complain(problem)
-        self.close()
+        if status is None:
+            self._complain(f"was ended after {_LONGEST_S:g} s")
+        elif status and (said := os.pread(self._errors.fileno(), 200, 0).decode(errors="replace").strip()):
+            self._complain(f"has failed ({said.splitlines()[0]})")
+        self._stop()
         return status == 0
 
     def close(self) -> None:
+        self._stop()
+        self._errors.close()
+
+    def _stop(self) -> None:
         process, self._process = self._process, None
         if process is not None and process.poll() is None:
             with suppress(ProcessLookupError):
@@ -40,14 +48,16 @@ class Notices:
 
     def _start(self, now: float) -> None:
         self._began, quiet = now, subprocess.DEVNULL
+        self._errors.seek(0)
+        self._errors.truncate()
         try:
             self._process = subprocess.Popen(
-                self._command, shell=True, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+                self._command, shell=True, stdin=quiet, stdout=quiet, stderr=self._errors, start_new_session=True
             )
         except OSError as error:
             self._complain(f"could not be started ({error.strerror})")
 
     def _complain(self, problem: str) -> None:
-        if problem not in self._problems:
-            self._problems.add(problem)
+        if not self._has_warned:
+            self._has_warned = True
             self._warn(f"--notice-command {problem}, so this node may miss a notice. It is tried again")

@@ -80,6 +80,14 @@ def end_descendants(timeout_s: float, spared: Container[int] = ()) -> set[int]:
     return targets
 
 
+def boot_id() -> str:
+    """Differs between machines that have one name, and is empty where the system does not say."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
 def read_deleted(path: Path) -> Iterator[bytes]:
     """The content of each deleted file that had this path, and that one of this user's processes still has open."""
     for process in Path("/proc").glob("[0-9]*"):

@@ -58,6 +58,7 @@ class Rounds:
         self.working = 1
         """How many members share the latest round. A worker in a hidden join does not."""
         self.may_hide_joins = True
+        self.member.rolled_back = self._checkpointer.folder.rolled_back() if self._checkpointer.folder else ()
         self.runs_alone_in: str | None = None
         self.sharding: Sharding | None = None
         """Set during a loop with sharded state."""
@@ -202,6 +203,7 @@ class Rounds:
                 if self.sharding:
                     self.sharding.reshard(self._connected(), directive, may_move=may_move)
             case effects.FindCheckpoint():
+                self._follow_rollback()
                 return self._checkpointer.find()
             case effects.LoadCheckpoint():
                 self.after_load(info := self._checkpointer.load())
@@ -229,6 +231,7 @@ class Rounds:
         if received:
             if holdings := self._state.holdings:
                 holdings.drop(holdings.held)
+            self._follow_rollback()
             self.member.later_checkpoint = self._checkpointer.find_later(received.step)
             joined_after = None if self._client.welcome.is_initial else received.step
             self.auditor.standing = Standing(self.member.worker, joined_after=joined_after)
@@ -256,6 +259,10 @@ class Rounds:
         leads = next((folder for worker, folder in folders.items() if worker == directive.lead), None)
         second = next((worker for worker, folder in folders.items() if folder != leads), None)
         self.member.keeps_copy = second == self.member.worker
+
+    def _follow_rollback(self) -> None:
+        if folder := self._checkpointer.folder:
+            folder.mark_rolled_back(self.member.directive.rolled_back)
 
     def _connected(self) -> Group:
         if self._group is None:

@@ -37,7 +37,7 @@ def commands(page):
 
 def test_every_launch_parses_and_every_make_target_exists():
     text = "\n".join(code for page in PAGES for code in blocks(page, "sh", "console")).replace("\\\n", " ")
-    launches = re.findall(r"(?m)^[ $]*reknit run (.*)", text)
+    launches = re.findall(r"(?m)^(?:\$ )?reknit run (.*)", text)
     targets = set(re.findall(r"(?m)^make ([\w-]+)", text))
     assert len(launches) > 25 and targets
     for line in launches:

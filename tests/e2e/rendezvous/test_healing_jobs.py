@@ -2,14 +2,17 @@
 
 import re
 import signal
+import uuid
 
 import pytest
 from support.machines import HEAL, HEARTBEAT_TIMEOUT_S
 from support.servers import Etcd, free_port
 
+from reknit.cli import main
 from reknit.core.events import Kind
 from reknit.rendezvous.config import StoreSpec
 from reknit.rendezvous.stores.etcd import EtcdStore
+from reknit.training.state.folder import CheckpointFolder
 
 
 def checkpoints(node):
@@ -151,7 +154,7 @@ def test_with_a_folder_on_each_machine_no_checkpoint_is_lost_or_passed_over(job,
     job.wait_until(lambda: a.events(Kind.NODE_JOINED), "the first node is in")
     b = job.start("b", HEAL, run_dir="b")
     job.wait_until(lambda: len(checkpoints(b)) == 2, "the second node has copies")
-    assert "--notice-command was not found" not in a.output and a.output.count("cannot be executed") == 1
+    assert a.output.count("--notice-command has failed (") == 1
     for node in (a, b):
         node.kill()
     newest = checkpoints(b)[-1]
@@ -177,6 +180,46 @@ def test_with_a_folder_on_each_machine_no_checkpoint_is_lost_or_passed_over(job,
         assert "--notice-command has exited with 0: stopping after this step" in node.output
     assert max(checkpoints(c) + checkpoints(d)) == max(c.steps() + d.steps()).number
     job.check_against(reference)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_rollback_in_one_nodes_folder_holds_for_the_other_nodes_copies(job, reference, etcd, is_late):
+    job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint}")
+    nodes = [job.start(name, HEAL, run_dir=name) for name in "ab"]
+    job.wait_until(lambda: all(map(checkpoints, nodes)), "both have a checkpoint")
+    job.trains(nodes, 2)
+    job.finish(nodes)
+    (job.folder / "finish").unlink()
+    kept, last = checkpoints(nodes[0])
+    assert main(["checkpoint", "rollback", str(nodes[0].run_dir), str(kept)]) == 0 and last in checkpoints(nodes[1])
+
+    (job.folder / "hold").touch()
+    job.use(" --nnodes 1:2 --rdzv-conf last_call_timeout=0" * is_late + f" --rdzv-id {uuid.uuid4()}")
+    c = job.start("c", HEAL, run_dir="a")
+    job.wait_until(lambda: not is_late or c.events(Kind.RESUMED), "it resumes")
+    d = job.start("d", HEAL, run_dir="b")
+    job.trains([c, d], 2)
+    job.finish([c, d])
+    assert [event.step for event in c.events(Kind.RESUMED)] == [kept]
+    assert [file.id.step for file in CheckpointFolder(d.run_dir / "checkpoints").files() if file.status] == [last]
+    job.check_against(reference)
+
+
+@pytest.mark.soak
+def test_a_late_node_with_another_jobs_checkpoint_does_no_harm(job, etcd):
+    job.use(f"--nnodes 1:2 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --rdzv-conf last_call_timeout=0")
+    other = job.start("other", HEAL, f"--rdzv-id {uuid.uuid4()}", "--width 8", run_dir="b")
+    job.wait_until(lambda: len(checkpoints(other)) == 2, "it has checkpoints")
+    other.kill()
+    (job.folder / "hold").touch()
+    a = job.start("a", HEAL, run_dir="a")
+    job.wait_until(a.steps, "it trains")
+    b = job.start("b", HEAL, run_dir="b")
+    b.says("which is another job's")
+    job.trains([a, b], 2)
+    job.finish([a, b])
+    assert not a.events(Kind.RESUMED)
 
 
 @pytest.mark.soak

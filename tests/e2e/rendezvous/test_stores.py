@@ -219,7 +219,7 @@ def test_etcd_over_tls_admits_only_a_signed_client(tmp_path, key):
 
 
 def test_etcd_drops_the_keys_of_a_job_once_no_node_writes(etcd, key):
-    gone, staying, reader = (etcd_store(etcd.endpoint, ttl="3", etcd_prefix=key) for _ in range(3))
+    gone, staying, reader = (etcd_store(etcd.endpoint, ttl=ttl, etcd_prefix=key) for ttl in ("3", "7200", "3"))
     gone.put(f"{key}/view", b"v")
     assert gone.swap(f"{key}/head", None, b"v")
     began = time.monotonic()
@@ -251,7 +251,7 @@ def test_etcd_takes_a_name_and_a_password_and_a_refusal_ends_the_node(tmp_path, 
         with pytest.raises(UsageError, match=r"permission denied.*etcd_prefix"):
             etcd_store(cluster.endpoint, user="trainer").get("/other")
 
-        job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint {cluster.endpoint}")
+        job.use(f"--nnodes 2 --rdzv-backend etcd --rdzv-endpoint 127.0.0.1:{free_port()},{cluster.endpoint}")
         nameless = job.start("a", PLAIN)
         wrong = job.start("b", PLAIN, "--rdzv-conf user=trainer", REKNIT_ETCD_PASSWORD="wrong")
         for node, said in ((nameless, "Give --rdzv-conf user=NAME"), (wrong, "authentication failed")):

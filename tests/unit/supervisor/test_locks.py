@@ -66,6 +66,13 @@ def test_a_dead_machines_lock_delays_the_next_job_and_fences_the_old_one(tmp_pat
         old.renew()
 
 
+def test_a_machine_of_the_same_name_is_another_machine(tmp_path, quickly):
+    with mock.patch.object(locks.linux, "boot_id", return_value="before"):
+        old = lock_folder(tmp_path, "old")
+    old._closed.set()
+    assert lock_folder(tmp_path, "new").identity != old.identity
+
+
 def test_a_job_that_lives_on_another_machine_keeps_its_folder(tmp_path, quickly, monkeypatch):
     monkeypatch.setattr(locks, "_STALE_S", 100)
     with closing(lock_elsewhere(tmp_path, "old")), pytest.raises(UsageError, match="in use by job old"):

@@ -130,9 +130,8 @@ class CoordinatorContext:
         """Issue the next directive."""
         record = self.record
         generation, version = record.directive.generation + 1, record.membership.version
-        record.directive = Directive(
-            generation=generation, action=action, version=version, group=tuple(group), **fields
-        )
+        fields |= {"version": version, "rolled_back": record.rolled_back}
+        record.directive = Directive(generation=generation, action=action, group=tuple(group), **fields)
 
     def remove_worker(self, worker: int) -> None:
         del self.record.workers[worker]

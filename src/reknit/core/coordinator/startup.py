@@ -30,6 +30,9 @@ def find_state(ctx: CoordinatorContext) -> None:
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
+        if ctx.settings.max_nodes > 1:
+            names = {name for worker in workers for name in ctx.report(worker).rolled_back}
+            record.rolled_back = tuple(sorted(names.union(record.rolled_back)))
         # Checking a checkpoint means reading all of it.
         searchers = {record.lead, *{record.workers[worker].node: worker for worker in reversed(workers)}.values()}
         others = (each for each in workers if each not in searchers)

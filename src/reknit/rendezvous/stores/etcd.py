@@ -25,6 +25,7 @@ _HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-hasleader": "true
 _RENEWALS = 10
 """In the life of a lease."""
 _NEEDS_TOKEN = re.compile("user name is empty|invalid auth token|revision of auth store is old")
+_FROM_EVERY_MEMBER = re.compile("user name is empty|authentication failed|permission denied")
 _HOPELESS = (
     ("user name is empty", f"Give --rdzv-conf user=NAME, and put the password into {PASSWORD_VARIABLE}"),
     ("authentication failed", f"Check --rdzv-conf user and {PASSWORD_VARIABLE}"),
@@ -45,6 +46,10 @@ class _Pair(Struct):
     value: bytes = b""
 
 
+class _Renewal(Struct):
+    ttl_s: str = msgspec.field(name="TTL", default="0")
+
+
 class _Reply(Struct):
     """The gateway omits what is false or empty. It spells bytes in base64, as msgspec does."""
 
@@ -52,8 +57,7 @@ class _Reply(Struct):
     kvs: list[_Pair] = []
     succeeded: bool = False
     token: str = ""
-    result: dict[str, object] | None = None
-    """Of a call that streams."""
+    result: _Renewal | None = None
     message: str = ""
 
 
@@ -103,10 +107,10 @@ class EtcdStore:
 
     def _write(self, path: str, request: object) -> _Reply:
         if time.monotonic() >= self._renew_at:
-            # A node that is granted a lease which exists is refused, and renews it instead.
+            # A node that is granted a lease which exists is refused, and renews it instead, for as long as it was made.
             self._call("lease/grant", {"ID": self._lease, "TTL": self._ttl_s}, harmless="lease already exists")
-            self._call("lease/keepalive", {"ID": self._lease})
-            self._renew_at = time.monotonic() + self._ttl_s / _RENEWALS
+            renewed = self._call("lease/keepalive", {"ID": self._lease}).result
+            self._renew_at = time.monotonic() + (int(renewed.ttl_s) if renewed else 0) / _RENEWALS
         reply = self._call(path, request)
         self._has_written = True
         return reply
@@ -129,7 +133,7 @@ class EtcdStore:
         # A job that is under way takes a refusal for an outage, and so gets to save.
         if not self._has_written and (remedy := next((said for sign, said in _HOPELESS if sign in problem), None)):
             self._refusing.add(endpoint)
-            if self._refusing == set(self._endpoints):
+            if self._refusing == set(self._endpoints) or _FROM_EVERY_MEMBER.search(problem):
                 raise UsageError(f"etcd at {endpoint} refuses this node: {problem}. {remedy}")
         raise StoreError(f"{endpoint}: {problem}" if len(self._endpoints) > 1 else problem)
 

@@ -285,11 +285,12 @@ class Checkpointer:
             return None
         with suppress(OSError, CheckpointError):
             later = [file for file in self.folder.published(loop=self._loop) if file.id.step > step]
-            ahead = checkpoint.find_newest(self.folder, later, lambda _: None)
-            self._warn(
-                f"the job is at step {step}, but this node has {self.folder.path_of(ahead.file_name)}. The job goes on "
-                "from there only if it was launched less than --join-timeout ago"
-            )
+            ahead, content = checkpoint.read_newest(self.folder, later, lambda _: None, is_mapped=True)
+            found = f"the job is at step {step}, but this node has {self.folder.path_of(ahead.file_name)}"
+            if difference := first_difference(self._state.fixed_settings, content["fixed"], "in the checkpoint"):
+                self._warn(f"{found}, which is another job's: {difference}. Move it away before the next resume")
+                return None
+            self._warn(f"{found}. The job goes on from there only if it was launched less than --join-timeout ago")
             return ahead.id.step
         return None
 

@@ -255,6 +255,19 @@ class CheckpointFolder:
                 paths.append(self.path_of(new))
         return paths
 
+    def rolled_back(self) -> tuple[str, ...]:
+        """The names of those that a rollback has set aside, and of which another machine's disk may have copies."""
+        with contextlib.suppress(OSError):  # The search for a checkpoint will report it.
+            if not self.storage.is_bucket:
+                return tuple(file.id.file_name for file in self.files() if file.status == ROLLED_BACK)
+        return ()
+
+    def mark_rolled_back(self, names: Iterable[str]) -> None:
+        """Also where there is no such file, since the marks keep later checkpoints from getting the same names."""
+        for name in filter(_NAME.fullmatch, names):
+            with contextlib.suppress(OSError):
+                self._touch(f"{name}.{ROLLED_BACK}")
+
     def _parts(self) -> Iterator[tuple[CheckpointId, str, str, int]]:
         """For each file of a part: its checkpoint, the part, and the file's name and size."""
         for name, size in self.storage.sizes().items():
