@@ -77,9 +77,7 @@ class Slurm:
 
     def lose(self, node):
         """Kill all that runs on it, and tell the controller what it would find out after some minutes."""
-        own = [each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))]
-        # A slurmstepd writes over its variables. If it lived on, it would report that the job had ended.
-        _kill([parent for each in own if (parent := each.parent()) and parent.name() == "slurmstepd"] + own)
+        _kill([each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))])
         self._daemons.pop(node).wait()
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
 
@@ -99,6 +97,8 @@ class Slurm:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if (variables := process.environ()).get("TEST_CLUSTER") == self._mark:
+                    if (parent := process.parent()) and parent.name() == "slurmstepd":  # It has erased its own.
+                        yield parent, variables
                     yield process, variables
 
 

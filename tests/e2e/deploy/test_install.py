@@ -57,7 +57,7 @@ def run_in(launch, environment, command):
 
 
 def test_the_last_commit_installs_from_its_git_url_and_needs_no_extra(launch, required):
-    environment = install(launch.folder / "env", f"reknit @ git+{ROOT.as_uri()}", beside=required)
+    environment = install(launch.folder / "env", f"git+{ROOT.as_uri()}", beside=required)
     commands = [
         "reknit demo --run-dir demo && test -s demo/report.html",
         "reknit run examples/dcgan.py --steps 5",

@@ -1,4 +1,4 @@
-"""The manual's batch script under a real SLURM. Only its sizes and its timeouts are changed."""
+"""The manual's batch script under a real SLURM. `CHANGES` fits it to one machine."""
 
 import os
 import re
@@ -21,7 +21,9 @@ STEP = r"step (\d+) (\d+) \d+ (\w{16})\n"
 CHANGES = {
     "--nodes=4": "--nodes=3",
     " --gpus-per-node=8": "",
-    "--nproc-per-node gpu": "--node-name $SLURMD_NODENAME --join-timeout 60 --rdzv-conf last_call_timeout=30",
+    "--nproc-per-node gpu": "--node-name $SLURMD_NODENAME --join-timeout 60",
+    # These nodes have one address, so any of them could bind the first one's port.
+    "--rdzv-backend c10d": "--rdzv-backend c10d --rdzv-conf last_call_timeout=30,is_host=$((SLURM_PROCID == 0))",
 }
 
 
