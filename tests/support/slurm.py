@@ -1,4 +1,8 @@
-"""A real SLURM with three nodes, whose daemons all run in one network namespace."""
+"""A real SLURM whose daemons all run in one network namespace.
+
+It has three nodes for a job, and two spares. A lost node stays lost: one that came back at once could get the
+controller's late order to kill its old step, and kill the requeued job's step of the same number.
+"""
 
 import contextlib
 import os
@@ -9,7 +13,7 @@ import subprocess
 import psutil
 from support.servers import require, wait_until
 
-NODES = ["n1", "n2", "n3"]
+NODES = ["n1", "n2", "n3", "n4", "n5"]
 _CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost={host}({address})
@@ -24,10 +28,9 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
-ReturnToService=2
 KillWait=10
-NodeName=n[1-3] NodeHostname={host} NodeAddr={address} Port=[17001-17003] CPUs=64 RealMemory=1000
-PartitionName=all Nodes=n[1-3] Default=YES State=UP
+NodeName=n[1-5] NodeHostname={host} NodeAddr={address} Port=[17001-17005] CPUs=64 RealMemory=1000
+PartitionName=all Nodes=n[1-5] Default=YES State=UP
 """
 
 
@@ -58,12 +61,9 @@ class Slurm:
         wait_until((self.folder / "munge.socket").exists, "munged listens")
         self._start("slurmctld", "slurmctld", "-D", "-i")
         for node in NODES:
-            self.start_node(node)
-        wait_until(lambda: self.run("sinfo", "-h", "-t", "idle", "-o", "%D").strip() == "3", "all nodes are idle")
-
-    def start_node(self, node):
-        (self.folder / f"spool-{node}").mkdir(exist_ok=True)
-        self._start(node, "slurmd", "-D", "-N", node)
+            (self.folder / f"spool-{node}").mkdir()
+            self._start(node, "slurmd", "-D", "-N", node)
+        wait_until(lambda: self.run("sinfo", "-h", "-t", "idle", "-o", "%D").strip() == "5", "all nodes are idle")
 
     def run(self, *command, cwd=None, **variables):
         arguments = list(map(str, [*self._inside, *command]))

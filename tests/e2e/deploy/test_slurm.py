@@ -91,8 +91,6 @@ def test_a_job_survives_a_time_limit_a_lost_node_and_a_lost_first_node(slurm, tm
 
     slurm.lose("n1")
     last = max(batch.steps())[0]
-    for node in ("n1", "n3"):
-        slurm.start_node(node)
     batch.is_requeued()
     batch.trains(3)
     assert int(re.findall(r"resuming from the checkpoint of step (\d+)", batch.log)[-1]) >= last - 1
