@@ -35,6 +35,15 @@ def test_any_optimizer_state_comes_back_as_it_was(state):
     assert repr(joiner.state_dict()) == repr(source.state_dict())
 
 
+def test_loading_an_optimizer_formats_no_tensor(monkeypatch):
+    """That takes milliseconds for each parameter, in which all members would wait for a joiner."""
+    source, joiner = (torch.optim.SGD([torch.zeros(2)]) for _ in range(2))
+    source.state[source.param_groups[0]["params"][0]] = {"count": 1}
+    monkeypatch.setattr(torch.Tensor, "__repr__", None)
+    loading.load_optimizer(joiner, source.state_dict())
+    assert list(joiner.state.values()) == [{"count": 1}]
+
+
 @given(ENTRIES, ENTRIES)
 def test_a_refilled_dict_equals_the_saved_one_whatever_it_held(own, saved):
     expected = checksum(saved)

@@ -36,7 +36,9 @@ def refill(own: Any, saved: Any, originals: Collection[str] = (), path: str = ""
     if path and path not in originals:
         return saved
     if isinstance(own, dict) and isinstance(saved, dict):
-        items = {key: refill(own.get(key), item, originals, _below(path, key)) for key, item in saved.items()}
+        items = dict(saved)
+        if originals:  # An optimizer's state has none, and its keys are parameters, which are slow to put in a path.
+            items = {key: refill(own.get(key), item, originals, _below(path, key)) for key, item in saved.items()}
         own.clear()
         for key, item in items.items():  # A Counter's `update` would add.
             own[key] = item
