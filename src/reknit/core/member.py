@@ -228,7 +228,7 @@ class Member:
                     break  # To complete the round whose sum this worker holds.
                 case Action.REPORT if directive.advance and self._reported_place(place) is Place.BOUNDARY:
                     break  # To run on to the next round, where the others are waiting.
-                case Action.FIND_CHECKPOINT if self.worker not in directive.bystanders:
+                case Action.FIND_CHECKPOINT if self.worker in directive.searchers:
                     checkpoint, problem = yield effects.FindCheckpoint()
                 case Action.TRAIN:
                     if (yield from self._form_group(directive, place)) and not directive.leaving:

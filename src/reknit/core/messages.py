@@ -75,8 +75,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     group: tuple[int, ...] = ()
     """The workers that are addressed, in rank order."""
     lead: int | None = None
-    bystanders: tuple[int, ...] = ()
-    """FIND_CHECKPOINT: these need not look, since another worker of their node does."""
+    searchers: tuple[int, ...] = ()
+    """FIND_CHECKPOINT: only these look, which are the lead and one worker of each node."""
     committed_rounds: int = 0
     """REPORT: a member that has completed fewer rounds than this finishes its round first."""
     advance: bool = False

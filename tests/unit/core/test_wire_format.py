@@ -30,8 +30,8 @@ def fingerprint(*types):
 @pytest.mark.parametrize(
     ("name", "number", "types", "known"),
     [
-        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "abb62a92"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "606a30c8"}),
+        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "0bd43c77"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "ad731e2d"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

@@ -34,9 +34,8 @@ def find_state(ctx: CoordinatorContext) -> None:
             names = {name for worker in workers for name in ctx.report(worker).rolled_back}
             record.rolled_back = tuple(sorted(names.union(record.rolled_back)))
         # Checking a checkpoint means reading all of it.
-        searchers = {record.lead, *{record.workers[worker].node: worker for worker in reversed(workers)}.values()}
-        others = (each for each in workers if each not in searchers)
-        ctx.direct(Action.FIND_CHECKPOINT, workers, bystanders=tuple(others))
+        chosen = {record.lead, *{record.workers[worker].node: worker for worker in reversed(workers)}.values()}
+        ctx.direct(Action.FIND_CHECKPOINT, workers, searchers=tuple(each for each in workers if each in chosen))
     elif needy and len(arrived) + len(needy) == len(workers):
         loops.copy_finals(ctx, workers)
 

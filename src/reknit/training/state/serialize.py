@@ -104,7 +104,7 @@ def _encode(tensors: dict[object, tuple[int, Tensor]], value: Any) -> bytes:
 
 
 def _encode_leaf(tensors: dict[object, tuple[int, Tensor]], value: Any) -> Any:
-    if _is_scalar(value):
+    if _is_scalar(value) or type(value) is bytes:
         return value
     if _is_dense(value):
         number, _ = tensors.setdefault(identity(value), (len(tensors), value))  # Tied weights get the same number.
