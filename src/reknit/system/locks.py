@@ -136,7 +136,12 @@ def _enter(gate: BinaryIO, folder: Path) -> None:
 def _claim(folder: Path, job: str) -> BinaryIO | _Foreign:
     """NFS shows what others have written only once a file is opened or locked, so both happen inside the gate."""
     prefix, host = f"job {job} ", f"(host {socket.gethostname()}, "
-    machine = f"{host}boot {linux.boot_id()[:8]}, "  # A pod keeps its host name when it moves.
+    boot = f" on boot {linux.boot_id()[:8]}"
+
+    def is_here(line: str) -> bool:
+        """A pod keeps its host name when it moves. Release 0.1 named no boot."""
+        return host in line and line.endswith((")", boot))
+
     with ExitStack() as undo:
         file = undo.enter_context((folder / _LOCK).open("a+b", buffering=0))
         is_free = _try(file, fcntl.LOCK_EX)
@@ -148,13 +153,13 @@ def _claim(folder: Path, job: str) -> BinaryIO | _Foreign:
                     raise FolderError(f"the folder {folder} is in use by {holder}")
         is_ours = is_shared and bool(lines) and lines[0].startswith(prefix)
         if is_free is False and not is_ours:
-            if lines and all(machine in line or f"{host}pid " in line for line in lines):  # Or as release 0.1 wrote it.
+            if lines and all(map(is_here, lines)):
                 raise _Foreign(file).refusal(folder)
             return _Foreign(file)
         if not is_ours:
             file.truncate(0)
-        if not (is_ours and any(machine in line for line in lines)):
-            file.write(f"{prefix}{machine}pid {os.getpid()})\n".encode())
+        if not (is_ours and any(map(is_here, lines))):
+            file.write(f"{prefix}{host}pid {os.getpid()}){boot}\n".encode())
             with suppress(OSError):
                 os.fsync(file.fileno())
         undo.pop_all()
