@@ -1,10 +1,11 @@
 """Nudges to Python, Linux and glibc that speed up a worker. Where they do not apply, they do nothing."""
 
 import contextlib
-import gc
 import os
 
 import torch
+
+from reknit.system import collector
 
 _LARGEST_HEAP_BLOCK_BYTES = 31 << 20
 _PIECE_BYTES = 1 << 20
@@ -12,7 +13,7 @@ _PIECE_BYTES = 1 << 20
 
 def stop_scanning_imports() -> None:
     """Spare each full garbage collection the hundreds of thousands of objects that importing torch has made."""
-    gc.freeze()
+    collector.freeze()
 
 
 def yield_less_often() -> None:

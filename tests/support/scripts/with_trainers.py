@@ -60,7 +60,7 @@ for kind in OPTIONS["kinds"]:
         "weights": dict(trainer.model.state_dict()),
         "history": history(trainer),
         "best": trainer.state.best_model_checkpoint,
-        "counter": vars(counter),
+        "counter": dict(vars(counter)),  # Python 3.13.0 can empty a `__dict__` that outlives its object.
         "loss": output.training_loss,
         "evaluation": trainer.evaluate(metric_key_prefix="final")["final_loss"],
     }

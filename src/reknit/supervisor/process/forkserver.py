@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import reknit
 from reknit.supervisor.process import as_main
 from reknit.supervisor.process.program import Program
-from reknit.system import sources
+from reknit.system import collector, sources
 
 # The first optimizer that a script builds imports `torch._dynamo`, which takes as long as torch itself.
 _ALWAYS = ("torch", "torch._dynamo", reknit._HOMES["init"])
@@ -33,7 +33,7 @@ def _import(names: Iterable[str]) -> str | None:
             return f"the fork server cannot import {name}: {type(error).__name__}: {error}"
         if sys.modules["torch"].cuda.is_initialized():
             return f"--preload {name} initialises CUDA, which a forked worker cannot use: import it in the script only"
-    gc.freeze()  # A collection in a child would touch, and so copy, every page of these modules.
+    collector.freeze()  # A collection in a child would touch, and so copy, every page of these modules.
     return None
 
 
