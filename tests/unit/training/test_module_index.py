@@ -13,6 +13,7 @@ CHANGES = {
     "a module is replaced": lambda model: model.__setitem__(2, nn.Tanh()),
     "a module is added": lambda model: model[2].add_module("inner", nn.Tanh()),
 }
+SCRIPTING = [torch.jit.script] if hasattr(torch.jit, "script") else []  # torch 2.16 has no TorchScript.
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_a_change_of_structure_outdates_it(model, change):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.jit.script, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [lambda model: model, *SCRIPTING, lambda m: torch.compile(m, backend="eager")])
 def test_training_leaves_it_current_and_wrappers_change_no_name(model, wrap):
     plain, wrapped = ModuleIndex({"model": model}), wrap(model)
     index = ModuleIndex({"model": wrapped})
