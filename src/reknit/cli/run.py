@@ -130,7 +130,6 @@ class _CommandLine:
         torchrun("--virtual-local-rank", None, "show each worker only its own GPU, with LOCAL_RANK=0")
         torchrun("--role", "NAME", "the workers' ROLE_NAME", default="default")
         torchrun("--numa-binding", "MODE", argparse.SUPPRESS)
-        torchrun("--print-completion", "SHELL", argparse.SUPPRESS)
 
     def _declare_faults(self) -> None:
         torchrun, own = self._group("faults and deadlines")
@@ -253,8 +252,6 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
 
 
 def _refuse_unsupported(options: argparse.Namespace) -> None:
-    if options.print_completion:
-        raise UsageError("--print-completion is not supported")
     if options.numa_binding:
         raise UsageError("--numa-binding is not supported: bind with numactl, from a script run with --no-python")
     if options.event_log_handler != "null":
