@@ -1,9 +1,12 @@
-// A "cuda" device for the CPU build of torch: host memory behind torch's real CUDA dispatch key.
+// A "cuda" device for a machine that has none: host memory behind torch's real CUDA dispatch key.
 // Kernels run at once, in the calling thread. fake_cuda.py reads and sets `fake_state`.
+// In a CUDA build of torch, this library is loaded after torch's own and takes its place.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty.h>
@@ -20,21 +23,29 @@
 #include <map>
 #include <set>
 
+#include "streams.h"
+
 using namespace at;
 
 enum Error { kHealthy, kEcc, kAssert };
 
 // The same fields, in the same order, as `State` in fake_cuda.py, which explains them.
 struct State {
-  std::atomic<long> operations, syncs, allocated, peak, pinned, contexts, capacity, error, miscomputes;
+  std::atomic<long> operations, syncs, drains, allocated, peak, pinned, contexts, capacity, error, miscomputes;
 };
 
 static thread_local int current = 0;  // As in CUDA, a new thread starts on device 0.
+static thread_local int current_stream = 0;
+// This and the allocators' tables are never destroyed, since tensors are still freed while the process exits.
+static auto& streams = *new Streams;
 
 extern "C" {
 State fake_state;
 int fake_get_device() { return current; }
 void fake_set_device(int index) { current = index; }
+int fake_get_stream() { return current_stream; }
+void fake_set_stream(int stream) { current_stream = stream; }
+int fake_new_stream() { return streams.take_from_pool(); }
 }
 
 static void check() {
@@ -47,13 +58,22 @@ static void check() {
 static void launch() {
   check();
   ++fake_state.operations;
+  streams.launch(current_stream);
+}
+
+// Polls count as one wait for as long as nothing is launched between them.
+static void wait_on_host(const Clock& event, bool is_poll = false) {
+  static std::atomic<long> polled_after = -1;
+  bool is_news = streams.reach(event);
+  if (is_poll && (!is_news || polled_after.exchange(fake_state.operations) == fake_state.operations)) return;
+  ++fake_state.syncs;
+  fake_state.drains += streams.is_idle(0);
 }
 
 // ---- Memory
 
 template <bool is_pinned>
 struct Memory : Allocator {
-  // Never destroyed, since tensors are still freed while the process exits.
   static inline auto& lock = *new std::mutex;
   static inline auto& sizes = *new std::map<const char*, size_t>;
   static inline auto& total = is_pinned ? fake_state.pinned : fake_state.allocated;
@@ -75,6 +95,7 @@ struct Memory : Allocator {
   }
 
   static void release(void* data) {
+    streams.forget(data);
     std::lock_guard<std::mutex> held(lock);
     total -= sizes.extract(static_cast<char*>(data)).mapped();
     free(data);
@@ -103,13 +124,24 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   Device getDevice() const override { return {kCUDA, DeviceIndex(current)}; }
   void setDevice(Device d) const override { current = d.index(); }
   void uncheckedSetDevice(Device d) const noexcept override { current = d.index(); }
-  Stream getStream(Device d) const override { return Stream(Stream::DEFAULT, d); }
-  Stream getDefaultStream(Device d) const override { return getStream(d); }
-  Stream exchangeStream(Stream s) const override { return s; }
+  Stream getStream(Device d) const override { return Stream(Stream::UNSAFE, d, current_stream); }
+  Stream getDefaultStream(Device d) const override { return Stream(Stream::DEFAULT, d); }
+  Stream getNewStream(Device d, int) const override { return Stream(Stream::UNSAFE, d, streams.take_from_pool()); }
+  Stream exchangeStream(Stream s) const override {
+    return Stream(Stream::UNSAFE, s.device(), std::exchange(current_stream, s.id()));
+  }
   DeviceIndex deviceCount() const noexcept override { return kDevices; }
-  void record(void**, const Stream&, DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
+  void record(void** event, const Stream& s, DeviceIndex, c10::EventFlag) const override {
+    delete static_cast<Clock*>(std::exchange(*event, new Clock(streams.record(s.id()))));
+  }
+  void block(void* event, const Stream& s) const override {
+    if (event) streams.wait(s.id(), *static_cast<Clock*>(event));
+  }
+  bool queryEvent(void* event) const override {
+    if (event) wait_on_host(*static_cast<Clock*>(event), true);
+    return true;
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard)
 
@@ -126,7 +158,7 @@ struct CUDAHooks : CUDAHooksInterface {  // torch looks for this name once, so l
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   bool isPinnedPtr(const void* data) const override { return pinned_memory.contains(static_cast<const char*>(data)); }
 };
-REGISTER_CUDA_HOOKS(CUDAHooks);
+C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, CUDAHooks);
 }  // namespace at
 
 // ---- Tensors
@@ -168,6 +200,7 @@ static Tensor upload(const Tensor& t, Device device) {
   if (!t.defined()) return t;
   Tensor result = empty_strided_on_device(t.sizes(), t.strides(), t.scalar_type(), {}, device, {});
   memcpy(result.data_ptr(), t.data_ptr(), result.storage().nbytes());
+  streams.touch(current_stream, result, true, "a kernel");
   return result;
 }
 
@@ -183,7 +216,18 @@ static Tensor& set_storage(Tensor& t, Storage storage, int64_t offset, IntArrayR
 
 static Tensor& copy_one(Tensor& to, const Tensor& from, bool non_blocking) {
   launch();
-  fake_state.syncs += to.is_cpu() != from.is_cpu() && !non_blocking;
+  streams.touch(current_stream, from, false, "copy_");
+  streams.touch(current_stream, to, true, "copy_");
+  if (non_blocking && to.is_cpu() && to.numel() && pinned_memory.contains(static_cast<const char*>(to.data_ptr()))) {
+    // Until the host has waited for the copy, it finds NaNs there.
+    streams.when_done(current_stream, [to = to.detach(), value = host(from).clone()] {
+      c10::InferenceMode any_tensor;
+      to.copy_(value);
+    });
+    if (to.is_non_overlapping_and_dense()) memset(to.data_ptr(), 0xff, to.nbytes());
+    return to;
+  }
+  if (to.is_cpu() || (from.is_cpu() && !non_blocking)) wait_on_host(streams.record(current_stream));
   host(to).copy_(host(from));
   return to;
 }
@@ -200,6 +244,8 @@ static void for_each_pair(TensorList to, TensorList from, Operation operation) {
   }
   for (size_t i = 0; i < to.size(); ++i) {
     if (is_fused && i % 64 == 0) launch();
+    if (is_fused) streams.touch(current_stream, from[i], false, "_foreach");
+    if (is_fused) streams.touch(current_stream, to[i], true, "_foreach");
     is_fused ? operation(host(to[i]), host(from[i])) : operation(to[i], from[i]);
   }
 }
@@ -212,7 +258,7 @@ static void add_many(TensorList to, TensorList from, const Scalar& alpha) {
   for_each_pair(to, from, [&](const Tensor& one, const Tensor& other) { one.add_(other, alpha); });
 }
 
-static void assert_async(const Tensor& condition, c10::string_view) {
+static void assert_async(const Tensor& condition, std::string_view) {
   launch();
   if (!host(condition).is_nonzero()) fake_state.error = kAssert;
 }
@@ -233,12 +279,22 @@ static void swap_generators() {
 static void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   static const std::set<std::string> waiting = {"aten::_local_scalar_dense", "aten::equal", "aten::nonzero",
                                                 "aten::masked_select"};
+  // CUDA has no deterministic kernel for these, according to the docstring of `torch.use_deterministic_algorithms`.
+  static const std::set<std::string> nondeterministic = {
+      "aten::_adaptive_avg_pool2d_backward", "aten::_adaptive_avg_pool3d_backward", "aten::_ctc_loss_backward",
+      "aten::adaptive_max_pool2d_backward", "aten::avg_pool3d_backward", "aten::fractional_max_pool2d_backward",
+      "aten::fractional_max_pool3d_backward", "aten::grid_sampler_2d_backward", "aten::grid_sampler_3d_backward",
+      "aten::histc", "aten::nll_loss2d_forward", "aten::put_", "aten::reflection_pad1d_backward",
+      "aten::reflection_pad2d_backward", "aten::reflection_pad3d_backward", "aten::upsample_bicubic2d_backward",
+      "aten::upsample_bilinear2d_backward", "aten::upsample_linear1d_backward", "aten::upsample_trilinear3d_backward"};
   const auto& schema = op.schema();
+  if (nondeterministic.contains(schema.name())) globalContext().alertNotDeterministic(schema.name());
   launch();
-  fake_state.syncs += waiting.contains(schema.name());
 
   std::optional<Device> device;
+  bool writes = false;
   auto lower = [&](const Tensor& t) {
+    streams.touch(current_stream, t, writes, schema.name());
     if (t.defined() && (t.is_cuda() || t.dim())) {
       TORCH_CHECK(t.is_cuda() && device.value_or(t.device()) == t.device(),
                   "Expected all tensors to be on the same device, in ", schema.name());
@@ -250,11 +306,12 @@ static void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   std::vector<std::pair<Tensor, Tensor>> written;  // Each with its alias on the host.
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     auto& value = (*stack)[first + i];
+    auto* alias = schema.arguments()[i].alias_info();
+    writes = alias && alias->isWrite();
     if (value.isTensor()) {
       Tensor original = value.toTensor();
       value = lower(original);
-      auto* alias = schema.arguments()[i].alias_info();
-      if (alias && alias->isWrite()) written.emplace_back(original, value.toTensor());
+      if (writes) written.emplace_back(original, value.toTensor());
     } else if (value.isTensorList()) {
       std::vector<Tensor> list;
       for (auto& t : value.toTensorVector()) list.push_back(lower(t));
@@ -268,6 +325,7 @@ static void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
     }
   }
 
+  if (waiting.contains(schema.name())) wait_on_host(streams.record(current_stream));
   bool is_random = op.hasTag(Tag::nondeterministic_seeded);
   if (is_random) swap_generators();
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
@@ -296,7 +354,30 @@ static void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 TORCH_LIBRARY_IMPL(_, CUDA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>()); }
 
+// What a CPU build does for an operator that has no kernel for CUDA.
+static void run_without_cuda(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (auto key : {DispatchKey::CompositeExplicitAutogradNonFunctional, DispatchKey::CompositeExplicitAutograd,
+                   DispatchKey::CompositeImplicitAutograd})
+    if (op.hasKernelForDispatchKey(key)) return op.callBoxedForDispatchKey(key, *stack);
+  run_on_host(op, stack);
+}
+
+// Covers the real kernels of a CUDA build. Of several kernels for one operator, the dispatcher takes the newest.
+static void cover_real_kernels(torch::Library& m) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (auto& name : dispatcher.getAllOpNames())
+    if (name.getNamespace() == "aten" && dispatcher.findOp(name)->hasKernelForDispatchKey(DispatchKey::CUDA))
+      m.impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_without_cuda>());
+  native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
+}
+
 TORCH_LIBRARY_IMPL(aten, CUDA, m) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard about_overriding(&silence);
+  cover_real_kernels(m);
+  m.impl("record_stream", [](Tensor&, Stream) {});
   m.impl("empty.memory_format", empty_on_device);
   m.impl("empty_strided", empty_strided_on_device);
   m.impl("resize_", resize);
@@ -315,9 +396,30 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   m.impl("view_as_complex", native::view_as_complex);
 }
 
+static std::vector<int64_t> as_list(const Clock& event) { return {event.begin(), event.end()}; }
+
+static Clock as_clock(IntArrayRef list) {
+  Clock event;
+  std::copy(list.begin(), list.end(), event.begin());
+  return event;
+}
+
 TORCH_LIBRARY(fake, m) {
   m.def("host(Tensor t) -> Tensor", host);
   m.def("check() -> ()", check);
+  m.def("record(int stream) -> int[]", [](int64_t stream) { return as_list(streams.record(stream)); });
+  m.def("record_all() -> int[]", [] { return as_list(streams.record_all()); });
+  m.def("wait(int stream, int[] event) -> ()",
+        [](int64_t stream, IntArrayRef event) { streams.wait(stream, as_clock(event)); });
+  m.def("wait_on_host(int[] event, bool is_poll) -> ()",
+        [](IntArrayRef event, bool is_poll) { wait_on_host(as_clock(event), is_poll); });
+  m.def("launch(int stream, str kernel, Tensor read, Tensor? written) -> ()",
+        [](int64_t stream, std::string kernel, Tensor read, std::optional<Tensor> written) {
+          ++fake_state.operations;
+          streams.launch(stream);
+          streams.touch(stream, read, false, kernel);
+          if (written) streams.touch(stream, *written, true, kernel);
+        });
   m.def("reallocate(Tensor t, int bytes) -> ()", [](Tensor t, int64_t bytes) {
     c10::OptionalDeviceGuard on(t.device());
     t.storage().set_data_ptr_noswap(device_memory.allocate(bytes));

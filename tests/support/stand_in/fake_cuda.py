@@ -3,7 +3,11 @@
 What it takes from CUDA and torch:
 - a thread starts on device 0, and setting a device, or a stream of another device, makes a context there;
 - an error is sticky: every later call in the process raises it;
-- `synchronize` waits for NCCL's kernels, which a stream's own `synchronize` does not.
+- `synchronize` waits for NCCL's kernels, which a stream's own `synchronize` does not;
+- an event takes time, and polling it is a wait like any other;
+- only events and the host's waits order two streams. A kernel that would race with another raises (`streams.h`);
+- a copy to pinned memory is there only once the host has waited for it;
+- in deterministic mode, an operation raises if CUDA has no deterministic kernel for it.
 """
 
 import ctypes
@@ -15,6 +19,9 @@ from types import SimpleNamespace
 import torch
 
 ECC_ERROR = 1
+NCCL_STREAMS = range(33, 37)
+_EVENT_S = 0.0002
+_PROPERTIES = SimpleNamespace(name="stand-in", major=7, minor=0, total_memory=80 << 30, multi_processor_count=1)
 
 
 class State(ctypes.Structure):
@@ -22,7 +29,8 @@ class State(ctypes.Structure):
         (name, ctypes.c_long)
         for name in (
             "operations",  # Kernels and copies so far.
-            "syncs",  # How often the host has blocked on the device.
+            "syncs",  # How often the host has waited for the device, by blocking or by polling.
+            "drains",  # Those of the waits that left the default stream with nothing to do.
             "allocated",  # Bytes.
             "peak",
             "pinned",
@@ -74,31 +82,65 @@ def _exchange_device(index):
 def _set_stream(stream):
     if stream.device.index != _library.fake_get_device():
         _set_device(stream.device)
+    _library.fake_set_stream(stream.stream_id)
 
 
 def _synchronize(device=None):
-    state.syncs += 1
     while check() or in_flight or hung.is_set():
         time.sleep(0.001)
+    torch.ops.fake.wait_on_host(torch.ops.fake.record_all(), False)
 
 
-class _Stream:
-    def __init__(self, device=None, priority=0):
-        self.device = torch.device("cuda", _index(device))
+class _Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0, stream_id=None):
+        number = _library.fake_new_stream() if stream_id is None else stream_id
+        return super().__new__(cls, stream_id=number, device_index=_index(device), device_type=1)
 
     def wait_stream(self, other):
-        """There is only one stream."""
+        self.wait_event(other.record_event())
 
-    wait_event = wait_stream
+    def wait_event(self, event):
+        event.wait(self)
 
-    def record_event(self):
-        check()
-        return SimpleNamespace(query=lambda: check() or not hung.is_set())
+    def record_event(self, event=None):
+        event = event or Event()
+        event.record(self)
+        return event
 
     def synchronize(self):
-        state.syncs += 1
+        self.record_event().synchronize()
+
+
+def current_stream(device=None):
+    return _Stream(device, stream_id=_library.fake_get_stream())
+
+
+class Event:
+    def __init__(self, *_, **__):
+        self._clock = self._reached_at = None
+
+    def record(self, stream=None):
+        check()
+        self._clock, self._reached_at = torch.ops.fake.record((stream or current_stream()).stream_id), None
+
+    def wait(self, stream=None):
+        if self._clock:
+            torch.ops.fake.wait((stream or current_stream()).stream_id, self._clock)
+
+    def query(self):
+        """The device lags behind the host, so the first poll always fails."""
+        check()
+        now = time.monotonic()
+        self._reached_at = self._reached_at or now + _EVENT_S
+        if hung.is_set() or now < self._reached_at:
+            return False
+        torch.ops.fake.wait_on_host(self._clock, True)
+        return True
+
+    def synchronize(self):
         while check() or hung.is_set():
             time.sleep(0.001)
+        torch.ops.fake.wait_on_host(self._clock, False)
 
 
 def _mse_loss(output, target, reduction=1):
@@ -136,12 +178,13 @@ def install():
         current_device=lambda: _library.fake_get_device(),
         set_device=_set_device,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo needs two functions.
         synchronize=_synchronize,
         Stream=_Stream,
-        Event=lambda: SimpleNamespace(record=lambda: None),
+        Event=Event,
         mem_get_info=lambda device=None: ((total := state.capacity or 80 << 30) - state.allocated, total),
-        current_stream=_Stream,
+        current_stream=current_stream,
+        default_stream=lambda device=None: _Stream(device, stream_id=0),
         set_stream=_set_stream,
         default_generators=(generator,) * 8,
         manual_seed_all=generator.manual_seed,
@@ -153,11 +196,13 @@ def install():
         is_current_stream_capturing=lambda: False,
         is_bf16_supported=lambda *_, **__: True,
         get_device_capability=lambda device=None: (7, 0),
+        get_device_properties=lambda device=None: _PROPERTIES,
+        get_device_name=lambda device=None: "stand-in",
         empty_cache=lambda: None,
     )
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
-    torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     torch.backends.cuda.is_built = lambda: True
+    torch.backends.cudnn.is_available = lambda: False
     torch.UntypedStorage.clone = _clone_storage
     torch.UntypedStorage.resize_ = _resize_storage
     _kernels.impl("mse_loss", _mse_loss, "CUDA")

@@ -5,13 +5,18 @@ What it takes from the sources of torch and NCCL:
 - two ranks on one GPU are refused, unless they differ in `NCCL_HOSTID`;
 - each algorithm connects at its first use, also inside the call. With `NCCL_RUNTIME_CONNECT=0`, only all-to-all does;
 - an abort does not end such a call, which lasts until `TORCH_NCCL_NONBLOCKING_TIMEOUT`;
-- collectives are asynchronous. With a dead peer they hang until the abort, and then count as complete, with garbage;
+- collectives are asynchronous, on a stream of the group's own, which first waits for the caller's;
+- with a dead peer they hang until the abort, and then count as complete, with garbage;
+- an aborted rank still tells its peers that data has come, so a peer whose abort is later finishes with stale bytes;
 - `is_completed` keeps the GIL while it takes a lock that `abort` holds.
+
+`ProcessGroupNCCL2` has what differs from torch 2.16 on. With FAKE_NCCL2=1 it is used on an older torch too.
 
 What would be undefined in NCCL ends the process here: an abort during a call, or ranks in different collectives.
 """
 
 import ctypes
+import math
 import os
 import queue
 import sys
@@ -26,11 +31,14 @@ import torch
 import torch.distributed as dist
 from fake_cuda import check, host
 
-hooks = SimpleNamespace(connect=lambda: None, call=lambda: None, poll=lambda: None, abort=lambda: None)
+hooks = SimpleNamespace(connect=lambda: None, call=lambda kind: None, poll=lambda: None, abort=lambda: None)
 """For a test to act, or to raise, at these points."""
+got_stale_bytes = threading.Event()
 communicators, collectives = [], []
 """The size of each that this process has made, and the kind and bytes of each that it has begun."""
 
+_STALE_BYTE = 0x3C
+"""As a number of any dtype it is finite and plausible, so nothing but a confirmation can tell it from data."""
 _libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 
 
@@ -41,17 +49,24 @@ def _require(condition, violation):
 
 
 class _Work:
-    def __init__(self, mutex):
-        self._mutex, self.is_done = mutex, False
+    def __init__(self, mutex, end):
+        self._mutex, self._end, self.is_done = mutex, end, False
+        self.deadline = math.inf
 
     def is_completed(self):
         hooks.poll()
         _libc_with_gil.pthread_mutex_lock(self._mutex)
         _libc_with_gil.pthread_mutex_unlock(self._mutex)
-        return check() or self.is_done
+        check()
+        if is_done := self.is_done:
+            torch.ops.fake.wait_on_host(self._end, True)
+        return is_done or time.monotonic() > self.deadline
 
     def wait(self):
         check()
+        if not self.is_done and time.monotonic() > self.deadline:
+            raise dist.DistBackendError("NCCL operation timed out")
+        torch.ops.fake.wait(fake_cuda.current_stream().stream_id, self._end)
 
 
 class ProcessGroupNCCL:
@@ -63,6 +78,7 @@ class ProcessGroupNCCL:
         self._store, self._rank, self._size = store, rank, size
         self._mutex, self._stream = ctypes.create_string_buffer(64), queue.Queue()
         self._connected, self._is_aborted, self._is_in_call = set(), False, False
+        self._stream_id = fake_cuda.NCCL_STREAMS[len(communicators) % len(fake_cuda.NCCL_STREAMS)]
         communicators.append(size)
         threading.Thread(target=self._run_kernels, daemon=True).start()
 
@@ -82,8 +98,9 @@ class ProcessGroupNCCL:
         return self._call("ring" if tensor.nbytes >> 16 else "tree", "all_reduce", tensor, [tensor], tensor, add)
 
     def broadcast(self, tensor, root):
-        sent = tensor if root == self._rank else tensor[:0]
-        return self._call("ring", "broadcast", tensor, [sent], tensor, lambda read: read(root, into=tensor))
+        if root == self._rank:
+            return self._call("ring", "broadcast", tensor, [tensor], tensor[:0], lambda read: None)
+        return self._call("ring", "broadcast", tensor, [tensor[:0]], tensor, lambda read: read(root, into=tensor))
 
     def alltoall_base(self, into, tensor, into_sizes, sizes):
         def place(read):
@@ -120,13 +137,15 @@ class ProcessGroupNCCL:
             raise dist.DistBackendError("NCCL communicator was aborted")
         self._is_in_call = True
         try:
-            hooks.call()
+            hooks.call(kind)
             self._connect(algorithm)
         finally:
             self._is_in_call = False
         collectives.append((kind, tensor.nbytes))
-        fake_cuda.state.operations += 1
-        fake_cuda.in_flight.add(work := _Work(self._mutex))
+        fake = torch.ops.fake
+        fake.wait(self._stream_id, fake.record(fake_cuda.current_stream().stream_id))
+        fake.launch(self._stream_id, kind, tensor.detach(), output.detach())
+        fake_cuda.in_flight.add(work := _Work(self._mutex, fake.record(self._stream_id)))
         self._stream.put((work, kind, parts, output, finish))
         return work
 
@@ -142,12 +161,15 @@ class ProcessGroupNCCL:
     def _meet(self, name):
         self._post(f"{name}-{self._rank}", self._place.encode())
         paths = [self._folder / f"{name}-{rank}" for rank in range(self._size)]
-        deadline = time.monotonic() + float(os.environ.get("TORCH_NCCL_NONBLOCKING_TIMEOUT", 1800))
+        deadline = time.monotonic() + self._connect_timeout_s()
         while not all(map(Path.exists, paths)):
             if time.monotonic() > deadline:
                 raise dist.DistBackendError("NCCL timeout in: ProcessGroupNCCL.cpp")
             time.sleep(0.002)
         return [path.read_text() for path in paths]
+
+    def _connect_timeout_s(self):
+        return float(os.environ.get("TORCH_NCCL_NONBLOCKING_TIMEOUT", 1800))
 
     def _post(self, name, *contents):
         with (unfinished := self._folder / f".{name}").open("wb") as file:
@@ -162,14 +184,15 @@ class ProcessGroupNCCL:
             del kernel  # Or its tensors would count as allocated until the next.
 
     def _run_kernel(self, number, posted, work, kind, parts, output, finish):
-        label, stale = kind.encode().ljust(16), posted.copy()
+        label, earlier = kind.encode().ljust(16), posted.copy()
         to_all = kind != "all_to_all"
         if not (self._is_aborted or fake_cuda.state.error or fake_cuda.hung.is_set()):
             posted[:] = [f"{number}-{self._rank}-{0 if to_all else rank}" for rank in range(len(parts))]
             for name, part in zip(posted, parts, strict=True):
                 self._post(name, label, _bytes_of(part))
         paths = [self._folder / f"{number}-{rank}-{0 if to_all else self._rank}" for rank in range(self._size)]
-        while not (self._is_aborted or all(map(Path.exists, paths))):
+        torn = self._folder / f"{number}-torn"
+        while not ((is_whole := all(map(Path.exists, paths))) or self._is_aborted or self._is_passed(torn)):
             time.sleep(0.0003)
 
         def read(rank, into=None):
@@ -180,13 +203,53 @@ class ProcessGroupNCCL:
             return into
 
         if self._is_aborted:
+            torn.touch()
             _bytes_of(output).fill(0xFF)
+        elif not is_whole or torn.exists():
+            _bytes_of(output).fill(_STALE_BYTE)
+            got_stale_bytes.set()
         else:
             finish(read)
-            for name in stale:  # Every rank has begun this collective, so it has read the last.
+            for name in earlier:  # Every rank has begun this collective, so it has read the last.
                 (self._folder / name).unlink()
         fake_cuda.in_flight.discard(work)
         work.is_done = True
+
+    def _is_passed(self, torn):
+        """Whether an aborted peer has let this rank's kernel through. A kernel that never began stays where it is."""
+        return torn.exists() and not fake_cuda.hung.is_set()
+
+
+class ProcessGroupNCCL2(ProcessGroupNCCL):
+    """It connects in its constructor, and one timeout bounds both that and every collective."""
+
+    def __init__(self, store, rank, size, options, device_id=None):
+        super().__init__(store, rank, size, options)
+        self._timeout, self._device = (
+            options._timeout,
+            device_id or torch.device("cuda", rank % len(fake_cuda.visible())),
+        )
+        try:
+            super().eager_connect_single_device(self._device)
+            self._connect("init")
+        except Exception:
+            self.abort()
+            raise
+
+    def eager_connect_single_device(self, device):
+        if device != self._device:
+            raise RuntimeError(f"the process group is bound to device {self._device}")
+
+    def set_timeout(self, timeout):
+        self._timeout = timeout
+
+    def _call(self, *collective):
+        work = super()._call(*collective)
+        work.deadline = time.monotonic() + self._timeout.total_seconds()
+        return work
+
+    def _connect_timeout_s(self):
+        return self._timeout.total_seconds()
 
 
 def _bytes_of(tensor):
@@ -211,4 +274,6 @@ class ProcessGroupGloo(dist.ProcessGroupGloo):
 
 def install():
     dist.is_nccl_available = lambda: True
-    dist.ProcessGroupNCCL, dist.ProcessGroupGloo = ProcessGroupNCCL, ProcessGroupGloo
+    is_new = torch.__version__ >= "2.16" or os.environ.get("FAKE_NCCL2")
+    dist.ProcessGroupNCCL = ProcessGroupNCCL2 if is_new else ProcessGroupNCCL
+    dist.ProcessGroupNCCL2, dist.ProcessGroupGloo = ProcessGroupNCCL2, ProcessGroupGloo

@@ -15,7 +15,7 @@ _COMPILER = os.environ.get("CXX", "c++")
 
 
 def torch_obstacle():
-    return "the stand-in device needs a CPU build of torch" if torch.version.cuda or torch.version.hip else None
+    return "the stand-in device needs a CPU or CUDA build of torch" if torch.version.hip else None
 
 
 def compiler_obstacle():
@@ -30,7 +30,8 @@ def environment():
 
 def _build():
     source, root = FOLDER / "device.cpp", Path(torch.__file__).parent
-    key = hashlib.sha256(source.read_bytes() + f"{root} {torch.__version__}".encode()).hexdigest()[:16]
+    sources = source.read_bytes() + (FOLDER / "streams.h").read_bytes()
+    key = hashlib.sha256(sources + f"{root} {torch.__version__}".encode()).hexdigest()[:16]
     library = FOLDER.parents[2] / "build" / f"stand-in-{key}.so"
     library.parent.mkdir(exist_ok=True)
     with source.open() as lock:
@@ -38,6 +39,8 @@ def _build():
         if not library.exists():
             flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
             linked = [f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10"]
+            if torch.version.cuda:  # So that the real device registers itself first, and can be replaced.
+                linked += ["-Wl,--no-as-needed", "-ltorch_cuda"]
             subprocess.run([_COMPILER, *flags, source, *linked, "-o", library.with_suffix(".partial")], check=True)
             library.with_suffix(".partial").rename(library)
     return library
