@@ -71,6 +71,8 @@ def train(inner_loop, first_layer, exact, *, breaks):
     ],
 )
 def test_the_gradient_is_that_of_an_undisturbed_step(inner_loop, first_layer, is_left, exact):
+    if is_left and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this torch does not show whether a saved tensor has a hook, so no backward pass is left early")
     reached, gradient = train(inner_loop, first_layer, exact, breaks=1)
     assert reached == 2 + (not is_left)
     assert gradient.equal(train(inner_loop, first_layer, exact, breaks=0)[1])

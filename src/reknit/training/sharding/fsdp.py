@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from reknit.errors import UsageError
 
-_OLDEST = "2.13"
 _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 
@@ -38,19 +37,30 @@ def apply(
     model: nn.Module, blocks: Sequence[Block], dtype: torch.dtype | None, device: torch.device, undo: ExitStack
 ) -> Callable[[], None]:
     """`undo` leaves the model as it was. Returns a function that frees all blocks, even half way through a pass."""
-    if torch.__version__ < _OLDEST:
-        raise UsageError(f"a sharded model needs torch {_OLDEST} or newer, not {torch.__version__}")
     from torch.distributed.fsdp import MixedPrecisionPolicy
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
     options = {"mesh": _mesh_of_one(device), "mp_policy": MixedPrecisionPolicy(dtype), "reshard_after_forward": True}
     undo.callback(_remove_marks, model)
     states = [_shard(block.module, block.parameters, options, undo) for block in blocks]
     root = _shard(model, [], options, undo)
+    resets = []
     for block, state, following in zip(blocks, states, [*states[1:], None], strict=False):
         state._states_to_forward_prefetch = [following] if following else []
-        _connect(state._fsdp_param_group, block, undo)
+        resets.append(_connect(state._fsdp_param_group, block, undo))
     root._lazy_init()
-    return root._reset_iter_state  # type: ignore[no-any-return]
+
+    def reset() -> None:
+        """FSDP2's own reset is missing from older releases, and mostly waits for collectives that it has not begun."""
+        for reset_block in resets:
+            reset_block()
+        for state in root._state_ctx.all_states:
+            state._training_state = TrainingState.IDLE
+        root._comm_ctx.post_forward_order.clear()
+        root._state_ctx.iter_forward_root = None
+        root._state_ctx.post_backward_final_callback_queued = False
+
+    return reset
 
 
 def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str, Any], undo: ExitStack) -> Any:
@@ -82,8 +92,10 @@ def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str,
     return state
 
 
-def _connect(group: Any, block: Block, undo: ExitStack) -> None:
+def _connect(group: Any, block: Block, undo: ExitStack) -> Callable[[], None]:
+    """Returns a function that frees the block, at any point of a pass."""
     from torch.distributed.fsdp import MixedPrecisionPolicy
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
     entries = {}
     for entry in group.fsdp_params:
@@ -137,8 +149,10 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
 
     def reset() -> None:
         watches.clear()
-        type(group)._reset_iter_state(group)
         arrivals.clear()
+        group._all_gather_result, group._training_state = None, TrainingState.IDLE
+        group._post_forward_indices.clear()
+        group._to_sharded()
         for entry in entries.values():
             if hasattr(entry, "_unsharded_param"):
                 entry._unsharded_param.grad = None
@@ -149,9 +163,9 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> None:
         reshard=free,
         pre_backward=begin_backward,
         post_backward=take_gradients,
-        _reset_iter_state=reset,
         lazy_init=lambda: None,
     )
+    return reset
 
 
 def _mesh_of_one(device: torch.device) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Adagrad, Optimizer
 
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
@@ -136,6 +136,8 @@ def _trial(optimizer: Optimizer, device: torch.device, *, steps_both: bool) -> t
     attributes = {key: each for key, each in vars(optimizer).items() if key not in ("step", "state", "param_groups")}
     vars(clone).update({key: {} if key.endswith("_hooks") else copy.copy(each) for key, each in attributes.items()})
     clone.state, clone.param_groups = defaultdict(dict), [settings | {"params": parameters}]
+    if isinstance(optimizer, Adagrad):  # In torch 2.11, only its constructor makes its state.
+        clone.state |= {each: {"step": torch.zeros(()), "sum": torch.zeros_like(each)} for each in parameters}
     pattern = torch.arange(parameters[0].numel(), dtype=torch.float32).cos().view(_PROBE_SHAPE).to(device)
     for step in range(1, 4):
         for number, parameter in enumerate(parameters[: 1 + steps_both]):
