@@ -15,7 +15,7 @@ from reknit.training.sharding.holdings import Holdings
 from reknit.training.state import checkpoint
 from reknit.training.state.backlog import Backlog, Unwritten
 from reknit.training.state.checkpoint import Parts
-from reknit.training.state.staging import StagingMemory, on_cpu
+from reknit.training.state.staging import StagingMemory
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class PartWriter:
             self._backlog.entries[None] = Unwritten(id, self._staging.copy(content), is_retried=is_retried)
             self._backlog.start()
         else:
-            self._backlog.entries[None] = Unwritten(id, on_cpu(content))
+            self._backlog.entries[None] = Unwritten(id, self._staging.lend(content))
             self._checkpointer.write_now(self._backlog, insists=is_final)
             self._backlog.entries.clear()
             problem = next(filter(None, self._exchange(group, "written", self._problem or "", str)), None)

@@ -23,7 +23,7 @@ from reknit.training.state.compatibility import first_difference
 from reknit.training.state.folder import UNVERIFIED, WRITING, CheckpointFile, CheckpointFolder, CheckpointId, root_cause
 from reknit.training.state.initial_weights import InitialWeights, put_back
 from reknit.training.state.manager import StateManager
-from reknit.training.state.staging import StagingMemory, on_cpu
+from reknit.training.state.staging import StagingMemory
 from reknit.training.tensors import map_distinct
 from reknit.training.warn import some_of
 
@@ -150,7 +150,7 @@ class Checkpointer:
                 content = self._staging.copy(content)
                 self._backlog.entries[None] = Unwritten(id, content, time.monotonic() - began, self._in_bucket)
             else:
-                self._backlog.entries[None] = Unwritten(id, on_cpu(content))
+                self._backlog.entries[None] = Unwritten(id, self._staging.lend(content))
             self._on_disk = self._identify(info)
         if not background:
             self.write_now(self._backlog, insists=is_final)
@@ -169,8 +169,10 @@ class Checkpointer:
             return
         self.wait()
         self._state.finite_weights.require(self._state.progress)
-        entries, content = self._backlog.entries, on_cpu(self._capture(info, parts))
+        entries = self._backlog.entries
         was_failing = bool(entries)
+        staging = StagingMemory() if was_failing else self._staging  # An unwritten checkpoint may be in its memory.
+        content = staging.lend(self._capture(info, parts))
         # Named ones go first: a resume from the ordinary one would not come by this step again.
         for name in sorted(set(names), key=lambda name: (name is None, name)):
             entries.pop(name, None)

@@ -29,8 +29,7 @@ class StagingMemory:
             tensor = tensor.detach()
             if type(tensor) is not Tensor or not is_plain(tensor):
                 return tensor.to("cpu", copy=True)
-            kind = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda
-            if fitting := spares.get(kind):
+            if fitting := spares.get(kind := _kind(tensor)):
                 copy = fitting.pop()
             else:
                 copy = (
@@ -47,11 +46,20 @@ class StagingMemory:
             torch.cuda.current_stream(device).synchronize()
         return staged
 
+    def lend(self, value: Any) -> Any:
+        """`value` on the host, for a write that training waits for. This spoils the last `copy`.
 
-def on_cpu(content: dict[str, Any]) -> dict[str, Any]:
-    """For a write that training waits for. It shares the tensors that are on the CPU already."""
-    moved: dict[str, Any] = map_distinct(lambda tensor: tensor.detach().cpu(), content)
-    return moved
+        Tensors on the CPU are shared. Those from a GPU go into the memory that is held anyway, as far as that fits.
+        """
+        spares = {kind: list(copies) for kind, copies in self._held.items()}
+
+        def on_host(tensor: Tensor) -> Tensor:
+            tensor = tensor.detach()
+            if tensor.is_cuda and type(tensor) is Tensor and is_plain(tensor) and spares.get(_kind(tensor)):
+                return spares[_kind(tensor)].pop().copy_(tensor)
+            return tensor.cpu()
+
+        return map_distinct(on_host, value)
 
 
 class _Slabs:
@@ -75,6 +83,10 @@ class _Slabs:
         # With a storage of its own, since `torch.save` writes the whole storage behind a view.
         flat = torch.frombuffer(memory.numpy(), dtype=like.dtype)
         return flat.as_strided(like.shape, strides_when_dense(like))
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda
 
 
 def _bytes_on_gpus(value: Any) -> int:
