@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.utils.data import DataLoader
@@ -90,19 +91,22 @@ class Driver:
         with fork_rng():
             cast(Steps, self._steps).data.seek(self._context.state.progress, epoch, 0)
 
-    def gather(self, fn: Callable[[Any], T]) -> list[T]:
-        """What `fn(batch)` returns for each micro-batch of the step."""
-        return self._noting_lead(list(self._runner.gathers.gather(lambda batch: [fn(batch)])))
+    def gather(self, fn: Callable[[Any], T], device: torch.device) -> list[T]:
+        """What `fn(batch)` returns for each micro-batch of the step, which it gets on `device`."""
+        return self._noting_lead(list(self._runner.gathers.gather(lambda batch: [fn(batch)], device)))
 
     def run_pass(self, fn: Callable[[Any, int], Any]) -> Pass:
-        """Calls `fn(batch, position)` for this member's micro-batches, and again after a fault."""
+        """Calls `fn(batch, position)` for this member's micro-batches, and again after a fault.
+
+        The batch is as the loader gave it, since each framework has its own way to move it to the device.
+        """
         runner = self._runner
         while True:
             for batch in runner.begin():
-                with runner.micro_batch(batch) as data:
-                    runner.share_output(outputs.pack(fn(data, batch.position), _TRAINING_STEP))
+                with runner.micro_batch(batch):
+                    runner.share_output(outputs.capture(fn(batch.data, batch.position), _TRAINING_STEP))
             if isinstance(done := runner.finish(), Committed):
-                results = [outputs.unpack(each, self._context.device) for each in done.metrics.outputs]
+                results = outputs.unpack_all(done.metrics.outputs, self._context.device)
                 return self._noting_lead(Pass(results, done.metrics.loss, done.ends_epoch))
 
     def backward(self, loss: Tensor, scaler: GradScaler | None) -> None:

@@ -47,7 +47,8 @@ class Results:
             if values := [call.value for call in own if call.value is not None]:
                 stacked = torch.stack([each if each.is_floating_point() else each.float() for each in values])
                 if settings["reduce_fx"] in ("mean", "avg"):
-                    value = (stacked * stacked.new_tensor([call.batch_size / size for call in own])).sum()
+                    shares = torch.tensor([call.batch_size / size for call in own], dtype=stacked.dtype)
+                    value = (stacked * shares.to(stacked.device, non_blocking=True)).sum()
                 else:
                     value = getattr(stacked, settings["reduce_fx"])()
             self._log("training_step", name, value, size, settings)

@@ -67,7 +67,7 @@ class TrainingStep:
         if done.ends_epoch and self.ends_epochs:
             internals.end_epoch_with_this_batch(self._trainer)
         self._take_gradients(len(parts), losses := sum(part.has_loss for part in parts))
-        loss = torch.tensor(done.loss, device=self._trainer.strategy.root_device)
+        loss = torch.full((), done.loss, device=self._trainer.strategy.root_device)
         self._outputs = [parts[0].extras | {"loss": loss} if losses else None]
 
     def take_output(self) -> Any:

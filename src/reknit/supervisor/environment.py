@@ -20,9 +20,9 @@ def shared_environment(launch: LaunchConfig) -> dict[str, str]:
     if launch.devices.chosen:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.devices.gpus)
     if launch.one_machine:
-        # Gloo would otherwise look up the host's name, and listen on whatever that gives.
+        # Each would otherwise choose an interface of the machine's network, and listen there.
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        if launch.backend == "nccl" and launch.capacity > len(launch.devices.gpus):
+        if launch.devices.gpus:
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     return environment
 

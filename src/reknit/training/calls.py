@@ -68,7 +68,7 @@ class SharedCalls:
 
         # With state from the middle of a step, the others have made this call already.
         parts = [own] if self._rounds.member.mid_step else self._rounds.run(Place.CALL, f"called {call}", work)
-        return [outputs.unpack(part, self._context.device) for part in parts]
+        return outputs.unpack_all(parts, self._context.device)
 
     def run_on_lead(self, fn: Callable[[], Any], call: str = _RUN_ON_LEAD, *, is_a_save: bool = False) -> Any:
         """For a save, the lead is lent all of a sharded state."""

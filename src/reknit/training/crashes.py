@@ -24,8 +24,8 @@ class CrashReporter:
     def __init__(self, send: Callable[[Crash], None]) -> None:
         self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
         """Says whether the error that ends the script is the GPU's fault."""
-        self.hints: dict[type[BaseException], str] = {}
-        """Notes to add to that error, by its type."""
+        self.hints: dict[str, str] = {}
+        """Notes to add to that error, by a phrase in its message."""
         self.handled: Crash | None = None
         """The error that was being handled at the last `sys.exit`. Hydra prints an error, and then exits."""
         self._send, self._pid = send, os.getpid()
@@ -48,8 +48,10 @@ class CrashReporter:
         with self._reporting:
             if not self._has_reported:
                 self._has_reported = True
-                if hint := self.hints.get(type(error)):
-                    error.add_note(hint)
+                message = traceback.format_exception_only(error)[0]
+                for phrase, hint in self.hints.items():
+                    if phrase in message:
+                        error.add_note(hint)
                 self._send(self._describe(error))
 
     def _noting_error(self, exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from msgspec import msgpack
@@ -17,7 +17,9 @@ from reknit.training.context import Context
 from reknit.training.data.loader import MicroBatch, fork_rng, seed_all, to_device
 from reknit.training.data.sequential import Description, SequentialData
 from reknit.training.metric_states import MetricStates
-from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_numbers
+from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_results
+
+T = TypeVar("T")
 
 _ROUND_BYTES, _ROUND_BATCHES = 64 << 20, 256
 """The most that one round of `each_output` aims for."""
@@ -40,9 +42,10 @@ class Evaluation:
         return len(self._data)
 
     def evaluate(self, metrics: MetricStates | None) -> dict[str, Any]:
-        done: dict[int, MicroBatchResult] = {}  # Kept through a regroup, since the weights do not change.
+        kept: dict[int, MicroBatchResult] = {}
 
         def compute(positions: Sequence[int]) -> bytes:
+            done = self._reusable(kept)
             states = TreeSum(len(self._data), metrics.merge) if metrics else None
             for batch in self._micro_batches([at for at in positions if metrics or at not in done]):
                 if metrics:
@@ -51,7 +54,7 @@ class Evaluation:
                     done[batch.position] = _as_result(batch, self._call(batch), has_metrics=bool(metrics))
                 if metrics and states:
                     states.push(range(batch.position, batch.position + 1), metrics.take())
-            fetch_numbers(results := [done[position] for position in positions])
+            fetch_results(results := [done[position] for position in positions])
             subtrees = states.subtrees if states else []
             packed = [(span.start, span.stop, outputs.pack(state, "job.evaluate")) for span, state in subtrees]
             return msgpack.encode((results, packed))
@@ -80,9 +83,10 @@ class Evaluation:
             start, count = start + len(parts), min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
 
     def _outputs(self, among: range) -> list[bytes]:
-        done: dict[int, bytes] = {}
+        kept: dict[int, bytes] = {}
 
         def compute(positions: Sequence[int]) -> bytes:
+            done = self._reusable(kept)
             size = sum(len(done.get(position, b"")) for position in positions)
             for batch in self._micro_batches([at for at in positions if at not in done]):
                 done[batch.position] = outputs.pack(self._call(batch), self._data.caller, batch.data)
@@ -90,6 +94,10 @@ class Evaluation:
             return msgpack.encode([done[position] for position in positions])
 
         return [part for share in self._run(among, compute, list[bytes]) for part in share]
+
+    def _reusable(self, results: dict[int, T]) -> dict[int, T]:
+        """Results outlast a regroup, except a sharded model's: a group that breaks can deliver wrong weights."""
+        return {} if self._models else results
 
     def _run(self, among: range, compute: Callable[[Sequence[int]], bytes], kind: Any, detail: str = "") -> list[Any]:
         """What each member has computed for its block of these micro-batches, in their order.

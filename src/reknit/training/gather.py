@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,18 +48,20 @@ class Gathers:
     def enter_step(self) -> None:
         self._layouts = []
 
-    def gather(self, fn: Callable[[Any], Any]) -> Any:
+    def gather(self, fn: Callable[[Any], Any], device: torch.device) -> Any:
+        """`fn` gets the micro-batches on `device`."""
         context, passes = self._context, self._passes
         context.state.enter_inner_loop()
         passes.keeps_samples = True
         with fork_rng(context.device), context.rounds.without_calls(f"the fn of {_CALLER}"):
-            shares = context.rounds.run(passes.place, f"called {_CALLER}", lambda group: self._compute(group, fn))
+            shares = context.rounds.run(passes.place, f"called {_CALLER}", partial(self._compute, fn, device))
         passes.complete_gather(context.rounds.working)
         torch.clear_autocast_cache()  # Its casts of the weights were made without a gradient.
         parts = sorted(part for share in shares for part in msgpack.decode(share, type=list[_Part]))
         if not parts:
             raise UsageError(f"step {passes.step} has no samples to gather")
-        results = {part.position: outputs.unpack(part.result, context.device) for part in parts}
+        values = outputs.unpack_all((part.result for part in parts), context.device)
+        results = {part.position: value for part, value in zip(parts, values, strict=True)}
         gathered = outputs.concatenate(list(results.values()), _CALLER)
         self._samples = sum(part.samples for part in parts)
         self._layouts += _layouts_of(gathered, results)
@@ -103,14 +106,19 @@ class Gathers:
             )
         return fitting.pop() if fitting else layouts[-1][position]
 
-    def _compute(self, group: Group, fn: Callable[[Any], Any]) -> list[bytes]:
+    def _compute(self, fn: Callable[[Any], Any], device: torch.device, group: Group) -> list[bytes]:
         context, models = self._context, self._context.rounds.sharded_models
         with models.sharing(group) if models else nullcontext():
-            parts = list(self._parts(group, fn))
+            computed = list(self._each_result(group, fn, device))
+        fetched = outputs.fetch([result for _, _, result in computed])
+        parts = [_Part(position, samples, each) for (position, samples, _), each in zip(computed, fetched, strict=True)]
         context.rounds.publish_position(waiting=True)
         return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
 
-    def _parts(self, group: Group, fn: Callable[[Any], Any]) -> Iterator[_Part]:
+    def _each_result(
+        self, group: Group, fn: Callable[[Any], Any], device: torch.device
+    ) -> Iterator[tuple[int, int, outputs.Unfetched]]:
+        """Each comes after its micro-batch's position and number of samples."""
         context, models = self._context, self._context.rounds.sharded_models
         buffers = Buffers(context.state.tracked.index())
         for batch in self._passes.share(group).micro_batches:
@@ -119,11 +127,11 @@ class Gathers:
             seed_all(batch.seed, context.device)
             try:
                 with torch.no_grad(), models.micro_batch() if models else nullcontext():
-                    data = to_device(batch.data, context.device)
-                    result = outputs.pack(fn(data), _CALLER, data)
+                    data = to_device(batch.data, device)
+                    result = outputs.capture(fn(data), _CALLER, data)
             finally:
                 buffers.rewind()
-            yield _Part(batch.position, batch.samples, result)
+            yield batch.position, batch.samples, result
             context.rounds.publish_position()
 
 

@@ -115,6 +115,7 @@ def init(
     if device.type == "cuda":
         if isinstance(client, SupervisorClient):
             client.crashes.blame_device = partial(device_check.blame, device)
+            client.crashes.hints |= determinism.HINTS if exact else {}
             device_check.check(device)
         torch.cuda.set_device(device)
     warn = WarnOnce(client.log_event, lambda: member.step)

@@ -12,6 +12,7 @@ from reknit.training.break_detection import find_break, find_loop, raise_in
 from reknit.training.checks import process_groups
 from reknit.training.checks.same_code import require_same_code
 from reknit.training.client import SupervisorClient
+from reknit.training.comm import nccl
 from reknit.training.context import Context
 from reknit.training.data.loader import fork_rng, seed_all
 from reknit.training.data.loader_batches import LoaderData
@@ -113,6 +114,10 @@ class Steps:
         context, state = self._context, self._context.state
         context.rounds.after_load = partial(self._after_load, Resume(state, self._stages.on_resume, self._stages.begun))
         process_groups.warn_of_group(context.warn)
+        # NCCL reads its variables only once, and the script may have set some since `reknit.init`.
+        world_size = max(context.rounds.member.world_size, context.client.welcome.first_world_size)
+        if nccl.is_wanted(context.client.welcome.backend, context.device, world_size):
+            nccl.check(context.device)
         if context.client.welcome.is_initial:
             context.client.share_sources()
         else:

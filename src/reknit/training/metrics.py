@@ -9,6 +9,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from reknit.errors import UsageError
+from reknit.training import outputs
+from reknit.training.tensors import fetch_bytes
 
 
 class MicroBatchResult(Struct, array_like=True):
@@ -21,9 +23,9 @@ class MicroBatchResult(Struct, array_like=True):
     gradient: Any = 0.0
     """The sum of a little of it, to show whether it is finite."""
     values: dict[str, Any] = {}
-    """These, `loss` and `gradient` are floats, or tensors on a GPU until `fetch_numbers`."""
-    output: bytes = b""
-    """What an adapter of a framework wants every member to have."""
+    """These, `loss` and `gradient` are floats, or tensors on a GPU until `fetch_results`."""
+    output: Any = b""
+    """What an adapter of a framework wants every member to have: bytes, or `Unfetched` until `fetch_results`."""
 
 
 def as_number(name: str, value: Any) -> float | Tensor:
@@ -48,20 +50,21 @@ def as_numbers(values: Mapping[str, Any]) -> dict[str, float | Tensor]:
     return {str(name): as_number(name, value) for name, value in values.items()}
 
 
-def fetch_numbers(results: list[MicroBatchResult]) -> None:
-    """Turn every tensor in `results` into a float, waiting for the GPU once."""
-    tensors = [
-        value
-        for result in results
-        for value in (result.loss, result.gradient, *result.values.values())
-        if isinstance(value, Tensor)
-    ]
+def fetch_results(results: list[MicroBatchResult]) -> None:
+    """Turn the numbers in `results` into floats and their outputs into bytes, waiting for the GPU once."""
+    values = (value for result in results for value in (result.loss, result.gradient, *result.values.values()))
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    with_output = [result for result in results if isinstance(result.output, outputs.Unfetched)]
+    contents = [content for result in with_output for content in result.output.contents]
+    fetched = iter(fetch_bytes([torch.stack(tensors).view(torch.uint8), *contents] if tensors else contents))
     if tensors:
-        numbers = iter(torch.stack(tensors).tolist())
+        numbers = iter(next(fetched).numpy().view(float).tolist())
         for result in results:
             result.loss = next(numbers) if isinstance(result.loss, Tensor) else result.loss
             result.gradient = next(numbers) if isinstance(result.gradient, Tensor) else result.gradient
             result.values = {key: next(numbers) if isinstance(x, Tensor) else x for key, x in result.values.items()}
+    for result, output in zip(with_output, outputs.encode([each.output for each in with_output], fetched), strict=True):
+        result.output = output
 
 
 class RoundMetrics:

@@ -1,8 +1,8 @@
 """What the script's functions return in `predict`, `gather` and `run_on_lead`: as bytes, shared out, and joined."""
 
 import itertools
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
 from reknit.training.state.serialize import as_python, find_unloadable, flatten_state, unflatten_state
-from reknit.training.tensors import memory_of
+from reknit.training.tensors import copy_all, fetch_bytes, memory_of
 
 MAX_BYTES = 1 << 30
 """Of all results of one call. Every member holds them in host memory, about three times over while it joins them."""
@@ -20,7 +20,15 @@ _INLINE_BYTES = 4096
 _HOST = torch.device("cpu")
 
 
-def pack(value: Any, caller: str, batch: Any = None) -> bytes:
+class Unfetched(NamedTuple):
+    """A copy of a result, whose tensors are still on their devices. `fetch` makes bytes of it."""
+
+    structure: bytes
+    contents: list[Tensor]
+    """The bytes of each tensor."""
+
+
+def capture(value: Any, caller: str, batch: Any = None) -> Unfetched:
     """`batch` is the micro-batch for which `value` was computed, if the results are to be concatenated."""
     value = _simplify(value, _string_columns(batch))
     if problem := find_unloadable(value, "the result"):
@@ -30,18 +38,45 @@ def pack(value: Any, caller: str, batch: Any = None) -> bytes:
         )
     structure, tensors = flatten_state(value)
     require_size(sum(tensor.nbytes for tensor in tensors), caller)
-    return msgpack.encode((structure, [_bytes_of(tensor).to(_HOST, copy=True).numpy().data for tensor in tensors]))
+    return Unfetched(structure, [_bytes_of(tensor).clone() for tensor in tensors])
+
+
+def fetch(results: Sequence[Unfetched]) -> list[bytes]:
+    """This waits for the GPU once."""
+    return encode(results, iter(fetch_bytes([content for result in results for content in result.contents])))
+
+
+def encode(results: Sequence[Unfetched], fetched: Iterator[Tensor]) -> list[bytes]:
+    """`fetched` gives their contents on the host. Checkpoints from the middle of a step have this format."""
+    return [msgpack.encode((each.structure, [next(fetched).numpy().data for _ in each.contents])) for each in results]
+
+
+def pack(value: Any, caller: str, batch: Any = None) -> bytes:
+    return fetch([capture(value, caller, batch)])[0]
 
 
 def unpack(data: bytes, device: torch.device = _HOST) -> Any:
-    """Tensors that were on a GPU go to `device`."""
-    structure, contents = msgpack.decode(data, type=tuple[bytes, list[bytearray]])
-    tensors = []
-    for blank, content in zip(unflatten_state(structure)[1], contents, strict=True):
-        tensors.append(torch.empty_like(blank, device=device) if blank.is_meta else blank)
-        if content:
-            _bytes_of(tensors[-1]).copy_(torch.frombuffer(content, dtype=torch.uint8))
-    return unflatten_state(structure, tensors)[0]
+    return unpack_all([data], device)[0]
+
+
+def unpack_all(parts: Iterable[bytes], device: torch.device) -> list[Any]:
+    """Tensors that were on a GPU go to `device`, in one copy that the host does not wait for."""
+    values, targets, upload = [], [], bytearray()
+    for part in parts:
+        structure, contents = msgpack.decode(part, type=tuple[bytes, list[bytearray]])
+        _, blanks = unflatten_state(structure)
+        tensors = [torch.empty_like(each, device=device) if each.is_meta else each for each in blanks]
+        for tensor, content in zip(tensors, contents, strict=True):
+            if content and tensor.is_cpu:
+                _bytes_of(tensor).copy_(torch.frombuffer(content, dtype=torch.uint8))
+            elif content:
+                targets.append(_bytes_of(tensor))
+                upload += content
+        values.append(unflatten_state(structure, tensors)[0])
+    if targets:
+        uploaded = torch.frombuffer(upload, dtype=torch.uint8).to(device, non_blocking=True)
+        copy_all(targets, torch.split(uploaded, list(map(len, targets))))
+    return values
 
 
 def require_size(size: int, caller: str) -> None:

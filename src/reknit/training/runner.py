@@ -2,8 +2,8 @@
 
 while True:
     for batch in runner.begin():
-        with runner.micro_batch(batch) as data:
-            runner.backward(loss_of(data))
+        with runner.micro_batch(batch):
+            runner.backward(loss_of(batch.data))
     if isinstance(outcome := runner.finish(), Committed):
         break
 
@@ -33,14 +33,15 @@ from reknit.training.client import SupervisorClient
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.contribution import Contribution, require_agreement
-from reknit.training.data.loader import MicroBatch, Share, seed_all, to_device
+from reknit.training.data.loader import MicroBatch, Share, seed_all
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan, LaneCursor
 from reknit.training.data.streaming import StreamingData
 from reknit.training.failpoints import Failpoint
 from reknit.training.gather import Gathers
-from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_numbers
+from reknit.training.metrics import MicroBatchResult, RoundMetrics, as_number, as_numbers, as_weight, fetch_results
 from reknit.training.optimizer_hooks import OptimizerHooks
+from reknit.training.outputs import Unfetched
 from reknit.training.passes import Passes
 from reknit.training.reduce.buffers import Buffers
 from reknit.training.reduce.gradients import Gradients
@@ -117,6 +118,10 @@ class StepRunner:
         return self.passes.working
 
     @property
+    def device(self) -> torch.device:
+        return self._context.device
+
+    @property
     def is_attached(self) -> bool:
         return self._hooks is not None
 
@@ -178,8 +183,8 @@ class StepRunner:
         return itertools.takewhile(lambda _: not group.is_broken, stopwatch.each_loaded(share.micro_batches))
 
     @contextmanager
-    def micro_batch(self, batch: MicroBatch) -> Iterator[Any]:
-        """Gives the batch's data, on the device. `backward` and `record` belong inside."""
+    def micro_batch(self, batch: MicroBatch) -> Iterator[None]:
+        """`backward` and `record` belong inside. The caller moves the batch's data to the device."""
         attempt, device = self._current_attempt(), self._context.device
         attempt.buffers.before_micro_batch()
         seed_all(batch.seed, device)
@@ -188,7 +193,7 @@ class StepRunner:
         attempt.has_backward = attempt.has_spliced = False
         try:
             with self._models.micro_batch() if self._models else nullcontext():
-                yield to_device(batch.data, device)
+                yield
         finally:
             attempt.current = None
         if not batch.is_extra:
@@ -229,7 +234,7 @@ class StepRunner:
     def record(self, values: Mapping[str, Any]) -> None:
         self._require_micro_batch("record")[1].values.update(as_numbers(values))
 
-    def share_output(self, output: bytes) -> None:
+    def share_output(self, output: Unfetched) -> None:
         """Every member finds it among the committed pass's `outputs`."""
         self._require_micro_batch("record")[1].output = output
 
@@ -290,7 +295,7 @@ class StepRunner:
         """Returns every member's contribution, in rank order."""
         group, share, gradients = attempt.group, attempt.share, self._gradients
         touched, dicts = gradients.flush(), self._checks.require_unchanged()
-        fetch_numbers(attempt.results)
+        fetch_results(attempt.results)
         own = Contribution(
             attempt.results,
             touched,
@@ -323,7 +328,7 @@ class StepRunner:
         """Return the whole sum, or None if every member must do the step again in another way."""
         group, gradients, passes = attempt.group, self._gradients, self.passes
         parts = self._exchange(attempt, step := passes.step)
-        has_late_gradient = group.size > 1 and any(part.has_late_gradient for part in parts)
+        has_late_gradient = any(part.has_late_gradient for part in parts)
         # These differ if the group broke after only some members had corrected theirs, as below.
         guesses = {part.weight_per_sample for part in parts}
         if has_late_gradient or len(guesses) > 1:
@@ -406,7 +411,7 @@ def _plan_reserve(context: Context, data: MapStyleData | StreamingData) -> int:
     if not (context.exact and context.device.type == "cuda" and isinstance(client, SupervisorClient)):
         return 0
     if copies := data.max_partial_sums(client.welcome.min_workers) + bool(context.verify_every):
-        client.crashes.hints[torch.OutOfMemoryError] = (
+        client.crashes.hints["out of memory"] = (
             f"exact=True sets aside {copies} x the gradient's memory from the start, so that the job still fits "
             f"with --min-workers {client.welcome.min_workers}. A higher minimum, or fewer micro-batches, needs less"
         )

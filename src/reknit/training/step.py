@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from reknit.errors import UsageError
 from reknit.training.break_detection import find_loop
+from reknit.training.data.loader import to_device
 from reknit.training.reduce.early_exit import ends_loop_body
 from reknit.training.runner import Committed, StepRunner
 
@@ -32,8 +33,8 @@ class Step:
         self._loop = find_loop()
         while True:
             for batch in self._runner.begin():
-                with self._runner.micro_batch(batch) as data:
-                    yield data
+                with self._runner.micro_batch(batch):
+                    yield to_device(batch.data, self._runner.device)
             if isinstance(outcome := self._runner.finish(), Committed):
                 self._result = outcome
                 return
@@ -58,7 +59,7 @@ class Step:
         pass will have, and its writes to buffers are dropped.
         """
         self._runner.allow_round("step.gather", self._number)
-        return self._runner.gathers.gather(fn)
+        return self._runner.gathers.gather(fn, self._runner.device)
 
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
         """A gathered tensor with `own` as this micro-batch's rows.

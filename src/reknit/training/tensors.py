@@ -104,6 +104,15 @@ def add_all(targets: Sequence[Tensor], sources: Sequence[Tensor], factor: float)
     torch._foreach_add_(list(targets), list(sources), alpha=factor)
 
 
+def fetch_bytes(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """These runs of bytes on the host, for one wait in all. Those that are there already are not copied."""
+    if not (on_device := [each for each in tensors if not each.is_cpu]):
+        return list(tensors)
+    together = torch.cat([each.to(on_device[0].device) for each in on_device]) if on_device[1:] else on_device[0]
+    fetched = iter(torch.split(together.cpu(), list(map(len, on_device))))
+    return [each if each.is_cpu else next(fetched) for each in tensors]
+
+
 def identity(tensor: Tensor) -> object:
     """Equal for views of the same elements, for as long as they live."""
     has_memory = tensor.layout is torch.strided and tensor.numel() and not tensor.is_meta

@@ -43,7 +43,14 @@ def tested_versions() -> dict[str, tuple[str, str]]:
 
 
 def has_own_loop(trainer: Any) -> bool:
-    names = ("_inner_training_loop", "_run_epoch")
+    return _overrides(trainer, "_inner_training_loop", "_run_epoch")
+
+
+def counts_in_its_own_way(trainer: Any) -> bool:
+    return _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
+
+
+def _overrides(trainer: Any, *names: str) -> bool:
     return any(getattr(type(trainer), name, None) is not getattr(Trainer, name, None) for name in names)
 
 

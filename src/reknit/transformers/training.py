@@ -17,6 +17,7 @@ from reknit.frameworks.carried import CarriedAttributes
 from reknit.frameworks.connection import Connection
 from reknit.frameworks.driver import Driver
 from reknit.frameworks.patching import replaced, wrapped
+from reknit.training.data.loader import to_device
 from reknit.training.data.plan import Start
 from reknit.training.state.tracked import Bookkeeping
 from reknit.transformers import evaluation, internals, refusals
@@ -62,6 +63,8 @@ class Training(Bookkeeping):
         """The flags of `control` by which a callback has asked to stop before the step was complete."""
         self._last: dict[str, Tensor] = {}
         self._counts: list[_Counts] = []
+        self._until_counted = self._undo.enter_context(ExitStack())
+        """Changes that last from a `training_step` until the Trainer counts that step's operations."""
 
     def run(
         self, train: Stock, checkpoint: Any, trial: Any = None, ignore_keys_for_eval: Any = None, **kwargs: Any
@@ -123,20 +126,23 @@ class Training(Bookkeeping):
     def _get_total_train_batch_size(self, stock: Stock, args: Any) -> Any:
         return stock(args) * self._connection.reference_world_size
 
-    def _get_batch_samples(self, stock: Stock, tickets: Any, count: int, *device: Any) -> tuple[list[Any], Any]:
+    def _get_batch_samples(self, stock: Stock, tickets: Any, count: int, device: Any) -> tuple[list[Any], Any]:
         """The boundary between two steps."""
         if not self._next_step():
             return [], None
         name = getattr(self._trainer.model, "main_input_name", "input_ids")
 
-        def count_in(batch: Any) -> tuple[Any, ...]:
-            return stock(iter([batch]), 1, *device)[1], float(self._stock_flos(batch)), *self._count_tokens(batch, name)
+        # Counts from the host cost no wait for the GPU. But a subclass's own way to count may need the model.
+        where = device if internals.counts_in_its_own_way(self._trainer) else torch.device("cpu")
 
-        self._counts = counts = list(itertools.starmap(_Counts, self._driver.gather(count_in)))
+        def count_in(batch: Any) -> tuple[Any, ...]:
+            return stock(iter([batch]), 1, where)[1], float(self._stock_flos(batch)), *self._count_tokens(batch, name)
+
+        self._counts = counts = list(itertools.starmap(_Counts, self._driver.gather(count_in, where)))
         self._last = _ticket(name, sum(each.tokens for each in counts), sum(each.real_tokens for each in counts))
         items = [each.items for each in counts if each.items is not None]
         others = [_ticket(name, 0, 0) for _ in range(self._args.gradient_accumulation_steps - 1)]
-        return [*others, self._last], sum(items) if items else None
+        return [*others, self._last], to_device(sum(items), device) if items else None
 
     def _next_step(self) -> bool:
         trainer, is_first = self._trainer, not self._driver.has_begun
@@ -189,13 +195,13 @@ class Training(Bookkeeping):
 
     def _training_step(self, stock: Stock, model: nn.Module, ticket: Any, num_items_in_batch: Any = None) -> Tensor:
         if ticket is not self._last:
-            return torch.zeros((), device=self._args.device)
+            return self._as_loss(0.0)
         trainer, count = self._trainer, len(self._counts)
 
         def micro_batch(batch: Any, position: int) -> dict[Any, Any]:
             additions: dict[Any, Any] = {}
             with self._tallies.set_aside(additions), self._watching_numbers():
-                stock(model, batch, num_items_in_batch)
+                stock(model, to_device(batch, self._connection.job.device), num_items_in_batch)
             return additions
 
         def backward(loss: Tensor) -> None:
@@ -209,7 +215,13 @@ class Training(Bookkeeping):
         for additions in done.outputs:
             self._tallies.add(additions)
         self._steps_into_epoch, self._ends_epoch = self._steps_into_epoch + 1, done.ends_epoch
-        return torch.tensor(done.loss, device=self._args.device)
+        return self._as_loss(done.loss)
+
+    def _as_loss(self, loss: float) -> Tensor:
+        """The Trainer next waits for the GPU twice, to see whether the loss is finite. For one that is, it need not."""
+        if math.isfinite(loss):
+            self._until_counted.enter_context(replaced(self._args, "logging_nan_inf_filter", False))
+        return torch.full((), loss, device=self._args.device)
 
     @contextmanager
     def _watching_numbers(self) -> Iterator[None]:
@@ -224,6 +236,7 @@ class Training(Bookkeeping):
                 )
 
     def _floating_point_ops(self, stock: Stock, ticket: Any) -> float:
+        self._until_counted.close()
         return sum(each.flos for each in self._counts) if ticket is self._last else 0.0
 
     def _on_substep_end(self, stock: Stock, args: Any, state: Any, control: Any) -> Any:

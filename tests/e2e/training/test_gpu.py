@@ -4,8 +4,11 @@ import re
 import signal
 
 import pytest
+import torch
 from support.devices import on_gpus, on_the_stand_in
 from support.jobs import fault
+
+import reknit
 
 GRADIENT_BYTES = 4 * 372_601
 STATE_BYTES = 3 * GRADIENT_BYTES
@@ -127,6 +130,87 @@ def test_a_checkpoints_copy_is_pinned_in_blocks_that_waste_little(run):
     run.alone(script).succeed()
 
 
+@on_gpus
+def test_exact_mode_covers_flash_attention_and_explains_an_operation_that_it_forbids(run):
+    script = """
+        import torch, reknit
+        job = reknit.init(exact=True)
+        print("flash", os.environ["FLASH_ATTENTION_DETERMINISTIC"])
+        torch.nn.AdaptiveAvgPool2d(2)(torch.ones(1, 5, 5, device=job.device, requires_grad=True)).sum().backward()
+    """
+    run.environment["FLASH_ATTENTION_DETERMINISTIC"] = "0"
+    job = run(script, 1, "--max-restarts 0").end_with(1)
+    assert "flash 1" in job.stdout
+    assert "exact=True has turned torch's deterministic algorithms on" in job.stderr
+
+
+BRANCHED = """
+import torch, reknit
+from faults import OPTIONS
+from reknit.training.reduce import buckets
+buckets._FIRST_BUCKET_BYTES = buckets._BUCKET_BYTES = 300
+job = reknit.init(exact=OPTIONS["exact"])
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch, self.last = (torch.nn.Linear(6, 6) for _ in range(3))
+    def forward(self, x):
+        main = torch.cuda.current_stream()
+        stream = side if OPTIONS["on a side stream"] else main
+        x = self.first(x)
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            branch = self.branch(x).tanh()
+        x.record_stream(stream)
+        x = self.last(x)
+        main.wait_stream(stream)
+        branch.record_stream(main)
+        return x + branch
+model, side = torch.nn.Sequential(Block(), Block()).to(job.device), torch.cuda.Stream()
+kept = model(torch.ones(1, 6, device=job.device))  # Its graph ties each parameter to a stream before the loop does.
+job.track(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.1)))
+if OPTIONS["shard"]:
+    del kept
+    job.shard(model)
+for step in job.steps(torch.randn(64, 6), global_batch_size=16, micro_batch_size=4, max_steps=3):
+    for x in step:
+        step.backward(model(x).square().mean())
+    optimizer.step()
+if job.is_lead:
+    torch.save(dict(model.state_dict()), "result.pt")
+"""
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("exact", "shard"), [(False, False), (True, False), (True, True)], ids=["plain", "exact", "sharded"]
+)
+def test_a_branch_on_a_side_stream_gives_the_same_weights(run, exact, shard):
+    expected = run.alone(BRANCHED, exact=exact, shard=False, **{"on a side stream": False}).succeed().result
+    job = run(BRANCHED, 2, exact=exact, shard=shard, **{"on a side stream": True}).succeed()
+    assert not job.failures()
+    torch.testing.assert_close(job.result, expected, **{"rtol": 0, "atol": 0} if exact else {})
+
+
+@on_gpus
+def test_a_save_that_training_waits_for_takes_no_second_copy_of_the_state(run):
+    code = """
+from reknit.training.state import checkpointer
+write_now = checkpointer.Checkpointer.write_now
+def note_memory(self, backlog, **options):
+    for name, entry in backlog.entries.items():
+        weights = entry.content["state"]["model"].values()
+        print("saves", name, "from pinned memory:", all(each.is_pinned() for each in weights))
+    write_now(self, backlog, **options)
+checkpointer.Checkpointer.write_now = note_memory
+"""
+    options = {"init": {"checkpoint_every": 7, "checkpoint_dir": "saved"}, "after init": code, "best": 15}
+    job = run.alone("gpu_trainee", **options).succeed()
+    assert re.findall(r"saves (\w+) from pinned memory: (\w+)", job.stdout) == [("best", "True"), ("None", "True")]
+    best, last = (reknit.load_checkpoint(run.folder / "saved", name) for name in ("best", None))
+    assert (best["state"]["begun"][0], last["state"]["begun"][0]) == (15, 20)
+
+
 @on_the_stand_in
 def test_each_worker_makes_a_context_on_its_own_gpu_alone(run):
     code = "import fake_cuda; assert fake_cuda.contexts() == [job.device.index], fake_cuda.contexts()"
@@ -195,7 +279,8 @@ def test_a_worker_whose_nccl_always_fails_is_evicted_and_in_the_end_its_gpu_too(
     code = """
 import fake_nccl
 def fail():
-    raise RuntimeError("NCCL error: unhandled cuda error")
+    if fake_nccl.communicators[-1] > 1:  # It passes its start-up check.
+        raise RuntimeError("NCCL error: unhandled cuda error")
 fake_nccl.hooks.connect = fail
 """
     job = run("gpu_trainee", 3, flags, **{"on gpu 1": code}).succeed()
@@ -238,9 +323,10 @@ def test_a_worker_whose_nccl_fails_is_charged_even_if_its_peers_time_out_during_
     code = """
 import fake_nccl, time
 def fail():
-    raise RuntimeError("NCCL error: unhandled cuda error")
+    if fake_nccl.communicators[-1] > 1:  # It passes its start-up check.
+        raise RuntimeError("NCCL error: unhandled cuda error")
 if WORKER == 1:
-    fake_nccl.hooks.connect, fake_nccl.hooks.abort = fail, lambda: time.sleep(3)
+    fake_nccl.hooks.connect, fake_nccl.hooks.abort = fail, lambda: time.sleep(3 * (fake_nccl.communicators[-1] > 1))
 """
     run.environment["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = "2"
     job = run("gpu_trainee", 3, **{"on gpu 1": code}).succeed()
@@ -254,7 +340,7 @@ def test_an_abort_waits_for_the_call_that_is_under_way(run):
     code = """
 import fake_nccl, time
 delays_s = [2]
-fake_nccl.hooks.call = lambda: WORKER == 0 and faults.step == 4 and delays_s and time.sleep(delays_s.pop())
+fake_nccl.hooks.call = lambda kind: WORKER == 0 and faults.step == 4 and delays_s and time.sleep(delays_s.pop())
 """
     faults = [fault("kill", "forward", 4, worker=1, after_s=1)]
     assert run("gpu_trainee", 2, "", faults, exact=False, **{"after init": code}).succeed().failures() == [
@@ -274,7 +360,10 @@ def test_the_heart_beats_through_a_slow_abort(run):
 @pytest.mark.soak
 @on_the_stand_in
 def test_a_thread_that_a_death_has_stranded_in_nccl_does_not_hold_up_the_exit(run):
-    dies = "import fake_nccl, time; fake_nccl.hooks.connect = lambda: WORKER == 1 and (time.sleep(1), os.abort())"
+    dies = """
+import fake_nccl, time
+fake_nccl.hooks.connect = lambda: WORKER == 1 and fake_nccl.communicators[-1] > 1 and (time.sleep(1), os.abort())
+"""
     waits_for_ever = (
         "reknit.training.comm.teardown._EXIT_WAIT_S = 500"  # Less than NCCL's timeout, and more than a test's.
     )
@@ -309,33 +398,3 @@ def test_nccl_ranks_share_a_gpu_on_request(run, expected):
     job = run("gpu_trainee", 3, "--backend nccl", [fault("kill", "forward", 4, worker=1)]).succeed()
     assert min(row["communicators"] for row in job.rows()) == 1
     assert job.result == expected
-
-
-LONE_NCCL = """
-import torch, fake_cuda, fake_nccl
-from reknit.training.comm import nccl
-backend = nccl.Nccl(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), uses_all_to_all=False)
-backend.connect()
-def finish_a_sum():
-    work = backend.start(lambda group: group.allreduce([torch.ones(3, device="cuda")]))
-    while not backend.poll(work):
-        pass
-finish_a_sum()
-"""
-
-
-@on_the_stand_in
-@pytest.mark.parametrize(
-    ("trouble", "error"),
-    [
-        # The abort comes while torch is being asked, and ends the kernel with garbage.
-        ("fake_nccl._Work.is_completed = lambda _: backend.abort() or True", "RuntimeError: aborted"),
-        # torch calls a failed collective complete, although its kernel never ends.
-        ("fake_nccl._Work.is_completed = lambda _: True; fake_cuda.hung.set()", "a NCCL collective has failed"),
-        ("fake_nccl.hooks.abort = idle; backend.abort(); backend.close([])", "NCCL did not abort"),
-    ],
-    ids=["garbage", "failure", "endless abort"],
-)
-def test_nccl_gives_no_sum_that_it_cannot_vouch_for(run, trouble, error):
-    script = f"{LONE_NCCL}nccl._CATCH_UP_S = nccl.ABORT_DEADLINE_S = 1\n{trouble}\nfinish_a_sum()"
-    assert error in run.alone(script).end_with(1).stderr

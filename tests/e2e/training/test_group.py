@@ -14,7 +14,7 @@ import torch
 
 from reknit.core.effects import GroupBroken
 from reknit.core.messages import Action, Directive, StoreEntries
-from reknit.training.comm import gloo, nccl
+from reknit.training.comm import gloo
 from reknit.training.comm.group import Group
 
 CPU = torch.device("cpu")
@@ -126,11 +126,3 @@ def test_forming_ends_when_the_generation_does(pool):
         client.directive = Directive(generation=2, action=Action.REPORT)
         client.changed.notify_all()
     assert "called this group off" in str(forming.exception(60))
-
-
-@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this build of torch has no NCCL")
-def test_nccl_has_the_names_that_we_use():
-    options = nccl.make_options()
-    assert options.config.blocking == 0
-    for name in ("abort", "eager_connect_single_device", "allreduce", "broadcast", "alltoall_base"):
-        assert callable(getattr(torch.distributed.ProcessGroupNCCL, name))

@@ -47,7 +47,7 @@ for step in job.steps(TensorDataset(data), global_batch_size=batch, micro_batch_
     for (x,) in step:
         step.backward(model(x).mean())
     optimizer.step()
-    counts["step"], before = since(before), counters()
+    counts["step" if step.number == 3 else "review"], before = since(before), counters()
 
 before = counters()
 job._context.rounds.auditor.checksums()

@@ -7,17 +7,20 @@ wait for each other first, and `after_s` lets the peers get ahead.
 """
 
 import ctypes
+import itertools
 import json
 import os
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import torch
 
 from reknit.core import timings
 from reknit.training import failpoints, pacing
+from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
 from reknit.training.reduce import buckets
 from reknit.training.state import transfer
@@ -109,6 +112,8 @@ class Faults:
         self.job, self.step, self._last_row = job, None, None
         self._directive, self._is_signalled = None, False
         failpoints.handlers.append(self._reach)
+        if "tear" in OPTIONS:
+            self._tear_a_collective(**OPTIONS["tear"])
 
     @property
     def is_hiding(self):
@@ -140,6 +145,38 @@ class Faults:
                 waits["await a checkpoint"] = lambda: _wait_until(lambda: '"kind":"checkpoint"' in _event_logs())
                 waits["await chaos"] = lambda: _wait_until(lambda: "now flips" in _event_logs())
                 (ACTIONS | waits)[fault["action"]]()
+
+    def _tear_a_collective(self, inside, kind, late, number=1):
+        """On the stand-in, this makes a point "torn collective" in a group that has healed to its full size.
+
+        That is where all peers have begun a collective `inside` a function of that name. If a worker dies there, the
+        worker `late` hears of it only once its peers' aborts have given it stale bytes, and it has gone on with those.
+        """
+        import fake_nccl
+
+        numbers, workers, exchange, has_gone_on = itertools.count(1), OPTIONS["workers"], Group.exchange, []
+
+        def before_call(called):
+            has_healed = fake_nccl.communicators[-1] == workers and (self.step or workers <= WORKER)
+            is_inside = any(frame.f_code.co_name == inside for frame, _ in traceback.walk_stack(None))
+            if called == kind and has_healed and is_inside and next(numbers) == number:
+                Path(f"entered-{WORKER}").touch()
+                _wait_until(lambda: len(list(Path().glob("entered-*"))) >= workers)
+                self.at("torn collective")
+
+        def note_exchange(*arguments):
+            if fake_nccl.got_stale_bytes.is_set():
+                has_gone_on.append(Path("got stale bytes").touch())
+            return exchange(*arguments)
+
+        def hear_late(point, _):
+            if point is Failpoint.DIRECTIVE and Path(f"entered-{WORKER}").exists():
+                _wait_until(lambda: has_gone_on)
+
+        fake_nccl.hooks.call = before_call
+        if late == WORKER:
+            Group.exchange = note_exchange
+            failpoints.handlers.append(hear_late)
 
     def _is_weight(self, tensor):
         return tensor.is_cuda if self.job.device.type == "cuda" else tensor.is_floating_point()

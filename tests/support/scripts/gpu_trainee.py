@@ -56,6 +56,8 @@ for step in faults.steps(job.steps(data, global_batch_size=48, micro_batch_size=
             torch.cuda.synchronize()
     scaler.step(optimizer)
     scaler.update()
+    if step.number == OPTIONS.get("best"):
+        job.checkpoint("best")
     devices = {tensor.device.type for tensor in (optimizer.param_groups[0]["lr"], *state.values())}
     peak = torch.cuda.max_memory_allocated()
     faults.write_row(step, loss=step.loss, devices=sorted(devices), arrival=arrival, peak=peak, **seen)

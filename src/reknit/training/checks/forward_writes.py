@@ -19,7 +19,7 @@ from reknit.training.comm.group import Group
 from reknit.training.reduce.buffers import Buffers
 from reknit.training.sharding.guards import ShardedWeight
 from reknit.training.state.attributes import Key
-from reknit.training.state.checksums import checksums
+from reknit.training.state.checksums import Digests, digest, finish
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_attributes import Snapshot
 from reknit.training.state.module_index import ModuleIndex
@@ -52,9 +52,9 @@ class ForwardWrites:
         self._suspects: set[str] = set()
         """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
         self._versions: list[int] = []
-        self._before: dict[str, int] | None = None
-        """In a review step, the checksum of every parameter."""
-        self._after_first: dict[str, int] | None = None
+        self._before: Digests[str] | None = None
+        """In a review step, of every parameter."""
+        self._after_first: Digests[str] | None = None
         self._snapshot: Snapshot | None = None
         self._has_run = False
         self._reviews: Counter[Key] = Counter()
@@ -64,18 +64,23 @@ class ForwardWrites:
         self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
         is_review = is_review_step(step)
-        self._before, self._after_first = checksums(self._parameters) if is_review else None, None
+        self._before, self._after_first = digest(self._parameters) if is_review else None, None
         # A joiner's modules set themselves up in its own first step.
         self._snapshot = self._state.attributes.snapshot() if is_review or not self._has_run else None
 
     def after_micro_batch(self) -> None:
         if self._after_first is None:
-            self._after_first, self._has_run = self._find_written(), True
+            self._after_first, self._has_run = digest(self._candidates()), True
 
     def report(self, buffers: Buffers) -> Writes:
-        written, first = self._find_written(), self._after_first or {}
+        if not (candidates := self._candidates()) and self._before is None:
+            return Writes({}, [], [])
+        nothing: Digests[str] = digest({})
+        begun = self._before or nothing, self._after_first or nothing, digest(candidates), *buffers.digests()
+        before, first, last, buffers_before, buffers_after = finish(*begun)
+        written, first = _changed(before, last), _changed(before, first)
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
-        names = buffers.find_written() if rewritten or self._before is not None else []
+        names = list(_changed(buffers_before, buffers_after)) if rewritten or self._before is not None else []
         set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
         return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers])
 
@@ -147,13 +152,13 @@ class ForwardWrites:
             return parameter.startswith(f"{_module_of(buffer)}.")
         return buffer in self._flags and _module_of(parameter) == _module_of(buffer)
 
-    def _find_written(self) -> dict[str, int]:
-        if (before := self._before) is not None:
+    def _candidates(self) -> dict[str, Tensor]:
+        """The parameters that may have been written."""
+        if self._before is not None:
             self._read_index()  # A layer may have made a new parameter in place of its old one.
-            return {name: each for name, each in checksums(self._parameters).items() if each != before.get(name)}
+            return self._parameters
         pairs = zip(self._parameters.items(), self._versions, strict=True)
-        due = {name: each for (name, each), version in pairs if each._version != version or name in self._suspects}
-        return checksums(due) if due else {}
+        return {name: each for (name, each), version in pairs if each._version != version or name in self._suspects}
 
     def _review_attributes(self, before: Snapshot) -> None:
         self._reviews.update(written := self._state.attributes.note_inner_loop(before))
@@ -165,6 +170,10 @@ class ForwardWrites:
                 "or put it in the batch",
                 topic="written attributes",
             )
+
+
+def _changed(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
+    return {name: checksum for name, checksum in after.items() if checksum != before.get(name)}
 
 
 def _keeps_statistics(module: nn.Module) -> bool:

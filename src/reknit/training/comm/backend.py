@@ -1,5 +1,6 @@
 """What a group asks of the library that carries its collectives. `gloo` and `nccl` each have an implementation."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -30,3 +31,9 @@ class Backend(Protocol):
 
     def close(self, unfinished: list[Any]) -> bool:
         """After `abort`, give up all resources. Return False if a collective may still write to its tensors."""
+
+
+def in_brief(error: Exception) -> str:
+    """Gloo's errors open with a path in its source, and close with advice. NCCL's close with their cause."""
+    text = str(error).rpartition("Last error:\n")[2].strip() or str(error)
+    return re.sub(r"^\[.*?\] *", "", text.partition("\n")[0]).partition(". This is")[0][:200] or repr(error)

@@ -1,7 +1,6 @@
 """A set of members, and the collectives among them. Any thread can abort it, and then every wait in it ends."""
 
 import contextlib
-import re
 import struct
 import threading
 import zlib
@@ -16,10 +15,9 @@ from reknit.core.effects import GroupBroken
 from reknit.core.messages import Directive
 from reknit.training import failpoints
 from reknit.training.client import LocalClient, SupervisorClient
-from reknit.training.comm import teardown
-from reknit.training.comm.backend import Backend, Collective
+from reknit.training.comm import nccl, teardown
+from reknit.training.comm.backend import Backend, Collective, in_brief
 from reknit.training.comm.gloo import Gloo, Transfers, gather
-from reknit.training.comm.nccl import Nccl
 from reknit.training.comm.store import GroupStore
 from reknit.training.failpoints import Failpoint
 
@@ -69,12 +67,11 @@ class Group:
 
     def connect_device(self, *, uses_all_to_all: bool) -> None:
         """Add NCCL if every member can use it and wants to. Members that differ find that out later, over Gloo."""
-        choice = self.welcome.backend
-        has_nccl = self.device.type == "cuda" and torch.distributed.is_nccl_available()
-        wants_nccl = has_nccl and (choice == "nccl" or (choice == "auto" and self.size > 1))
+        wants_nccl = nccl.is_wanted(self.welcome.backend, self.device, self.size)
         wishes, uses = zip(*self.exchange("backend", (wants_nccl, uses_all_to_all), tuple[bool, bool]), strict=True)
         if all(wishes):
-            self._add(self.device, Nccl(self._store, self.rank, self.size, self.device, uses_all_to_all=any(uses)))
+            backend = nccl.Nccl(self._store, self.rank, self.size, self.device, uses_all_to_all=any(uses))
+            self._add(self.device, backend)
 
     def abort(self) -> None:
         with self._changed:
@@ -141,12 +138,24 @@ class Group:
                 self._transfers.append(gloo.start(lambda group: group.recv(data, source, 0)))
 
     def wait(self) -> None:
-        """Return once all that was begun has finished, on the device too, with no abort asked meanwhile."""
+        """Return once all that was begun has finished, on the device too, with no abort asked meanwhile.
+
+        What came over NCCL may still be garbage, so nothing may be kept before a `confirm` or a `commit`.
+        """
         failpoints.reach(Failpoint.WAIT)
         self._bundle_transfers()
         self._finish(0)
         self.check()
         self._count_device_collectives(0)
+
+    def confirm(self) -> None:
+        """As `wait`, and then hear over Gloo that every member has done so too.
+
+        An aborted NCCL kernel skips its copy, but still tells its neighbour that the data has come. So a member whose
+        own abort is a little later sees a clean finish, with stale bytes. A member that has aborted never answers here.
+        """
+        self.wait()
+        self.exchange("confirm", None, type(None))
 
     def wait_for(self, handles: Iterable[object]) -> None:
         """As `wait`, but the other collectives go on."""
@@ -264,7 +273,7 @@ class Group:
             yield
         except kind as error:
             if not self.is_broken:
-                self.failure = _in_brief(error)
+                self.failure = in_brief(error)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -272,10 +281,4 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8)
-
-
-def _in_brief(error: Exception) -> str:
-    """Gloo's errors open with a path in its source, and close with advice. NCCL's close with their cause."""
-    text = str(error).rpartition("Last error:\n")[2].strip() or str(error)
-    return re.sub(r"^\[.*?\] *", "", text.partition("\n")[0]).partition(". This is")[0][:200] or repr(error)
+    return torch.atleast_1d(tensor).view(torch.uint8)  # type: ignore[no-any-return, no-untyped-call]

@@ -2,6 +2,9 @@
 
 NCCL allows an abort only while no thread is inside one of its calls. So every connection is made in `connect`,
 after which no call waits for a peer, and the abort waits for the call that is under way.
+
+Up to torch 2.15, `ProcessGroupNCCL` is the original backend. From 2.16 on, it is another name for `ProcessGroupNCCL2`,
+which can be aborted too, but is made in another way.
 """
 
 import contextlib
@@ -11,24 +14,28 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import HashStore, Store
 
 from reknit.training.comm import teardown
-from reknit.training.comm.backend import Collective
+from reknit.training.comm.backend import Collective, in_brief
 from reknit.training.device_check import HungDeviceError
 
 ABORT_DEADLINE_S = 30.0
 _LONGEST_CALL_S = 5.0
 """A call that takes longer is blocked behind a kernel that waits for a dead peer, which only the abort can end."""
 _CATCH_UP_S = 10.0
+_NO_TIMEOUT = timedelta(days=30)
+"""For collectives, since the coordinator keeps their deadlines."""
 
 _REQUIRED = {
     # Left to itself, torch's watchdog answers a peer's death by ending this process too, or by sleeping.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -46,6 +53,8 @@ _DEFAULTS = {
 @dataclass
 class _Work:
     work: Any
+    collective: Collective | None = None
+    """This keeps the tensors' memory from being used again while the kernel may still write to it."""
     behind: Any = None
     """An event that the device reaches once the collective's kernel has ended."""
     deadline: float = 0.0
@@ -65,12 +74,19 @@ class Nccl:
         self._aborting: threading.Thread | None = None
         self._handing_over = threading.Lock()
         self._calling = threading.Lock()
+        self._idle: Any = None
+        """A stream with no work of its own, since an event on the script's stream would wait for its kernels too.
+
+        torch deals streams out of a small pool for each priority, and NCCL's is from the other pool.
+        """
 
     def connect(self) -> None:
         torch.cuda.set_device(self._device)  # A new thread is on GPU 0, and would make a context there.
         torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
-        group = dist.ProcessGroupNCCL(self._store, self._rank, self._size, make_options())
+        self._idle = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        group = self._make_group()
         try:
+            self._require_live()
             with torch.cuda.stream(torch.cuda.Stream(self._device)):  # type: ignore[no-untyped-call]
                 self._warm_up(group)
             with self._handing_over:
@@ -88,7 +104,7 @@ class Nccl:
     def start(self, collective: Collective) -> _Work:
         with self._calling:
             self._require_live()
-            return _Work(collective(self._group))
+            return _Work(collective(self._group), collective)
 
     def poll(self, work: _Work) -> bool:
         if self.is_done(work):
@@ -106,8 +122,9 @@ class Nccl:
             # `is_completed` keeps the GIL while it takes a lock that an abort holds, which would stop the heartbeat.
             self._require_live()
             if work.behind is None and work.work.is_completed():
-                work.work.wait()
-                work.behind, work.deadline = torch.cuda.current_stream().record_event(), time.monotonic() + _CATCH_UP_S
+                with torch.cuda.stream(self._idle):
+                    work.work.wait()
+                work.behind, work.deadline = self._idle.record_event(), time.monotonic() + _CATCH_UP_S
         if work.behind is not None and work.behind.query():
             self._require_live()  # An abort ends the kernel too, and leaves garbage.
             return True
@@ -129,12 +146,22 @@ class Nccl:
             teardown.discard(remains, once=[])  # Destroying it waits for torch's watchdog.
         return True
 
+    def _make_group(self) -> Any:
+        kind: Any = dist.ProcessGroupNCCL
+        if not is_nccl2():
+            return kind(self._store, self._rank, self._size, make_options(_NO_TIMEOUT))
+        # This one connects at once, within its options' timeout. With no device, it would guess one from the rank.
+        options = make_options(timedelta(seconds=self.connect_timeout_s))
+        return kind(self._store, self._rank, self._size, options, self._device)
+
     def _warm_up(self, group: Any) -> None:
         group.eager_connect_single_device(self._device)
         sent, received = torch.zeros(2, self._size, dtype=torch.float32, device=self._device)
         self._await(group.allreduce([sent]))
         if self._uses_all_to_all:  # It connects each pair of ranks at its first use, whatever the settings.
             self._await(group.alltoall_base(received, sent, [], []))
+        if is_nccl2():
+            group.set_timeout(_NO_TIMEOUT)
 
     def _await(self, work: Any) -> None:
         polled = _Work(work)
@@ -161,10 +188,36 @@ class Nccl:
             deadline.cancel()
 
 
-def make_options() -> Any:
+def is_wanted(backend: str, device: torch.device, world_size: int) -> bool:
+    """`backend` is the value of `--backend`."""
+    has_nccl = device.type == "cuda" and dist.is_nccl_available()
+    return has_nccl and (backend == "nccl" or (backend == "auto" and world_size > 1))
+
+
+@cache
+def check(device: torch.device) -> None:
+    """Start NCCL in a group of one, so that neither its failure nor its slow first start falls on the members."""
+    alone = Nccl(HashStore(), 0, 1, device, uses_all_to_all=False)
+    try:
+        alone.connect()
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"NCCL cannot start on this machine, although {device} has passed its check: {in_brief(error)}. NCCL asks "
+            "for every GPU of the machine, so look at nvidia-smi for one that is lost. NCCL_DEBUG=INFO shows more"
+        ) from error
+    finally:
+        alone.abort()
+        alone.close([])
+
+
+def is_nccl2() -> bool:
+    return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+
+
+def make_options(timeout: timedelta) -> Any:
     options: Any = dist.ProcessGroupNCCL.Options()
     options.config.blocking = 0  # A blocking initialisation cannot be aborted.
-    options._timeout = timedelta(days=30)  # The coordinator keeps the deadlines.
+    options._timeout = timeout
     return options
 
 

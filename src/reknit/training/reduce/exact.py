@@ -87,7 +87,7 @@ class ExactSums:
         self._waves = deque(_waves(buckets, limit if is_early else _WAVE_BYTES))
         self._released, self._received, self._stream = {}, [], None
         if is_early and (gpus := [bucket.flat.device for bucket in buckets if bucket.flat.is_cuda]):
-            self._stream = _side_stream(gpus[0], "sums")
+            self._stream = _side_stream(gpus[0])
         with self._on_stream():
             self._try_scratch()
 
@@ -104,7 +104,9 @@ class ExactSums:
                     if bucket not in self._released:
                         return
                     self._received.append(self._swap_subtrees(group, bucket))
-                if not self._have_arrived(group, waits=waits):
+                if waits:
+                    group.wait()
+                elif not group.is_idle():
                     return
                 for bucket in self._waves.popleft():
                     self._share_slices(group, bucket, self._received.pop(0))
@@ -116,13 +118,6 @@ class ExactSums:
             while self._waves and not (computed.query() or group.is_broken):
                 self.advance(group)
                 time.sleep(0)
-
-    def _have_arrived(self, group: Group, *, waits: bool) -> bool:
-        """A poll on the side stream would queue behind later buckets, and take a sound collective for a failed one."""
-        with torch.cuda.stream(_side_stream(self._stream.device, "polls")) if self._stream else nullcontext():
-            if waits:
-                group.wait()
-            return waits or group.is_idle()
 
     def _on_stream(self) -> AbstractContextManager[object]:
         """On the stream of the backward pass, the additions would have to wait for its end."""
@@ -215,7 +210,7 @@ def _widths(group: Group, bucket: Bucket) -> list[int]:
 
 
 @cache
-def _side_stream(device: torch.device, purpose: str) -> Any:
+def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 

@@ -3,6 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -65,6 +66,8 @@ class Gradients:
         self._position = 0
         self._droppable: Tensor | None = None
         """The loss of the present backward pass, if nothing in the script follows that."""
+        self._stream: torch.cuda.Stream | None = None
+        """On a GPU, the stream on which the present backward pass was called. The buckets are used only there."""
         self._sums: ExactSums | None = None
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
@@ -141,6 +144,8 @@ class Gradients:
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
         self._droppable = loss if may_leave else None
+        device = self._group.device if self._group else loss.device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         try:
             loss.backward()  # type: ignore[no-untyped-call]
         except LeaveBackward:
@@ -263,23 +268,38 @@ class Gradients:
             raise UsageError(NOT_STEP_BACKWARD)
         if gradient.is_sparse:
             raise UsageError(SPARSE.format(name))
-        bucket, parameter.grad = self._buckets[bucket_index], None
+        parameter.grad = None
         if self._group.is_broken and (loss := self._droppable) is not None:
             self._droppable = None
             if has_only_builtin_nodes(loss):
                 raise LeaveBackward
-        self._add(bucket, index, gradient.detach())
+        if bucket_index < self._launched and self._group.size > 1:
+            self.has_late_gradient = True  # A collective has the bucket, and the pass will be done again.
+            return
+        with self._on_own_stream(gradient):
+            self._collect(self._group, number, self._buckets[bucket_index], index, gradient.detach())
+
+    def _on_own_stream(self, gradient: Tensor) -> AbstractContextManager[object]:
+        """A hook runs on the stream that first used its parameter, which for a branch of the model may be another."""
+        own = self._stream
+        if own is None or gradient.device != own.device or (other := torch.cuda.current_stream(own.device)) == own:
+            return nullcontext()
+        own.wait_stream(other)
+        gradient.record_stream(own)
+        return torch.cuda.stream(own)
+
+    def _collect(self, group: Group, number: int, bucket: Bucket, index: int, gradient: Tensor) -> None:
+        self._add(bucket, index, gradient)
         self._touched.add(number)
-        if gradient.numel() <= _SMALL and gradient.is_floating_point() and parameter.device == self._group.device:
-            self._latest.append(gradient.detach())
-        self.has_late_gradient |= bucket_index < self._launched
+        if gradient.numel() <= _SMALL and gradient.is_floating_point() and gradient.device == group.device:
+            self._latest.append(gradient)
         if self._in_last_backward and number not in self._delivered:
             self._delivered.add(number)
             bucket.awaited -= 1
             while self._launched < self._eager and not self._buckets[self._launched].awaited:
                 self._launch(self._launched + 1)
             if self._sums and self._launched:
-                self._sums.advance(self._group)
+                self._sums.advance(group)
 
     def _add(self, bucket: Bucket, index: int, gradient: Tensor) -> None:
         """On a GPU many gradients are added together, which saves launches."""

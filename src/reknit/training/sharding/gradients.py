@@ -208,7 +208,8 @@ class ShardedGradients:
         norms = [each.double() for each in torch._foreach_norm(list(held.values()), 2.0)] if held else []
         own = dict(zip(held, torch.stack(norms).tolist() if held else (), strict=True))
         known = {shard: norm for each in group.exchange("norms", own, dict[int, float]) for shard, norm in each.items()}
-        on_device = torch.tensor([known[numbers[each]] for each in sharded], dtype=torch.float64).to(group.device)
+        on_host = torch.tensor([known[numbers[each]] for each in sharded], dtype=torch.float64)
+        on_device = on_host.to(group.device, non_blocking=True)
         return {
             each: ShardedGradient.of(each, gradient, norm.to(each.dtype.to_real(), copy=True))
             for (each, gradient), norm in zip(sharded.items(), on_device, strict=True)

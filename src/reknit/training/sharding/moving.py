@@ -50,13 +50,17 @@ def copy_shards(
             arriving[shard] = Content(*unflatten_state(structures[sender][shard], tensors)[0])
             incoming[sender] += tensors
     swap(group, outgoing, incoming, Failpoint.RESHARD)
+    group.confirm()
     return arriving
 
 
 def swap(
     group: Group, outgoing: Sequence[Iterable[Tensor]], incoming: Sequence[Sequence[Tensor]], failpoint: Failpoint
 ) -> None:
-    """Send the bytes of `outgoing[rank]` to that rank, where they fill the dense tensors of its `incoming[sender]`."""
+    """Send the bytes of `outgoing[rank]` to that rank, where they fill the dense tensors of its `incoming[sender]`.
+
+    As after `Group.wait`, those are not confirmed yet.
+    """
     per_pair = _WAVE_BYTES // group.size
     longest = max(sum(tensor.nbytes for tensor in tensors) for tensors in incoming)
     longest = max(group.exchange("swap", longest, int))

@@ -1,17 +1,16 @@
 """Checksums of tensors and nested values, which are equal for equal content in whichever process."""
 
 import enum
-import itertools
 import zlib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from reknit.training.state.serialize import as_python
-from reknit.training.tensors import is_plain, pytree
+from reknit.training.tensors import fetch_bytes, is_plain, pytree
 
 Key = TypeVar("Key")
 
@@ -21,12 +20,32 @@ _SMALL = 1024
 _SHOWN_BY_REPR = (int, float, complex, str, bytes, type(None), range, enum.Enum, torch.dtype)
 
 
+class Digests(NamedTuple, Generic[Key]):
+    """Checksums in the making. They are of the values as they were, and have cost no wait for the GPU yet."""
+
+    texts: dict[Key, str]
+    of_tensors: dict[Key, list[Tensor]]
+
+
 def checksums(values: Mapping[Key, Any]) -> dict[Key, int]:
     """Of each whole value. They take one wait for the GPU in all. Other objects count by their type alone."""
+    return finish(digest(values))[0]
+
+
+def digest(values: Mapping[Key, Any]) -> Digests[Key]:
     found: dict[Key, list[Tensor]] = {key: [] for key in values}
     texts = {key: _canonical_text(value, found[key]) for key, value in values.items()}
-    sums = iter(_checksums(list(itertools.chain(*found.values()))))
-    return {key: _crc(f"{text}{[next(sums) for _ in found[key]]}") for key, text in texts.items()}
+    return Digests(texts, {key: list(map(_digest, tensors)) for key, tensors in found.items()})
+
+
+def finish(*begun: Digests[Key]) -> list[dict[Key, int]]:
+    """The checksums for each, with one wait for the GPU in all."""
+    fetched = fetch_bytes([part for each in begun for parts in each.of_tensors.values() for part in parts])
+    sums = (zlib.crc32(part.numpy().data) for part in fetched)
+    return [
+        {key: _crc(f"{text}{[next(sums) for _ in of_tensors[key]]}") for key, text in texts.items()}
+        for texts, of_tensors in begun
+    ]
 
 
 def checksum(value: Any) -> int:
@@ -57,7 +76,7 @@ def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
             if found is not None:
                 found.append(leaf)
             is_cheap = found is None and leaf.is_cpu and leaf.numel() <= _SMALL
-            return tuple(leaf.shape), leaf.dtype, is_cheap and _checksums([leaf])
+            return tuple(leaf.shape), leaf.dtype, is_cheap and [zlib.crc32(_digest(leaf).numpy().data)]
         if isinstance(leaf, Mapping):
             keys = {repr(as_python(key)): key for key in leaf}
             return [(name, _canonical_text(leaf[keys[name]], found)) for name in sorted(keys)]
@@ -71,16 +90,6 @@ def _canonical_text(value: Any, found: list[Tensor] | None) -> str:
         return leaf if isinstance(leaf, _SHOWN_BY_REPR) else type(leaf).__name__
 
     return repr(describe(value) if is_leaf(value) else pytree.tree_map(describe, value, is_leaf=is_leaf))
-
-
-def _checksums(tensors: list[Tensor]) -> list[int]:
-    """These take one wait for the GPU in all."""
-    digests = list(map(_digest, tensors))
-    if on_device := [digest for digest in digests if not digest.is_cpu]:
-        together = torch.cat([digest.to(on_device[0].device) for digest in on_device]).cpu()
-        fetched = iter(torch.split(together, [len(digest) for digest in on_device]))
-        digests = [digest if digest.is_cpu else next(fetched) for digest in digests]
-    return [zlib.crc32(digest.numpy().data) for digest in digests]
 
 
 def _digest(tensor: Tensor) -> Tensor:
@@ -98,5 +107,6 @@ def _digest(tensor: Tensor) -> Tensor:
         table = aligned[: rows * _ROW_BYTES].view(torch.int64).view(rows, -1)
         sums = torch.cat([table.sum(0), table.sum(1)])
         return torch.cat([sums.view(torch.uint8), octets[rows * _ROW_BYTES :]])
-    # Memory that NumPy has seen can never be resized again, which a quantization observer does to its buffers.
-    return octets.clone() if octets.is_cpu else octets
+    # The tensor may change before this is read. Also, memory that NumPy has seen can never be resized again, which a
+    # quantization observer does to its buffers.
+    return octets.clone()

@@ -116,7 +116,7 @@ class _Transfer:
         self._move_on_host(now, host_bytes)
         for chunk, pieces in zip(self._chunks(device_bytes), byte_chunks(on_device, _CHUNK_BYTES), strict=True):
             copy_all(torch.split(chunk, list(map(len, pieces))), pieces)
-            self._move(chunk, wait=True)
+            self._move_chunk(chunk)
         return list(later.values()) or None
 
     def receive(self, state: StateManager) -> tuple[dict[str, Any], list[Tensor] | None]:
@@ -136,7 +136,7 @@ class _Transfer:
         self._move_on_host(now, plan.on_host)
         on_device = [tensor for tensor in now if tensor.is_cuda]
         for chunk, pieces in zip(self._chunks(plan.on_device), byte_chunks(on_device, _CHUNK_BYTES), strict=True):
-            self._move(chunk, wait=True)  # Only after the wait is it known not to be garbage.
+            self._move_chunk(chunk)
             copy_all(pieces, torch.split(chunk, list(map(len, pieces))))
         return content, [tensors[at] for at in plan.later] or None
 
@@ -147,7 +147,7 @@ class _Transfer:
         plan = self._share("plan", _Plan())
         self._move_on_host([], plan.on_host)
         for chunk in self._chunks(plan.on_device):
-            self._move(chunk, wait=True)
+            self._move_chunk(chunk)
         scratch = next(self._chunks(max(plan.later_on_device, default=0)), None)
         pieces = (piece for size in plan.later_on_device for piece in _sizes_of_pieces(size))
         return [cast(Tensor, scratch)[:size] for size in pieces] if plan.later else None
@@ -208,6 +208,12 @@ class _Transfer:
             moved_by_rank, wishes = zip(*self._group.exchange("stretch", (moved, wish), tuple[int, int]), strict=True)
             moved, stretch = moved_by_rank[self._source], min(wishes)
             self._group.on_progress()
+
+    def _move_chunk(self, chunk: Tensor) -> None:
+        """Each is confirmed by itself, since a joiner unpacks it over weights that the job may yet start from."""
+        self._move(chunk, wait=False)
+        self._group.confirm()
+        self._group.on_progress()
 
     def _move(self, tensor: Tensor, *, wait: bool) -> None:
         self._group.copy_to(tensor, self._source, self._receivers)
