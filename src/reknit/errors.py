@@ -1,8 +1,13 @@
 """The errors that reknit raises, split by who is at fault."""
 
+from reknit.masking import mask
+
 
 class ReknitError(Exception):
-    """The base of every error that reknit raises on purpose."""
+    """The base of every error that reknit raises on purpose. Its message has any secrets masked."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(mask(each) if isinstance(each, str) else each for each in args))
 
 
 class UsageError(ReknitError):

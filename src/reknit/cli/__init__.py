@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from reknit import __version__
 from reknit.errors import ReknitError, UsageError
+from reknit.masking import Masker
 
 # Only the command that is asked for is imported, which keeps `--help` quick and the supervisor small.
 _COMMANDS = {
@@ -45,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 141
     except OSError as error:
-        print(f"reknit: {error}", file=sys.stderr)
+        _print_error(error, arguments)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It may be the file that cannot be written.
         return 1
     except ReknitError as error:
-        print(f"reknit: {error}", file=sys.stderr)
+        _print_error(error, arguments)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         return 130
@@ -74,6 +75,10 @@ def run_folder_parser(command: str, description: str, *examples: str) -> Parser:
     parser = Parser(f"reknit {command}", description, "\n".join(["examples:", *lines]))
     parser.add_argument("run", nargs="?", type=Path, metavar="DIR", help="a run folder (default: the newest)")
     return parser
+
+
+def _print_error(error: Exception, arguments: list[str]) -> None:
+    print(f"reknit: {Masker(arguments)(str(error))}", file=sys.stderr)
 
 
 def _parse_command(word: str) -> str:

@@ -3,6 +3,9 @@
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from reknit.masking import Masker, mask_arguments, mask_url
 
 LOG_FORMAT = 1
 
@@ -210,6 +213,18 @@ class Event(Struct, kw_only=True, omit_defaults=True):
         """The message, as a terminal shows it."""
         is_warning = self.kind in (Kind.WARNING, Kind.WORKER_STALLED, Kind.WORKER_SLOW)
         return f"warning: {self.message}" if is_warning else self.message
+
+    def masked(self, mask: Masker) -> "Event":
+        """Without secrets. A new field that can hold the user's text must be added here."""
+        if not (self.message or self.detail or self.path or self.start):
+            return self
+        return replace(
+            self,
+            message=mask(self.message),
+            detail=self.detail and mask(self.detail),
+            path=self.path and mask_url(self.path),
+            start=self.start and replace(self.start, command=mask_arguments(self.start.command)),
+        )
 
 
 def count(number: int, noun: str) -> str:

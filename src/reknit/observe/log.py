@@ -15,6 +15,7 @@ import msgspec
 
 from reknit.core.events import LOG_FORMAT, Event, Kind
 from reknit.errors import UsageError
+from reknit.masking import Masker
 from reknit.observe.steps import RESTARTS, FindingDeduplicator
 from reknit.system import linux
 
@@ -156,6 +157,7 @@ class _Reader:
             raise UsageError(f"cannot read {log}: {error.strerror}") from None
 
     def __iter__(self) -> Iterator[Event]:
+        mask = Masker()
         for line in iter(self.data.readline, b"") if self.data else ():
             try:
                 event = _EVENT.decode(line)
@@ -163,6 +165,9 @@ class _Reader:
                 # A crash cut the line short, or a later release wrote it.
                 self._refuse_newer_format(line)
                 continue
+            if event.start:  # An earlier release logged secrets as they were.
+                mask = Masker(event.start.command)
+            event = event.masked(mask)
             if event.kind is Kind.JOB_STARTED:
                 self._refuse_newer_format(line)
                 self.writer = Writer(event, event)

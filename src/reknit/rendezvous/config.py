@@ -164,6 +164,11 @@ class StoreSpec:
     def _check_endpoints(self) -> None:
         if not self.endpoint.strip():
             raise UsageError(f"--rdzv-backend {self.backend} needs --rdzv-endpoint HOST:PORT")
+        if "@" in self.endpoint:
+            raise UsageError(
+                "--rdzv-endpoint takes no user or password. To log in to etcd, add user=NAME to --rdzv-conf, and put "
+                f"the password in the variable {PASSWORD_VARIABLE}"
+            )
         if any(endpoint.port == 0 for endpoint in self.endpoints):
             raise UsageError(f"other nodes cannot find a store at {self.endpoint}: give a port other than 0")
         if self.backend != "etcd" and (len(self._urls) > 1 or self._schemes):

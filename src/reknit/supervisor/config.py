@@ -3,10 +3,12 @@
 import signal
 from dataclasses import dataclass, field
 from enum import IntFlag
+from functools import cached_property
 from pathlib import Path
 
 from reknit.core.record import Settings
 from reknit.errors import UsageError
+from reknit.masking import Masker
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.chaos import RandomFaults, Replay
 from reknit.supervisor.devices import MAX_WORKERS, DevicePlan
@@ -90,6 +92,11 @@ class LaunchConfig:
         """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
         may_share = self.backend != "auto" and self.settings.max_workers is not None
         return MAX_WORKERS if may_share or not self.devices.gpus else max(len(self.devices.gpus), self.devices.size)
+
+    @cached_property
+    def mask(self) -> Masker:
+        """Hides the secrets of the workers' command in a text."""
+        return Masker(self.program.command())
 
     @property
     def one_machine(self) -> bool:

@@ -20,6 +20,7 @@ from reknit.core.events import Event, Kind, RosterRow
 from reknit.core.membership import WorkerState
 from reknit.core.record import DesiredState, Record
 from reknit.errors import UsageError
+from reknit.masking import Masker
 from reknit.observe.log import RUNS
 from reknit.observe.steps import RESTARTS, FindingDeduplicator, StepDeduplicator
 from reknit.supervisor.config import LaunchConfig
@@ -45,11 +46,12 @@ def make_run_dir(launch: LaunchConfig) -> Path:
 
 
 class EventLog:
-    """Timestamps events, passes them to the sinks, and writes them to the log once the job has locked the folder."""
+    """Timestamps and masks events, passes them to the sinks, and logs them once the job has locked the folder."""
 
-    def __init__(self, run_dir: Path, node: str | None, sinks: Sinks) -> None:
+    def __init__(self, run_dir: Path, node: str | None, sinks: Sinks, mask: Masker | None = None) -> None:
         """`node` is this machine's name where several may share the folder."""
         self.run_dir, self._node, self._sinks = run_dir, node, sinks
+        self._mask = mask or Masker()
         self._request: LockRequest | None = None
         self._lock: FolderLock | None = None
         self._file: BinaryIO | None = None
@@ -108,7 +110,7 @@ class EventLog:
         return True
 
     def log(self, event: Event, *, is_news: bool = True) -> None:
-        event = replace(event, time=time.time(), steps=self._steps.new_steps(event) or None)
+        event = replace(event.masked(self._mask), time=time.time(), steps=self._steps.new_steps(event) or None)
         if (event.kind is Kind.STEPS and not event.steps) or self._findings.is_repeat(event):
             return
         if event.kind in RESTARTS:

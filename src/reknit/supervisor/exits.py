@@ -1,4 +1,7 @@
-"""Works out why a worker ended, from its return code and the traceback that it left."""
+"""Works out why a worker ended, from its return code and the traceback that it left.
+
+A traceback is masked before it is summarised, since a secret that has been cut in two would not be found.
+"""
 
 import signal
 from pathlib import Path
@@ -6,6 +9,7 @@ from pathlib import Path
 from reknit.core.events import Cause
 from reknit.core.messages import Crash
 from reknit.core.record import Exit
+from reknit.masking import Masker
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.tracebacks import TracebackFilter
 
@@ -18,8 +22,8 @@ def killed(summary: str, cause: Cause = Cause.KILLED, unnoticed_s: float = 0.0) 
     return Exit(cause=cause, status=128 + signal.SIGKILL, summary=summary, unnoticed_s=unnoticed_s)
 
 
-def crashed(crash: Crash) -> Exit:
-    traceback = crash.traceback.rstrip()
+def crashed(crash: Crash, mask: Masker) -> Exit:
+    traceback = mask(crash.traceback.rstrip())
     return Exit(
         cause=Cause.RAISED,
         status=crash.status,
@@ -30,7 +34,8 @@ def crashed(crash: Crash) -> Exit:
     )
 
 
-def raised(traceback: str, stderr: TracebackFilter, returncode: int = 1) -> Exit:
+def raised(traceback: str, stderr: TracebackFilter, mask: Masker, returncode: int = 1) -> Exit:
+    traceback = mask(traceback)
     abort = ", and was killed by SIGABRT" if returncode == -signal.SIGABRT else ""
     return Exit(
         cause=Cause.RAISED,
@@ -43,14 +48,14 @@ def raised(traceback: str, stderr: TracebackFilter, returncode: int = 1) -> Exit
     )
 
 
-def diagnose(returncode: int, stderr: TracebackFilter, error_file: Path) -> Exit:
+def diagnose(returncode: int, stderr: TracebackFilter, error_file: Path, mask: Masker) -> Exit:
     # An uncaught exception exits with 1. An abort often follows it, when Gloo's threads outlive the interpreter.
     if returncode in (1, -signal.SIGABRT, -signal.SIGINT) and (stderr.held or stderr.is_from_the_top):
         traceback = stderr.traceback
     else:
         traceback = tracebacks.recorded(error_file) if returncode > 0 or returncode == -signal.SIGABRT else None
     if traceback:
-        return raised(traceback, stderr, returncode)
+        return raised(traceback, stderr, mask, returncode)
     if returncode < 0:
         name = next((known.name for known in signal.Signals if known == -returncode), f"signal {-returncode}")
         return Exit(cause=Cause.KILLED, status=shell_status(returncode), summary=f"was killed by {name}")

@@ -106,7 +106,7 @@ class _Supervisor:
         )
         resources.callback(self._session.close, self._view)
         node = None if launch.one_machine else self._view.name
-        self._event_log = EventLog(make_run_dir(launch), node, [reporter.event, *sinks])
+        self._event_log = EventLog(make_run_dir(launch), node, [reporter.event, *sinks], launch.mask)
         resources.callback(self._event_log.close)
 
         folder = make_private_folder()
@@ -288,7 +288,8 @@ class _Supervisor:
         if survivors:
             pids = ", ".join(map(str, sorted(survivors)))
             result = replace(result, reason=f"{result.reason} (and SIGKILL has not ended pid {pids})")
-        return result
+        mask = self._launch.mask
+        return replace(result, reason=mask(result.reason), detail=result.detail and mask(result.detail))
 
     def _log_start(self) -> None:
         start = Start(

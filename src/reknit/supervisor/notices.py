@@ -7,8 +7,12 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
+from reknit.masking import Masker
+
 _EVERY_S = 2.0
 _LONGEST_S = 10.0
+_READ_BYTES = 1 << 16
+_LONGEST_COMPLAINT = 200
 
 
 class Notices:
@@ -30,8 +34,9 @@ class Notices:
             return False
         if status is None:
             self._complain(f"was ended after {_LONGEST_S:g} s")
-        elif status and (said := os.pread(self._errors.fileno(), 200, 0).decode(errors="replace").strip()):
-            self._complain(f"has failed ({said.splitlines()[0]})")
+        elif status and (said := os.pread(self._errors.fileno(), _READ_BYTES, 0).decode(errors="replace").strip()):
+            line = Masker(["sh", "-c", self._command])(said).splitlines()[0]
+            self._complain(f"has failed ({line[:_LONGEST_COMPLAINT]})")
         self._stop()
         return status == 0
 

@@ -116,7 +116,7 @@ class WorkerPool:
                 worker.send_directive(record.directive_for(worker.id), entries)
         for id_, spec in specs.items():
             if id_ not in self.workers:
-                self.workers[id_] = Worker(id_, spec, self._folder, self.guard, self._clock)
+                self.workers[id_] = Worker(id_, spec, self._folder, self.guard, self._clock, self._launch.mask)
                 self.workers[id_].view.gpu = self._launch.devices.gpu(spec.slot)
         for worker in list(self.workers.values()):
             desired = specs[worker.id].desired if worker.id in specs else None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from reknit.core.events import Cause
 from reknit.core.messages import Crash, Directive, FromWorker, Goodbye, Hello, Place, Report, StoreEntries, Welcome
 from reknit.core.record import Exit, WorkerSpec, WorkerView
+from reknit.masking import Masker
 from reknit.supervisor import exits
 from reknit.supervisor.freeze_detection import Clock, FreezeDetector
 from reknit.supervisor.output import tracebacks
@@ -26,7 +27,10 @@ _SLOW_END_S = 3.0
 
 
 class Worker:
-    def __init__(self, id_: int, spec: WorkerSpec, folder: Path, guard: GuardClient, clock: Clock) -> None:
+    def __init__(
+        self, id_: int, spec: WorkerSpec, folder: Path, guard: GuardClient, clock: Clock, mask: Masker
+    ) -> None:
+        """Other nodes read `view`, so all text passes through `mask` on its way there."""
         self.id, self.spec, self.added_at = id_, spec, clock.now
         self.view = WorkerView()
         self.running = False
@@ -46,7 +50,7 @@ class Worker:
         self.traceback: str | None = None
         """The full traceback or stack dump, for the event log."""
         self.ended_at: float | None = None
-        self._guard, self._clock = guard, clock
+        self._guard, self._clock, self._mask = guard, clock, mask
         self._stderr = TracebackFilter()
         self._freeze_detector = FreezeDetector()
         self._status: SharedStatus | None = None
@@ -80,7 +84,8 @@ class Worker:
     def handle(self, message: FromWorker) -> None:
         match message:
             case Report():
-                self.view.report = message
+                broken, problem = (text and self._mask(text) for text in (message.broken, message.problem))
+                self.view.report = replace(message, broken=broken, problem=problem)
                 if self.view.entries and self.view.entries.generation <= message.generation:
                     self.view.entries = None  # That group has formed or failed. They would go out with every heartbeat.
             case StoreEntries():
@@ -90,8 +95,8 @@ class Worker:
             case Goodbye():
                 self._sends_heartbeats, self._handled = False, message.handled
             case Crash():
-                self.traceback = message.traceback.rstrip()
-                self._set_exit(exits.crashed(message))
+                self.traceback = self._mask(message.traceback.rstrip())
+                self._set_exit(exits.crashed(message, self._mask))
                 self.kill_within(_LINGER_S)
 
     def send_directive(self, directive: Directive, entries: StoreEntries | None) -> None:
@@ -201,7 +206,7 @@ class Worker:
     def record_printed_error(self) -> None:
         """A peer has lost a connection. If this worker has printed an error, count it as failed before it exits."""
         if (traceback := self._stderr.traceback) and not tracebacks.is_secondary(traceback):
-            self._set_exit(exits.raised(traceback, self._stderr))
+            self._set_exit(exits.raised(traceback, self._stderr, self._mask))
 
     def fail_to_start(self, reason: str) -> None:
         self.running = False
@@ -219,10 +224,10 @@ class Worker:
             summary = "ended abruptly, behind a wrapper that exited with status 0"
             self._set_exit(Exit(cause=Cause.EXITED, status=1, summary=summary))
         if returncode > 0 and self._handled:
-            self._set_exit(replace(exits.crashed(self._handled), status=returncode))
-        ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file))
+            self._set_exit(replace(exits.crashed(self._handled, self._mask), status=returncode))
+        ending = self._set_exit(exits.diagnose(returncode, self._stderr, self.error_file, self._mask))
         if returncode and (printed := self._stderr.traceback):
-            self.traceback = self.traceback or printed
+            self.traceback = self.traceback or self._mask(printed)
             # A traceback that was held back is dropped if the job's result will show it, or its cause.
             is_reported = ending.cause is Cause.RAISED
             is_redundant = exits.adds_nothing(self._stderr, returncode, known_errors) if was_stopped else is_reported

@@ -36,6 +36,7 @@ from reknit.core.messages import (
 )
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
+from reknit.masking import Masker
 from reknit.system import sources
 from reknit.system.ipc import Connection
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
@@ -200,7 +201,7 @@ class LocalClient:
 
     def log_event(self, event: Event) -> None:
         if event.kind in (Kind.WARNING, Kind.RESUMED):
-            print(f"reknit: {event.text}", file=sys.stderr)
+            print(f"reknit: {Masker(sys.argv)(event.text)}", file=sys.stderr)
 
     def log_step(self, row: StepRow) -> None:
         """There is no run folder, and so no event log."""

@@ -23,6 +23,7 @@ from reknit.coordinates import coordinates
 from reknit.core.member import Member
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import FolderError, UsageError
+from reknit.masking import mask_url
 from reknit.training import determinism, device_check, tuning
 from reknit.training.calls import SharedCalls
 from reknit.training.checks import process_groups, same_code, untracked
@@ -377,8 +378,9 @@ def _claim(
 
 def _refuse_broken_url(location: str) -> None:
     if "://" not in location and (found := re.search(r"(?:^|/)([a-z][a-z0-9]+):/", location)):
+        shown = mask_url(location.replace(":/", "://", 1)).replace("://", ":/", 1)
         raise FolderError(
-            f"checkpoint_dir is {location}, which would be a local folder named '{found[1]}:'. Pass the URL as a "
+            f"checkpoint_dir is {shown}, which would be a local folder named '{found[1]}:'. Pass the URL as a "
             f"string that begins with {found[1]}://, since pathlib and os.path drop one of its slashes"
         )
 

@@ -17,6 +17,7 @@ from support.servers import free_port
 
 from reknit.core.messages import StoreEntries
 from reknit.core.record import WorkerSpec
+from reknit.masking import Masker
 from reknit.supervisor.worker import Worker
 
 
@@ -32,7 +33,7 @@ def test_a_frozen_worker_is_killed_and_replaced(launch):
 
 
 def test_a_late_write_to_an_earlier_groups_store_does_not_replace_the_present_one(tmp_path):
-    worker = Worker(0, WorkerSpec("a", 0, 0, 1, is_initial=True), tmp_path, None, SimpleNamespace(now=0))
+    worker = Worker(0, WorkerSpec("a", 0, 0, 1, is_initial=True), tmp_path, None, SimpleNamespace(now=0), Masker())
     for generation in (4, 5, 4):
         worker.handle(StoreEntries(generation, {"key": b"%d" % generation}))
     assert worker.view.entries == StoreEntries(5, {"key": b"5"})

@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from typing import Any, BinaryIO, TypeVar, cast
 
 from reknit.errors import FolderError
+from reknit.masking import Masker, mask_url
 
 T = TypeVar("T")
 
@@ -27,16 +28,19 @@ class Bucket:
     def __init__(self, url: str) -> None:
         import fsspec  # Only a job with a URL pays for this import.
 
-        self.location = url.rstrip("/")
+        self.url = url.rstrip("/")
+        self.location = mask_url(self.url)
+        """The URL as messages show it."""
+        self._mask = Masker([url])
         self.on_progress: Callable[[], None] = lambda: None
         try:
             self._files, root = fsspec.core.url_to_fs(url)
         except ImportError as error:
             extra = _EXTRAS.get(url.partition("://")[0])
             remedy = f"run `pip install 'reknit[{extra}]'`" if extra else str(error)
-            raise FolderError(f"the driver for {url} is not installed: {remedy}") from None
+            raise FolderError(f"the driver for {self.location} is not installed: {remedy}") from None
         except Exception as error:
-            raise FolderError(f"cannot use {url}: {error}") from None
+            raise FolderError(f"cannot use {self.location}: {self._mask(str(error))}") from None
         self._root = root.rstrip("/")
 
     def sizes(self, timeout_s: float | None = None) -> dict[str, int]:
@@ -106,10 +110,8 @@ class Bucket:
         def run() -> None:
             try:
                 outcome.set_result(call())
-            except OSError as error:
-                outcome.set_exception(error)
-            except Exception as error:  # Each driver has errors of its own.
-                outcome.set_exception(OSError(errno.EIO, str(error) or type(error).__name__))
+            except Exception as error:
+                outcome.set_exception(self._as_os_error(error))
 
         timeout_s = timeout_s or _SMALL_REQUEST_S
         deadline = time.monotonic() + timeout_s
@@ -120,6 +122,15 @@ class Bucket:
             self.on_progress()
         self.on_progress()
         return outcome.result()
+
+    def _as_os_error(self, error: Exception) -> OSError:
+        """Each driver has errors of its own. They, and the errors that caused them, may quote the URL's secrets."""
+        if not isinstance(error, OSError):
+            return OSError(errno.EIO, self._mask(str(error)) or type(error).__name__)
+        if self.location == self.url:
+            return error
+        number = errno.ENOENT if isinstance(error, FileNotFoundError) else error.errno or errno.EIO
+        return OSError(number, self._mask(str(error.strerror or error)) or type(error).__name__)
 
 
 class _Stream(io.RawIOBase):

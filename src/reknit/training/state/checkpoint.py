@@ -21,6 +21,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 import torch
 
 from reknit.errors import CheckpointError
+from reknit.masking import mask_url
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.bucket import Bucket
@@ -77,6 +78,7 @@ def read_any(
         require_name(name)
     text = os.fspath(path).removeprefix("file://").rstrip("/") or "/"
     parent, file_name = text.rsplit("/", 1) if "://" in text else os.path.split(text)
+    path = mask_url(os.fspath(path))
     try:
         if Path(text).is_dir() or ("://" in text and ".pt" not in Path(file_name).suffixes):
             folder = CheckpointFolder.at_or_in(text)
@@ -88,7 +90,7 @@ def read_any(
             return folder.path_of(found.file_name), content
         if name is not None:
             raise CheckpointError(f"{path} is not a folder, so it has no checkpoint named {name!r}")
-        return text, _read_whole(CheckpointFolder(parent), file_name, None, is_mapped=is_mapped)
+        return mask_url(text), _read_whole(CheckpointFolder(parent), file_name, None, is_mapped=is_mapped)
     except (OSError, _Damaged) as error:
         raise CheckpointError(f"cannot load {path}: {root_cause(error)}") from None
 

@@ -81,7 +81,8 @@ class CheckpointFolder:
     def at_or_in(cls, location: str | os.PathLike[str]) -> "CheckpointFolder":
         """`location` may also be a run folder."""
         outer = cls(location)
-        inner = cls(outer.path_of("checkpoints"))
+        unmasked = outer.storage.url if isinstance(outer.storage, Bucket) else outer.storage.location
+        inner = cls(f"{unmasked}/checkpoints")
         return inner if not outer.files() and inner.storage.sizes() else outer
 
     @property
@@ -90,6 +91,7 @@ class CheckpointFolder:
         return self._lock.identity if isinstance(self._lock, FolderLock) else ""
 
     def path_of(self, file_name: str) -> str:
+        """Under a URL this is only for messages, because its secrets are masked."""
         return f"{self}/{file_name}"
 
     def claim(self, job: str, is_lead: Callable[[], bool] = lambda: True, *, is_initial: bool = True) -> None:
