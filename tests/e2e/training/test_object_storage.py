@@ -4,12 +4,14 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import uuid
 
 import fsspec
 import psutil
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from support.jobs import fault
 from support.servers import S3, wait_until
 from support.small_job import Script
@@ -178,6 +180,29 @@ def test_a_missing_bucket_or_driver_shows_at_the_start(server, monkeypatch, tmp_
     with pytest.raises(reknit.UsageError, match=r"reknit\[gcs\]"):
         reknit.init(checkpoint_dir="gs://bucket/run")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_remedy_for_blocked_grpc_is_named_until_gcsfs_has_answered(monkeypatch):
+    is_open = threading.Event()
+
+    class Driver(MemoryFileSystem):
+        __module__ = "gcsfs.extended_gcsfs"
+
+        def ls(self, path, **options):
+            is_open.wait(30)
+            return []
+
+    fsspec.register_implementation("blocked", Driver, clobber=True)
+    monkeypatch.setattr(bucket, "_SMALL_REQUEST_S", 0.5)
+    with pytest.raises(reknit.UsageError, match=r"has not answered.*GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=false"):
+        reknit.init(checkpoint_dir="blocked://bucket/run")
+    folder = CheckpointFolder("blocked://bucket/run")
+    is_open.set()
+    assert folder.files() == []
+    is_open.clear()
+    with pytest.raises(TimeoutError, match=r"has not answered for 0.5 s$"):
+        folder.files()
+    is_open.set()
 
 
 def test_a_store_that_is_killed_in_an_upload_gets_the_checkpoint_when_it_is_back(server, url, monkeypatch, capsys):

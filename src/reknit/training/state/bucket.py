@@ -20,6 +20,12 @@ _REQUEST_S = 120.0
 _SMALL_REQUEST_S = 20.0
 _TICK_S = 0.1
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_GRPC_DRIVER = "gcsfs.extended_gcsfs"
+_GRPC_REMEDY = (
+    ". gcsfs first looks the bucket up over gRPC. If this network blocks gRPC, set "
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=false, which also turns off its support for zonal and hierarchical buckets"
+)
+"""gcsfs gives this advice itself, but only after retries that outlast our deadline."""
 
 
 class Bucket:
@@ -42,6 +48,8 @@ class Bucket:
         except Exception as error:
             raise FolderError(f"cannot use {self.location}: {self._mask(str(error))}") from None
         self._root = root.rstrip("/")
+        self._remedy = _GRPC_REMEDY if type(self._files).__module__ == _GRPC_DRIVER else ""
+        """What may help if a request gets no answer. It is dropped once one has succeeded."""
 
     def sizes(self, timeout_s: float | None = None) -> dict[str, int]:
         """Of every file, by its name."""
@@ -118,10 +126,11 @@ class Bucket:
         threading.Thread(target=run, name="reknit-bucket", daemon=True).start()
         while not wait([outcome], _TICK_S).done:
             if time.monotonic() > deadline:
-                raise TimeoutError(errno.ETIMEDOUT, f"the store has not answered for {timeout_s:g} s")
+                raise TimeoutError(errno.ETIMEDOUT, f"the store has not answered for {timeout_s:g} s{self._remedy}")
             self.on_progress()
         self.on_progress()
-        return outcome.result()
+        result, self._remedy = outcome.result(), ""
+        return result
 
     def _as_os_error(self, error: Exception) -> OSError:
         """Each driver has errors of its own. They, and the errors that caused them, may quote the URL's secrets."""
