@@ -5,6 +5,7 @@ lost, or be made twice.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 
 import torch
 from msgspec import Struct
@@ -19,7 +20,7 @@ from reknit.training.comm.group import Group
 from reknit.training.reduce.buffers import Buffers
 from reknit.training.sharding.guards import ShardedWeight
 from reknit.training.state.attributes import Key
-from reknit.training.state.checksums import Digests, digest, finish
+from reknit.training.state.checksums import LazyChecksums
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_attributes import Snapshot
 from reknit.training.state.module_index import ModuleIndex
@@ -52,10 +53,11 @@ class ForwardWrites:
         self._suspects: set[str] = set()
         """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
         self._versions: list[int] = []
-        self._before: Digests[str] | None = None
-        """In a review step, of every parameter."""
-        self._after_first: Digests[str] | None = None
-        self._snapshot: Snapshot | None = None
+        self._before: Mapping[str, int] | None = None
+        """In a review step, the checksum of every parameter."""
+        self._after_first: Mapping[str, int] | None = None
+        self._attributes_before: Snapshot | None = None
+        self._attributes_after: Snapshot | None = None
         self._has_run = False
         self._reviews: Counter[Key] = Counter()
         self._copies: dict[str, Tensor] = {}
@@ -64,21 +66,22 @@ class ForwardWrites:
         self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
         is_review = is_review_step(step)
-        self._before, self._after_first = digest(self._parameters) if is_review else None, None
+        self._before, self._after_first = LazyChecksums(self._parameters) if is_review else None, None
         # A joiner's modules set themselves up in its own first step.
-        self._snapshot = self._state.attributes.snapshot() if is_review or not self._has_run else None
+        self._attributes_before = self._state.attributes.snapshot() if is_review or not self._has_run else None
 
     def after_micro_batch(self) -> None:
         if self._after_first is None:
-            self._after_first, self._has_run = digest(self._candidates()), True
+            self._after_first, self._has_run = LazyChecksums(self._candidates()), True
 
     def report(self, buffers: Buffers) -> Writes:
-        if not (candidates := self._candidates()) and self._before is None:
+        """All checksums are begun before any is read, so that they share one wait for the GPU."""
+        if self._attributes_before is not None:
+            self._attributes_after = self._state.attributes.snapshot()
+        if not (last := LazyChecksums(self._candidates())) and self._before is None:
             return Writes({}, [], [])
-        nothing: Digests[str] = digest({})
-        begun = self._before or nothing, self._after_first or nothing, digest(candidates), *buffers.digests()
-        before, first, last, buffers_before, buffers_after = finish(*begun)
-        written, first = _changed(before, last), _changed(before, first)
+        buffers_before, buffers_after = buffers.checksums()
+        written, first = (_changed(self._before or {}, each) for each in (last, self._after_first or {}))
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
         names = list(_changed(buffers_before, buffers_after)) if rewritten or self._before is not None else []
         set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
@@ -127,8 +130,8 @@ class ForwardWrites:
         while self._copies:
             name, copy = self._copies.popitem()
             self._parameters[name].detach().copy_(copy)
-        if self._snapshot is not None:
-            self._review_attributes(self._snapshot)
+        if self._attributes_before and self._attributes_after:
+            self._review_attributes(self._attributes_before, self._attributes_after)
 
     def _read_index(self) -> None:
         if (index := self._state.tracked.index()) is self._index:
@@ -160,8 +163,8 @@ class ForwardWrites:
         pairs = zip(self._parameters.items(), self._versions, strict=True)
         return {name: each for (name, each), version in pairs if each._version != version or name in self._suspects}
 
-    def _review_attributes(self, before: Snapshot) -> None:
-        self._reviews.update(written := self._state.attributes.note_inner_loop(before))
+    def _review_attributes(self, before: Snapshot, after: Snapshot) -> None:
+        self._reviews.update(written := self._state.attributes.note_inner_loop(before, after))
         if names := sorted(".".join(key) for key in written if self._reviews[key] > _REVIEWS_OF_A_CACHE):
             self._state.warn(
                 f"the inner loop keeps changing the attribute {some_of(names)}, so it differs between members. That "
@@ -172,7 +175,7 @@ class ForwardWrites:
             )
 
 
-def _changed(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
+def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:
     return {name: checksum for name, checksum in after.items() if checksum != before.get(name)}
 
 

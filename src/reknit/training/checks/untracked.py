@@ -113,10 +113,12 @@ class UntrackedState:
 
     def _is_in_state(self, tensors: list[Tensor]) -> bool:
         """Whether the script's own tracked objects hold these, or copies of them."""
-        objects = [each for each in self._tracked.objects.values() if not isinstance(each, nn.Module)]
-        held = tensors_in([each if isinstance(each, dict) else each.state_dict() for each in objects])
-        if set(map(identity, tensors)) <= set(map(identity, held)):
-            return True
+        held: list[Tensor] = []
+        for each in self._tracked.objects.values():
+            if not isinstance(each, nn.Module):  # A further `state_dict` may cost a wait for the GPU, so stop early.
+                held += tensors_in(each if isinstance(each, dict) else each.state_dict())
+            if set(map(identity, tensors)) <= set(map(identity, held)):
+                return True
         return set(checksums(dict(enumerate(tensors))).values()) <= set(checksums(dict(enumerate(held))).values())
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.state.checksums import Digests, digest
+from reknit.training.state.checksums import LazyChecksums
 from reknit.training.state.module_index import ModuleIndex
 from reknit.training.tensors import copy_all
 
@@ -51,9 +51,9 @@ class Buffers:
         if self._first is None:
             self._first = self._pack()
 
-    def digests(self) -> tuple[Digests[str], Digests[str]]:
+    def checksums(self) -> tuple[LazyChecksums[str], LazyChecksums[str]]:
         """Of the buffers before and after this member's last micro-batch."""
-        return digest(self._views(self._initial)), digest(self._current())
+        return LazyChecksums(self._views(self._initial)), LazyChecksums(self._current())
 
     def share(self, group: Group, owner: int, resized: Shapes) -> None:
         """Begin to hand out what the first micro-batch of the member of rank `owner` left."""

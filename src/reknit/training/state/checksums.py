@@ -2,8 +2,9 @@
 
 import enum
 import zlib
-from collections.abc import Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -20,32 +21,48 @@ _SMALL = 1024
 _SHOWN_BY_REPR = (int, float, complex, str, bytes, type(None), range, enum.Enum, torch.dtype)
 
 
-class Digests(NamedTuple, Generic[Key]):
-    """Checksums in the making. They are of the values as they were, and have cost no wait for the GPU yet."""
+class LazyChecksums(Mapping[Key, int]):
+    """The checksums of values as they were when this was made, which takes no wait for the GPU.
 
-    texts: dict[Key, str]
-    of_tensors: dict[Key, list[Tensor]]
+    The first read fetches the checksums of every instance that is still unread, so that they share one wait.
+    """
+
+    _unread: ClassVar[WeakValueDictionary[int, "LazyChecksums[Any]"]] = WeakValueDictionary()
+
+    def __init__(self, values: Mapping[Key, Any]) -> None:
+        found: dict[Key, list[Tensor]] = {key: [] for key in values}
+        self._texts = {key: _canonical_text(value, found[key]) for key, value in values.items()}
+        self._digests = {key: list(map(_digest, tensors)) for key, tensors in found.items()}
+        self._sums: dict[Key, int] = {}
+        if all(digest.is_cpu for digests in self._digests.values() for digest in digests):
+            self._finish([self])
+        else:
+            self._unread[id(self)] = self
+
+    def __getitem__(self, key: Key) -> int:
+        if self._digests:
+            self._finish(list(self._unread.values()))
+        return self._sums[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    @classmethod
+    def _finish(cls, due: list["LazyChecksums[Any]"]) -> None:
+        fetched = fetch_bytes([digest for each in due for digests in each._digests.values() for digest in digests])
+        sums = (zlib.crc32(digest.numpy().data) for digest in fetched)
+        for each in due:
+            digests, each._digests = each._digests, {}
+            each._sums = {key: _crc(f"{text}{[next(sums) for _ in digests[key]]}") for key, text in each._texts.items()}
+            cls._unread.pop(id(each), None)
 
 
 def checksums(values: Mapping[Key, Any]) -> dict[Key, int]:
     """Of each whole value. They take one wait for the GPU in all. Other objects count by their type alone."""
-    return finish(digest(values))[0]
-
-
-def digest(values: Mapping[Key, Any]) -> Digests[Key]:
-    found: dict[Key, list[Tensor]] = {key: [] for key in values}
-    texts = {key: _canonical_text(value, found[key]) for key, value in values.items()}
-    return Digests(texts, {key: list(map(_digest, tensors)) for key, tensors in found.items()})
-
-
-def finish(*begun: Digests[Key]) -> list[dict[Key, int]]:
-    """The checksums for each, with one wait for the GPU in all."""
-    fetched = fetch_bytes([part for each in begun for parts in each.of_tensors.values() for part in parts])
-    sums = (zlib.crc32(part.numpy().data) for part in fetched)
-    return [
-        {key: _crc(f"{text}{[next(sums) for _ in of_tensors[key]]}") for key, text in texts.items()}
-        for texts, of_tensors in begun
-    ]
+    return dict(LazyChecksums(values))
 
 
 def checksum(value: Any) -> int:

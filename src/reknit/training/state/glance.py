@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
-from reknit.training.state.checksums import checksum
+from reknit.training.state.checksums import LazyChecksums
 from reknit.training.tensors import is_plain
 
 Key = TypeVar("Key")
@@ -50,7 +50,7 @@ class Glance:
             return WeakIdRef(value)
         if isinstance(value, Tensor):
             if self.reads_tensors and type(value) is Tensor and is_plain(value) and not value.is_nested:
-                return value.shape, checksum(value)  # A write through `.data` leaves the version as it was.
+                return value.shape, LazyChecksums({0: value})  # A write through `.data` does not change the version.
             return WeakIdRef(value), value.is_inference() or value._version
         if isinstance(value, np.ndarray):  # Reading a memory map could mean reading a disk.
             is_readable = type(value) is np.ndarray and value.flags.writeable

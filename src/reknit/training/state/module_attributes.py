@@ -42,9 +42,8 @@ class ModuleAttributes:
         rest = {key: value for key, value in values.items() if key not in aliases}
         return Snapshot(_glance(rest), {name: _count_hooks(each) for name, each in index.modules}, aliases)
 
-    def note_inner_loop(self, before: Snapshot) -> set[Key]:
+    def note_inner_loop(self, before: Snapshot, now: Snapshot) -> set[Key]:
         """Return what an inner loop has written. What it has set up counts from now on as there from the start."""
-        now = self.snapshot()
         written, set_up = self._changed(before, now).keys() - self._pruned(), _find_set_up(before, now)
         self.written_by_inner_loop |= written
         self._at_start.glances.update({key: now.glances[key] for key in written if _contains_any(key[0], set_up)})
