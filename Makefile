@@ -45,10 +45,9 @@ bench: $(VENV)/installed
 	$(VENV)/bin/python -m compileall -q src bench
 	$(VENV)/bin/python -m bench $(ARGS)
 
-# The most important tests come first. If the time runs out, the rest are left and the run fails.
 test-gpu: $(VENV)/installed
 	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/python -m pytest -m gpu -v --numprocesses auto --maxprocesses 4 --maxschedchunk 1 --session-timeout 450 $(ARGS)
+	$(VENV)/bin/python tools/check_gpus.py $(ARGS)
 
 # Run this where there is a package index, and take the folder along: make wheels FOR_PYTHON=3.12
 wheels: .venv/installed

@@ -17,16 +17,6 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
-def pytest_collection_modifyitems(items):
-    """Time on a real GPU is short, so its most important tests come first."""
-    first = ["test_examples.py", "test_gpu.py", "test_faults.py"]
-
-    def rank(item):
-        return first.index(item.path.name) if item.get_closest_marker("gpu") and item.path.name in first else len(first)
-
-    items.sort(key=rank)
-
-
 @pytest.fixture
 def device(request):
     """The CPU, unless the test is marked with one of `devices.on_...`."""

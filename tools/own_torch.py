@@ -3,29 +3,30 @@
     own_torch.py venv FOLDER [REQUIREMENT ...]   make an environment that also sees this interpreter's packages
     own_torch.py wheels VERSION                  fill wheels/ for a machine with that version of Python
 
-With no requirement, the environment gets what reknit and its tests need. What this interpreter has is not installed
-again. If the current folder has a folder `wheels`, everything else comes from there.
+With no requirement, the environment gets what reknit and its tests for GPUs need. What this interpreter has is not
+installed again. If the current folder has a folder `wheels`, everything else comes from there.
 """
 
 import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import tomllib
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = Path("wheels")
-_LEFT_OUT = ("torch", "reknit", "mypy", "ruff", "moto", "flask")
-_PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux2014"]
+_FOR_TESTS = ["bitsandbytes", "hypothesis", "peft", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
+_PLATFORMS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_24", "manylinux2014"]
 
 
 def requirements() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    listed = project["dependencies"] + extras["metrics"] + extras["export"] + extras["dev"]
-    return [each for each in listed if not each.startswith(_LEFT_OUT)]
+    extras = (project["optional-dependencies"][name] for name in ("export", "lightning", "transformers"))
+    return [*project["dependencies"], *(each for extra in extras for each in extra), *_FOR_TESTS]
 
 
 def make_venv(folder: str, *wanted: str) -> int:
@@ -41,7 +42,21 @@ def make_venv(folder: str, *wanted: str) -> int:
 def download_wheels(python_version: str) -> int:
     platforms = [f"--platform={each}_{os.uname().machine}" for each in _PLATFORMS]
     target = ["--only-binary=:all:", f"--python-version={python_version}", *platforms]
-    return _pip(sys.executable, "download", "--dest", WHEELS, *target, "pip", *requirements())
+    # The other machine has its own torch. An empty wheel in its place keeps pip from fetching gigabytes of CUDA.
+    with tempfile.TemporaryDirectory() as folder:
+        empty = write_empty_wheel(Path(folder), "torch", "2.11.0")
+        status = _pip(sys.executable, "download", "--dest", WHEELS, *target, "pip", empty, *requirements())
+    (WHEELS / empty.name).unlink(missing_ok=True)
+    return status
+
+
+def write_empty_wheel(folder: Path, name: str, version: str) -> Path:
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        info = f"{name}-{version}.dist-info"
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
 
 
 def _pip(python: Path | str, *arguments: Path | str) -> int:

@@ -7,6 +7,7 @@ from bench.measures import (
     checks,
     emulated,
     frameworks,
+    gpu,
     growth,
     launch,
     memory,
@@ -20,6 +21,7 @@ from bench.rows import Row
 MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "step-a": step_time.step_a,
     "step-b": step_time.step_b,
+    "step-lstm": step_time.step_lstm,
     "tracked-dict": step_time.tracked_dict,
     "link": emulated.link,
     "slow-worker": emulated.slow_worker,
@@ -45,5 +47,6 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "checkpoint": checkpoint.checkpoint,
     "workers": growth.workers,
     "fixed-costs": growth.fixed_costs,
+    "gpu": gpu.step_and_kill,
     "large": growth.large,
 }

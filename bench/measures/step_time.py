@@ -31,6 +31,12 @@ def step_b(runs: int = 2) -> Iterator[Row]:
     return _compare(settings, launches, {"reknit": Target(1.0), "reknit exact": Target(1.1)}, runs, turns=6)
 
 
+def step_lstm(runs: int = 1) -> Iterator[Row]:
+    """Step time of an LSTM with dropout, against DDP. A run is a launch, with 4 turns for each system."""
+    settings = Settings("LSTM", workers=2)
+    return _compare(settings, {"reknit": lambda: systems.reknit(settings)}, {}, runs, turns=4)
+
+
 def tracked_dict(runs: int = 2) -> Iterator[Row]:
     """What an unchanged tracked dict of 10,000 keys adds to a step. A run is a launch, with 6 turns for each kind."""
     settings = Settings("empty", workers=2, gpus=0)

@@ -50,6 +50,19 @@ class Transformer(nn.Module):
         return self.head(x)
 
 
+class Recurrent(nn.Module):
+    """cuDNN sets its dropout up again whenever the generator is seeded, which reknit does for each micro-batch."""
+
+    def __init__(self, width: int = 384) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(_VOCABULARY, width)
+        self.layers = nn.LSTM(width, width, num_layers=2, dropout=0.1, batch_first=True)
+        self.head = nn.Linear(width, _VOCABULARY)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.layers(self.tokens(tokens))[0])
+
+
 def points() -> Batch:
     return torch.randn(SAMPLES, _FEATURES), torch.randint(_CLASSES, (SAMPLES,))
 
@@ -71,6 +84,8 @@ WORK = {
     "10M": Work(partial(mlp, 1024, 10), points, 32, 1),  # 9.7M
     "100M": Work(partial(mlp, 2048, 25), points, 32, 1),  # 101M
     "S": Work(partial(Transformer, 768, 12, 14), windows, 4, 1),  # 101M
+    "G": Work(partial(Transformer, 768, 12, 14), windows, 64, 2),  # 101M, with enough tokens to keep a GPU busy
+    "LSTM": Work(Recurrent, windows, 64, 4),  # 3.2M
     "C": Work(partial(EmulatedModel, 32, 512, 0.48), points, 4, 1),  # 8.4M
     "C-long": Work(partial(EmulatedModel, 32, 512, 0.96), points, 4, 1),  # 8.4M
     "C-large": Work(partial(EmulatedModel, 24, 2048, 0.96), points, 4, 1),  # 101M

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 
 import torch
 from faults import OPTIONS, WORKER, Faults
@@ -40,6 +41,8 @@ optimizer = torch.optim.AdamW(model.to(job.device).parameters(), rate, fused=Tru
 scaler = torch.amp.GradScaler(init_scale=8, growth_interval=5)
 state = {"begun": torch.zeros(3, device=job.device), "empty": torch.zeros(0, device=job.device)}
 job.track(model=model, optimizer=optimizer, scaler=scaler, state=state)
+if OPTIONS.get("compile"):  # Triton cannot make kernels for the stand-in.
+    model.compile(backend="aot_eager" if "fake_cuda" in sys.modules else "inductor")
 torch.cuda.reset_peak_memory_stats()
 
 for step in faults.steps(job.steps(data, global_batch_size=48, micro_batch_size=4, max_steps=20)):
@@ -50,7 +53,9 @@ for step in faults.steps(job.steps(data, global_batch_size=48, micro_batch_size=
         model[0].bias.mul_(0.9)
     for number, (x, y) in enumerate(step, 1):
         faults.at("last forward" if number * job.world_size == 12 else "forward")
-        step.backward((model(x) - y).square().mean(), scaler=scaler)
+        with torch.autocast("cuda", torch.bfloat16, enabled=bool(OPTIONS.get("bfloat16"))):
+            loss = (model(x) - y).square().mean()
+        step.backward(loss, scaler=scaler)
         faults.at("last backward" if number * job.world_size == 12 else "backward")
         if OPTIONS.get("synchronize") in (True, [WORKER]):
             torch.cuda.synchronize()

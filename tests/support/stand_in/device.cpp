@@ -18,6 +18,7 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include <bit>
 #include <map>
@@ -160,6 +161,14 @@ struct CUDAHooks : CUDAHooksInterface {  // torch looks for this name once, so l
 };
 C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, CUDAHooks);
 }  // namespace at
+
+// DDP times its passes, in a CUDA build with events of the real device.
+struct NoTimer : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return {}; }
+};
+static bool has_timer = (c10d::TimerRegistry()->Register(
+                             kCUDA, [](Device) { return std::make_unique<NoTimer>(); }, c10::REGISTRY_PREFERRED),
+                         true);
 
 // ---- Tensors
 

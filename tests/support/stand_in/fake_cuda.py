@@ -197,11 +197,15 @@ def install():
         is_bf16_supported=lambda *_, **__: True,
         get_device_capability=lambda device=None: (7, 0),
         get_device_properties=lambda device=None: _PROPERTIES,
+        get_rng_state_all=lambda: [generator.get_state()],
+        set_rng_state_all=lambda states: generator.set_state(states[0]),
         get_device_name=lambda device=None: "stand-in",
         empty_cache=lambda: None,
     )
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
     torch.backends.cuda.is_built = lambda: True
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
+    torch._C._cuda_getCurrentRawStream = lambda index: _library.fake_get_stream()
     torch.backends.cudnn.is_available = lambda: False
     torch.UntypedStorage.clone = _clone_storage
     torch.UntypedStorage.resize_ = _resize_storage

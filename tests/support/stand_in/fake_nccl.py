@@ -272,7 +272,39 @@ class ProcessGroupGloo(dist.ProcessGroupGloo):
         return super()._allgather_base(host(into), host(tensor))
 
 
+class _DefaultGroup(dist.ProcessGroup):
+    """What a script gets for `init_process_group("nccl")`: enough for DDP, with blocking collectives over Gloo."""
+
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self._gloo = ProcessGroupGloo(store, rank, size, timeout)
+
+    def allreduce(self, tensors, options=None):
+        return self._finish(self._gloo.allreduce(tensors), tensors)
+
+    def broadcast(self, tensors, options):
+        return self._finish(self._gloo.broadcast(tensors[0], options.rootRank), tensors)
+
+    def allgather(self, into, tensors, options=None):
+        return self._finish(self._gloo.allgather([list(map(host, into[0]))], [host(tensors[0])]), into[0])
+
+    def getBackendName(self):
+        return "stand_in"
+
+    def _finish(self, work, result):
+        work.wait()
+        (future := torch.futures.Future()).set_result(result)
+        return torch._C._distributed_c10d._create_work_from_future(future)
+
+
+def _init_process_group(backend=None, *arguments, stock=dist.init_process_group, **options):
+    if backend == "nccl":
+        dist.Backend.register_backend(backend := "stand_in", _DefaultGroup, devices=["cuda"])
+    return stock(backend, *arguments, **options)
+
+
 def install():
+    dist.init_process_group = _init_process_group
     dist.is_nccl_available = lambda: True
     is_new = torch.__version__ >= "2.16" or os.environ.get("FAKE_NCCL2")
     dist.ProcessGroupNCCL = ProcessGroupNCCL2 if is_new else ProcessGroupNCCL
