@@ -13,7 +13,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
-      # PyPI's torch is the CUDA build, and the tests on the simulated GPU need the CPU build.
+      # PyPI's torch is the CUDA build, which is gigabytes larger than the tests need.
       # pip prefers this index's "+cpu" build, because a local version sorts above the plain one.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
