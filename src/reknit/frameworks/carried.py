@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reknit.training.state.checksums import checksum
+from reknit.training.state.extra_entries import load_module
 from reknit.training.state.loading import find_identities, refill
 from reknit.training.tensors import map_leaves, tensors_in
 
@@ -48,7 +49,7 @@ class CarriedAttributes:
                 continue
             state = unpack_arrays(packed)
             if isinstance(own := getattr(owner, attribute, None), nn.Module):
-                own.load_state_dict(state)
+                load_module(own, state, f"{name.partition('#')[0]}.{attribute}")
             elif isinstance(own, deque):
                 refill(own, deque(state))
             elif isinstance(own, list | dict | set):  # The script may have another name for it, or need its class.

@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.training.data.loader import fork_rng
+from reknit.training.state import bnb
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import tensors_in
 
@@ -150,6 +151,11 @@ def _require_plain(optimizer: Optimizer) -> None:
     kind = type(optimizer)
     if isinstance(optimizer, LBFGS):
         raise UsageError("L-BFGS cannot be sharded, since it treats all parameters as one vector: leave out job.shard")
+    if bnb.is_optimizer(optimizer):
+        raise UsageError(
+            f"bitsandbytes' {kind.__name__} cannot be sharded, since reknit cannot split its 8-bit or paged state by "
+            "parameter. Shard an optimizer of torch's, such as AdamW, or leave out job.shard"
+        )
     if kind.state_dict is not Optimizer.state_dict:
         raise UsageError(
             f"a {kind.__name__} cannot be sharded, since it has a state_dict() of its own, which reknit cannot split "

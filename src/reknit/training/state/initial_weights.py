@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reknit.errors import UsageError
 from reknit.training.sharding import guards
+from reknit.training.state import extra_entries
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import plain
 from reknit.training.state.tracked import TrackedObjects
@@ -26,7 +27,7 @@ class InitialWeights:
 
     def note_new(self) -> None:
         """Call this in `job.track`."""
-        new = {key: value for key, value in parameters_by_key(self._tracked).items() if key not in self._seen}
+        new = {key: value for key, value in _weights_by_key(self._tracked).items() if key not in self._seen}
         self._seen.update(new)
         chosen = {key: value for key, value in new.items() if _has_values(value) and self.may_leave_out(key[1], value)}
         self._unchanged |= checksums(chosen)
@@ -39,7 +40,7 @@ class InitialWeights:
         """Call this when a loop starts, too: a resume of that loop finds the parameters as they are then."""
         if self._unchanged:
             now = checksums(
-                {key: value for key, value in parameters_by_key(self._tracked).items() if key in self._unchanged}
+                {key: value for key, value in _weights_by_key(self._tracked).items() if key in self._unchanged}
             )
             self._unchanged = {key: value for key, value in now.items() if value == self._unchanged[key]}
 
@@ -56,7 +57,7 @@ def put_back(tracked: TrackedObjects, content: dict[str, Any], path: str) -> Non
     """The reverse of `leave_out`, with the script's own parameters."""
     if not (wanted := _left_out(content)):
         return
-    held = {key: guards.weight_of(value) for key, value in parameters_by_key(tracked).items() if key in wanted}
+    held = {key: guards.weight_of(value) for key, value in _weights_by_key(tracked).items() if key in wanted}
     own = {key: value for key, value in held.items() if value is not None}
     found = checksums(own)
     if others := [".".join(key) for key in wanted if found.get(key) != wanted[key]]:
@@ -92,6 +93,19 @@ def parameters_by_key(tracked: TrackedObjects) -> dict[Key, Tensor]:
         for key, value in module.state_dict(keep_vars=True).items()
         if isinstance(value, nn.Parameter)
     }
+
+
+@guards.lowered()
+def _weights_by_key(tracked: TrackedObjects) -> dict[Key, Tensor]:
+    """With the scales of quantized weights, which the script supplies along with the weights."""
+    weights = parameters_by_key(tracked)
+    for name, module in tracked.of_type(nn.Module).items():
+        state = module.state_dict(keep_vars=True)
+        for layer in extra_entries.find_layers(module, state):
+            if any(isinstance(state[key], nn.Parameter) for key in layer):
+                extras = [key for key, is_extra in layer.items() if is_extra and type(state[key]) is Tensor]
+                weights |= {(name, plain(key)): state[key] for key in extras}
+    return weights
 
 
 def _has_values(parameter: Tensor) -> bool:

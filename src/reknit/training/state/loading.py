@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from reknit.training.state import bnb
 from reknit.training.state.serialize import as_python
 from reknit.training.tensors import is_plain, map_tensors
 
@@ -66,6 +67,28 @@ def free_replaced(entries: dict[Any, Any], originals: Collection[str]) -> None:
         del entries[key]
 
 
+def overwrite(own: dict[str, Any], saved: dict[str, Any], keys: Collection[str]) -> None:
+    """Write these of `saved`'s tensors into the memory of `own`'s, wherever they fit."""
+    for key in keys:
+        if _fits(own.get(key), saved[key]):
+            own[key].detach().copy_(saved[key].detach())
+
+
+def free_state(optimizer: Optimizer) -> None:
+    """Make room for a state that is about to be loaded."""
+    if bnb.is_optimizer(optimizer):
+        bnb.free_state(optimizer)
+    else:
+        optimizer.state.clear()
+
+
+def keeps_tensors(optimizer: Optimizer) -> bool:
+    """Whether a load is known to keep the tensors that it is given, if they are on their parameters' devices."""
+    is_torchs = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+    has_hooks = any(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
+    return bnb.is_optimizer(optimizer) or (is_torchs and not has_hooks)
+
+
 def to_devices(state: Any, on_device: list[bool], device: torch.device) -> Any:
     """A checkpoint is read into host memory. Modules and optimizers move its tensors; for the rest, this does."""
     flags = iter(on_device)
@@ -77,7 +100,11 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     own_list, own_state, saved_groups = optimizer.param_groups, optimizer.state, state.get("param_groups", ())
     own_groups = list(own_list)
     on_host = {"param_groups": map_tensors(Tensor.cpu, saved_groups)} if saved_groups else {}
-    optimizer.load_state_dict(state | on_host if on_host else state)
+    given = state | on_host if on_host else state
+    if bnb.is_optimizer(optimizer):
+        bnb.load_optimizer(optimizer, given)
+    else:
+        optimizer.load_state_dict(given)
 
     taken: set[Tensor] = set()
     for number, (own, saved) in enumerate(zip(own_groups, saved_groups, strict=False)):

@@ -11,9 +11,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from reknit.errors import UsageError
+from reknit.errors import ReknitError, UsageError
 from reknit.training.sharding import guards
-from reknit.training.state import loading
+from reknit.training.state import bnb, extra_entries, loading
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import ModuleIndex, plain
 from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
@@ -39,6 +39,8 @@ class TrackedObjects:
             if self.objects.get(name, item) is not item and not may_replace:
                 raise UsageError(f"another object is already tracked as {name!r}: give this one a name of its own")
             _check_trackable(name, item)
+            if isinstance(item, nn.Module):
+                bnb.keep_unpacked(item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
         self.on_add()
@@ -153,9 +155,15 @@ class TrackedObjects:
         if free_old:
             for optimizer in self.of_type(Optimizer).values():
                 with guards.lowered():  # Shards are not part of what is being loaded.
-                    optimizer.state.clear()
+                    loading.free_state(optimizer)
             for name, entries in self.of_type(dict).items():
                 loading.free_replaced(entries, captured.get("originals", {}).get(name, []))
+        else:  # A transfer that breaks off must not leave one worker's packed weights with another's scales.
+            for name, module in self.of_type(nn.Module).items():
+                for layer in extra_entries.find_layers(module, _state_of(module)[0]):
+                    for key in layer:
+                        if isinstance(blank := captured["state"][name].get(key), Tensor):
+                            targets.pop(blank, None)
         new = {
             blank: torch.empty_like(blank, device=device) for blank in blanks if blank.is_meta and blank not in targets
         }
@@ -168,7 +176,8 @@ class TrackedObjects:
         for name in due:
             state = to_numpy(captured["state"][name], captured["numpy_types"][name])
             state = loading.to_devices(state, captured["on_device"].get(name, []), device)
-            _load(self.objects[name], state, captured.get("originals", {}).get(name, []))
+            with _blaming_the_script(name):
+                _load(name, self.objects[name], state, captured.get("originals", {}).get(name, []))
         frozen = set(captured["frozen"])
         for parameter, name in self.index().parameters.items():
             parameter.requires_grad_(name not in frozen)
@@ -251,13 +260,28 @@ def _can_take(own: Any, blank: Any) -> bool:
     return (own.dtype, own.shape, own.stride()) == (blank.dtype, blank.shape, blank.stride())
 
 
+@contextmanager
+def _blaming_the_script(name: str) -> Iterator[None]:
+    """Any other error would count as bad luck, and the job would go on without each worker that tried to join it."""
+    try:
+        yield
+    except (ReknitError, MemoryError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        said = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"{name} could not load the job's state, so no worker can join and the job cannot resume: "
+            f"{type(error).__name__}: {said}. Its load_state_dict() must accept all that its state_dict() gives"
+        ) from error
+
+
 @guards.lowered()
-def _load(item: Any, state: Any, originals: list[str]) -> None:
+def _load(name: str, item: Any, state: Any, originals: list[str]) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()
         state = _rekeyed(state, {plain(key): key for key in [*getattr(own, "_metadata", ()), *own]})
         state.update({key: value for key, value in own.items() if isinstance(value, guards.ShardedWeight)})
-        item.load_state_dict(state)
+        extra_entries.load_module(item, state, name)
     elif isinstance(item, dict):
         loading.refill(item, state, set(originals))
     elif isinstance(item, Optimizer):

@@ -26,6 +26,7 @@ from reknit.training.crashes import MismatchNote
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
+from reknit.training.state.loading import keeps_tensors
 from reknit.training.state.manager import StateManager
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.tracked import TrackedObjects
@@ -236,9 +237,22 @@ def _among(tensors: list[Tensor], wanted: Iterable[Any]) -> dict[int, Tensor]:
 
 
 def _find_large(tensors: list[Tensor], tracked: TrackedObjects) -> dict[int, Tensor]:
-    """The weights and optimizer states that are worth a message of their own, and can be sent from where they are."""
-    states = [list(optimizer.state.values()) for optimizer in tracked.of_type(Optimizer).values()]
-    live = _among(tensors, [*tracked.index().parameters, *tensors_in(states)])
+    """The weights and optimizer states that are worth a message of their own, and can be sent from where they are.
+
+    A joiner loads the state before these have arrived, so its load must neither copy nor read them. State that is not
+    on its parameter's device, as paged state is not, would be copied.
+    """
+    optimizers = tracked.of_type(Optimizer).values()
+    if not all(map(keeps_tensors, optimizers)):
+        return {}
+    states = [
+        tensor
+        for optimizer in optimizers
+        for parameter, state in optimizer.state.items()
+        for tensor in tensors_in(state)
+        if not isinstance(parameter, Tensor) or tensor.device == parameter.device
+    ]
+    live = _among(tensors, [*tracked.index().parameters, *states])
     return {
         at: each
         for at, each in live.items()
