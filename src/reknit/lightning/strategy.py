@@ -19,6 +19,7 @@ from reknit.frameworks.preparation import one_goes_first
 from reknit.lightning import internals, refusals
 from reknit.lightning.fit import Fit
 from reknit.training.sharding import guards
+from reknit.training.state import bnb
 from reknit.training.tensors import map_tensors
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ class ReknitStrategy(SingleDeviceStrategy):
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
+        bnb.keep_unpacked(self.lightning_module)  # The sanity check evaluates before the module is tracked.
         if self._fit:
             refusals.check_optimizers(trainer)
 

@@ -7,6 +7,7 @@ from transformers import Trainer
 
 from reknit.errors import UsageError
 from reknit.frameworks.connection import connect
+from reknit.training.state import bnb
 from reknit.transformers import internals, launch, refusals
 from reknit.transformers.training import Training
 
@@ -43,6 +44,7 @@ def _heal(trainer: Any, reference_world_size: int | None, shard: str | None, opt
     defaults = {"seed": trainer.args.seed, "save_frozen": shard == "model" or not hasattr(trainer.model, "peft_config")}
     connection = connect(options, defaults, reference_world_size, shard, refusals.WORDING)
     refusals.check(trainer)
+    bnb.keep_unpacked(trainer.model)  # The script may evaluate before the model is tracked.
     connection.warn_if_untested(internals.tested_versions())
     connection.context.checkpointer.initial_weights.may_leave_out = internals.is_from_the_base_model
     connection.require_device(trainer.args.device, "TrainingArguments")
