@@ -24,6 +24,7 @@ from reknit.training.state.checksums import LazyChecksums
 from reknit.training.state.manager import StateManager
 from reknit.training.state.module_attributes import Snapshot
 from reknit.training.state.module_index import ModuleIndex
+from reknit.training.state.serialize import DTYPES
 from reknit.training.warn import some_of
 
 _SMALL = 4096
@@ -40,6 +41,8 @@ class Writes(Struct, array_like=True):
     set_up_twice: list[str]
     """Those written under a flag in a buffer. It is rewound, so every micro-batch takes itself for the first."""
     buffers: list[str]
+    casts: dict[str, str]
+    """The new dtypes of the parameters that were given one, as a quantized layer gives its bias that of its input."""
 
 
 class ForwardWrites:
@@ -53,6 +56,7 @@ class ForwardWrites:
         self._suspects: set[str] = set()
         """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
         self._versions: list[int] = []
+        self._dtypes: dict[str, torch.dtype] = {}
         self._before: Mapping[str, int] | None = None
         """In a review step, the checksum of every parameter."""
         self._after_first: Mapping[str, int] | None = None
@@ -66,6 +70,7 @@ class ForwardWrites:
         self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
         is_review = is_review_step(step)
+        self._dtypes = {name: each.dtype for name, each in self._parameters.items()} if is_review else {}
         self._before, self._after_first = LazyChecksums(self._parameters) if is_review else None, None
         # A joiner's modules set themselves up in its own first step.
         self._attributes_before = self._state.attributes.snapshot() if is_review or not self._has_run else None
@@ -79,13 +84,15 @@ class ForwardWrites:
         if self._attributes_before is not None:
             self._attributes_after = self._state.attributes.snapshot()
         if not (last := LazyChecksums(self._candidates())) and self._before is None:
-            return Writes({}, [], [])
+            return Writes({}, [], [], {})
         buffers_before, buffers_after = buffers.checksums()
         written, first = (_changed(self._before or {}, each) for each in (last, self._after_first or {}))
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
         names = list(_changed(buffers_before, buffers_after)) if rewritten or self._before is not None else []
         set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
-        return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers])
+        dtypes = {name: self._parameters[name].dtype for name in written}
+        casts = {name: str(dtype) for name, dtype in dtypes.items() if self._dtypes.get(name, dtype) != dtype}
+        return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers], casts)
 
     def judge(self, reports: list[Writes], micro_batches: int, step: int) -> None:
         """`reports` are those of the members that had a micro-batch."""
@@ -101,6 +108,7 @@ class ForwardWrites:
                 "sets itself up from its first batch, run one forward pass before the loop, on the same batch on "
                 "every worker. Any other change to a parameter, such as max_norm's, belongs after optimizer.step()"
             )
+        names = [name for name in names if not any(name in each.casts for each in reports)]  # A cast can be repeated.
         if names and self._before is not None:
             self._state.warn(
                 f"the forward pass writes to the parameter {some_of(names)}. If that write depends on the batch, or "
@@ -123,13 +131,17 @@ class ForwardWrites:
             reports[owner].parameters if any(each.parameters != reports[owner].parameters for each in reports) else ()
         )
         self._copies = {name: self._parameters[name].detach().contiguous().clone() for name in names}
+        for name in self._copies.keys() & reports[owner].casts.keys():
+            self._copies[name] = self._copies[name].to(DTYPES[reports[owner].casts[name]])
         for copy in self._copies.values():
             group.broadcast(copy, owner)
 
     def publish(self) -> None:
         while self._copies:
             name, copy = self._copies.popitem()
-            self._parameters[name].detach().copy_(copy)
+            if (parameter := self._parameters[name]).dtype != copy.dtype:
+                parameter.data = parameter.data.to(copy.dtype)
+            parameter.detach().copy_(copy)
         if self._attributes_before and self._attributes_after:
             self._review_attributes(self._attributes_before, self._attributes_after)
 
