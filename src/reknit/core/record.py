@@ -13,7 +13,7 @@ from reknit.core.lifecycle import Lifecycle
 from reknit.core.membership import Membership
 from reknit.core.messages import Action, Blame, Directive, Fault, Position, Report, StoreEntries, Verdict
 
-NODE_PROTOCOL = 3
+NODE_PROTOCOL = 4
 """Between machines. It rises whenever their supervisors, or their workers, would no longer understand each other."""
 
 EXIT_FAILED = 1

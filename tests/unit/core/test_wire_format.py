@@ -8,6 +8,7 @@ import pytest
 from reknit.core.messages import WORKER_PROTOCOL, Answer, Command, FromWorker, Position, ToWorker
 from reknit.core.record import NODE_PROTOCOL, NodeView, Record
 from reknit.rendezvous.job_store import Head
+from reknit.training.contribution import Contribution
 
 
 def shape(info):
@@ -31,7 +32,7 @@ def fingerprint(*types):
     ("name", "number", "types", "known"),
     [
         ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "0bd43c77"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView], {2: "fb40c873", 3: "ad731e2d"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, Contribution], {4: "270338c5"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):
