@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import reknit
 from reknit.supervisor.process import as_main
@@ -12,17 +14,29 @@ from reknit.system import collector, sources
 
 # The first optimizer that a script builds imports `torch._dynamo`, which takes as long as torch itself.
 _ALWAYS = ("torch", "torch._dynamo", reknit._HOMES["init"])
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def prepare(program: Program, preload: list[str]) -> str | None:
     """Import the modules that the workers share. If that makes forking impossible, return the reason."""
     as_main.prepare(program)
     gc.disable()  # Collections find next to nothing in torch's imports, and take a fifth of their time.
-    problem = _import(_ALWAYS)
-    gc.enable()
-    problem = problem or _import(preload)
+    with _leaving_the_driver_alone():
+        problem = _import(_ALWAYS)
+        gc.enable()
+        problem = problem or _import(preload)
     sources.note_imported()  # Later edits of these modules reach no worker.
     return problem
+
+
+@contextmanager
+def _leaving_the_driver_alone() -> Iterator[None]:
+    """Many imports call `torch.cuda.is_available()`, which by default starts CUDA's driver and so spoils every fork."""
+    was_set = _ASK_NVML in os.environ
+    os.environ.setdefault(_ASK_NVML, "1")
+    yield
+    if not was_set:
+        del os.environ[_ASK_NVML]
 
 
 def _import(names: Iterable[str]) -> str | None:
