@@ -23,7 +23,7 @@ import reknit
 
 ROOT = Path(__file__).resolve().parents[1]
 _WAYS = ROOT / "tests/e2e/gpu/test_ways_to_train.py"
-_TIME_S = 450
+_TIME_S = 420
 _PACKAGES = ("transformers", "peft", "lightning", "bitsandbytes")
 
 
@@ -70,8 +70,9 @@ def _versions() -> Iterator[Row]:
 
 
 def _other_files() -> list[Path]:
-    """Only the files that have tests for GPUs are loaded, since the rest need further packages."""
-    files = sorted((ROOT / "tests/e2e").rglob("test_*.py"), key=lambda file: (file.parent != _WAYS.parent, file))
+    """Only files that have tests for GPUs are loaded, since the rest need further packages or download a model."""
+    folders = (ROOT / "tests/e2e" / name for name in ("gpu", "training", "manual"))
+    files = (file for folder in folders for file in sorted(folder.glob("test_*.py")))
     return [file for file in files if file != _WAYS and re.search("@on_gpus|@on_every_device", file.read_text())]
 
 

@@ -19,6 +19,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 REKNIT_RUN = [sys.executable, "-m", "reknit", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
+_QUIET = {"USE_HUB_KERNELS": "NO", "HF_HUB_DISABLE_TELEMETRY": "1"}
+"""transformers would fetch kernels from the Hub, and TRL would report to it."""
 _PRELUDE = """\
 import json, os, signal, subprocess, sys, time
 from pathlib import Path
@@ -50,7 +52,7 @@ class Job:
         self._out, self._err = (folder / f"{self._mark}.{name}" for name in ("out", "err"))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("REKNIT_", "PET_"))}
         inherited.pop("OMP_NUM_THREADS", None)
-        env = inherited | {"CUDA_VISIBLE_DEVICES": "", "TEST_JOB": self._mark} | env
+        env = inherited | _QUIET | {"CUDA_VISIBLE_DEVICES": "", "TEST_JOB": self._mark} | env
         with self._out.open("wb") as out, self._err.open("wb") as err:
             self.process = subprocess.Popen(
                 [str(word) for word in command],

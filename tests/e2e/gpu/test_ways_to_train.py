@@ -1,5 +1,6 @@
 """Each way to train heals on a GPU. `make test-gpu` runs these first, and gives each a row of its table."""
 
+import importlib.util
 import itertools
 import os
 import shutil
@@ -15,6 +16,7 @@ PRELOADS = {
 WAYS = {
     "own loop": ("gpu_trainee", {}, {}),
     "Trainer with LoRA, in bfloat16": ("fine_tune", {"framework": "trainer"}, {}),
+    "Trainer with QLoRA": ("fine_tune", {"framework": "trainer", "qlora": True}, {}),
     "Lightning, in bfloat16": ("fine_tune", {"framework": "lightning"}, {}),
     "sharded optimizer": ("sharded", {"steps": 12}, {"shard": "optimizer"}),
     "sharded model, in bfloat16": ("sharded", {"steps": 12, "shard": "model", "bfloat16": True}, {}),
@@ -29,8 +31,12 @@ def test_it_ends_on_the_undisturbed_bits_through_a_kill_a_device_error_and_two_j
     script, options, further = WAYS[way]
     if options.get("compile") and not shutil.which(os.environ.get("CC", "gcc")):
         pytest.skip("torch.compile needs a C compiler")
+    if options.get("qlora") and not importlib.util.find_spec("bitsandbytes"):
+        pytest.skip("bitsandbytes is not installed")
+    # On a real GPU, one of these imports might start CUDA, which does not survive a fork.
+    flags = PRELOADS.get(options.get("framework"), "") if run.device.name == "stand-in" else ""
     faults = [fault("kill", "wait", 3, lead=True), fault("assert", "wait", 7, rank=1)]
-    job = run(script, 3, PRELOADS.get(options.get("framework"), ""), faults, **options, **further).succeed()
+    job = run(script, 3, flags, faults, **options, **further).succeed()
     assert [cause for cause, _ in job.failures()] == ["killed", "raised"]
     assert len(job.events("worker_joined")) == 2 and not job.events("resumed")
     assert job.result | {"waits": None} == undisturbed_run(script, **options).result | {"waits": None}

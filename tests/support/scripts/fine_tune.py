@@ -1,13 +1,16 @@
 """Fine-tunes a Llama that is built from its configuration, in bfloat16, under `OPTIONS["framework"]`.
 
-It needs only transformers, PEFT and Lightning, and downloads nothing.
+It needs only transformers, PEFT, Lightning and, for `OPTIONS["qlora"]`, bitsandbytes. It downloads nothing.
 """
 
 import hashlib
 import sys
+import tempfile
 
 from faults import OPTIONS, Faults
 
+if OPTIONS.get("qlora"):
+    import stand_in_extras  # noqa: F401
 if OPTIONS["framework"] == "trainer":
     import reknit.transformers  # It must come before the arguments are made.
 else:
@@ -54,13 +57,14 @@ def with_the_trainer():
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         learning_rate=0.01,
+        optim="paged_adamw_8bit" if OPTIONS.get("qlora") else "adamw_torch_fused",
         bf16=True,
         logging_strategy="no",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    lora = peft.LoraConfig(r=4, lora_dropout=0.1, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    lora = peft.LoraConfig(r=64, lora_dropout=0.1, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(peft.get_peft_model(llama, lora), arguments, train_dataset=data, callbacks=[Hurt()])
     reknit.transformers.heal(trainer, **SETTINGS)
@@ -124,10 +128,15 @@ torch.manual_seed(0)
 rows = torch.randint(WORDS, (12 * STEPS, 8))
 sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes))
+if OPTIONS.get("qlora"):
+    with tempfile.TemporaryDirectory() as folder:
+        llama.save_pretrained(folder)
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+        llama = transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=four_bits)
 if fake_cuda := sys.modules.get("fake_cuda"):
     llama.model.register_forward_pre_hook(lambda *_: models_own.append(-fake_cuda.state.syncs))
     llama.model.register_forward_hook(lambda *_: models_own.append(fake_cuda.state.syncs))
 {"trainer": with_the_trainer, "lightning": with_lightning}[OPTIONS["framework"]]()
 if faults.job.is_lead:
-    weights = b"".join(each.detach().cpu().numpy().tobytes() for each in llama.parameters())
+    weights = b"".join(each.detach().cpu().float().numpy().tobytes() for each in llama.parameters())
     torch.save({"hash": hashlib.sha256(weights).hexdigest(), "waits": waits}, "result.pt")

@@ -49,7 +49,6 @@ def _install_for_bitsandbytes(kernels):
 
 
 def _install_for_trl(kernels):
-    torch.cuda.get_device_name = lambda device=None: "stand-in"
     # Many CPUs are a hundred times slower in bfloat16, so a real model uses that only where a test asks for it.
     torch.cuda.is_bf16_supported = lambda including_emulation=True: including_emulation or "NATIVE_BF16" in os.environ
     kernels.impl("addmm.dtype_out", _addmm_in_dtype, "CUDA")
