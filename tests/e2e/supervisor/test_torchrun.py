@@ -91,6 +91,13 @@ def test_a_forked_worker_looks_like_a_fresh_interpreter(launch):
     assert (fresh[2], first[2]) == (True, False)
 
 
+def test_a_preload_that_asks_for_a_gpu_does_not_start_the_driver(launch):
+    launch.script("import torch; ASKS_NVML = torch.cuda._nvml_based_avail()", "asking.py")
+    source = "import asking, torch; print(asking.ASKS_NVML, torch.cuda._nvml_based_avail())"
+    job = launch("--start-method forkserver --preload asking", source, env={"PYTORCH_NVML_BASED_CUDA_CHECK": None})
+    assert job.succeed().stdout.split()[-2:] == ["True", "False"]
+
+
 @pytest.mark.soak
 def test_a_forked_module_fails_with_only_its_own_frames(launch):
     launch.script("raise KeyError(__spec__.name)", "trainer.py")
