@@ -354,10 +354,11 @@ class StepRunner:
         self._writes.share(group, [part.writes for part in parts], owner)
         group.wait()
         # The first step can only guess its weight. If a low guess made a sum in float16 overflow, do the step again.
-        is_underweighed = passes.has_no_guess and metrics.weight > 2 * attempt.expected_weight
-        if is_underweighed and gradients.has_overflowed(touched):
-            passes.weight_per_sample = metrics.weight / metrics.samples
-            return None
+        if passes.has_no_guess and metrics.weight > 2 * attempt.expected_weight:
+            group.confirm()  # The new guess outlasts this attempt, so stale bytes must not decide it.
+            if gradients.has_overflowed(touched):
+                passes.weight_per_sample = metrics.weight / metrics.samples
+                return None
         lanes = {lane: cursor for part in parts for lane, cursor in part.lanes.items()}
         timings = {part.standing.worker: part.timing for part in parts}
         return _Sum(metrics, touched, lanes, max(part.due for part in parts), timings)

@@ -84,3 +84,28 @@ def test_buffers_are_matched_by_name(run):
         print(model.a.item(), model.c.item())
     """
     assert run(script, 2).succeed().stdout.count("97 99") == 2
+
+
+WRITES_A_SCALAR = """
+    import reknit, torch
+    class Clamping(torch.nn.Linear):
+        def forward(self, x):
+            self.temperature.data.clamp_(0, 4.6)
+            return super().forward(x) * self.temperature
+    job, model = reknit.init(exact=True), Clamping(4, 1)
+    model.temperature = torch.nn.Parameter(torch.tensor(9.0))
+    job.track(model=model.to(job.device), optimizer=(optimizer := torch.optim.SGD(model.parameters(), 0.001)))
+    for step in job.steps(torch.randn(16, 4), global_batch_size=4, micro_batch_size=4, max_steps=4):
+        for x in step:
+            step.backward(model(x).square().mean())
+        optimizer.step()
+    if job.is_lead:
+        torch.save(model.state_dict(), "result.pt")
+"""
+
+
+@on_every_device_at_length
+def test_a_member_without_a_micro_batch_gets_a_scalar_that_the_forward_pass_wrote(run, undisturbed_run):
+    job = run(WRITES_A_SCALAR, 2).succeed()
+    assert job.result["temperature"] < 5 and not job.failures()
+    torch.testing.assert_close(job.result, undisturbed_run(WRITES_A_SCALAR).result, rtol=0, atol=0)

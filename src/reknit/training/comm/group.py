@@ -109,7 +109,8 @@ class Group:
         self._start(tensor, lambda group: group.allreduce([_real(tensor)]))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._start(tensor, lambda group: group.broadcast(_bytes(tensor), root))
+        data = _bytes(tensor)  # An error in this is no failure of the group's, so it must come before `_start`.
+        self._start(tensor, lambda group: group.broadcast(data, root))
 
     def all_to_all(self, into: Tensor, tensor: Tensor, into_sizes: list[int], sizes: list[int]) -> object:
         """Like `all_gather`, this returns a handle for `wait_for`."""
@@ -119,7 +120,8 @@ class Group:
         if self.size == 1:
             into.copy_(tensor)
             return None
-        return self._start(tensor, lambda group: group._allgather_base(_bytes(into), _bytes(tensor)))
+        whole, own = _bytes(into), _bytes(tensor)
+        return self._start(tensor, lambda group: group._allgather_base(whole, own))
 
     def copy_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
         """Begin to copy a tensor from rank `source` to `receivers`.
