@@ -37,9 +37,7 @@ def go_through_faults(run, run_elsewhere, model, method, resumed_on, **environme
     command = [str(ROOT / "examples/sft_lora.py"), "lines", f"--model={model}", *flags]
     for jobs in (run, run_elsewhere):
         (jobs.folder / "lines").write_text("\n".join(LINES))
-        # transformers would fetch kernels from the Hub, and TRL would report to it.
-        jobs.environment |= {"USE_HUB_KERNELS": "NO", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
-        jobs.environment |= environment
+        jobs.environment |= {"OMP_NUM_THREADS": "1", **environment}
     gpus = run.device.environment["CUDA_VISIBLE_DEVICES"] or "0"
     run_elsewhere.environment["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[0]  # TRL refuses a process that sees several.
     expected = run_elsewhere.alone("sft_example", command=command).succeed()
