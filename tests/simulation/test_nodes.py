@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Position
-from reknit.core.record import Exit, NodeView, Settings, WorkerView
+from reknit.core.record import NODE_PROTOCOL, Exit, NodeView, Settings, WorkerView
 from reknit.rendezvous.job_store import Envelope, JobStore
 from reknit.rendezvous.node import NodeClient, snapshot
 from reknit.rendezvous.stores.base import MemoryStore, StoreError
@@ -309,7 +309,7 @@ def test_a_job_of_another_protocol_version_refuses_a_node(cluster):
     for beat in range(2):
         cluster.store.put("id/head", b'- j {"protocol": 99, "timeout_s": 10, "unheard_of": %d}' % beat)
         cluster.run(1)
-    assert "speaks protocol version 99, and this node's reknit speaks 3" in a.result.reason
+    assert f"speaks protocol version 99, and this node's reknit speaks {NODE_PROTOCOL}" in a.result.reason
     assert list(cluster.store.scan("")) == ["id/head"]
 
 

@@ -29,7 +29,7 @@ def test_a_kill_in_any_kind_of_round_changes_nothing(run, expected):
         fault("kill", "save", 3, lead=True),
         fault("kill", "gather", 4, rank=1),
         fault("kill", "first pass", 5, lead=True),
-        fault("kill", "predict", 6, rank=2),
+        fault("kill", "predict", 6, rank=1),  # A step waits for only one joiner, so there may be no third yet.
         fault("kill", "further pass", 8, rank=0),
         fault("kill", "between", lead=True),
         fault("kill", "closure", 102, lead=True),
