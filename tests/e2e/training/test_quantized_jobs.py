@@ -108,6 +108,8 @@ class Copying(torch.optim.AdamW):
     def load_state_dict(self, state):
         if OPTIONS.get("raises"):
             raise KeyError("exp_avg")
+        if OPTIONS.get("lacks_memory") and WORKER == 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
         super().load_state_dict(copy.deepcopy(state))
 
 job = reknit.init()
@@ -133,7 +135,12 @@ def test_no_join_is_hidden_if_an_optimizer_loads_in_its_own_way(run):
 def test_a_job_ends_if_a_worker_cannot_load_the_state_at_the_start(run):
     job = run(OWN_LOAD, 2, raises=True).end_with(1)
     assert "optimizer could not load the job's state" in job.stderr and "KeyError: 'exp_avg'" in job.stderr
-    assert not job.rows()
+    assert not job.rows() and "contextlib" not in job.stderr.splitlines()[-1]
+
+
+def test_a_worker_that_runs_out_of_memory_in_a_load_is_replaced(run):
+    job = run(OWN_LOAD, 2, lacks_memory=True).succeed()
+    assert job.failures() == [("raised", 1)] and job.rows()[-1]["world_size"] == 2
 
 
 WITH_THE_PLUGIN = """

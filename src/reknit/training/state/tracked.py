@@ -1,5 +1,6 @@
 """The objects given to `job.track`: what they may be, and how their state is read and put back."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,9 @@ from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
 from reknit.training.tensors import identity, is_plain, tensors_in
 
 T = TypeVar("T")
+
+_OF_THE_MACHINE = re.compile(r"allocate memory|out of memory|(CUDA|cuDNN|CUDA driver) error")
+"""torch reports these as a `RuntimeError`. Another worker, or this one's replacement, may well succeed."""
 
 
 class Bookkeeping:
@@ -265,14 +269,16 @@ def _blaming_the_script(name: str) -> Iterator[None]:
     """Any other error would count as bad luck, and the job would go on without each worker that tried to join it."""
     try:
         yield
-    except (ReknitError, MemoryError, OSError, torch.OutOfMemoryError):
+    except (ReknitError, MemoryError, OSError):
         raise
     except Exception as error:
         said = " ".join(str(error).split())[:300]
+        if isinstance(error, RuntimeError) and _OF_THE_MACHINE.search(said):
+            raise
         raise UsageError(
             f"{name} could not load the job's state, so no worker can join and the job cannot resume: "
             f"{type(error).__name__}: {said}. Its load_state_dict() must accept all that its state_dict() gives"
-        ) from error
+        ).with_traceback(error.__traceback__) from None
 
 
 @guards.lowered()
