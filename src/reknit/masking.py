@@ -78,7 +78,7 @@ def _spellings(argument: str, secrets: Iterable[_Secret]) -> Iterator[str]:
 # Names.
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential)s?(_|$)|_pwd?$")
+_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential)s?(_|$)|(^|_)pwd?$")
 _ACCESS = re.compile(r"(^|_)(api|access|auth|hf|hub|private|secret|wandb)_?(key|token)s?(_|$)")
 _OTHER = re.compile(r"(^|_)(auth|authorization|bearer|cookie|pat|sas|sig|webhook|webhook_url|connection_string)$")
 _POINTER = re.compile(r"_(file|path|dir|env|var|name|type|length)$")
@@ -86,13 +86,13 @@ _POINTER = re.compile(r"_(file|path|dir|env|var|name|type|length)$")
 _HARMLESS = {
     "token": re.compile(
         "pad|padding|eos|bos|eot|eod|unk|sep|cls|class|mask|blank|start|end|stop|special|extra|image|audio|video|think"
-        "|prefix|suffix|placeholder|initializer|instance|first|last|next|new|per|by|max|min|num|n"
+        "|prefix|suffix|placeholder|initializer|instance|trigger|first|last|next|new|per|by|max|min|num|n"
     ),
     "key": re.compile(
         "text|label|labels|target|input|output|source|prompt|response|completion|question|answer|chosen|rejected"
         "|messages|content|caption|image|audio|video|feature|column|field|data|dataset|json|jsonl|id|index|length|split"
         "|sort|group|partition|primary|keep|drop|ignore|metric|monitor|loss|reward|score|state|dict|model|checkpoint"
-        "|ckpt|cache|config|task|query|per|by|max|min|num|n"
+        "|ckpt|cache|config|task|query|train|val|valid|eval|test|rng|prng|d|per|by|max|min|num|n"
     ),
     "pass": re.compile("forward|backward|first|second|last|single|one|two|multi|low|high|band|per|max|min|num|n"),
 }
@@ -145,7 +145,7 @@ _VALUE = re.compile(
 _CLOSING = "'\"`)]},;:"
 _SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:"
-    r"(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|wandb_v1_|xox[abprs]-|AIza|ya29\.)[\w-]{20,}"
+    r"(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|(?:github_pat_|glpat-|wandb_v1_|xox[abprs]-|AIza|ya29\.)[\w-]{20,}"
     r"|sk-(?=[\w-]{0,60}[A-Z]|[a-z0-9]{32})[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,200}\.eyJ[\w-]+\.[\w-]+"
     r"|(?<=Bearer )[\w.~+/=-]{16,}|(?<=hooks\.slack\.com/services/)[\w/]+"
     r")|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*"

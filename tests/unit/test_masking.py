@@ -27,7 +27,7 @@ SECRET = "Zq7Xw9Kv"
 NAMES = st.sampled_from(
     shlex.split(
         "token hub_token hub-token HF_TOKEN hftoken use_auth_token api_key apiKey APIKey apikey api_keys api_key_2 "
-        "wandb.api-key unheard_of_key password a.b.password PGPASSWORD db_pass db_pwd secret aws_secret_access_key"
+        "wandb.api-key unheard_of_key password a.b.password PGPASSWORD db_pass db_pwd pwd secret aws_secret_access_key"
     )
 )
 PLAIN = st.text(string.ascii_letters + string.digits + "_-+/", max_size=20).map(lambda rest: f"Zq7{rest}Xw9Kv")
@@ -89,6 +89,7 @@ def test_any_command_keeps_its_length(arguments):
         "--tokenizer_name gpt2 --max_tokens 512 --max_new_tokens=9 --token_budget 5 --num_key_value_heads 8",
         "--pad_token <pad> --eos_token </s> --eos_token_id 2 tokenizer.mask_token=[MASK] --decoder_start_token x",
         "--text_key text --keep_key id --key_dim 64 --monkey see --forward_pass fused --author me",
+        "--train_key train/images --prng_key 42 --d_key 64 --trigger_token sks --out hf_Llama3Instruct8BQuantized",
         "--use_auth_token --lr 3 --use_auth_token -v --use_auth_token True --hub_token",
         "bash -c 'train --use_auth_token --lr 3'",
         "--password_file /run/db --api_key_env MY_KEY --ssl_key certs/client.pem",
