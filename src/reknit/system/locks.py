@@ -139,8 +139,8 @@ def _claim(folder: Path, job: str) -> BinaryIO | _Foreign:
     boot = f" on boot {linux.boot_id()[:8]}"
 
     def is_here(line: str) -> bool:
-        """A pod keeps its host name when it moves. Release 0.1 named no boot."""
-        return host in line and line.endswith((")", boot))
+        """A pod keeps its host name when it moves."""
+        return host in line and line.endswith(boot)
 
     with ExitStack() as undo:
         file = undo.enter_context((folder / _LOCK).open("a+b", buffering=0))
