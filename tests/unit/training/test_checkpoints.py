@@ -13,9 +13,8 @@ from support.small_job import Script, steps_in
 
 import reknit
 from reknit.training.state import checkpoint
-from reknit.training.state.checkpoint import CheckpointId
 from reknit.training.state.compatibility import first_difference, from_format_1
-from reknit.training.state.folder import CheckpointFolder
+from reknit.training.state.folder import CheckpointFolder, CheckpointId
 
 FORMATS = Path(__file__).parents[2] / "support/formats/checkpoint"
 

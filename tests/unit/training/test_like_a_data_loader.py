@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, DistributedSampler, StackDataset, Su
 import reknit
 from reknit import UsageError
 from reknit.training.state import checkpoint
-from reknit.training.state.folder import CheckpointFolder
+from reknit.training.state.folder import CheckpointFolder, CheckpointId
 
 BATCH = {"global_batch_size": 4, "micro_batch_size": 2, "shuffle": False}
 loaders = pytest.mark.parametrize("num_workers", [0, 1])
@@ -312,7 +312,7 @@ def test_a_job_that_began_by_reading_single_samples_goes_on_so(tmp_path):
     content = checkpoint.read(path := next(tmp_path.glob("*.pt")))
     for key in ("loads_like_torch", "epoch_length", "listings"):
         del content["progress"][key]
-    path.unlink(), checkpoint.write(CheckpointFolder(tmp_path), checkpoint.CheckpointId(1, 1), content, keep=1)
+    path.unlink(), checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), content, keep=1)
     assert read(Batches, folder=tmp_path, max_steps=2) == [[4, 5, 6, 7]]
 
 

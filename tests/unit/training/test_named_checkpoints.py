@@ -8,7 +8,7 @@ from support.small_job import Script
 import reknit
 from reknit.core.effects import StateInfo
 from reknit.training.state import checkpoint, checkpointer
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
+from reknit.training.state.folder import CheckpointFolder, CheckpointId, require_name
 
 
 def files_in(folder):
@@ -52,7 +52,7 @@ def test_an_evicted_lead_cannot_replace_a_newer_namesake(tmp_path):
 @pytest.mark.parametrize("name", ["", "a/b", "a.b", "..", "two words", "best\n", 3])
 def test_a_name_is_a_plain_word(name):
     with pytest.raises(reknit.UsageError, match="one word"):
-        checkpoint.require_name(name)
+        require_name(name)
 
 
 def test_a_named_checkpoint_that_fails_is_written_later_with_the_state_of_its_step(tmp_path, monkeypatch, capsys):

@@ -26,9 +26,14 @@ from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.bucket import Bucket
 from reknit.training.state.compatibility import from_format_1
-from reknit.training.state.folder import CheckpointFile, CheckpointFolder, checked_name, root_cause
-from reknit.training.state.folder import CheckpointId as CheckpointId
-from reknit.training.state.folder import require_name as require_name
+from reknit.training.state.folder import (
+    CheckpointFile,
+    CheckpointFolder,
+    CheckpointId,
+    checked_name,
+    require_name,
+    root_cause,
+)
 from reknit.training.state.initial_weights import Key, describe_left_out
 from reknit.training.state.metered_file import MeteredFile
 
