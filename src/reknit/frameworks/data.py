@@ -1,12 +1,14 @@
 """Turns a framework's training `DataLoader` into what reknit's loop reads."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from reknit.training.data.plan import BatchPlan
+from reknit.training.data.plan import BatchPlan, Processes
 from reknit.training.data.streaming import Shards
 
 
@@ -31,11 +33,12 @@ def plan_for(loader: DataLoader[Any], **settings: Any) -> tuple[Any, BatchPlan]:
         return loader, BatchPlan(has_loader=True, **settings)
     dataset: Any = loader.dataset
     count = 1 if _is_cut(dataset) else dataset.num_shards
+    processes = Processes.of(loader)._replace(worker_init_fn=partial(_set_up_process, loader.worker_init_fn))
     return Shards(range(count), _Reader(dataset, count), with_epoch=True), BatchPlan(
         has_loader=False,
         micro_batch_size=loader.batch_size,
         collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
+        processes=processes,
         drop_last=loader.drop_last,
         shuffle=False,
         **settings,
@@ -52,6 +55,14 @@ class _Reader:
         part = self.dataset.shard(self.shard_count, shard) if self.shard_count > 1 else self.dataset.skip(0)
         part.set_epoch(epoch)
         return part
+
+
+def _set_up_process(scripts_own: Callable[[int], None] | None, number: int) -> None:
+    """The script's function looks for its own dataset in the worker's info, and not for reknit's shards."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.read.dataset)
+    if scripts_own is not None:
+        scripts_own(number)
 
 
 def _is_cut(dataset: Any) -> bool:

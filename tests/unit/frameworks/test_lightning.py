@@ -1,6 +1,7 @@
 """`ReknitStrategy` in a world of one, against stock Lightning accumulating the same batches."""
 
 import csv
+import os
 from pathlib import Path
 
 import datasets
@@ -291,6 +292,25 @@ def test_a_stream_gives_every_sample_once_before_any_twice(limit, steps):
     )
     assert (trainer.global_step, len(module.epoch_means)) == (steps, 2) and "val_loss" in trainer.callback_metrics
     assert sorted(module.seen[:29]) == list(range(29)) if limit == 1 else len(set(module.seen[:24])) == 24
+
+
+def test_a_streams_worker_init_fn_is_called_with_the_scripts_dataset():
+    def rows():
+        return ({"x": [0.0] * 6, "id": int(os.environ["SET_UP_BY"])} for _ in range(8))
+
+    def set_up(number):
+        assert isinstance(torch.utils.data.get_worker_info().dataset, datasets.IterableDataset)
+        os.environ["SET_UP_BY"] = str(7 + number)
+
+    class Streaming(Classifier):
+        def training_step(self, batch, batch_idx):
+            self.seen += batch["id"].tolist()
+            return super().training_step((batch["x"], batch["id"] % 2), batch_idx)
+
+    module, stream = Streaming(), datasets.IterableDataset.from_generator(rows).with_format("torch")
+    module.seen, loader = [], DataLoader(stream, 2, num_workers=1, worker_init_fn=set_up)
+    fitted(healed(max_epochs=1), module, loader, module.val_dataloader())
+    assert module.seen == [7] * 8
 
 
 class Manual(Classifier):

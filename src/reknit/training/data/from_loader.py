@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from reknit.errors import UsageError
 from reknit.training.data.fetching import Fetcher, length_of_dataset
-from reknit.training.data.loader import Processes
+from reknit.training.data.plan import Processes
 
 
 def take_apart(loader: DataLoader[Any], caller: str) -> tuple[Fetcher, Processes]:
@@ -25,15 +25,7 @@ def take_apart(loader: DataLoader[Any], caller: str) -> tuple[Fetcher, Processes
         collate_fn = _Unbatched(loader.collate_fn)
     elif collate_fn is default_collate:
         collate_fn = None
-    processes = Processes(
-        loader.num_workers,
-        loader.worker_init_fn,
-        loader.pin_memory,
-        loader.prefetch_factor,
-        loader.timeout,
-        loader.multiprocessing_context,
-    )
-    return Fetcher(loader.dataset, collate_fn), processes
+    return Fetcher(loader.dataset, collate_fn), Processes.of(loader)
 
 
 def refuse_beside_a_loader(caller: str, **is_given: bool) -> None:

@@ -18,7 +18,7 @@ from torch.utils.data._utils import worker as loader_process
 
 from reknit.core.partition import Assignment
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import LaneCursor
+from reknit.training.data.plan import LaneCursor, Processes
 from reknit.training.signals import stop_signals
 from reknit.training.tensors import map_leaves
 
@@ -54,18 +54,6 @@ class Share(NamedTuple):
     outline: Outline
     may_accumulate: bool
     """Some member may have several micro-batches in this step, if only after a failure."""
-
-
-class Processes(NamedTuple):
-    """The settings of loader processes, by `DataLoader`'s names."""
-
-    num_workers: int
-    worker_init_fn: Callable[[int], None] | None = None
-    pin_memory: bool = True
-    """If the device is a GPU."""
-    prefetch_factor: int | None = None
-    timeout: float = 0
-    multiprocessing_context: Any = None
 
 
 class Loader(Generic[Task, Result]):

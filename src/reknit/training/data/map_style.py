@@ -14,10 +14,10 @@ from reknit.errors import UsageError
 from reknit.training.checks.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Processes, Share, fork_rng
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, fork_rng
 from reknit.training.data.orders import Orders
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
+from reknit.training.data.plan import BatchPlan, LaneCursor, Processes, Progress
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 8

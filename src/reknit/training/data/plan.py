@@ -26,6 +26,22 @@ class Start(NamedTuple):
     steps_into_epoch: int = 0
 
 
+class Processes(NamedTuple):
+    """The settings of loader processes, by `DataLoader`'s names."""
+
+    num_workers: int
+    worker_init_fn: Callable[[int], None] | None = None
+    pin_memory: bool = True
+    """If the device is a GPU."""
+    prefetch_factor: int | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = None
+
+    @classmethod
+    def of(cls, loader: Any) -> "Processes":
+        return cls(*(getattr(loader, name) for name in cls._fields))
+
+
 @dataclass(kw_only=True)
 class BatchPlan:
     """Sizes are in *positions* of an epoch's order. Those are samples, or the batches of a `DataLoader`."""
@@ -50,6 +66,8 @@ class BatchPlan:
     """A `DataLoader`'s epoch ends after this many."""
     start: Start = Start()  # noqa: RUF009 (it is a tuple)
     reference_world_size: int | None = None
+    processes: Processes | None = None
+    """For a stream, the settings of its `DataLoader`, in place of `num_workers`."""
 
     def __post_init__(self) -> None:
         self._require_sizes()

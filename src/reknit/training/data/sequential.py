@@ -16,7 +16,8 @@ from reknit.training.checks.same_data import Listings, listings_of, warn_if_list
 from reknit.training.data.batches import Batches, Sampling
 from reknit.training.data.fetching import Fetcher, length_of_dataset
 from reknit.training.data.from_loader import refuse_beside_a_loader, take_apart
-from reknit.training.data.loader import Loader, MicroBatch, Processes
+from reknit.training.data.loader import Loader, MicroBatch
+from reknit.training.data.plan import Processes
 from reknit.training.warn import WarnOnce
 
 

@@ -19,9 +19,9 @@ from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuff
 from reknit.errors import UsageError
 from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Processes, Share, as_only_reader, fork_rng, seed_all
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
+from reknit.training.data.plan import BatchPlan, LaneCursor, Processes, Progress
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 128
@@ -183,8 +183,9 @@ class StreamingData:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
         self._plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
         self._lane_count = _lane_count(plan)
-        self._loader = Loader(_Fetcher(shards, plan, seed), shards, Processes(plan.num_workers), device)
-        self._processes = max(plan.num_workers, 1)
+        processes = plan.processes or Processes(plan.num_workers)
+        self._loader = Loader(_Fetcher(shards, plan, seed), shards, processes, device)
+        self._processes = max(processes.num_workers, 1)
         self._own_fetcher = _Fetcher(shards, plan, seed)
         """For reads that are not part of a share."""
         self._results: Iterator[list[_Read]] = iter(())
