@@ -11,11 +11,11 @@ from torch.utils.data import TensorDataset
 
 import reknit
 from bench.workers.work import WORK, make_optimizer
-from reknit.training import runner
 from reknit.training.checks.forward_writes import ForwardWrites
 from reknit.training.checks.usage import UsageChecks
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.state.structure import Structure
+from reknit.training.step import runner
 
 
 class Stopwatch:

@@ -13,11 +13,11 @@ from reknit.errors import CheckpointError, ReknitError, ReplicaError, Stopped, U
 if TYPE_CHECKING:
     from reknit.core.scaling import LinearScaling, SqrtScaling
     from reknit.supervisor.supervise import JobFailed, JobReport, JobTimedOut, supervise
+    from reknit.training.api.job import Job, init
+    from reknit.training.api.steps import Step
+    from reknit.training.checkpoints.file_format import load_checkpoint
     from reknit.training.data.streaming import Shards
     from reknit.training.data.token_windows import TokenWindows
-    from reknit.training.job import Job, init
-    from reknit.training.state.checkpoint import load_checkpoint
-    from reknit.training.step import Step
 
 __version__ = "0.1.0"
 
@@ -44,17 +44,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Job": "reknit.training.job",
+    "Job": "reknit.training.api.job",
     "JobFailed": "reknit.supervisor.supervise",
     "JobReport": "reknit.supervisor.supervise",
     "JobTimedOut": "reknit.supervisor.supervise",
     "LinearScaling": "reknit.core.scaling",
     "Shards": "reknit.training.data.streaming",
     "SqrtScaling": "reknit.core.scaling",
-    "Step": "reknit.training.step",
+    "Step": "reknit.training.api.steps",
     "TokenWindows": "reknit.training.data.token_windows",
-    "init": "reknit.training.job",
-    "load_checkpoint": "reknit.training.state.checkpoint",
+    "init": "reknit.training.api.job",
+    "load_checkpoint": "reknit.training.checkpoints.file_format",
     "supervise": "reknit.supervisor.supervise",
 }
 

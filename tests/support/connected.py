@@ -5,7 +5,7 @@ import textwrap
 CONNECTED = """
 from reknit.coordinates import coordinates
 from reknit.core.messages import Place, Position
-from reknit.training.client import SupervisorClient
+from reknit.training.process.client import SupervisorClient
 client = SupervisorClient(coordinates())
 WORKER = client.worker
 client.publish_position(Position(round=4, step=5, place=Place.STEP))

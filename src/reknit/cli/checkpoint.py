@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from reknit.cli import Parser
 from reknit.errors import CheckpointError, FolderError, UsageError
 from reknit.system.locks import lock_folder
-from reknit.training.state.folder import ROLLED_BACK, CheckpointFile, CheckpointFolder, root_cause
+from reknit.training.checkpoints.folder import ROLLED_BACK, CheckpointFile, CheckpointFolder, root_cause
 
 _ACTIONS = {
     "list": ("checkpoint:show", "show the checkpoints in a folder"),
@@ -81,7 +81,7 @@ def export(argv: list[str]) -> int:
     parser.add_argument("--object", default="model", metavar="NAME", help="its name in job.track (default: model)")
     parser.add_argument("--name", help="a name that the script gave to job.checkpoint (default: the newest checkpoint)")
     arguments = parser.parse_intermixed_args(argv)
-    from reknit.training.state.export import export as write  # This imports torch.
+    from reknit.training.checkpoints.export import export as write  # This imports torch.
 
     print(write(arguments.folder, arguments.file, arguments.object, arguments.name, _warn))
     return 0

@@ -13,9 +13,9 @@ from reknit.coordinates import coordinates
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.frameworks.wording import Wording
+from reknit.training.api.job import Job, init, parts_of
 from reknit.training.checks import process_groups
-from reknit.training.data.loader import fork_rng
-from reknit.training.job import Job, init, parts_of
+from reknit.training.rng import fork_rng
 
 _NOTE = "reference-world-size"
 _UNDERSTOOD = ("accelerate", "lightning", "peft", "sentence_transformers", "torchmetrics", "transformers", "trl")

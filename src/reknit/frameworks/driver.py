@@ -11,14 +11,14 @@ from torch.utils.data import DataLoader
 
 from reknit.frameworks.connection import Connection
 from reknit.frameworks.data import plan_for
-from reknit.training import outputs
-from reknit.training.data.loader import fork_rng
+from reknit.training.api.loop import Steps
+from reknit.training.api.steps import Step
 from reknit.training.data.sequential import SequentialData
-from reknit.training.evaluation import Evaluation
-from reknit.training.loop import Steps
-from reknit.training.runner import Committed, StepRunner
+from reknit.training.rng import fork_rng
+from reknit.training.rounds import outputs
 from reknit.training.sharding.request import Request
-from reknit.training.step import Step
+from reknit.training.step.evaluation import Evaluation
+from reknit.training.step.runner import Committed, StepRunner
 
 T = TypeVar("T")
 _TRAINING_STEP = "the training step"

@@ -17,7 +17,7 @@ from reknit.frameworks.driver import Driver
 from reknit.frameworks.tallies import Tallies
 from reknit.lightning import internals
 from reknit.lightning.results import Call, Results
-from reknit.training.metric_states import RunningMetrics
+from reknit.training.step.metric_states import RunningMetrics
 
 
 class _Output(NamedTuple):

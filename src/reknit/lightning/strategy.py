@@ -18,8 +18,7 @@ from reknit.frameworks.connection import connect
 from reknit.frameworks.preparation import one_goes_first
 from reknit.lightning import internals, refusals
 from reknit.lightning.fit import Fit
-from reknit.training.sharding import guards
-from reknit.training.state import bnb
+from reknit.training.state import bnb, guards
 from reknit.training.tensors import map_tensors
 
 T = TypeVar("T")
@@ -108,11 +107,11 @@ class ReknitStrategy(SingleDeviceStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Every member makes a checkpoint. What is sharded is put into it only by the one that saves it."""
-        with guards.lowered() if self._is_sharded else nullcontext():
+        with guards.bypassed() if self._is_sharded else nullcontext():
             return cast(dict[str, Any], super().lightning_module_state_dict())
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
-        with guards.lowered() if self._is_sharded else nullcontext():
+        with guards.bypassed() if self._is_sharded else nullcontext():
             return cast(dict[str, Tensor], super().optimizer_state(optimizer))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

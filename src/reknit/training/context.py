@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from reknit.training.client import LocalClient, SupervisorClient
-from reknit.training.rounds import Rounds
-from reknit.training.state.checkpointer import Checkpointer
-from reknit.training.state.manager import StateManager
+from reknit.training.checkpoints.writer import Checkpointer
+from reknit.training.process.client import LocalClient, SupervisorClient
+from reknit.training.rounds.rounds import Rounds
+from reknit.training.state.training_state import StateManager
 from reknit.training.warn import WarnOnce
 
 

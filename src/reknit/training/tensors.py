@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree
 
 pytree = _pytree
@@ -165,3 +166,9 @@ def byte_chunks(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
                 pieces, room = [], size
     if pieces:
         yield pieces
+
+
+def to_device(data: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return data
+    return map_leaves(lambda leaf: leaf.to(device, non_blocking=True), data, (torch.Tensor, PackedSequence))

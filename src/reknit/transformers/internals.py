@@ -17,7 +17,7 @@ from transformers import Trainer
 
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.frameworks.tallies import Path, Tallies
-from reknit.training.state.attributes import is_configuration
+from reknit.training.state.carrier import is_configuration
 
 _TESTED = {
     "transformers": ("4.57", "5.27"),

@@ -17,9 +17,9 @@ from reknit.frameworks.carried import CarriedAttributes
 from reknit.frameworks.connection import Connection
 from reknit.frameworks.driver import Driver
 from reknit.frameworks.patching import replaced, wrapped
-from reknit.training.data.loader import to_device
 from reknit.training.data.plan import Start
 from reknit.training.state.tracked import Bookkeeping
+from reknit.training.tensors import to_device
 from reknit.transformers import evaluation, internals, refusals
 from reknit.transformers.reporters import Reporters, is_reporter
 

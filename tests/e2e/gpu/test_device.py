@@ -111,7 +111,7 @@ def test_exact_mode_notices_settings_that_would_change_the_bits(run):
 def test_a_checkpoints_copy_is_pinned_in_blocks_that_waste_little(run):
     script = """
         import torch
-        from reknit.training.state.staging import StagingMemory
+        from reknit.training.checkpoints.staging import StagingMemory
         blocks, empty = [], torch.empty
         def note_block(*size, **options):
             blocks.extend(size if options.get("pin_memory") else ())
@@ -195,7 +195,7 @@ def test_a_branch_on_a_side_stream_gives_the_same_weights(run, exact, shard):
 @on_gpus
 def test_a_save_that_training_waits_for_takes_no_second_copy_of_the_state(run):
     code = """
-from reknit.training.state import checkpointer
+from reknit.training.checkpoints import writer as checkpointer
 write_now = checkpointer.Checkpointer.write_now
 def note_memory(self, backlog, **options):
     for name, entry in backlog.entries.items():
@@ -265,7 +265,7 @@ def test_the_errors_of_workers_that_share_a_gpu_add_up(run, expected):
 def test_a_gpu_whose_driver_hangs_fails_its_check(run):
     code = """
 import time
-from reknit.training import device_check
+from reknit.training.process import device_check
 device_check._CHECK_TIMEOUT_S, torch.cuda.set_device = 0.1, lambda _: time.sleep(1000)
 """
     job = run("gpu_trainee", 2, heal_until=0, **{"on gpu 1": code}).succeed()

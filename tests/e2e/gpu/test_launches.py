@@ -36,7 +36,7 @@ def test_a_sharded_blocks_gather_leaves_the_device_the_block_before_it_to_comput
         model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(OPTIONS["blocks"])))
         job.track(model=model, optimizer=(optimizer := torch.optim.AdamW(model.parameters())))
         job.shard(model)
-        reknit.training.state.audit.Auditor.is_due = lambda *_, **__: False
+        reknit.training.rounds.audit.Auditor.is_due = lambda *_, **__: False
         for step in job.steps(torch.randn(64, 8), global_batch_size=8, micro_batch_size=4, max_steps=3):
             before = fake_cuda.state.drains
             for x in step:

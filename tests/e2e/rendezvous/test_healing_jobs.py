@@ -12,7 +12,7 @@ from reknit.cli import main
 from reknit.core.events import Kind
 from reknit.rendezvous.config import StoreSpec
 from reknit.rendezvous.stores.etcd import EtcdStore
-from reknit.training.state.folder import CheckpointFolder
+from reknit.training.checkpoints.folder import CheckpointFolder
 
 
 def checkpoints(node):

@@ -19,8 +19,8 @@ from support.small_job import Script
 import reknit
 from reknit import cli
 from reknit.training import failpoints
-from reknit.training.state import bucket, checkpoint, lease
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
+from reknit.training.checkpoints import bucket, file_format, lease
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
 
 PART_BYTES = 5 << 20
 """The least that S3 takes."""
@@ -142,7 +142,7 @@ def test_a_second_job_is_kept_out_and_one_that_was_taken_for_dead_can_do_no_harm
     first, second, is_awake = CheckpointFolder(url), CheckpointFolder(url), True
     first.claim("first", lambda: is_awake)
     CheckpointFolder(url).claim("first", lambda: False)
-    checkpoint.write(first, CheckpointId(1, 1), {"state": 1}, keep=1)
+    file_format.write(first, CheckpointId(1, 1), {"state": 1}, keep=1)
     with pytest.raises(reknit.UsageError, match="in use by job first"):
         second.claim("second")
 
@@ -155,7 +155,7 @@ def test_a_second_job_is_kept_out_and_one_that_was_taken_for_dead_can_do_no_harm
     is_awake = False
     on_save(monkeypatch, take_over)
     with pytest.raises(reknit.UsageError, match="job second has taken over"):
-        checkpoint.write(first, CheckpointId(2, 1), {"state": 2}, keep=1)
+        file_format.write(first, CheckpointId(2, 1), {"state": 2}, keep=1)
     assert (steps_at(url), reknit.load_checkpoint(url)) == ([1], 1)
 
 
@@ -165,7 +165,7 @@ def test_the_parts_that_a_killed_writer_left_are_removed(server, url):
     key = f"{url}/{name}".removeprefix("s3://bucket/")
     files.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
     assert key in server.uploads()
-    checkpoint.write(CheckpointFolder(url), CheckpointId(1, 2), {"state": 1}, keep=1)
+    file_format.write(CheckpointFolder(url), CheckpointId(1, 2), {"state": 1}, keep=1)
     assert key not in server.uploads()
     assert list(CheckpointFolder(url).storage.sizes()) == ["step-000000001-v2.pt"]
 

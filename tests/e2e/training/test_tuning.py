@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 
 
 def output_of(script):
-    program = "import os, resource, torch\nfrom reknit.training import tuning\n" + textwrap.dedent(script)
+    program = "import os, resource, torch\nfrom reknit.training.process import tuning\n" + textwrap.dedent(script)
     return subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout.split()
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import reknit
-from reknit.training.state.audit import Auditor
+from reknit.training.rounds.audit import Auditor
 
 
 def counters():

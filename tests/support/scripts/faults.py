@@ -19,11 +19,12 @@ from pathlib import Path
 import torch
 
 from reknit.core import timings
-from reknit.training import failpoints, pacing
+from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
 from reknit.training.reduce import buckets
-from reknit.training.state import transfer
+from reknit.training.rounds import transfer
+from reknit.training.step import pacing
 
 FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
 OPTIONS = json.loads(os.environ.get("OPTIONS", "{}"))

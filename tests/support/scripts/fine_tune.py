@@ -21,7 +21,7 @@ import torch
 import transformers
 
 from reknit.frameworks import connection
-from reknit.training.state.audit import Auditor
+from reknit.training.rounds.audit import Auditor
 
 STEPS, WORDS = 12, 64
 SETTINGS = {"exact": OPTIONS.get("exact", True), "reference_world_size": 3}

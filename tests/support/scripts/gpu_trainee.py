@@ -13,7 +13,7 @@ import reknit
 from reknit.training import failpoints
 from reknit.training.comm.nccl import Nccl
 from reknit.training.failpoints import Failpoint
-from reknit.training.state import transfer
+from reknit.training.rounds import transfer
 
 seen = {"communicators": 0, "state over gloo": 0}
 

@@ -8,7 +8,7 @@ import pytest
 from reknit.core.messages import WORKER_PROTOCOL, Answer, Command, FromWorker, Position, ToWorker
 from reknit.core.record import NODE_PROTOCOL, NodeView, Record
 from reknit.rendezvous.job_store import Head
-from reknit.training.contribution import Contribution
+from reknit.training.checks.agreement import Contribution
 
 
 def shape(info):

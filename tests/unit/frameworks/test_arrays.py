@@ -7,7 +7,7 @@ from torch import nn
 
 from reknit.frameworks.carried import CarriedAttributes
 from reknit.frameworks.tallies import Tallies
-from reknit.training import outputs
+from reknit.training.rounds import outputs
 
 
 def sent(value):

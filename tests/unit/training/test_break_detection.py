@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import reknit
-from reknit.training import break_detection
-from reknit.training.break_detection import find_break, raise_in
-from reknit.training.rounds import Rounds
+from reknit.training.process import frames as break_detection
+from reknit.training.process.frames import find_break, raise_in
+from reknit.training.rounds.rounds import Rounds
 
 
 class SaveError(Exception):

@@ -10,8 +10,8 @@ from support.small_job import Script
 import reknit
 from reknit.cli import main
 from reknit.system.locks import lock_folder
-from reknit.training.state import checkpoint
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def command(capsys):
 
 def write(folder, *ids, **content):
     for id in ids:
-        checkpoint.write(CheckpointFolder(folder), CheckpointId(*id), {"state": id} | content, keep=9)
+        file_format.write(CheckpointFolder(folder), CheckpointId(*id), {"state": id} | content, keep=9)
 
 
 def test_a_rollback_sets_aside_later_steps_names_and_loops(tmp_path, command):

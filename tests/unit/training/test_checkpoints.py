@@ -12,9 +12,9 @@ import torch
 from support.small_job import Script, steps_in
 
 import reknit
-from reknit.training.state import checkpoint
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
 from reknit.training.state.compatibility import first_difference, from_format_1
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
 
 FORMATS = Path(__file__).parents[2] / "support/formats/checkpoint"
 
@@ -35,8 +35,8 @@ def test_a_schedule_in_time(tmp_path):
 
 
 def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tmp_path, monkeypatch):
-    write, may_write = checkpoint.write, threading.Event()
-    monkeypatch.setattr(checkpoint, "write", lambda *arguments: may_write.wait(60) and write(*arguments))
+    write, may_write = file_format.write, threading.Event()
+    monkeypatch.setattr(file_format, "write", lambda *arguments: may_write.wait(60) and write(*arguments))
     Script(tmp_path, checkpoint_every=3).train(5, lambda number: number == 5 and may_write.set())
     saved, expected = reknit.load_checkpoint(min(tmp_path.glob("*.pt"))), Script(None).train(3)
     torch.testing.assert_close(saved["model"], expected.model.state_dict(), rtol=0, atol=0)
@@ -217,19 +217,19 @@ def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {"format": checkpoint.FORMAT + 1}, keep=1)
+    file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {"format": file_format.FORMAT + 1}, keep=1)
     with pytest.raises(reknit.CheckpointError, match="upgrade reknit"):
         reknit.load_checkpoint(tmp_path)
 
 
 def test_an_evicted_lead_cannot_replace_or_delete_a_newer_checkpoint(tmp_path):
     for stamp in (CheckpointId(10, 4), CheckpointId(20, 4)):
-        checkpoint.write(CheckpointFolder(tmp_path), stamp, {"state": "new"}, keep=2)
-    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(10, 3), {"state": "old"}, keep=1)
+        file_format.write(CheckpointFolder(tmp_path), stamp, {"state": "new"}, keep=2)
+    file_format.write(CheckpointFolder(tmp_path), CheckpointId(10, 3), {"state": "old"}, keep=1)
     assert [reknit.load_checkpoint(path) for path in sorted(tmp_path.glob("*.pt"))] == ["old", "new", "new"]
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, file_format.FORMAT + 1))
 @pytest.mark.parametrize(
     ("kind", "next_samples"),
     [

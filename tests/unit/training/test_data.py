@@ -14,10 +14,9 @@ from torch.utils.data import TensorDataset, WeightedRandomSampler
 
 import reknit
 from reknit.core.sampling import shuffled
-from reknit.training.data.loader import to_device
-from reknit.training.state import checkpoint
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
-from reknit.training.tensors import map_tensors
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
+from reknit.training.tensors import map_tensors, to_device
 
 
 def take(dataset, init=None, **options):
@@ -194,9 +193,9 @@ def test_resuming_at_the_billionth_sample_reads_nothing_before_it(tmp_path):
     options = {"global_batch_size": 4, "micro_batch_size": 4}
     take(Huge(), {"checkpoint_dir": tmp_path}, max_steps=1, **options)
     (path,) = tmp_path.glob("*.pt")
-    content = checkpoint.read(path)
+    content = file_format.read(path)
     content["progress"]["cursor"] = [0, 10**9]
-    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 99), content, keep=1)
+    file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 99), content, keep=1)
     steps = take(Huge(), {"checkpoint_dir": tmp_path}, max_steps=2, **options)
     assert flat(steps) == shuffled(0, 0, 5 * 10**9, range(10**9, 10**9 + 4))
     assert Huge.reads == 8

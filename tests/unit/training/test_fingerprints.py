@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from reknit.training.checks.fingerprints import as_checksum, find_changed, fingerprint
+from reknit.training.state.fingerprints import as_checksum, find_changed, fingerprint
 from reknit.training.state.tracked import TrackedObjects
 
 VALUES = [1, 1.0, True, "1", None, [1], np.float32(2), torch.ones(2), torch.zeros(2), 2**70, "\udc80", {"a": 1}, {3}]

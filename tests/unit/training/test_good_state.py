@@ -10,8 +10,8 @@ from support.resuming import DATA, in_reknit, small_model, warnings_in, with_sgd
 
 import reknit
 from reknit.training import failpoints
-from reknit.training.state import checkpoint
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
 
 
 def train(folder, *, spoil, skips=False, scaler=None):
@@ -104,10 +104,10 @@ def test_a_folder_that_cannot_take_a_checkpoint_is_refused_at_the_start(tmp_path
 def test_two_writers_in_one_folder_leave_each_others_files_alone(tmp_path, monkeypatch):
     def write_another(*_):
         monkeypatch.setattr(failpoints, "handlers", [])
-        checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(2, 1), {}, keep=3)
+        file_format.write(CheckpointFolder(tmp_path), CheckpointId(2, 1), {}, keep=3)
 
     monkeypatch.setattr(failpoints, "handlers", [write_another])
-    checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {}, keep=3)
+    file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {}, keep=3)
     assert len(list(tmp_path.iterdir())) == 2
 
 

@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, DistributedSampler, StackDataset, Su
 
 import reknit
 from reknit import UsageError
-from reknit.training.state import checkpoint
-from reknit.training.state.folder import CheckpointFolder, CheckpointId
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
 
 BATCH = {"global_batch_size": 4, "micro_batch_size": 2, "shuffle": False}
 loaders = pytest.mark.parametrize("num_workers", [0, 1])
@@ -187,7 +187,7 @@ def test_a_change_arrives_in_the_next_step_and_in_a_resume(num_workers, tmp_path
 
     seen = read(Numbers, folder=tmp_path, stops=[2, 4], below=below, epochs=3, num_workers=num_workers)
     assert [samples[1] for samples in seen] == [1, 15, 11, 5, 9, 5]
-    carried = checkpoint.read(max(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"]
+    carried = file_format.read(max(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"]
     assert carried == [("dataset", "offset"), ("dataset.transforms[0]", "factor")]
     assert warnings_in(capsys) == []
 
@@ -234,7 +234,7 @@ def test_what_is_tracked_is_not_carried_twice(tmp_path):
     job.track(data={"weights": dataset.weights})
     for step in job.steps(dataset, max_steps=1, **BATCH):
         list(step), dataset.weights.mul_(2)
-    assert checkpoint.read(next(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"] == []
+    assert file_format.read(next(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"] == []
 
 
 @loaders
@@ -309,10 +309,10 @@ def test_a_wrapper_that_forwards_attributes_is_not_skipped():
 
 def test_a_job_that_began_by_reading_single_samples_goes_on_so(tmp_path):
     read(Batches, folder=tmp_path, max_steps=1)
-    content = checkpoint.read(path := next(tmp_path.glob("*.pt")))
+    content = file_format.read(path := next(tmp_path.glob("*.pt")))
     for key in ("loads_like_torch", "epoch_length", "listings"):
         del content["progress"][key]
-    path.unlink(), checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), content, keep=1)
+    path.unlink(), file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), content, keep=1)
     assert read(Batches, folder=tmp_path, max_steps=2) == [[4, 5, 6, 7]]
 
 

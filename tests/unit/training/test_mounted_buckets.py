@@ -10,8 +10,8 @@ from support.small_job import Script
 
 import reknit
 from reknit.training import failpoints
-from reknit.training.state import checkpoint, directory, lease, metered_file
-from reknit.training.state.folder import ROLLED_BACK, CheckpointFolder, CheckpointId
+from reknit.training.checkpoints import directory, file_format, lease, metered_file
+from reknit.training.checkpoints.folder import ROLLED_BACK, CheckpointFolder, CheckpointId
 
 
 def refuse(*_):
@@ -56,15 +56,15 @@ def test_a_job_saves_resumes_and_is_rolled_back(mount):
 
 def test_a_file_that_was_cut_short_never_counts_and_never_replaces_a_whole_one(mount, monkeypatch):
     folder = CheckpointFolder(mount)
-    checkpoint.write(folder, CheckpointId(1, 1), {"state": "whole"}, keep=1)
+    file_format.write(folder, CheckpointId(1, 1), {"state": "whole"}, keep=1)
     monkeypatch.setattr(failpoints, "handlers", [refuse])
     with pytest.raises(reknit.CheckpointError):
-        checkpoint.write(folder, CheckpointId(1, 1), {"state": "cut short"}, keep=1)
+        file_format.write(folder, CheckpointId(1, 1), {"state": "cut short"}, keep=1)
     assert len(list(mount.glob("*.pt"))) == 2
     assert [file.id for file in folder.published()] == [CheckpointId(1, 1)]
     assert reknit.load_checkpoint(mount) == "whole"
     monkeypatch.setattr(failpoints, "handlers", [])
-    checkpoint.write(folder, CheckpointId(2, 1), {"state": "next"}, keep=1)
+    file_format.write(folder, CheckpointId(2, 1), {"state": "next"}, keep=1)
     assert [path.name for path in mount.iterdir()] == ["step-000000002-v1.pt"]
 
 

@@ -7,8 +7,9 @@ from support.small_job import Script
 
 import reknit
 from reknit.core.effects import StateInfo
-from reknit.training.state import checkpoint, checkpointer
-from reknit.training.state.folder import CheckpointFolder, CheckpointId, require_name
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints import writer as checkpointer
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId, require_name
 
 
 def files_in(folder):
@@ -45,7 +46,7 @@ def test_a_named_checkpoint_replaces_only_its_namesake_and_a_resume_ignores_it(t
 
 def test_an_evicted_lead_cannot_replace_a_newer_namesake(tmp_path):
     for step, version in [(10, 4), (12, 3)]:
-        checkpoint.write(CheckpointFolder(tmp_path), CheckpointId(step, version, name="best"), {"state": step}, keep=1)
+        file_format.write(CheckpointFolder(tmp_path), CheckpointId(step, version, name="best"), {"state": step}, keep=1)
     assert files_in(tmp_path) == ["best.step-000000010-v4.pt"]
 
 

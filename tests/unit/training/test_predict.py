@@ -15,8 +15,8 @@ from torchmetrics import classification, regression
 import reknit
 from reknit import UsageError
 from reknit.core.partition import TreeSum, block_partition
-from reknit.training import outputs
-from reknit.training.metric_states import MetricStates
+from reknit.training.rounds import outputs
+from reknit.training.step.metric_states import MetricStates
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES, LABELS = torch.rand(50, generator=GENERATOR), torch.randint(2, (50,), generator=GENERATOR)

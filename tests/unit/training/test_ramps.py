@@ -14,7 +14,7 @@ import reknit
 from reknit import UsageError
 from reknit.core.partition import max_partial_sums_in_any_world
 from reknit.training.data.outline import Outline, require_same_outlines
-from reknit.training.data.plan import Progress
+from reknit.training.state.progress import Progress
 
 
 def plain_steps(length, size_of, epochs, drop_last):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reknit import UsageError
-from reknit.training.checks.same_data import listings_of, read_twice, require_same
+from reknit.training.data.same_data import listings_of, read_twice, require_same
 
 
 def fingerprint(read, order=range(8), dataset=None):

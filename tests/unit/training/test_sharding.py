@@ -15,7 +15,7 @@ from torch import nn, optim
 
 import reknit
 from reknit import UsageError
-from reknit.training.job import parts_of
+from reknit.training.api.job import parts_of
 from reknit.training.sharding import memory
 from reknit.training.sharding.layout import Layout
 from reknit.training.sharding.request import probe

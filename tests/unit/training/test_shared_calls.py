@@ -16,7 +16,8 @@ from torch.optim import lr_scheduler
 
 import reknit
 from reknit import UsageError
-from reknit.training import calls, outputs
+from reknit.training.rounds import outputs
+from reknit.training.step import calls
 
 FORMAT_1 = Path(__file__).parents[2] / "support/formats/checkpoint/1/indexed"
 

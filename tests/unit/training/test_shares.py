@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import reknit
 from reknit.core.partition import WorkSplit
-from reknit.training.data.plan import Progress
+from reknit.training.state.progress import Progress
 
 
 class Noisy:

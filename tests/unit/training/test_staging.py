@@ -1,6 +1,6 @@
 import torch
 
-from reknit.training.state.staging import StagingMemory
+from reknit.training.checkpoints.staging import StagingMemory
 
 
 def state(fill, rows=2):

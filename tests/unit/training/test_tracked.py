@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import reknit
-from reknit.training.state.audit import dict_checksums
-from reknit.training.state.staging import StagingMemory
+from reknit.training.checkpoints.staging import StagingMemory
+from reknit.training.rounds.audit import dict_checksums
 from reknit.training.state.tracked import TrackedObjects
 
 CPU = torch.device("cpu")

@@ -18,13 +18,13 @@ from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buffers import Buffers
-from reknit.training.sharding.guards import ShardedWeight
-from reknit.training.state.attributes import Key
+from reknit.training.state.carrier import Key
 from reknit.training.state.checksums import LazyChecksums
-from reknit.training.state.manager import StateManager
+from reknit.training.state.guards import ShardedWeight
 from reknit.training.state.module_attributes import Snapshot
 from reknit.training.state.module_index import ModuleIndex
 from reknit.training.state.serialize import DTYPES
+from reknit.training.state.training_state import StateManager
 from reknit.training.warn import some_of
 
 _SMALL = 4096

@@ -18,7 +18,7 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from reknit.errors import UsageError
-from reknit.training.crashes import MismatchNote
+from reknit.training.process.crashes import MismatchNote
 from reknit.training.warn import WarnOnce
 
 _COLLECTIVES = frozenset(

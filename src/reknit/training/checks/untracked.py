@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from reknit.training.checks import is_review_step
-from reknit.training.sharding import guards
+from reknit.training.state import guards
 from reknit.training.state.checksums import checksums
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import identity, is_plain, tensors_in
@@ -41,7 +41,7 @@ class UntrackedState:
         """Checksums, by the id of the module and the place of the tensor in it."""
         self._is_first_step = True
 
-    @guards.lowered()
+    @guards.bypassed()
     def leave_step(self, number: int) -> None:
         if number.bit_count() == 1 and number.bit_length() % 2:  # Steps 1, 4, 16 and so on, since it takes 0.1 s.
             search()

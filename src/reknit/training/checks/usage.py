@@ -5,12 +5,12 @@ from torch.optim import Optimizer
 
 from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
-from reknit.training.checks.fingerprints import Fingerprint, as_checksum, find_changed, fingerprint
 from reknit.training.checks.untracked import UntrackedState
-from reknit.training.optimizer_hooks import OptimizerHooks
 from reknit.training.reduce.gradients import Gradients
 from reknit.training.sharding.gradients import ShardedGradients
-from reknit.training.state.manager import StateManager
+from reknit.training.state.fingerprints import Fingerprint, as_checksum, find_changed, fingerprint
+from reknit.training.state.training_state import StateManager
+from reknit.training.step.optimizer_hooks import OptimizerHooks
 
 _WINDOW_STEPS = 8
 _WINDOW_STEPS_WITH_SCALER = 32

@@ -14,12 +14,12 @@ from torch import Tensor
 from reknit.core.effects import GroupBroken
 from reknit.core.messages import Directive
 from reknit.training import failpoints
-from reknit.training.client import LocalClient, SupervisorClient
 from reknit.training.comm import nccl, teardown
 from reknit.training.comm.backend import Backend, Collective, in_brief
 from reknit.training.comm.gloo import Gloo, Transfers, gather
 from reknit.training.comm.store import GroupStore
 from reknit.training.failpoints import Failpoint
+from reknit.training.process.client import LocalClient, SupervisorClient
 
 T = TypeVar("T")
 

@@ -23,7 +23,7 @@ from torch._C._distributed_c10d import HashStore, Store
 
 from reknit.training.comm import teardown
 from reknit.training.comm.backend import Collective, in_brief
-from reknit.training.device_check import HungDeviceError
+from reknit.training.process.device_check import HungDeviceError
 
 ABORT_DEADLINE_S = 30.0
 _LONGEST_CALL_S = 5.0

@@ -5,7 +5,7 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from reknit.core.messages import StoreEntries
-from reknit.training.client import LocalClient, SupervisorClient
+from reknit.training.process.client import LocalClient, SupervisorClient
 
 
 class GroupStore(Store):

@@ -18,10 +18,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import spread
 from reknit.training.data.epochs import Call, Epochs, EpochTaker, unnoted
 from reknit.training.data.fetching import FetchTask
-from reknit.training.data.loader import fork_rng, seed_all
+from reknit.training.data.same_data import spread
 from reknit.training.data.sampler_state import (
     Cell,
     SamplerParts,
@@ -32,9 +31,10 @@ from reknit.training.data.sampler_state import (
     write,
     written,
 )
-from reknit.training.state.attributes import Key, read_attributes
+from reknit.training.rng import fork_rng, seed_all
+from reknit.training.state.carrier import Key, read_attributes
 from reknit.training.state.checksums import checksum
-from reknit.training.state.glance import MANY, Glance, find_changed
+from reknit.training.state.snapshots import MANY, Glance, find_changed
 
 _ENDLESS_SAMPLES = 1 << 23
 _ENDLESS_FACTOR = 4

@@ -14,9 +14,9 @@ import torch
 from reknit.training.data.batches import Sampling
 from reknit.training.data.epochs import Call, Epochs
 from reknit.training.data.parts import find_parts
-from reknit.training.state.attributes import Attributes, Key, Owners, read_attributes
-from reknit.training.state.glance import FEW, MANY, SCALARS, Glance, find_changed
+from reknit.training.state.carrier import Attributes, Key, Owners, read_attributes
 from reknit.training.state.serialize import find_unloadable, to_python
+from reknit.training.state.snapshots import FEW, MANY, SCALARS, Glance, find_changed
 from reknit.training.tensors import tensors_in
 from reknit.training.warn import WarnOnce
 

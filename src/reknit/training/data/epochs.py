@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from reknit.core.sampling import Purpose, derive_seed
-from reknit.training.data.loader import fork_rng, seed_all
 from reknit.training.data.parts import inner_datasets
+from reknit.training.rng import fork_rng, seed_all
 
 Call = tuple[Any, ...]
 """Positional and keyword arguments. It is empty if they are not known."""

@@ -12,11 +12,11 @@ from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDatase
 
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Readings, read_twice
 from reknit.training.data.epochs import Epochs
-from reknit.training.data.loader import seed_all
 from reknit.training.data.parts import inner_datasets
+from reknit.training.data.same_data import Readings, read_twice
 from reknit.training.data.token_windows import TokenWindows
+from reknit.training.rng import seed_all
 
 _WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
 """Indexing exactly these draws no random numbers, so the seeding for each sample can be saved."""

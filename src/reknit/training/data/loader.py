@@ -1,7 +1,6 @@
-"""Fetches micro-batches, in this process or ahead of time in a DataLoader's, and seeds the random generators."""
+"""Fetches micro-batches, in this process or ahead of time in a DataLoader's."""
 
 import os
-import random
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,17 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
-from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_process
 
 from reknit.core.partition import Assignment
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import LaneCursor, Processes
-from reknit.training.signals import stop_signals
-from reknit.training.tensors import map_leaves
+from reknit.training.data.plan import Processes
+from reknit.training.process.signals import stop_signals
+from reknit.training.state.progress import LaneCursor
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -93,12 +90,6 @@ class Loader(Generic[Task, Result]):
         self._loader = None
 
 
-def to_device(data: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return data
-    return map_leaves(lambda leaf: leaf.to(device, non_blocking=True), data, (torch.Tensor, PackedSequence))
-
-
 @contextmanager
 def as_only_reader() -> Iterator[None]:
     """Hide this loader process from a dataset that would split itself by `get_worker_info()`."""
@@ -150,24 +141,3 @@ def _leave_stopping_to_the_parent() -> None:
         os._exit(0)
 
     threading.Thread(target=listen, name="reknit-signals", daemon=True).start()
-
-
-def seed_all(seed: int, device: torch.device | None = None) -> None:
-    """Seed the CPU's generators and `device`'s. `torch.manual_seed` would visit every GPU of the machine."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-@contextmanager
-def fork_rng(device: torch.device | None = None) -> Iterator[None]:
-    """Leave the generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

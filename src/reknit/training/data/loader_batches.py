@@ -15,7 +15,8 @@ from reknit.training.data.from_loader import take_apart
 from reknit.training.data.loader import Loader
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.outline import SAMPLER_RULES, Outline
-from reknit.training.data.plan import BatchPlan, LaneCursor, Progress
+from reknit.training.data.plan import BatchPlan
+from reknit.training.state.progress import LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
 

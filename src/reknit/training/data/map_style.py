@@ -11,13 +11,15 @@ import torch
 from reknit.core.partition import Assignment, WorkSplit
 from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, fork_rng
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share
 from reknit.training.data.orders import Orders
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import BatchPlan, LaneCursor, Processes, Progress
+from reknit.training.data.plan import BatchPlan, Processes
+from reknit.training.data.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
+from reknit.training.rng import fork_rng
+from reknit.training.state.progress import LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 8

@@ -11,9 +11,9 @@ import torch
 
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import spread
 from reknit.training.data.epochs import EpochTaker
-from reknit.training.data.loader import fork_rng, seed_all
+from reknit.training.data.same_data import spread
+from reknit.training.rng import fork_rng, seed_all
 
 _PROBES = 4096
 """How many of an epoch's indices go into its fingerprint. An order may be lazy, and have billions."""

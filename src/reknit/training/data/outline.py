@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Listings, warn_if_listings_differ
-from reknit.training.data.plan import BatchPlan, Progress
+from reknit.training.data.plan import BatchPlan
+from reknit.training.data.same_data import Listings, warn_if_listings_differ
+from reknit.training.state.progress import Progress
 from reknit.training.warn import WarnOnce
 
 SAMPLER_RULES = (

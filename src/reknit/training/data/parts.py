@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from reknit.training.state.attributes import Owners, is_configuration
+from reknit.training.state.carrier import Owners, is_configuration
 
 _MAX_PARTS = 32
 

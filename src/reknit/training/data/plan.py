@@ -1,15 +1,12 @@
-"""The arguments of `job.steps`, and how far the job has come through its data."""
+"""The arguments of `job.steps`."""
 
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
 from reknit.core.partition import max_partial_sums, max_partial_sums_in_any_world
-from reknit.core.sampling import Cursor
-from reknit.core.scaling import Ramp, Scaling, require_count
+from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.training.data.schedule import Schedule
 
@@ -163,46 +160,3 @@ class BatchPlan:
             )
         if self.micro_batch_size is None and not self.has_loader:
             raise UsageError("job.steps needs micro_batch_size, the samples in one forward pass, or else a DataLoader")
-
-
-class LaneCursor(NamedTuple):
-    """The next sample of one lane of a stream."""
-
-    epoch: int = 0
-    shard: int = 0
-    """Among the shards of the lane's route in that epoch."""
-    offset: int = 0
-    """Among all the samples of that shard."""
-
-
-class Progress(Struct, kw_only=True):
-    """What reknit itself adds to the tracked state. Checkpoints store these field names, so they must not change."""
-
-    step: int = 0
-    """Steps completed."""
-    cursor: Cursor = Cursor()
-    lanes: dict[int, LaneCursor] = {}
-    """For a stream: where each lane is that has moved."""
-    epoch_length: int | None = None
-    """The dataset's length when the cursor's epoch began."""
-    listings: dict[str, int] = {}
-    """Checksums of the dataset's lists in that epoch."""
-    loads_like_torch: bool = False
-    """Whether `__getitems__` and a sampler's `set_epoch` are called. A job that began without keeps its samples."""
-    orders: dict[int, int] = {}
-    """With `order=` or a `DataLoader`: the fingerprint of each epoch that the last step drew on."""
-    sampler_generators: dict[str, str] = {}
-    """With a `DataLoader`: the state of each of its sampler's own generators when the cursor's epoch began."""
-    verified: int | None = None
-    """With `verify_every`: the last step whose arithmetic was checked, or at which the checks began."""
-    spoiled_in: int | None = None
-    """The step after which a buffer or an optimizer's state was first found not to be finite, if it still is."""
-    ramp: Ramp | None = None
-    weight_per_sample: float = 1.0
-    """In the last step. It keeps gradients near their final size before the step's weight is known."""
-    further_weights: dict[int, float] = {}
-    """The same for a step's further passes, by their number from 1."""
-    broke_out: tuple[int | None, int | None] | None = None
-    """`epochs` and `max_steps`, if the script ended the job with a `break`."""
-    version_base: int = 0
-    """Is added to the version in a checkpoint's name, so that it rises from run to run."""

@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Listings, listings_of, warn_if_listings_differ
 from reknit.training.data.batches import Batches, Sampling
 from reknit.training.data.fetching import Fetcher, length_of_dataset
 from reknit.training.data.from_loader import refuse_beside_a_loader, take_apart
 from reknit.training.data.loader import Loader, MicroBatch
 from reknit.training.data.plan import Processes
+from reknit.training.data.same_data import Listings, listings_of, warn_if_listings_differ
 from reknit.training.warn import WarnOnce
 
 

@@ -17,11 +17,13 @@ from torch.utils.data import default_collate
 from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
-from reknit.training.checks.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader, fork_rng, seed_all
+from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader
 from reknit.training.data.outline import Outline
-from reknit.training.data.plan import BatchPlan, LaneCursor, Processes, Progress
+from reknit.training.data.plan import BatchPlan, Processes
+from reknit.training.data.same_data import Readings, read_twice, require_repeatable
+from reknit.training.rng import fork_rng, seed_all
+from reknit.training.state.progress import LaneCursor, Progress
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 128

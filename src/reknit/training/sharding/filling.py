@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
 from reknit.training.context import Context
-from reknit.training.data.loader import fork_rng, seed_all
+from reknit.training.rng import fork_rng, seed_all
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import ModelOptions
 from reknit.training.state.module_index import plain

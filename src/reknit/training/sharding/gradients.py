@@ -18,9 +18,9 @@ from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
 from reknit.training.reduce.gradients import CAUGHT_IN_BACKWARD, NOT_STEP_BACKWARD, SPARSE
 from reknit.training.sharding import moving
-from reknit.training.sharding.guards import ShardedGradient
 from reknit.training.sharding.layout import Layout, lay_out
 from reknit.training.sharding.slices import REST, Ask, Kind, ShardedModels, Weights
+from reknit.training.state.guards import ShardedGradient
 from reknit.training.tensors import add_all
 
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reknit.errors import UsageError
-from reknit.training.sharding import guards
-from reknit.training.sharding.guards import ShardedState, ShardedWeight
+from reknit.training.checkpoints.initial_weights import Key, parameters_by_key
 from reknit.training.sharding.request import parameters_of
-from reknit.training.state.initial_weights import Key, parameters_by_key
+from reknit.training.state import guards
+from reknit.training.state.guards import ShardedState, ShardedWeight
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import map_tensors
 

@@ -14,7 +14,7 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
-from reknit.training.data.loader import fork_rng
+from reknit.training.rng import fork_rng
 from reknit.training.state import bnb
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import tensors_in

@@ -8,14 +8,14 @@ from reknit.core import placement
 from reknit.core.effects import StateInfo
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, FolderError, UsageError
+from reknit.training.checkpoints import file_format
+from reknit.training.checkpoints.backlog import Backlog, Unwritten
+from reknit.training.checkpoints.file_format import Parts
+from reknit.training.checkpoints.staging import StagingMemory
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
-from reknit.training.crashes import MismatchNote
+from reknit.training.process.crashes import MismatchNote
 from reknit.training.sharding.holdings import Holdings
-from reknit.training.state import checkpoint
-from reknit.training.state.backlog import Backlog, Unwritten
-from reknit.training.state.checkpoint import Parts
-from reknit.training.state.staging import StagingMemory
 
 T = TypeVar("T")
 
@@ -129,7 +129,7 @@ class PartWriter:
     def _write(self, entry: Unwritten) -> bool:
         try:
             if self._folder is not None:
-                checkpoint.write_part(self._folder, entry.content)
+                file_format.write_part(self._folder, entry.content)
         except (CheckpointError, FolderError) as error:
             if self._problem != str(error):
                 self._warn(f"{error}. Earlier checkpoints are kept", entry.id.step)

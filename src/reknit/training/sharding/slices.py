@@ -23,10 +23,11 @@ from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.context import Context
 from reknit.training.failpoints import Failpoint
-from reknit.training.sharding import fsdp, guards, moving
+from reknit.training.sharding import fsdp, moving
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.layout import Layout, Piece, lay_out
 from reknit.training.sharding.request import ModelOptions
+from reknit.training.state import guards
 from reknit.training.state.checksums import checksums
 from reknit.training.warn import some_of
 

@@ -19,11 +19,11 @@ from reknit.errors import UsageError
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
-from reknit.training.rounds import Rounds
-from reknit.training.sharding import guards
-from reknit.training.sharding.guards import ShardedGradient, ShardedWeight
+from reknit.training.rounds.rounds import Rounds
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import parameters_of
+from reknit.training.state import guards
+from reknit.training.state.guards import ShardedGradient, ShardedWeight
 from reknit.training.tensors import memory_of, strides_when_dense
 
 _WAVE_BYTES, _WAVE_BYTES_ON_CPU = 128 << 20, 32 << 20

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reknit.training.state.attributes import Attributes, Key, Owners, is_configuration, read_attributes
-from reknit.training.state.glance import MANY, SCALARS, Glance, find_changed
+from reknit.training.state.carrier import Attributes, Key, Owners, is_configuration, read_attributes
+from reknit.training.state.snapshots import MANY, SCALARS, Glance, find_changed
 from reknit.training.state.structure import pruned_keys
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import is_plain, tensors_in

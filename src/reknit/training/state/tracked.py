@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reknit.errors import ReknitError, UsageError
-from reknit.training.sharding import guards
-from reknit.training.state import bnb, extra_entries, loading
+from reknit.training.state import bnb, extra_entries, guards, loading
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import ModuleIndex, plain
 from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
@@ -158,7 +157,7 @@ class TrackedObjects:
         targets = {blank: own for blank, own in self.find_own(captured).items() if blank.is_meta}
         if free_old:
             for optimizer in self.of_type(Optimizer).values():
-                with guards.lowered():  # Shards are not part of what is being loaded.
+                with guards.bypassed():  # Shards are not part of what is being loaded.
                     loading.free_state(optimizer)
             for name, entries in self.of_type(dict).items():
                 loading.free_replaced(entries, captured.get("originals", {}).get(name, []))
@@ -239,7 +238,7 @@ def _check_trackable(name: str, item: object) -> None:
             )
 
 
-@guards.lowered()
+@guards.bypassed()
 def _state_of(item: Any) -> tuple[Any, dict[int, str]]:
     """With the types that NumPy's scalars in it had. A sharded weight is None, and a sharded optimizer has no state."""
     if isinstance(item, nn.Module):
@@ -281,7 +280,7 @@ def _blaming_the_script(name: str) -> Iterator[None]:
         ).with_traceback(error.__traceback__) from None
 
 
-@guards.lowered()
+@guards.bypassed()
 def _load(name: str, item: Any, state: Any, originals: list[str]) -> None:
     if isinstance(item, nn.Module):
         own = item.state_dict()

@@ -1,0 +1,180 @@
+"""Checks that an index means the same sample on every worker and after a resume, and that a stream repeats itself.
+
+A dataset may have random numbers of its own, which reknit cannot seed. So each sample is read twice, and only the
+fields that came out the same both times count as evidence.
+"""
+
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Generator, Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from reknit.errors import UsageError
+from reknit.training.data.parts import find_parts
+from reknit.training.state.carrier import read_attributes
+from reknit.training.state.checksums import checksum, checksums
+from reknit.training.state.snapshots import FEW, Glance
+from reknit.training.tensors import is_plain
+from reknit.training.warn import WarnOnce, some_of
+
+Fields = dict[str, list[int]]
+"""For each field of the samples, its checksum in each of them."""
+Listings = dict[str, int]
+"""A checksum of each list that has an entry for every sample, such as file names or a `Subset`'s indices."""
+
+_LISTED = 16
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Generator)
+_REMEDY = (
+    "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
+    "and give random_split a seeded generator or call it after reknit.init"
+)
+
+
+class Readings(NamedTuple):
+    first: Fields
+    second: Fields
+    may_keep_noise: bool = False
+    """The dataset may have drawn random numbers of its own for the first, and kept them for the second."""
+
+    def fingerprint(self, listings: Listings) -> dict[str, Any]:
+        """What workers and runs compare."""
+        samples = {key: values for key, values in self.first.items() if self.second.get(key) == values}
+        return {"samples": samples, "may_keep_noise": self.may_keep_noise, "listings": listings}
+
+
+def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
+    parts, glance = find_parts(dataset=dataset), Glance(FEW)
+    before = glance(read_attributes(parts))
+    try:
+        first, second = fields_of(read()), fields_of(read())
+    except Exception:  # Training may never ask for these samples. If it does, it will get this error.
+        return Readings({}, {})
+    values = read_attributes(parts)
+    has_generator = any(isinstance(value, _GENERATORS) for value in values.values())
+    return Readings(first, second, has_generator or glance(values) != before)
+
+
+def spread(length: int, count: int) -> range:
+    return range(0, length, -(-length // count))
+
+
+def fields_of(samples: list[Any]) -> Fields:
+    fields: Fields = {}
+    for sample in samples:
+        is_record = isinstance(sample, tuple) or (isinstance(sample, list) and len(sample) <= _LISTED)
+        parts = sample if isinstance(sample, Mapping) else dict(enumerate(sample if is_record else [sample]))
+        for key, value in checksums({str(key): _without_folder(part) for key, part in parts.items()}).items():
+            fields.setdefault(key, []).append(value)
+    return fields
+
+
+def listings_of(dataset: Any) -> Listings:
+    """Unlike reading samples, this has no effect that the dataset could notice."""
+    return {
+        name: checksum([_without_folder(items[at]) for at in spread(len(items), _LISTED)])
+        for name, items in _listings(dataset)
+    }
+
+
+def require_repeatable(readings: Readings, warn: WarnOnce) -> None:
+    """Given two readings of the start of one shard."""
+    first, second, _ = readings
+    if first == second or any(second.get(key) == values and _is_distinct(values) for key, values in first.items()):
+        return
+    if first and not second:
+        raise UsageError(
+            "read(item) gave no samples when it was called for the same shard again, as every epoch, fault and resume "
+            "does. Open the shard inside read, and do not return an iterator that was made before"
+        )
+    advice = (
+        "After a fault or a resume a shard is opened again and read up to where it was, so samples would be repeated "
+        "and skipped. Shuffle with the global generators, which reknit seeds, or with one seeded by the item and "
+        "the epoch: see Shards(..., with_epoch=True)"
+    )
+    for key, values in first.items():
+        again = second.get(key, [])
+        moved = sum(value != other and value in again for value, other in zip(values, again, strict=False))
+        if _is_distinct(values) and 2 * moved > len(values):
+            raise UsageError(f"read(item) gave the samples of one shard in two different orders. {advice}")
+    warn(
+        "read(item) gave different samples when it read one shard twice. Fresh noise does no harm, but another order "
+        f"does, and so does a source that cannot start over. {advice}"
+    )
+
+
+def require_same(own: dict[str, Any], other: dict[str, Any], there: str, warn: WarnOnce) -> None:
+    """Compare the fingerprints of two workers."""
+    differing, is_identified = _compare_samples(own["samples"], other["samples"])
+    listings = _differing(own["listings"], other["listings"])
+    indices = [name for name in listings if name.endswith(".indices")]
+    may_be_noise = is_identified or own["may_keep_noise"] or other["may_keep_noise"]
+    if indices or (differing and not may_be_noise):
+        seen = f"{indices[0]} differs" if indices else "the same indices give other samples"
+        raise UsageError(
+            f"the dataset is not the same here as {there}: {seen}. So some samples would be trained on twice and "
+            f"others never, and a split would leak. {_REMEDY}"
+        )
+    if differing or (listings and not is_identified):
+        seen = f"the field {differing[0]} of its samples" if differing else some_of(listings)
+        warn(f"the dataset may not be the same on every worker: {seen} differs. {_REMEDY}", topic="same data")
+
+
+def warn_if_changed(own: dict[str, Any], saved: dict[str, Any], warn: WarnOnce) -> None:
+    """The user may have corrected the data on purpose, so a resume is never refused."""
+    differing, is_identified = _compare_samples(own["samples"], saved["samples"])
+    if not is_identified and (differing or _differing(own["listings"], saved["listings"])):
+        warn(
+            "the dataset's samples, or their order, are not those of the run that wrote the checkpoint. Unless that "
+            f"is meant, this epoch will repeat and skip samples, and a split will leak. {_REMEDY}",
+            topic="same data",
+        )
+
+
+def warn_if_listings_differ(listings: list[Listings], between: str, warn: WarnOnce) -> None:
+    if names := [name for each in listings for name in _differing(listings[0], each)]:
+        warn(
+            f"{names[0]} differs between {between}, so one index may stand for different samples. {_REMEDY}. "
+            "In set_epoch, make the order from the epoch alone, and not from the last epoch's order",
+            topic="same data",
+        )
+
+
+def _compare_samples(own: Fields, other: Fields) -> tuple[list[str], bool]:
+    """The fields that differ in most samples, and whether another shows that they are the same samples anyway."""
+    shared = [key for key in own if key in other]
+    differing = [key for key in shared if 2 * sum(map(int.__ne__, own[key], other[key])) > len(own[key])]
+    return differing, any(own[key] == other[key] and len(set(own[key])) > 1 for key in shared)
+
+
+def _differing(own: Listings, other: Listings) -> list[str]:
+    return [name for name in own if other.get(name, own[name]) != own[name]]
+
+
+def _is_distinct(values: list[int]) -> bool:
+    return 4 * len(set(values)) > 3 * len(values)
+
+
+def _listings(dataset: Any) -> Iterator[tuple[str, Any]]:
+    found = [("the dataset", dataset, len(dataset))]
+    for name, part in find_parts(dataset=dataset).items():
+        length = len(part) if isinstance(part, Subset | TensorDataset) else len(dataset)
+        found += [(f"{name}.{key}", value, length) for key, value in vars(part).items()]
+        if isinstance(part, TensorDataset):
+            found.append((f"{name}.tensors", part.tensors[0], length))
+    for name, items, length in found:
+        is_array = type(items) is np.ndarray or (type(items) is Tensor and is_plain(items) and not items.is_nested)
+        is_listing = type(items) in (list, tuple) or (is_array and items.ndim)
+        # A list with gaps is a cache, which each worker fills in its own way.
+        if is_listing and len(items) == length > 0 and all(items[at] is not None for at in spread(length, _LISTED)):
+            yield name, items
+
+
+def _without_folder(value: Any) -> Any:
+    """Nodes may keep the same files in different places."""
+    if type(value) is tuple:
+        return tuple(map(_without_folder, value))
+    return str(value).rpartition("/")[2] if isinstance(value, str | os.PathLike) else value

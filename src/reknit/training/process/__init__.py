@@ -1,0 +1,1 @@
+"""This worker as a process: its supervisor, its signals, its device and its exit."""

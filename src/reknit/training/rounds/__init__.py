@@ -1,0 +1,1 @@
+"""Runs the protocol of `core.member`: rounds of shared work, and the joins, audits and saves between them."""

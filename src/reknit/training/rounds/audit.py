@@ -1,0 +1,272 @@
+"""The audit: checks by checksums that the members hold the same state, and says what it saw if they do not."""
+
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from reknit.core.effects import Audit, GroupBroken
+from reknit.core.messages import Verdict
+from reknit.core.voting import Standing, judge_states
+from reknit.errors import UsageError
+from reknit.training.comm.group import Group
+from reknit.training.state import guards
+from reknit.training.state.checksums import checksums, quick_checksum
+from reknit.training.state.module_index import plain
+from reknit.training.state.serialize import as_python
+from reknit.training.state.tracked import Bookkeeping, TrackedObjects
+from reknit.training.state.training_state import StateManager
+from reknit.training.tensors import tensors_in
+from reknit.training.warn import some_of
+
+_TIME_SHARE = 1 / 500
+"""How much of the training time the periodic comparison of weights may take."""
+
+Sums = dict[str, int]
+
+
+class Checksums(NamedTuple):
+    dicts: Sums
+    tensors: Sums
+    """Weights, buffers, and the optimizers' state for each parameter."""
+    settings: Sums
+    """All else: learning rates, schedulers, the script's own objects. These may differ without harm."""
+    attributes: Sums
+    """Plain numbers and strings of modules and of the dataset. Only those that every member lists count."""
+
+
+class Auditor:
+    def __init__(self, state: StateManager, worker: int) -> None:
+        self._state, self.standing = state, Standing(worker)
+        self._next = 0.0
+        self._differed_after: int | None = None
+
+    def is_due(self, step: int, *, is_lead: bool) -> bool:
+        """Right after a member's first update, a difference has yet to taint the others. So it is after an eviction."""
+        is_urgent = not self.standing.has_vote or step - 1 == self._differed_after
+        return is_urgent or (is_lead and time.monotonic() >= self._next)
+
+    def compare(self, group: Group, step: int, audit: Audit) -> None:
+        """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
+        began, members = time.monotonic(), (self.standing,)
+        absent = () if audit.are_ready else audit.joining
+        is_absent = self.standing.worker in absent
+        if group.size > 1:
+            own, shards = Checksums({}, {}, {}, {}) if is_absent else self.checksums(), self._shard_checksums()
+            whole, spent_s = _as_one(own), time.monotonic() - began
+            answers = group.exchange("audit", (whole, self.standing), tuple[int, Standing])
+            sums, members = zip(*(each for each in answers if each[1].worker not in absent), strict=True)
+            if self._state.holdings:
+                self._compare_owners(group, own, shards, step)
+            if len(set(sums)) > 1:
+                if audit.joining and audit.are_ready:
+                    self._require_true_copies(group, own, audit.joining, step)
+                self._explain(group, own, step, absent)
+            self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
+        if not is_absent:
+            self.standing.pass_audit(step, members)
+
+    def check_copies(self, group: Group, step: int, joining: tuple[int, ...]) -> None:
+        """Raises `GroupBroken`, with a verdict, unless these joiners have the state of the other members."""
+        group.wait()  # The weights may still be on their way.
+        own = self.checksums()
+        if len(set(group.exchange("copies", _as_one(own), int))) > 1:
+            self._require_true_copies(group, own, joining, step)
+
+    @guards.bypassed()
+    def checksums(self) -> Checksums:
+        tracked = self._state.tracked
+        kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings() | self._state.dataset.settings()]
+        for name, value, is_tensor in _parts(tracked):
+            kinds[1 if is_tensor else 2][name] = value
+        sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})
+        return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
+
+    def _shard_checksums(self) -> Sums:
+        if (holdings := self._state.holdings) is None:
+            return {}
+        weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
+        return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
+
+    def _require_true_copies(self, group: Group, own: Checksums, joining: tuple[int, ...], step: int) -> None:
+        everyone = dict(zip(group.members, group.exchange("copy", own, Checksums), strict=True))
+        original = next(sums for worker, sums in everyone.items() if worker not in joining)
+        for worker in joining:
+            dicts, tensors, settings, attributes = zip(original, everyone[worker], strict=True)
+            if names := _differing(dicts) + _differing(tensors) + _differing_causes(settings, attributes):
+                raise bad_copy(group, worker, some_of(names), step)
+
+    def _compare_owners(self, group: Group, own: Checksums, shards: Sums, step: int) -> None:
+        """An owner's weights reach all members in every step. So if two differ, no member's state can be trusted."""
+        everyone = group.exchange("owners", shards, Sums)
+        values = defaultdict[str, set[int]](set)
+        for name, value in (item for sums in everyone for item in sums.items()):
+            values[name].add(value)
+        if not (names := [name for name, each in values.items() if len(each) > 1]):
+            return
+        report = own.settings, self.standing, self._state.has_checkpoint()
+        settings, members, has_any = zip(*group.exchange("causes", report, tuple[Sums, Standing, bool]), strict=True)
+        owners = [rank for rank, sums in enumerate(everyone) if names[0] in sums]
+        camps = _camps([members[rank] for rank in owners], [everyone[rank] for rank in owners], names[0])
+        reason = (
+            f"after step {step}, the shard of {some_of(names)} differs between its owners, {_name_camps(camps)}. "
+            + _since(list(members))
+            + (f"So does {some_of(causes)}, which may be the cause. " if (causes := _differing(settings)) else "")
+            + _advice(camps, [])
+        )
+        verdict = judge_states(members, [member.worker for member in members], group.generation, step)
+        reason, has_checkpoint = self._state.warn.rephrase(reason), any(has_any)
+        raise GroupBroken(
+            verdict=replace(verdict, reason=reason, odd=(), is_tainted=True, has_checkpoint=has_checkpoint)
+        )
+
+    def _explain(self, group: Group, own: Checksums, step: int, absent: tuple[int, ...]) -> None:
+        has_checkpoint = self._state.has_checkpoint()
+        reports = group.exchange("checksums", (own, self.standing, has_checkpoint), tuple[Checksums, Standing, bool])
+        reports = [each for each in reports if each[1].worker not in absent]
+        members = [standing for _, standing, _ in reports]
+        dicts, tensors, settings, attributes = zip(*(sums for sums, *_ in reports), strict=True)
+        require_same_dicts(members, dicts, step)
+        causes = _differing_causes(settings, attributes)
+        if names := _differing(tensors):
+            camps = _camps(members, tensors, names[0])
+            reason = (
+                f"after step {step}, {some_of(names)} differs between {_name_camps(camps)}. {_since(members)}"
+                + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
+                + f"{_advice(camps, self._suspects(names[0]))}"
+            )
+            self._differed_after = step
+            verdict = judge_states(members, [frozenset(each.items()) for each in tensors], group.generation, step)
+            has_checkpoint = any(has for *_, has in reports)
+            reason = self._state.warn.rephrase(reason)
+            raise GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
+        if causes:
+            self._state.warn(
+                f"{some_of(causes)} differs between members, though their weights are still equal. If training depends "
+                "on it, change it alike on every member, and keep it in the state_dict() of a tracked object",
+                topic="audit",
+            )
+
+    def _suspects(self, tensor: str) -> list[str]:
+        """What this member has seen that may have made a tensor differ."""
+        suspects = []
+        if tensor in self._state.tracked.index().buffers.values():
+            suspects.append("a forward pass outside the inner loop without model.eval()")
+        if written := sorted(map(".".join, self._state.attributes.written_by_inner_loop)):
+            suspects.append(f"a use of {some_of(written)}, which each member's inner loop has written")
+        return suspects
+
+
+def bad_copy(group: Group, joiner: int, what: str, step: int) -> GroupBroken:
+    reason = (
+        f"worker {joiner} got the weights while the others computed a step, and its {what} then differed from theirs. "
+        "Perhaps the script reads or replaces weights above the inner loop, or writes to them inside it. The joiner "
+        "has computed nothing yet. From now on, the others wait while a joiner gets the state"
+    )
+    return GroupBroken(verdict=Verdict(generation=group.generation, step=step, reason=reason, is_bad_copy=True))
+
+
+def dict_checksums(tracked: TrackedObjects) -> Sums:
+    """One for each entry of each tracked dict, and for each scheduler. They cover what a fingerprint does."""
+    steps = {name: int(getattr(each, "last_epoch", 0)) for name, each in tracked.of_type(LRScheduler).items()}
+    return {name: quick_checksum(value) for name, value in _entries(tracked)} | steps
+
+
+def require_same_dicts(members: list[Standing], sums: Sequence[Sums], step: int) -> None:
+    if names := _differing(sums):
+        camps = _camps(members, sums, names[0])
+        raise UsageError(
+            f"at step {step}, the tracked {some_of(names)} differs between {_name_camps(camps)}. {_advice(camps, [])}"
+        )
+
+
+def _entries(tracked: TrackedObjects) -> Iterator[tuple[str, Any]]:
+    for name, entries in tracked.of_type(dict).items():
+        for key, value in entries.items():
+            yield f"{name}[{as_python(key)!r}]", value
+
+
+def _parts(tracked: TrackedObjects) -> Iterator[tuple[str, Any, bool]]:
+    """Each named part of the tracked objects other than dicts, and whether it counts among the tensors."""
+    for name, module in tracked.of_type(nn.Module).items():
+        for key, value in module.state_dict().items():
+            if not isinstance(value, guards.ShardedWeight):
+                yield f"{name}.{plain(key)}", value, isinstance(value, Tensor)
+    names: Mapping[Any, str] = tracked.index().parameters
+    for name, item in tracked.objects.items():
+        if isinstance(item, Optimizer):
+            for parameter, state in item.state.items():
+                if parameter in names and state:  # Merely looking at a parameter's state makes an empty one.
+                    tensors = [tensors_in(state[key]) for key in sorted(state, key=repr)]
+                    yield f"the state of {name} for {names[parameter]}", tensors, True
+            for number, group in enumerate(item.param_groups):
+                for key in group.keys() - {"params"}:
+                    yield f"{name}.param_groups[{number}][{key!r}]", group[key], False
+        elif not isinstance(item, nn.Module | dict | Bookkeeping):
+            yield f"{name}.state_dict()", item.state_dict(), False
+
+
+def _differing(sums: Sequence[Sums]) -> list[str]:
+    names = dict.fromkeys(name for each in sums for name in each)
+    return [name for name in names if len({each.get(name) for each in sums}) > 1]
+
+
+def _differing_causes(settings: Sequence[Sums], attributes: Sequence[Sums]) -> list[str]:
+    everywhere = set.intersection(*map(set, attributes))
+    return _differing(settings) + [name for name in _differing(attributes) if name in everywhere]
+
+
+def _as_one(own: Checksums) -> int:
+    return zlib.crc32(ascii([sorted(sums.items()) for sums in own]).encode())
+
+
+def _camps(members: list[Standing], sums: Sequence[Sums], name: str) -> list[list[Standing]]:
+    """The members, grouped by the value that they hold."""
+    camps: dict[int | None, list[Standing]] = {}
+    for member, each in zip(members, sums, strict=True):
+        camps.setdefault(each.get(name), []).append(member)
+    return list(camps.values())
+
+
+def _name_camps(camps: list[list[Standing]]) -> str:
+    names = [("workers " if camp[1:] else "worker ") + ", ".join(str(each.worker) for each in camp) for camp in camps]
+    return " and ".join(names)
+
+
+def _since(members: list[Standing]) -> str:
+    audits = [member.equal_after for member in members if member.equal_after is not None]
+    if len(audits) < len(members):
+        return ""
+    return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
+
+
+def _advice(camps: list[list[Standing]], suspects: list[str]) -> str:
+    """The likeliest cause, from who is on which side."""
+    causes = [
+        *suspects,
+        "a value that is each member's own, such as its last `loss` (use step.loss), its rank or the time",
+    ]
+    if len(camps) == 2 and any(len(camp) == 1 and camp[0].is_lead for camp in camps):
+        causes.insert(-1, "a change under `if job.is_lead`")
+    alike = f"must change it alike: look for {', or '.join(causes)}"
+    for camp in camps:
+        if all(member.joined_after is not None for member in camp):
+            newest = max(camp, key=lambda member: member.joined_after or 0)
+            if newest.equal_after is None:
+                return (
+                    f"Worker {newest.worker} has just joined, and its copy came out different: "
+                    "make that object's load_state_dict() put back all that its state_dict() gives"
+                )
+            return (
+                f"Worker {newest.worker} joined after step {newest.joined_after}, so it may lack something that the "
+                "update depends on: track every counter, schedule or average that the script keeps from step to step"
+            ) + (f". Also, every member {alike}" if suspects or newest.equal_after != newest.joined_after else "")
+    if any(member.equal_after is None for camp in camps for member in camp):
+        return "It was different as soon as it was loaded: make load_state_dict() put back all that state_dict() gives"
+    return f"Every member {alike}"

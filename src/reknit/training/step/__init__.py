@@ -1,0 +1,1 @@
+"""What happens within a training step. Begin with `runner`."""
