@@ -29,7 +29,7 @@ def note(step: int) -> None:
 
     if SETTINGS.gpus:
         torch.cuda.synchronize()
-    world_size = connection._shared[0].job.world_size if HEALS else SETTINGS.workers
+    world_size = connection._shared[0].worker.member.world_size if HEALS else SETTINGS.workers
     _trace.append(step, world_size, MICRO_BATCH_SIZE * ACCUMULATION * SETTINGS.workers, time.monotonic())
 
 

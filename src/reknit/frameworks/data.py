@@ -8,8 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from reknit.training.data.plan import BatchPlan, Processes
-from reknit.training.data.streaming import Shards
+from reknit.training.api import BatchPlan, Processes, Shards
 
 
 def is_stream(loader: Any) -> bool:
@@ -17,7 +16,7 @@ def is_stream(loader: Any) -> bool:
 
 
 def find_obstacles(loader: Any) -> dict[str, bool]:
-    """For `Wording.refuse`."""
+    """For `Framework.refuse`."""
     if not isinstance(loader, DataLoader):
         return {f"a {type(loader).__name__} in place of a DataLoader": True}
     kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
@@ -66,7 +65,7 @@ def _set_up_process(scripts_own: Callable[[int], None] | None, number: int) -> N
 
 
 def _is_cut(dataset: Any) -> bool:
-    """By `skip` or `take`. Each shard would do a part of that, and a held-out `take(n)` would then be trained on."""
+    """Whether `skip` or `take` has cut it. If each shard did a part of that, held-out rows would be trained on."""
     pending = [dataset._ex_iterable]
     for part in pending:
         pending += [*getattr(part, "ex_iterables", ()), *filter(None, [getattr(part, "ex_iterable", None)])]

@@ -1,69 +1,64 @@
-"""Puts reknit's messages into a framework's words. Its users never wrote `job.track` or an inner loop."""
+"""What an adapter says in place of reknit's own words and remedies, and how it refuses what cannot heal."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from reknit.errors import ReknitError, UsageError
+from reknit.errors import UsageError
+from reknit.wording import Wording
 
-_SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
-_OUR_NAMES = re.compile(r"\b(job|step)\.[a-z_]+\b|reknit\.(Shards|init)|tracked (dict|object)")
 _TERMS = {
-    r"the (inner loop|fn of step\.gather)": "the training step",
-    r"step\.backward(\(loss\))?": "the backward pass",
-    r"before the loop": "before training",
-    r"in the loop": "during training",
-    r"when the loop (began|starts)": r"when training \1",
-    r"a module that is not tracked": "a module outside the model",
-    r"before job\.track": "before training",
-    r"job\.shard\(model\)": "shard='model'",
-    r"job\.shard": "the argument `shard`",
+    "backward": "the backward pass",
+    "inner_loop": "the training step",
+    "shard": "the argument `shard`",
+    "shard_model": "shard='model'",
+    "track": "training",
+    "use_the_steps_loss": "",
 }
+_IN_A_CALLBACK = "Keep it in an attribute of a callback"
+_LEAVE_IT = "Return the loss from the training step, and leave the backward pass and the update to the trainer"
 _REMEDIES = {
-    "job.on_resume": "To train with the new ones, start a new job in another run folder, from {checkpoint}",
-    "nn.ParameterList": "Make it a part of the model",
-    "job.track": "Make it a part of the model, or an attribute of a callback",
-    "tracked dict": "Keep it in an attribute of a callback",
-    "reknit.Shards": "To stream, use a datasets.IterableDataset",
+    **dict.fromkeys(("backward-too-early", "backward-too-late", "plain-backward", "step-too-early"), _LEAVE_IT),
+    **dict.fromkeys(
+        ("untracked-inner-optimizer", "untracked-optimizer", "untracked-scheduler"), "Give it to the trainer"
+    ),
+    **dict.fromkeys(("new-parameter", "untracked-parameter"), "Make it a part of the model"),
+    "changed-in-a-pass": "Change it between two steps, in a callback",
+    "changed-settings": "To train with the new ones, start a new job in another run folder, from {checkpoint}",
+    "differing-setting": "If training depends on it, change it alike on every member",
+    "epoch-reset": "To number the epochs yourself, call set_epoch in a callback at the start of each epoch",
+    "local-collective": "A loss that gathers other workers' samples sees one batch here: make that larger",
+    "loop-after-an-error": "Let that error end the script",
+    "loop-in-a-loop": "Train one model after another",
+    "sampler-changed": (
+        "Seed a sampler's own generator, and keep its state in its attributes. Change a sampler, or the dataset's "
+        "length, only between two epochs. Resume with the same sampler, and a batch size that divides the old one"
+    ),
+    "too-large": f"{_IN_A_CALLBACK}, or a joiner and a resume get it as it was when training began",
+    "unindexed-training-data": "To stream, use a datasets.IterableDataset",
+    "untracked-module": "Make it a part of the model, or an attribute of a callback",
+    "unused-gradients": "Step the optimizer in every step, and let the trainer accumulate",
+    "used-sharded-state": "Let the trainer save it",
+    "used-sharded-weight": (
+        "A weight can be used in the training step and in an evaluation. For an EMA, or anything else that needs the "
+        "weights between steps, shard only the optimizer"
+    ),
+    "written-buffer": "If all must count, update the buffer between two steps, in a callback",
 }
 
 
-@dataclass(frozen=True)
-class Wording:
-    entry: str
-    """The adapter's public name."""
-    checkpoint: str
-    """What the framework resumes from."""
-    terms: Mapping[str, str]
-    """For each pattern of reknit's, the framework's words."""
-    without: str
-    """What to change in the script to run it without the adapter."""
+class Framework:
+    def __init__(self, entry: str, without: str, terms: Mapping[str, str]) -> None:
+        """`entry` is the adapter's public name, and `without` says how to run the script without the adapter.
 
-    def rephrase(self, message: str) -> str:
-        """A remedy that names what such a script lacks is exchanged for another, or left out."""
-        first, *rest = _SENTENCE_END.split(message)
-        sentences = [self._reword(first), *filter(None, map(self._remedy, rest))]
-        return " ".join(sentences).removesuffix("" if message.endswith(".") else ".")
-
-    def rephrase_error(self, error: BaseException | None) -> None:
-        if isinstance(error, ReknitError) and len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (self.rephrase(error.args[0]),)
+        `terms` has what `is_lead` and `steps` are called in the framework, and the `checkpoint` that it resumes from.
+        """
+        self.entry = entry
+        self.wording = Wording({**_TERMS, **terms, "init": entry}, _REMEDIES)
+        self._without = without
 
     def refuse(self, found: Mapping[str, object]) -> None:
         """`found` says of each feature that cannot heal whether the script uses it."""
         if names := [name for name, is_used in found.items() if is_used]:
             raise UsageError(
-                f"{self.entry} cannot heal training with {' or with '.join(names)}. To keep that, {self.without}. "
+                f"{self.entry} cannot heal training with {' or with '.join(names)}. To keep that, {self._without}. "
                 "Then launch with `reknit run --max-restarts N`, which restarts all workers after a failure"
             )
-
-    def _remedy(self, sentence: str) -> str | None:
-        if not _OUR_NAMES.search(reworded := self._reword(sentence, only_common=True)):
-            return self._reword(reworded)
-        remedy = next((text for name, text in _REMEDIES.items() if name in sentence), None)
-        return remedy and f"{remedy.format(checkpoint=self.checkpoint)}."
-
-    def _reword(self, sentence: str, *, only_common: bool = False) -> str:
-        for pattern, words in (_TERMS if only_common else {**_TERMS, **self.terms}).items():
-            sentence = re.sub(pattern, words, sentence)
-        return sentence

@@ -4,22 +4,20 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import ProgressBar
 
 from reknit.errors import UsageError
 from reknit.frameworks import data
-from reknit.frameworks.carried import CarriedAttributes
 from reknit.frameworks.connection import Connection
-from reknit.frameworks.driver import Driver
 from reknit.frameworks.patching import replaced
 from reknit.lightning import internals, refusals
 from reknit.lightning.loggers import Journal, show_progress_bar
 from reknit.lightning.results import Results
 from reknit.lightning.step import TrainingStep
-from reknit.training.data.plan import Start
-from reknit.training.state.tracked import Bookkeeping
+from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start
 
 
 class _Placeholders:
@@ -55,18 +53,27 @@ class Fit(Bookkeeping):
         """Make it before the first hook of the fit."""
         refusals.check(trainer)
         self._trainer, self._connection, self._set_rank, self._undo = trainer, connection, set_rank, ExitStack()
-        self.driver = Driver(connection, self._follow_lead)
-        self._undo.callback(self.driver.close)
+        self._undo.callback(connection.end_loop)
         self._accumulation, self._limit = trainer.accumulate_grad_batches, trainer.limit_train_batches
         self._count_in_steps()
         self._loader: Any = None
         self._batches: int | None = None
-        """In an epoch, unless it is a stream."""
+        """How many batches an epoch has, unless it is a stream."""
         self._callbacks = [each for each in trainer.callbacks if not isinstance(each, ProgressBar)]
-        self._attributes = CarriedAttributes(self._callbacks, internals.CLOCKS)
+        worker = connection.worker
+        opaque = Callback, LightningDataModule  # Their state travels in another way.
+        self._attributes = CallbackAttributes(
+            self._callbacks,
+            trainer.lightning_module,
+            worker.device,
+            worker.warn,
+            ignored=internals.CLOCKS,
+            opaque=opaque,
+        )
+        self.carriers = [self._attributes]
         self._results = Results(trainer, self._undo)
         self._journals = [Journal(logger, self._undo) for logger in trainer.loggers]
-        self._was_lead = connection.job.is_lead
+        self._was_lead = connection.worker.is_lead
         self._has_open_logs = self._was_lead and not connection.has_state
         for journal in () if self._has_open_logs else self._journals:
             journal.mute()
@@ -74,7 +81,7 @@ class Fit(Bookkeeping):
         internals.install(trainer, self._undo, self._next_batch, self._finish)
 
     def take_loader(self, loader: Any) -> _Placeholders:
-        refusals.WORDING.refuse(data.find_obstacles(loader) | {"several training loaders": self._loader is not None})
+        refusals.FRAMEWORK.refuse(data.find_obstacles(loader) | {"several training loaders": self._loader is not None})
         self._loader, size = loader, self._connection.reference_world_size
         if data.is_stream(loader):
             return _Placeholders(loader)
@@ -88,8 +95,8 @@ class Fit(Bookkeeping):
         return _CountedPlaceholders(loader, math.ceil(batches / self._accumulation))
 
     def start(self) -> None:
-        trainer, size = self._trainer, self._connection.reference_world_size
-        self.step = TrainingStep(trainer, self.driver, self._results, size, self._accumulation)
+        trainer = self._trainer
+        self.step = TrainingStep(trainer, self._connection, self._results, self._accumulation)
         self.step.around_pass = self._confirming_logs
         # With a limit, a stream goes on from one of Lightning's epochs into the next.
         self.step.ends_epochs = self._batches is not None or not isinstance(self._limit, int)
@@ -113,22 +120,21 @@ class Fit(Bookkeeping):
     def _next_batch(self) -> tuple[Any, bool]:
         """The boundary between two steps."""
         trainer = self._trainer
-        if not self.driver.has_begun:
-            self._begin()
-        if (step := self.driver.next_step()) is None:
+        loop = self._connection.loop or self._begin()
+        if not loop.next_step():
             return None, False
         internals.rewind_to_boundary(trainer)
         if self._has_ended:  # The state is that of a finished job, which has now been given more to do.
             steps, self._has_ended, trainer.should_stop = internals.steps_into_epoch(trainer), False, False
             internals.place_in_epoch(trainer, trainer.current_epoch - bool(steps), steps, calls_hooks=not steps)
-        if self.step.ends_epochs and step.epoch != trainer.current_epoch:
-            refusals.WORDING.refuse(
+        if self.step.ends_epochs and loop.epoch != trainer.current_epoch:
+            refusals.FRAMEWORK.refuse(
                 {"a hook that ends an epoch early, as by returning -1 from on_train_batch_start": True}
             )
-        batch = self.driver.first_micro_batch() if self.step.needs_batch else internals.PLACEHOLDER
-        return batch, self._batches is not None and step.ends_epoch
+        batch = loop.first_micro_batch() if self.step.needs_batch else internals.PLACEHOLDER
+        return batch, self._batches is not None and bool(loop.passes.ends_epoch)
 
-    def _begin(self) -> None:
+    def _begin(self) -> Loop:
         trainer, start = self._trainer, self._start
         internals.drop_signal_handlers(trainer)
         internals.name_metrics(trainer.lightning_module)
@@ -143,15 +149,16 @@ class Fit(Bookkeeping):
             last = epochs and start.step + (epochs - start.epoch) * trainer.limit_train_batches - start.steps_into_epoch
             epochs, max_steps = None, min(filter(None, (last, max_steps)), default=None)
             start = Start(start.step, 0, start.step)
-        self.driver.begin(
-            tracked,
+        self._connection.worker.track(tracked)
+        return self._connection.begin_loop(
             self._loader,
+            start,
+            self._follow_lead,
             micro_batches_per_step=self._accumulation * self._connection.reference_world_size,
             has_epochs=self.step.ends_epochs,
             epochs=epochs,
             max_steps=max_steps,
             max_batches=self._batches,
-            start=start,
         )
 
     @contextmanager
@@ -171,14 +178,15 @@ class Fit(Bookkeeping):
     def _finish(self) -> None:
         self._has_ended = True
         self._flush_logs()
-        self.driver.finish()
+        if self._connection.loop:
+            self._connection.loop.finish()
 
     def _follow_lead(self, is_lead: bool) -> None:
         trainer, was_lead, self._was_lead = self._trainer, self._was_lead, is_lead
         self._set_rank(is_lead)
         if is_lead and not self._has_open_logs:
             for journal in self._journals:
-                journal.take_over(rewinds=self.driver.has_trained)
+                journal.take_over(rewinds=cast(Loop, self._connection.loop).has_trained)
             internals.log_hyperparameters(trainer)
             show_progress_bar(trainer)
         self._has_open_logs = is_lead
@@ -195,7 +203,7 @@ class Fit(Bookkeeping):
             "flags": (trainer.should_stop, self._has_ended),
             "results": self._results.state_dict(),
             "callbacks": {each.state_key: state for each in self._callbacks if (state := each.state_dict())},
-            "attributes": self._attributes.capture(trainer.lightning_module),
+            "attributes": self._attributes.capture(),
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},
             "loggers": [journal.state_dict() for journal in self._journals],
         }

@@ -6,17 +6,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.loggers.utilities import _log_hyperparams
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils._pytree import tree_unflatten
 from torchmetrics import Metric
 
 from reknit.frameworks.patching import replaced, wrapped
-from reknit.training.data.plan import Start
-from reknit.training.tensors import pytree
+from reknit.training.api import Start
 
 TESTED = {"lightning": ("2.5", "2.6")}
 PLACEHOLDER = torch.zeros(1)
@@ -29,6 +29,12 @@ _RESULT_FIELDS = ("value", "cumulated_batch_size", "_forward_cache")
 
 def overrides(owner: Any, hook: str) -> bool:
     return bool(is_overridden(hook, owner))
+
+
+def may_read_its_arguments(owner: Any, hook: str) -> bool:
+    """Lightning's own hooks read neither the batch nor the outputs beyond the loss, except to measure throughput."""
+    home = getattr(getattr(owner, hook), "__module__", None) or ""
+    return not home.startswith("lightning.") or isinstance(owner, ThroughputMonitor)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[str]:
@@ -172,7 +178,7 @@ def prepare_batch(trainer: Any, batch: Any) -> Any:
 
 def _nested(trainer: Any, batch: Any) -> Any:
     """If the script gave its loader in a list or a dict, the batch comes in one too."""
-    return pytree.tree_unflatten([batch], trainer.fit_loop._combined_loader._spec)
+    return tree_unflatten([batch], trainer.fit_loop._combined_loader._spec)
 
 
 def name_metrics(module: Any) -> None:

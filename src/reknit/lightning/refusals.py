@@ -7,18 +7,15 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, Stochasti
 from lightning.pytorch.callbacks.batch_size_finder import BatchSizeFinder
 from lightning.pytorch.callbacks.lr_finder import LearningRateFinder
 
-from reknit.frameworks.wording import Wording
+from reknit.frameworks.wording import Framework
 from reknit.lightning import internals
 
-WORDING = Wording(
+FRAMEWORK = Framework(
     entry="ReknitStrategy",
-    checkpoint="one of Lightning's checkpoints, with fit(ckpt_path=...)",
     terms={
-        r"job\.steps": "trainer.fit",
-        r"job\.evaluate": "validation",
-        r"job\.run_on_lead": "a call on rank zero",
-        r"job\.is_lead": "trainer.is_global_zero",
-        r"job\.track": "the start of training",
+        "checkpoint": "one of Lightning's checkpoints, with fit(ckpt_path=...)",
+        "is_lead": "trainer.is_global_zero",
+        "steps": "trainer.fit",
     },
     without="use one of Lightning's own strategies, such as strategy='ddp'",
 )
@@ -30,7 +27,7 @@ def check(trainer: Any) -> None:
     def has_callback(*kinds: type) -> bool:
         return any(isinstance(each, kinds) for each in trainer.callbacks)
 
-    WORDING.refuse(
+    FRAMEWORK.refuse(
         {
             "a torch.distributed process group": torch.distributed.is_available()
             and torch.distributed.is_initialized(),
@@ -48,7 +45,7 @@ def check(trainer: Any) -> None:
 
 
 def check_optimizers(trainer: Any) -> None:
-    WORDING.refuse(
+    FRAMEWORK.refuse(
         {
             "LBFGS": any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers),
             "a configure_optimizers that returns None": not any(each.param_groups for each in trainer.optimizers),

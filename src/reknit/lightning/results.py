@@ -22,25 +22,28 @@ class Call(NamedTuple):
 
 
 class Results:
+    """The calls of `self.log` are replayed, as `Loop.run_pass` describes."""
+
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self._trainer = trainer
         self._stock = internals.watch_log(trainer, undo, self._note)
         self._settings: dict[tuple[str, str], dict[str, Any]] = {}
-        """By hook and name."""
-        self._micro_batch: tuple[Any, list[Call]] | None = None
+        """The settings of each logged value, by its hook and its name."""
+        self.batch: Any = None
+        """The micro-batch that is being computed."""
+        self._calls: list[Call] | None = None
 
     @contextmanager
-    def set_aside(self, batch: Any, calls: list[Call]) -> Iterator[None]:
-        """The block's calls go into `calls`, for `add`."""
-        self._micro_batch = batch, calls
+    def set_aside(self) -> Iterator[list[Call]]:
+        self._calls = []
         try:
-            with internals.in_training_step(self._trainer.lightning_module):
-                yield
+            yield self._calls
         finally:
-            self._micro_batch = None
+            self._calls = self.batch = None
 
-    def add(self, calls: list[Call]) -> None:
+    def add(self, done: list[list[Any]]) -> None:
         """Log each name once, reduced over all micro-batches as it is over an epoch."""
+        calls = [Call(*call) for each in done for call in each]
         for name in dict.fromkeys(call.name for call in calls):
             own = [call for call in calls if call.name == name]
             settings, size, value = own[0].settings, sum(call.batch_size for call in own), None
@@ -66,14 +69,14 @@ class Results:
     def _note(self, stock: Callable[..., None], hook: str, name: str, value: Any, **arguments: Any) -> None:
         settings = {key: each for key, each in arguments.items() if key not in _OF_ONE_CALL}
         settings["reduce_fx"] = getattr(settings["reduce_fx"], "__name__", settings["reduce_fx"]).lower()
-        if self._micro_batch is None:
+        if self._calls is None:
             self._settings[hook, name] = settings
             stock(hook, name, value, **arguments | {"sync_dist_group": None})
             return
-        (batch, calls), is_tensor = self._micro_batch, isinstance(value, Tensor)
+        is_tensor = isinstance(value, Tensor)
         is_weighted = is_tensor and settings["on_epoch"] and settings["reduce_fx"] in ("mean", "avg")
-        size = arguments["batch_size"] or (extract_batch_size(batch) if is_weighted else 1)
-        calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
+        size = arguments["batch_size"] or (extract_batch_size(self.batch) if is_weighted else 1)
+        self._calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
 
     def _log(self, hook: str, name: str, value: Tensor | None, size: int, settings: dict[str, Any]) -> None:
         trainer, self._settings[hook, name] = self._trainer, settings

@@ -12,14 +12,15 @@ import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from reknit.errors import ReknitError
 from reknit.frameworks.connection import connect
 from reknit.frameworks.preparation import one_goes_first
 from reknit.lightning import internals, refusals
 from reknit.lightning.fit import Fit
-from reknit.training.state import bnb, guards
-from reknit.training.tensors import map_tensors
+from reknit.training.api import bypassing_guards, keep_unpacked
 
 T = TypeVar("T")
 
@@ -42,11 +43,11 @@ class ReknitStrategy(SingleDeviceStrategy):
         **options: Any,
     ) -> None:
         defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
-        self._connection = connection = connect(options, defaults, reference_world_size, shard, refusals.WORDING)
+        self._connection = connection = connect(options, defaults, reference_world_size, shard, refusals.FRAMEWORK)
         connection.warn_if_untested(internals.TESTED)
-        super().__init__(connection.job.device)
+        super().__init__(connection.worker.device)
         self._fit: Fit | None = None
-        self._set_rank(connection.job.is_lead)
+        self._set_rank(connection.worker.is_lead)
 
     @property
     def is_global_zero(self) -> bool:
@@ -56,7 +57,7 @@ class ReknitStrategy(SingleDeviceStrategy):
         trainer = self.lightning_module.trainer
         kinds = {CPUAccelerator: "cpu", CUDAAccelerator: "cuda"}
         kind = next((name for each, name in kinds.items() if isinstance(self.accelerator, each)), None)
-        refusals.WORDING.refuse({f"the {type(self.accelerator).__name__}": kind is None})
+        refusals.FRAMEWORK.refuse({f"the {type(self.accelerator).__name__}": kind is None})
         self._connection.require_device(torch.device(kind or ""), "the Trainer's accelerator")
         super().setup_environment()
         internals.guard_prepare_data(trainer, self._prepare_data)
@@ -65,7 +66,7 @@ class ReknitStrategy(SingleDeviceStrategy):
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        bnb.keep_unpacked(self.lightning_module)  # The sanity check evaluates before the module is tracked.
+        keep_unpacked(self.lightning_module)  # The sanity check evaluates before the module is tracked.
         if self._fit:
             refusals.check_optimizers(trainer)
 
@@ -93,25 +94,23 @@ class ReknitStrategy(SingleDeviceStrategy):
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._fit.driver.on_every_member() if self._fit else nullcontext():
+        with self._connection.on_every_member():
             return super().validation_step(*args, **kwargs)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._on_lead(lambda: obj, "strategy.broadcast")
+        return self._connection.run_on_lead(lambda: obj, "strategy.broadcast")
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = (
-            self._fit.driver.exchange(bool(decision), "strategy.reduce_boolean_decision") if self._fit else [decision]
-        )
+        votes = self._connection.exchange(bool(decision), "strategy.reduce_boolean_decision")
         return builtins.all(votes) if all else any(votes)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Every member makes a checkpoint. What is sharded is put into it only by the one that saves it."""
-        with guards.bypassed() if self._is_sharded else nullcontext():
+        with bypassing_guards() if self._is_sharded else nullcontext():
             return cast(dict[str, Any], super().lightning_module_state_dict())
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Tensor]:
-        with guards.bypassed() if self._is_sharded else nullcontext():
+        with bypassing_guards() if self._is_sharded else nullcontext():
             return cast(dict[str, Tensor], super().optimizer_state(optimizer))
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -120,13 +119,14 @@ class ReknitStrategy(SingleDeviceStrategy):
         def save() -> None:
             stock(self._made_whole(checkpoint) if self._is_sharded else checkpoint, filepath, storage_options)
 
-        self._on_lead(save, "trainer.save_checkpoint", is_a_save=True)
+        self._connection.run_on_lead(save, "trainer.save_checkpoint", is_a_save=True)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        self._on_lead(partial(super().remove_checkpoint, filepath), "strategy.remove_checkpoint")
+        self._connection.run_on_lead(partial(super().remove_checkpoint, filepath), "strategy.remove_checkpoint")
 
     def on_exception(self, exception: BaseException) -> None:
-        refusals.WORDING.rephrase_error(exception)
+        if isinstance(exception, ReknitError):
+            exception.reword(refusals.FRAMEWORK.wording)
 
     def teardown(self) -> None:
         fit, self._fit = self._fit, None
@@ -141,22 +141,21 @@ class ReknitStrategy(SingleDeviceStrategy):
 
     @property
     def _is_sharded(self) -> bool:
-        return self._connection.context.rounds.sharding is not None
+        return bool(self._connection.shard) and self._connection.worker.is_in_loop
 
     def _made_whole(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        whole = checkpoint | {"state_dict": map_tensors(Tensor.detach, checkpoint.get("state_dict", {}))}
+        whole = checkpoint | {
+            "state_dict": apply_to_collection(checkpoint.get("state_dict", {}), Tensor, Tensor.detach)
+        }
         if "optimizer_states" in checkpoint:
             whole["optimizer_states"] = [optimizer.state_dict() for optimizer in self.optimizers]
         return whole
 
     def _prepare_data(self, prepare: Callable[[], None], is_per_node: bool) -> None:
-        run_dir = Path(self._connection.context.client.welcome.run_dir)
+        run_dir = Path(self._connection.worker.client.welcome.run_dir)
         with one_goes_first(None if is_per_node else run_dir) as is_first:
             if is_first:
                 prepare()
-
-    def _on_lead(self, fn: Callable[[], T], call: str, *, is_a_save: bool = False) -> T:
-        return self._fit.driver.run_on_lead(fn, call, is_a_save=is_a_save) if self._fit else fn()
 
     def _set_rank(self, is_lead: bool) -> None:
         self.global_rank = rank_zero_only.rank = int(not is_lead)

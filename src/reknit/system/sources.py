@@ -33,7 +33,7 @@ def note_imported() -> dict[str, int]:
         _seen.add(name)
         # A lazy module would import all its parts if it were asked for a `__file__` that it lacks.
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if isinstance(file, str) and _is_own(file):
+        if isinstance(file, str) and is_own(file):
             _checksums.update(_read(file) | _checksums)
     return {path: each for path, each in _checksums.items() if path.isprintable()}
 
@@ -61,5 +61,6 @@ def _read(path: str) -> dict[str, int]:
     return {}
 
 
-def _is_own(file: str) -> bool:
+def is_own(file: str) -> bool:
+    """Whether the file is the project's, and not that of Python, of an installed package or of reknit."""
     return file.endswith(".py") and "-packages/" not in file and not any(map(Path(file).is_relative_to, _ELSEWHERE))

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 from reknit.errors import UsageError
 from reknit.frameworks.connection import connect
-from reknit.training.state import bnb
+from reknit.training.api import keep_unpacked
 from reknit.transformers import internals, launch, refusals
 from reknit.transformers.training import Training
 
@@ -42,14 +42,13 @@ def _heal(trainer: Any, reference_world_size: int | None, shard: str | None, opt
     if launch.is_healed(trainer):
         raise UsageError("heal was called twice on one trainer. Once is enough for all its calls of train()")
     defaults = {"seed": trainer.args.seed, "save_frozen": shard == "model" or not hasattr(trainer.model, "peft_config")}
-    connection = connect(options, defaults, reference_world_size, shard, refusals.WORDING)
+    connection = connect(options, defaults, reference_world_size, shard, refusals.FRAMEWORK)
     refusals.check(trainer)
-    bnb.keep_unpacked(trainer.model)  # The script may evaluate before the model is tracked.
+    keep_unpacked(trainer.model)  # The script may evaluate before the model is tracked.
     connection.warn_if_untested(internals.tested_versions())
-    connection.context.checkpointer.initial_weights.may_leave_out = internals.is_from_the_base_model
     connection.require_device(trainer.args.device, "TrainingArguments")
-    internals.move_to(trainer, connection.job.device)
-    internals.set_main_process(trainer, connection.job.is_lead)
+    internals.move_to(trainer, connection.worker.device)
+    internals.set_main_process(trainer, connection.worker.is_lead)
     internals.fix_data_seed(trainer)
     stock = trainer.train
 

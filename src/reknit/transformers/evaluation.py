@@ -7,14 +7,14 @@ import torch
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import find_batch_size
 
+from reknit.frameworks.connection import Connection
 from reknit.frameworks.data import is_stream
-from reknit.frameworks.driver import Driver
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.transformers import internals
 
 
 def evaluation_loop(
-    driver: Driver,
+    connection: Connection,
     stock: Callable[..., Any],
     trainer: Any,
     dataloader: Any,
@@ -27,39 +27,40 @@ def evaluation_loop(
         return stock(trainer, loader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
     def on_every_member(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with driver.on_every_member():
+        with connection.on_every_member():
             return step(*args, **kwargs)
 
     loader, args = internals.bare_loader(dataloader), trainer.args
-    if not (driver.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)):
+    loop = connection.loop
+    if not (loop and loop.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)):
         with wrapped(trainer, "prediction_step", on_every_member):
             return run(dataloader)
 
     only_loss = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
     step, shrink = trainer.prediction_step, trainer.preprocess_logits_for_metrics
-    tallies, latest = internals.TrainerTallies(trainer), list[Any]()
+    tallies, latest = internals.TrainerTallies(trainer, connection.worker.device), list[Any]()
 
     def predict(batch: Any) -> tuple[Any, ...]:
-        additions: dict[Any, Any] = {}
         inputs = dict(batch) if "inputs" in args.include_for_metrics else find_batch_size(batch)
-        with tallies.set_aside(additions):
+        with tallies.set_aside() as additions:
             loss, logits, labels = step(trainer.model, batch, only_loss, ignore_keys=ignore_keys)
         return inputs, additions, loss, shrink(logits, labels) if shrink and logits is not None else logits, labels
 
     def replay(results: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
         for inputs, additions, *latest[:] in results:
-            tallies.add(additions)
+            tallies.add([additions])
             yield inputs if isinstance(inputs, dict) else {"size": inputs and torch.empty(inputs)}
 
     with (
-        driver.evaluating(loader, predict, f"trainer.{'predict' if description == 'Prediction' else 'evaluate'}") as (
-            length,
-            results,
-        ),
+        loop.evaluation(
+            loader, predict, "trainer.predict" if description == "Prediction" else "trainer.evaluate"
+        ) as shared,
         replaced(trainer, "prediction_step", lambda *_, **__: tuple(latest)),
         replaced(trainer, "preprocess_logits_for_metrics", None),
     ):
         try:
-            return run(internals.Replay(dataloader, length, replay(results)))
+            return run(
+                internals.Replay(dataloader, len(shared), replay(shared.each_output(connection.reference_world_size)))
+            )
         finally:
             trainer.callback_handler.eval_dataloader = dataloader

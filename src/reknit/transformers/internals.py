@@ -11,13 +11,13 @@ import torch
 from accelerate import PartialState
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import GradientState
 from torch import Tensor, nn
 from transformers import Trainer
 
 from reknit.frameworks.patching import replaced, wrapped
-from reknit.frameworks.tallies import Path, Tallies
-from reknit.training.state.carrier import is_configuration
+from reknit.training.api import Tallies, is_configuration
 
 _TESTED = {
     "transformers": ("4.57", "5.27"),
@@ -26,7 +26,9 @@ _TESTED = {
     "sentence-transformers": ("5.1", "6.3"),
 }
 SUMS = ("_total_train_tokens", "accum_loss_components")
-"""Of TRL and of sentence-transformers."""
+"""The running totals of TRL and of sentence-transformers."""
+OPAQUE = (AcceleratedScheduler,)
+"""A callback may refer to these, but their state travels in another way."""
 _COUNTERS = (
     *("current_flos", "_total_loss_scalar", "_globalstep_last_logged"),
     *("_initial_global_step", "_initial_num_input_tokens_seen", "initial_num_input_tokens_seen_for_session"),
@@ -146,20 +148,20 @@ def keeping_configs(model: nn.Module) -> Iterator[None]:
 
 
 class TrainerTallies(Tallies):
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer, SUMS)
+    def __init__(self, trainer: Any, device: torch.device) -> None:
+        super().__init__(trainer, device, SUMS)
         self._trainer = trainer
 
-    def add(self, additions: dict[Path, Any]) -> None:
+    def add(self, done: list[Any]) -> None:
         """TRL logs the running total of tokens, which a micro-batch has seen as if it were the first."""
-        super().add(additions)
+        super().add(done)
         for metrics in getattr(self._trainer, "_metrics", {}).values():
             if metrics.get("num_tokens"):
                 metrics["num_tokens"] = [self._trainer._total_train_tokens]
 
 
 def own_attributes(trainer: Any) -> set[str]:
-    """Those that are not a subclass's, or that `capture` sees to."""
+    """The attributes that are the stock Trainer's own, or that `capture` sees to."""
     private = {"_signature_columns", "_tr_loss", "_created_lr_scheduler", "_loggers_initialized", "_trial"}
     transient = {"is_in_train", "current_gradient_accumulation_steps", "model_preparation_time"}
     modules = {name for name, value in vars(trainer).items() if isinstance(value, nn.Module)}

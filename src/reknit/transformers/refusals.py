@@ -5,19 +5,15 @@ from typing import Any
 import torch
 
 from reknit.errors import UsageError
-from reknit.frameworks.wording import Wording
+from reknit.frameworks.wording import Framework
 from reknit.transformers import internals
 
-WORDING = Wording(
+FRAMEWORK = Framework(
     entry="reknit.transformers.heal",
-    checkpoint="one of the Trainer's checkpoints, with train(resume_from_checkpoint=...)",
     terms={
-        r"job\.steps": "trainer.train",
-        r"job\.evaluate": "trainer.evaluate",
-        r"job\.run_on_lead": "the Trainer's save",
-        r"job\.is_lead": "state.is_world_process_zero",
-        r"job\.track": "the start of training",
-        r"step\.gather": "the count of tokens",
+        "checkpoint": "one of the Trainer's checkpoints, with train(resume_from_checkpoint=...)",
+        "is_lead": "state.is_world_process_zero",
+        "steps": "trainer.train",
     },
     without="remove the call of heal and the import of reknit.transformers",
 )
@@ -25,7 +21,7 @@ WORDING = Wording(
 
 def check_arguments(args: Any) -> None:
     """Those that the framework itself would stumble over, once it finds no process group."""
-    WORDING.refuse(
+    FRAMEWORK.refuse(
         {
             "DeepSpeed": args.deepspeed,
             "FSDP": args.fsdp,
@@ -44,7 +40,7 @@ def check(trainer: Any) -> None:
             "call of init_process_group"
         )
     losses = [part for each in internals.modules_of(trainer) for part in each.modules()]
-    WORDING.refuse(
+    FRAMEWORK.refuse(
         {
             "tensor parallelism": (getattr(trainer.model, "tp_size", None) or 1) > 1,
             "a model that device_map spreads over several GPUs": len(

@@ -5,21 +5,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
+from reknit.errors import ReknitError
 from reknit.frameworks import data
-from reknit.frameworks.carried import CarriedAttributes
 from reknit.frameworks.connection import Connection
-from reknit.frameworks.driver import Driver
 from reknit.frameworks.patching import replaced, wrapped
-from reknit.training.data.plan import Start
-from reknit.training.state.tracked import Bookkeeping
-from reknit.training.tensors import to_device
+from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start, to_device
 from reknit.transformers import evaluation, internals, refusals
 from reknit.transformers.reporters import Reporters, is_reporter
 
@@ -27,7 +24,7 @@ Stock = Callable[..., Any]
 
 
 class _Counts(NamedTuple):
-    """Of one micro-batch."""
+    """What one micro-batch adds to the Trainer's counters."""
 
     items: Any
     """What its loss is a sum over, or None if the model returns a mean."""
@@ -46,15 +43,20 @@ class Training(Bookkeeping):
 
     def __init__(self, trainer: Any, connection: Connection) -> None:
         self._trainer, self._args, self._connection = trainer, trainer.args, connection
-        self._driver, self._undo = Driver(connection, self._follow_lead), ExitStack()
+        self._worker = worker = connection.worker
+        self._undo = ExitStack()
         self._per_step = self._args.gradient_accumulation_steps * connection.reference_world_size
         callbacks = [each for each in trainer.callback_handler.callbacks if not is_reporter(each)]
-        self._callbacks = CarriedAttributes(callbacks)
-        self._subclass = CarriedAttributes([trainer], internals.own_attributes(trainer))
+        carrier = partial(
+            CallbackAttributes, model=trainer.model, device=worker.device, warn=worker.warn, opaque=internals.OPAQUE
+        )
+        self._callbacks = carrier(callbacks)
+        self._subclass = carrier([trainer], ignored=internals.own_attributes(trainer))
+        self.carriers = [self._callbacks, self._subclass]
         self._may_disagree = any(not type(each).__module__.startswith("transformers.") for each in callbacks)
         """A callback of the script's may go by the clock, or act on the lead alone."""
-        self._tallies = internals.TrainerTallies(trainer)
-        self._was_lead = connection.job.is_lead
+        self._tallies = internals.TrainerTallies(trainer, worker.device)
+        self._was_lead = connection.worker.is_lead
         self._epoch = self._steps_into_epoch = 0
         self._running_loss, self._carried_loss = torch.zeros(()), 0.0
         """The Trainer's sum since it last logged, and what a joiner has yet to add to that."""
@@ -71,43 +73,57 @@ class Training(Bookkeeping):
     ) -> Any:
         trainer, undo = self._trainer, self._undo
         refusals.check(trainer)
-        refusals.WORDING.refuse({"a hyperparameter search": trial is not None})
+        refusals.FRAMEWORK.refuse({"a hyperparameter search": trial is not None})
         if checkpoint and self._connection.has_state:
             checkpoint = None  # The job's own state is newer, and the lead may be writing to that folder.
         self._on_start = partial(internals.evaluate_on_start, trainer, ignore_keys_for_eval)
         self._evaluates_on_start = self._args.eval_on_start
         with undo:
-            undo.push(lambda kind, error, trace: refusals.WORDING.rephrase_error(error))
-            undo.callback(self._driver.close)
+            undo.callback(self._connection.end_loop)
             self._reporters = Reporters(trainer, undo)
             self._install(trainer, undo)
-            return train(checkpoint, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
+            try:
+                return train(checkpoint, ignore_keys_for_eval=ignore_keys_for_eval, **kwargs)
+            except ReknitError as error:
+                error.reword(refusals.FRAMEWORK.wording)
+                raise
+
+    @property
+    def _loop(self) -> Loop:
+        return cast(Loop, self._connection.loop)
 
     def _install(self, trainer: Any, undo: ExitStack) -> None:
-        for name in ("get_train_dataloader", "num_examples", "get_total_train_batch_size", "get_batch_samples"):
-            undo.enter_context(wrapped(trainer, name, getattr(self, f"_{name}")))
-        undo.enter_context(wrapped(trainer, "training_step", self._training_step))
         self._stock_flos = trainer.floating_point_ops
-        undo.enter_context(wrapped(trainer, "floating_point_ops", self._floating_point_ops))
-        for name in ("on_substep_end", "on_step_end", "on_epoch_end"):
-            undo.enter_context(wrapped(trainer.callback_handler, name, getattr(self, f"_{name}")))
+        handler = trainer.callback_handler
+        for owner, name, wrapper in [
+            (trainer, "get_train_dataloader", self._get_train_dataloader),
+            (trainer, "num_examples", self._num_examples),
+            (trainer, "get_total_train_batch_size", self._get_total_train_batch_size),
+            (trainer, "get_batch_samples", self._get_batch_samples),
+            (trainer, "training_step", self._training_step),
+            (trainer, "floating_point_ops", self._floating_point_ops),
+            (handler, "on_substep_end", self._on_substep_end),
+            (handler, "on_step_end", self._on_step_end),
+            (handler, "on_epoch_end", self._on_epoch_end),
+        ]:
+            undo.enter_context(wrapped(owner, name, cast(Stock, wrapper)))
         internals.install(trainer, undo, self._after_step, self._save_checkpoint)
         undo.enter_context(replaced(self._args, "eval_on_start", False))  # It must wait for the job's weights.
         stock = Trainer.evaluation_loop
 
         def evaluation_loop(own: Any, *args: Any, **kwargs: Any) -> Any:
-            loop = partial(evaluation.evaluation_loop, self._driver, stock) if own is trainer else stock
+            loop = partial(evaluation.evaluation_loop, self._connection, stock) if own is trainer else stock
             return loop(own, *args, **kwargs)
 
         # On the base class, since a subclass's own loop must get real batches.
         undo.enter_context(replaced(Trainer, "evaluation_loop", evaluation_loop))
 
     def _get_train_dataloader(self, stock: Stock) -> Any:
-        if self._driver.has_begun:  # A callback wants it.
+        if self._connection.loop:  # A callback wants it.
             return stock()
         self._prepared = stock()
         self._loader = loader = internals.bare_loader(self._prepared)
-        refusals.WORDING.refuse(data.find_obstacles(loader))
+        refusals.FRAMEWORK.refuse(data.find_obstacles(loader))
         size, accumulation = self._connection.reference_world_size, self._args.gradient_accumulation_steps
         if data.is_stream(loader):
             self._batches, self._rank_batches = None, self._args.max_steps * accumulation
@@ -138,26 +154,28 @@ class Training(Bookkeeping):
         def count_in(batch: Any) -> tuple[Any, ...]:
             return stock(iter([batch]), 1, where)[1], float(self._stock_flos(batch)), *self._count_tokens(batch, name)
 
-        self._counts = counts = list(itertools.starmap(_Counts, self._driver.gather(count_in, where)))
+        self._counts = counts = list(
+            itertools.starmap(_Counts, self._loop.gather(lambda batch: [count_in(batch)], where, "the count of tokens"))
+        )
         self._last = _ticket(name, sum(each.tokens for each in counts), sum(each.real_tokens for each in counts))
         items = [each.items for each in counts if each.items is not None]
         others = [_ticket(name, 0, 0) for _ in range(self._args.gradient_accumulation_steps - 1)]
         return [*others, self._last], to_device(sum(items), device) if items else None
 
     def _next_step(self) -> bool:
-        trainer, is_first = self._trainer, not self._driver.has_begun
+        trainer, is_first = self._trainer, self._connection.loop is None
         if is_first:
             self._begin()
-        if (step := self._driver.next_step()) is None:
+        if not self._loop.next_step():
             self._is_over = trainer.control.should_training_stop = True
             internals.hide_warning_of_an_empty_epoch(self._undo)
             return False
-        if step.epoch != self._epoch:
-            self._epoch, self._steps_into_epoch = step.epoch, 0
+        if self._loop.epoch != self._epoch:
+            self._epoch, self._steps_into_epoch = self._loop.epoch, 0
         if self._is_between_epochs:  # The state is that of a finished job, which has now been given more to do.
             self._is_between_epochs = False
             trainer.control = trainer.callback_handler.on_epoch_begin(self._args, trainer.state, trainer.control)
-        if is_first and self._evaluates_on_start and step.number == self._first_step:
+        if is_first and self._evaluates_on_start and self._loop.passes.step == self._first_step:
             self._on_start()
         return True
 
@@ -175,15 +193,16 @@ class Training(Bookkeeping):
         per_epoch = math.ceil(self._rank_batches / self._args.gradient_accumulation_steps)
         self._epoch, self._steps_into_epoch = divmod(state.global_step, per_epoch)
         self._first_step = state.global_step + 1
-        self._driver.begin(
-            tracked,
+        self._worker.track(tracked, internals.is_from_the_base_model)
+        self._connection.begin_loop(
             self._loader,
+            Start(state.global_step, self._epoch, self._steps_into_epoch),
+            self._follow_lead,
             micro_batches_per_step=self._per_step,
             has_epochs=True,
             epochs=self._batches and state.num_train_epochs,
             max_steps=state.max_steps,
             max_batches=self._batches,
-            start=Start(state.global_step, self._epoch, self._steps_into_epoch),
         )
 
     def _count_tokens(self, batch: Any, name: str) -> tuple[int, int]:
@@ -198,24 +217,20 @@ class Training(Bookkeeping):
             return self._as_loss(0.0)
         trainer, count = self._trainer, len(self._counts)
 
-        def micro_batch(batch: Any, position: int) -> dict[Any, Any]:
-            additions: dict[Any, Any] = {}
-            with self._tallies.set_aside(additions), self._watching_numbers():
-                stock(model, to_device(batch, self._connection.job.device), num_items_in_batch)
-            return additions
+        def micro_batch(batch: Any, position: int) -> None:
+            with self._watching_numbers():
+                stock(model, to_device(batch, self._connection.worker.device), num_items_in_batch)
 
         def backward(loss: Tensor) -> None:
-            self._driver.backward(loss * count, trainer.accelerator.scaler)  # The Trainer's losses are to be summed.
+            self._loop.backward(loss * count, 1.0, trainer.accelerator.scaler)  # The Trainer's losses are to be summed.
 
         # A member without a micro-batch must leave evaluation mode too.
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
         with internals.accumulating(trainer, count, self._per_step, backward):
-            done = self._driver.run_pass(micro_batch)
-        for additions in done.outputs:
-            self._tallies.add(additions)
+            _, done = self._loop.run_pass(micro_batch, [self._tallies])
         self._steps_into_epoch, self._ends_epoch = self._steps_into_epoch + 1, done.ends_epoch
-        return self._as_loss(done.loss)
+        return self._as_loss(done.metrics.loss)
 
     def _as_loss(self, loss: float) -> Tensor:
         """The Trainer next waits for the GPU twice, to see whether the loss is finite. For one that is, it need not."""
@@ -229,7 +244,7 @@ class Training(Bookkeeping):
         yield
         for name in before.keys() - internals.SUMS:
             if getattr(self._trainer, name, None) is not before[name]:
-                self._connection.context.warn(
+                self._connection.worker.warn(
                     f"the training step changes trainer.{name}. Each worker runs that step for its own batches, and "
                     "again after a fault, so the value differs between workers. If the loss depends on it, compute it "
                     "from state.global_step instead"
@@ -275,14 +290,14 @@ class Training(Bookkeeping):
         trainer.control.should_training_stop |= self._epoch + 1 >= trainer.state.num_train_epochs
         if trainer.control.should_training_stop:  # Before the Trainer puts the best model in place of the last.
             self._is_between_epochs = self._ends_epoch
-            self._driver.finish()
+            self._loop.finish()
         elif not self._ends_epoch:  # A callback has set should_epoch_stop.
-            self._driver.skip_to(self._epoch + 1)
+            self._loop.skip_to(self._epoch + 1)
 
     def _agree_on_control(self) -> bool:
         """What any member's callbacks ask for, all do. Returns whether more callbacks are about to be called."""
         if self._may_disagree:
-            asked = self._driver.exchange(internals.control_flags(self._trainer), "the Trainer's callbacks")
+            asked = self._connection.exchange(internals.control_flags(self._trainer), "the Trainer's callbacks")
             vars(self._trainer.control).update({flag: any(each[flag] for each in asked) for flag in asked[0]})
         control = self._trainer.control
         return bool(control.should_log or control.should_evaluate or control.should_save)
@@ -295,12 +310,12 @@ class Training(Bookkeeping):
 
         state = self._trainer.state
         self._trainer.store_flos()
-        state.best_model_checkpoint = self._driver.run_on_lead(save, "the Trainer's save", is_a_save=True)
+        state.best_model_checkpoint = self._connection.run_on_lead(save, "the Trainer's save", is_a_save=True)
 
     def _follow_lead(self, is_lead: bool) -> None:
         trainer, was_lead, self._was_lead = self._trainer, self._was_lead, is_lead
         internals.set_main_process(trainer, is_lead)
-        if is_lead and self._driver.has_trained:
+        if is_lead and self._loop.has_trained:
             self._reporters.open()
         else:
             self._reporters.close()
@@ -312,8 +327,8 @@ class Training(Bookkeeping):
         return internals.capture(self._trainer) | {
             "position": (self._epoch, self._steps_into_epoch, self._first_step, self._is_between_epochs),
             "running_loss": float(self._running_loss) + self._carried_loss,
-            "callbacks": self._callbacks.capture(self._trainer.model),
-            "subclass": self._subclass.capture(self._trainer.model),
+            "callbacks": self._callbacks.capture(),
+            "subclass": self._subclass.capture(),
             "tensorboard": self._reporters.folders,
         }
 

@@ -3,6 +3,7 @@
 Here the members are threads, since only their sockets matter.
 """
 
+import contextlib
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ from reknit.training.comm import gloo
 from reknit.training.comm.group import Group
 
 CPU = torch.device("cpu")
+STATUS = SimpleNamespace(update=lambda **_: None, waiting=contextlib.nullcontext)
 
 
 def links(size, address="127.0.0.1"):
@@ -45,7 +47,7 @@ def form(pool):
     made = []
 
     def form(size, **options):
-        groups = [Group(client, client.directive, CPU) for client in links(size, **options)]
+        groups = [Group(client, client.directive, CPU, STATUS) for client in links(size, **options)]
         made.extend(groups)
         list(pool.map(Group.connect, groups))
         return groups

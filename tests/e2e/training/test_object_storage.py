@@ -87,7 +87,7 @@ def test_a_job_whose_machine_vanishes_resumes_on_another(run, undisturbed, serve
 
 def test_a_bucket_is_pruned_resumed_rolled_back_and_read(url, capsys, tmp_path):
     script = Script(url, checkpoint_every=2)
-    script.train(8, lambda number: script.job._context.checkpointer.wait())
+    script.train(8, lambda number: script.job._loop._parts.writer.wait())
     assert steps_at(url) == [4, 6, 8]
     assert cli.main(["checkpoint", "rollback", url, "7"]) == cli.main(["checkpoint", "list", url]) == 0
     assert "rolled back" in capsys.readouterr().out
@@ -107,7 +107,7 @@ def test_a_bucket_is_pruned_resumed_rolled_back_and_read(url, capsys, tmp_path):
 def test_training_goes_on_while_the_store_hangs_in_an_upload(server, url, monkeypatch, capsys):
     expected = Script(None).train(10).state["seen"]
     script = with_ballast(Script(url, checkpoint_every=2, keep_checkpoints=1))
-    saver, output = script.job._context.checkpointer, []
+    output = []
 
     def hang():
         monkeypatch.setattr(bucket, "_REQUEST_S", 0.5)
@@ -116,7 +116,7 @@ def test_training_goes_on_while_the_store_hangs_in_an_upload(server, url, monkey
 
     def after_step(number):
         if number == 3:
-            saver.wait()
+            script.job._loop._parts.writer.wait()
             on_save(monkeypatch, hang)
         if number == 5:
             wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED, "it hangs")

@@ -165,7 +165,7 @@ class Module(L.LightningModule):
 
 torch.manual_seed(0)
 strategy = reknit.lightning.ReknitStrategy(exact=True, reference_world_size=2)
-faults, module = Faults(connection._shared[0].job), Module()
+faults, module = Faults(reknit.Job(connection._shared[0].worker)), Module()
 module.base, module.head = torch.nn.Linear(64, 64).requires_grad_(False), torch.nn.Linear(64, 64)
 plugin = BitsandbytesPrecision("nf4-dq", torch.float32, {"head"})
 trainer = L.Trainer(strategy=strategy, plugins=plugin, max_steps=8, logger=False, enable_checkpointing=False)

@@ -48,9 +48,10 @@ for step in job.steps(TensorDataset(data), global_batch_size=batch, micro_batch_
         step.backward(model(x).mean())
     optimizer.step()
     counts["step" if step.number == 3 else "review"], before = since(before), counters()
+    auditor = job._loop._parts.auditor
 
 before = counters()
-job._context.rounds.auditor.checksums()
+auditor.checksums()
 counts["audit"] = since(before)
 if job.is_lead:
     Path("counts.json").write_text(json.dumps(counts))

@@ -16,7 +16,7 @@ def init_with_faults(**options):
     faults = Faults(job)
 
     def after_step(*_):
-        faults.step = job._context.state.progress.step + 1
+        faults.step = job._worker.progress.step + 1
         faults.await_replacement()
 
     register_optimizer_step_post_hook(after_step)

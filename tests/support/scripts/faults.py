@@ -118,7 +118,7 @@ class Faults:
 
     @property
     def is_hiding(self):
-        return bool(self.job._context.rounds.member.joining)
+        return bool(self.job._worker.member.joining)
 
     def _reach(self, point, subject):
         if point is Failpoint.DIRECTIVE:

@@ -68,7 +68,7 @@ def with_the_trainer():
     data = [{"input_ids": row, "labels": row} for row in rows]
     trainer = transformers.Trainer(peft.get_peft_model(llama, lora), arguments, train_dataset=data, callbacks=[Hurt()])
     reknit.transformers.heal(trainer, **SETTINGS)
-    faults = Faults(connection._shared[0].job)
+    faults = Faults(reknit.Job(connection._shared[0].worker))
     trainer.train()
 
 
@@ -107,7 +107,7 @@ def with_lightning():
             return torch.optim.AdamW(self.parameters(), 0.01)
 
     strategy = reknit.lightning.ReknitStrategy(**SETTINGS)
-    faults = Faults(connection._shared[0].job)
+    faults = Faults(reknit.Job(connection._shared[0].worker))
     trainer = lightning.Trainer(
         strategy=strategy,
         max_steps=STEPS,

@@ -45,7 +45,7 @@ def run_pass(step):
             loss_of(x) + (model[0].weight - anchor).square().sum(),
             weight=0 if habit == "skips" and x[0, 0] > 0.5 else None,
         )
-        seen["early"] += getattr(job._stages.runner._gradients, "_launched", 0)
+        seen["early"] += getattr(job._loop._parts.gradients, "_launched", 0)
         seen["share"] += 1
 
 

@@ -33,7 +33,7 @@ class Hurt(transformers.TrainerCallback):
 
 def heal_with_faults(trainer, **options):
     heal(trainer, reference_world_size=1, **options)
-    faults = Faults(connection._shared[0].job)
+    faults = Faults(reknit.Job(connection._shared[0].worker))
     trainer.add_callback(Hurt(faults))
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda *_: faults.at("forward"))
     return trainer

@@ -14,7 +14,7 @@ import reknit.lightning
 from reknit.frameworks import connection
 
 strategy = reknit.lightning.ReknitStrategy(exact=True, **OPTIONS.get("init", {}))
-faults = Faults(connection._shared[0].job)
+faults = Faults(reknit.Job(connection._shared[0].worker))
 
 
 class Hurt(Classifier):

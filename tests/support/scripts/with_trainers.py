@@ -52,7 +52,7 @@ for kind in OPTIONS["kinds"]:
     trainer.floating_point_ops = hurting("count", trainer.floating_point_ops)
     trainer.prediction_step = hurting("evaluation", trainer.prediction_step)
     reknit.transformers.heal(trainer, exact=True, **OPTIONS.get("init", {}))
-    faults = faults or Faults(connection._shared[0].job)
+    faults = faults or Faults(reknit.Job(connection._shared[0].worker))
     output = trainer.train()
     faults.step = None
     faults.at(f"after {kind}")

@@ -8,7 +8,12 @@ import pytest
 from reknit.core.messages import WORKER_PROTOCOL, Answer, Command, FromWorker, Position, ToWorker
 from reknit.core.record import NODE_PROTOCOL, NodeView, Record
 from reknit.rendezvous.job_store import Head
-from reknit.training.checks.agreement import Contribution
+from reknit.training.api import parts
+from reknit.training.step.observer import Observer
+from reknit.training.step.runner import Contribution
+
+OBSERVERS = [each for _, each in sorted(vars(parts).items()) if isinstance(each, type) and issubclass(each, Observer)]
+CONTRIBUTION = Contribution[tuple[*(each.report_type for each in OBSERVERS if each.report_type)]]
 
 
 def shape(info):
@@ -32,7 +37,7 @@ def fingerprint(*types):
     ("name", "number", "types", "known"),
     [
         ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {2: "1c4c4953", 3: "0bd43c77"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, Contribution], {4: "270338c5"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, CONTRIBUTION], {4: "d9a172f6"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from reknit.frameworks import connection
-from reknit.frameworks.carried import CarriedAttributes
 from reknit.lightning import ReknitStrategy
+from reknit.training.api import CallbackAttributes
 from reknit.training.state.checksums import checksum
 from reknit.transformers import heal
 
@@ -81,5 +81,6 @@ def test_lightning_resumes(capsys):
 def test_a_callback_may_hold_a_quantized_model():
     source, joiner = transformers.TrainerCallback(), transformers.TrainerCallback()
     source.teacher, joiner.teacher = low_bit.build("nf4"), low_bit.build("nf4", base_seed=1)
-    CarriedAttributes([joiner]).restore(CarriedAttributes([source]).capture(nn.Identity()))
+    sender, receiver = (CallbackAttributes([each], nn.Identity(), DATA.device, print) for each in (source, joiner))
+    receiver.restore(sender.capture())
     assert joiner.teacher(DATA).equal(source.teacher(DATA))

@@ -11,5 +11,5 @@ def one_thread():
 
 @pytest.fixture(scope="session", autouse=True)
 def _hide_imports_from_the_garbage_collector():
-    """As a worker does. Each of hundreds of jobs would search them for untracked modules."""
+    """As the fork server does. Each of hundreds of jobs would search them for untracked modules."""
     gc.freeze()

@@ -143,7 +143,7 @@ def test_a_write_that_fails_keeps_the_last_good_one_and_is_tried_again(tmp_path,
     script, seen = Script(tmp_path, checkpoint_every=2), []
 
     def after_step(number):
-        script.job._context.checkpointer.wait()
+        script.job._loop._parts.writer.wait()
         seen.append(steps_in(tmp_path))
         limit_file_size(2000 if number == 4 else None)
 
@@ -176,7 +176,7 @@ def test_a_resume_with_other_settings_is_refused(tmp_path, change, named):
 def test_a_checkpoint_opens_with_torch_alone_and_has_plain_keys_when_compiled(tmp_path):
     Script(tmp_path, compiled=True).train(2)
     content = torch.load(newest(tmp_path), weights_only=True)
-    assert content["format"] == 2
+    assert content["format"] == 3
     assert list(content["state"]["model"]) == ["0.weight", "0.bias", "2.weight", "2.bias"]
     assert Script(tmp_path).train(3).equals(Script(None).train(3))
     assert Script(tmp_path, compiled=True).train(4).equals(Script(None).train(4))

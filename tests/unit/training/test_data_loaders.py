@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 import reknit
 from reknit import UsageError
-from reknit.training.data import batches
+from reknit.training.data import sampler_order
 from reknit.training.data.sequential import SequentialData
 
 ROWS = torch.arange(16)
@@ -323,7 +323,7 @@ class Sharded(ByBudget):
     ],
 )
 def test_what_is_refused(loader, options, complaint, monkeypatch):
-    monkeypatch.setattr(batches, "_ENDLESS_SAMPLES", 100)
+    monkeypatch.setattr(sampler_order, "_ENDLESS_SAMPLES", 100)
     with pytest.raises(UsageError, match=complaint):
         take(loader, **{"epochs": 1} | options)
 
@@ -341,7 +341,7 @@ def test_gathers_further_passes_and_predictions_get_the_loaders_batches():
 
 
 def sequential(dataset, micro_batch_size=None):
-    return SequentialData(dataset, micro_batch_size, None, 0, 0, torch.device("cpu"), "job.evaluate")
+    return SequentialData(dataset, 0, torch.device("cpu"), "job.evaluate", micro_batch_size)
 
 
 @pytest.mark.parametrize("name", ["drop_last", "budget", "counting", "unbatched"])

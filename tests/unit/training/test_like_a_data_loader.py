@@ -187,7 +187,7 @@ def test_a_change_arrives_in_the_next_step_and_in_a_resume(num_workers, tmp_path
 
     seen = read(Numbers, folder=tmp_path, stops=[2, 4], below=below, epochs=3, num_workers=num_workers)
     assert [samples[1] for samples in seen] == [1, 15, 11, 5, 9, 5]
-    carried = file_format.read(max(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"]
+    carried = list(file_format.read(max(tmp_path.glob("*.pt")))["dataset"]["attributes"]["values"])
     assert carried == [("dataset", "offset"), ("dataset.transforms[0]", "factor")]
     assert warnings_in(capsys) == []
 
@@ -234,7 +234,7 @@ def test_what_is_tracked_is_not_carried_twice(tmp_path):
     job.track(data={"weights": dataset.weights})
     for step in job.steps(dataset, max_steps=1, **BATCH):
         list(step), dataset.weights.mul_(2)
-    assert file_format.read(next(tmp_path.glob("*.pt")))["dataset"]["attributes"]["keys"] == []
+    assert file_format.read(next(tmp_path.glob("*.pt")))["dataset"]["attributes"]["values"] == {}
 
 
 @loaders

@@ -46,7 +46,7 @@ def mount(tmp_path, monkeypatch):
 
 def test_a_job_saves_resumes_and_is_rolled_back(mount):
     script = Script(mount, checkpoint_every=2, keep_checkpoints=2)
-    script.train(6, lambda number: script.job._context.checkpointer.wait())
+    script.train(6, lambda number: script.job._loop._parts.writer.wait())
     assert [file.id.step for file in CheckpointFolder(mount).published()] == [6, 4]
     CheckpointFolder(mount).set_aside(1, 5, ROLLED_BACK)
     resumed = Script(mount).train(9)

@@ -1,4 +1,4 @@
-"""Names and loops, through the checkpointer's own methods."""
+"""Checkpoints with a name, and those of several loops."""
 
 import resource
 
@@ -6,9 +6,7 @@ import pytest
 from support.small_job import Script
 
 import reknit
-from reknit.core.effects import StateInfo
-from reknit.training.checkpoints import file_format
-from reknit.training.checkpoints import writer as checkpointer
+from reknit.training.checkpoints import backlog, file_format
 from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId, require_name
 
 
@@ -21,8 +19,8 @@ def train(folder, steps, requests, after_step=lambda number: None, **init):
 
     def ask(number):
         after_step(number)
-        if number in requests:
-            script.job._context.checkpointer.save_requested(StateInfo(number, number), 0, requests[number])
+        for name in requests.get(number, ()):
+            script.job.checkpoint(name)
 
     return script.train(steps, ask)
 
@@ -57,7 +55,7 @@ def test_a_name_is_a_plain_word(name):
 
 
 def test_a_named_checkpoint_that_fails_is_written_later_with_the_state_of_its_step(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(checkpointer, "_FINAL_PAUSES_S", (0.0,))
+    monkeypatch.setattr(backlog, "_FINAL_PAUSES_S", (0.0,))
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk(number):
@@ -72,17 +70,10 @@ def test_a_named_checkpoint_that_fails_is_written_later_with_the_state_of_its_st
 
 
 def test_each_loop_has_its_own_files_and_keeps_its_last(tmp_path):
-    saver = Script(tmp_path, keep_checkpoints=1).train(2).job._context.checkpointer
-    saver.open(2)
-    assert (saver.find(), saver.has_any(), saver.has_later_loop()) == ((None, None), True, False)
-    for step in (1, 2, 3):
-        saver.save(StateInfo(step, step), 0, background=False)
-    saver.close()
-    assert files_in(tmp_path) == ["loop2-step-000000003-v1.pt", "step-000000002-v1.pt"]
-    saver.open(1)
-    assert (saver.find(), saver.has_later_loop()) == ((2, None), True)
-    assert (saver.find_final(1, 3), saver.find_final(1, 2), saver.load().step) == (False, True, 2)
-    saver.close()
+    script = Script(tmp_path, keep_checkpoints=1, checkpoint_every=1).train(2).train(3)
+    assert [name.partition("-v")[0] for name in files_in(tmp_path)] == ["loop2-step-000000003", "step-000000002"]
+    again = Script(tmp_path).train(2).train(3)
+    assert again.trained == [] and again.equals(script)
 
 
 def test_a_final_checkpoint_is_copied_whole_or_not_at_all(tmp_path):

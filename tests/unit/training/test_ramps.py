@@ -78,7 +78,7 @@ def test_micro_batches_per_step_may_ramp_too(dataset, options):
 def test_exact_mode_sets_memory_aside_for_the_largest_batch(limits):
     options = {"global_batch_size": lambda step: min(step, 256), "micro_batch_size": 2}
     loop = reknit.init().steps(range(1000), **options, **limits)
-    assert loop.data.max_partial_sums(2) == max_partial_sums_in_any_world(128, 2)
+    assert loop._source.max_partial_sums(2) == max_partial_sums_in_any_world(128, 2)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_what_is_refused(dataset, size_of, complaint):
 
 
 def test_members_whose_functions_differ_are_named():
-    plan = reknit.init().steps(range(9), global_batch_size=lambda step: 2, micro_batch_size=2)._plan
+    plan = reknit.init().steps(range(9), global_batch_size=lambda step: 2, micro_batch_size=2)._source.plan
     outlines = {0: Outline(9, sizes=[2]), 3: Outline(9, sizes=[4])}
     with pytest.raises(UsageError, match=r"step 5 has 2 samples on worker 0 and 4 on worker 3\. Make global_batch"):
         require_same_outlines(outlines, 5, Progress(), plan, print)

@@ -15,7 +15,6 @@ from torch import nn, optim
 
 import reknit
 from reknit import UsageError
-from reknit.training.api.job import parts_of
 from reknit.training.sharding import memory
 from reknit.training.sharding.layout import Layout
 from reknit.training.sharding.request import probe
@@ -146,7 +145,7 @@ def test_the_default_blocks_are_the_layers_of_a_transformer_inside_a_sequential_
         return nn.Sequential(Stack(), nn.Linear(4, 1))
 
     script = Script("model", build)
-    (options,) = parts_of(script.job)[1].to_shard.models.values()
+    (options,) = script.job._worker.to_shard.models.values()
     assert options.blocks == [*script.model[0].layers, script.model[1]]
     script.train().assert_equals(Script(None, build).train())
     Script("model", Stack).train().assert_equals(Script(None, Stack).train())

@@ -52,14 +52,14 @@ class Refused(Exception):
     ],
 )
 def test_another_member_gets_an_error_that_is_caught_and_reads_alike(error):
-    rebuilt = calls._rebuild(**outputs.unpack(outputs.pack(calls._describe(error), "a test")))
+    rebuilt = calls._rebuild("a test", **outputs.unpack(outputs.pack(calls._describe(error), "a test")))
     assert (type(rebuilt), str(rebuilt)) == (type(error), str(error))
     assert all(getattr(rebuilt, name, None) == getattr(error, name, None) for name in ("errno", "status"))
 
 
 def test_only_an_error_class_that_is_there_already_is_rebuilt():
     kinds = [("antigravity", "geohash"), ("subprocess", "Popen"), ("builtins", "LookupError")]
-    assert type(calls._rebuild(kinds, ("true",), {}, "")) is LookupError
+    assert type(calls._rebuild("a test", kinds, ("true",), {}, "")) is LookupError
 
 
 @pytest.mark.parametrize(

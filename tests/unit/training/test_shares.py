@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import reknit
 from reknit.core.partition import WorkSplit
 from reknit.training.state.progress import Progress
+from reknit.training.state.tracked import TrackedObjects
 
 
 class Noisy:
@@ -41,10 +42,10 @@ def run(dataset, options, *, again, between=lambda dataset: None):
     """Two members, of whom one is lost in step 2: after its first pass, if it has two."""
     copies = [copy.deepcopy(dataset) for _ in range(2)]
     loops = [reknit.init().steps(each, **options) for each in copies]
-    sources, progress, steps = [loop.data for loop in loops], Progress(loads_like_torch=True), []
+    sources, progress, steps = [loop._source for loop in loops], Progress(loads_like_torch=True), []
     for source in sources:
-        source.open(may_read=False)
-    while not loops[0]._plan.is_complete(progress.step, progress.cursor.epoch):
+        source.open(TrackedObjects(), may_read=False)
+    while not loops[0]._source.plan.is_complete(progress.step, progress.cursor.epoch):
         before, world_size = copy.copy(progress), len(sources)
         batches, lanes = one_pass(sources, progress, world_size)
         for source in sources:

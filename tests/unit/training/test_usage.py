@@ -89,7 +89,7 @@ def test_a_break_out_of_the_inner_loop(it, then):
                 it.optimizer.step()
             if then == "break":
                 break
-        pytest.fail("the code after the loop ran")
+        it.job.run_on_lead(lambda: pytest.fail("the model was exported"))
 
 
 AFTER = {
@@ -297,10 +297,11 @@ def test_catching_an_error_of_the_data_does_not_let_a_break_complete_the_job(tmp
         return [0, 1] if epoch == 0 else 1 / 0
 
     job = reknit.init(checkpoint_dir=tmp_path)
+    for step in job.steps(range(2), global_batch_size=2, micro_batch_size=2, epochs=2, order=order):
+        try:
+            list(step)
+        except ZeroDivisionError:
+            break
     with pytest.raises(reknit.UsageError, match="left early"):
-        for step in job.steps(range(2), global_batch_size=2, micro_batch_size=2, epochs=2, order=order):
-            try:
-                list(step)
-            except ZeroDivisionError:
-                break
+        assert job.is_lead
     assert not list(tmp_path.glob("*.pt"))

@@ -1,231 +1,364 @@
-"""`Steps`: the script's outer loop."""
+"""One training loop, as explicit calls. `job.steps` and the adapters of frameworks all stand on it:
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+    while loop.next_step():
+        for batch in loop.micro_batches():
+            loop.backward(loss_of(batch.data))
+        optimizer.step()
 
-from reknit.core.effects import StateInfo
+Between two passes, every member may make a shared call: `gather`, `evaluation`, `exchange` or `run_on_lead`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
 from reknit.core.sampling import Purpose, derive_seed
-from reknit.errors import UsageError
-from reknit.training.api.steps import Step
-from reknit.training.api.worker import Stages
-from reknit.training.checkpoints.resume import Resume
+from reknit.errors import CheckpointError, UsageError
+from reknit.training.api.parts import Parts
+from reknit.training.api.worker import Worker
 from reknit.training.checks import process_groups
 from reknit.training.comm import nccl
-from reknit.training.context import Context
-from reknit.training.data.loader_batches import LoaderData
-from reknit.training.data.map_style import MapStyleData
-from reknit.training.data.plan import BatchPlan
-from reknit.training.data.streaming import Shards, StreamingData
-from reknit.training.process.client import SupervisorClient
-from reknit.training.process.frames import find_break, find_loop, raise_in
+from reknit.training.data.sequential import SequentialData
+from reknit.training.data.source import BatchSource, MicroBatch, count_steps
 from reknit.training.process.same_code import require_same_code
 from reknit.training.rng import fork_rng, seed_all
-from reknit.training.rounds import transfer
-from reknit.training.step.runner import StepRunner
+from reknit.training.rounds import outputs, transfer
+from reknit.training.step.evaluation import Evaluation, Peers
+from reknit.training.step.gather import Gathers
+from reknit.training.step.metrics import as_numbers, as_weight
+from reknit.training.step.observer import Committed
+from reknit.training.step.replayed import Replayed
 
-_CUT_SHORT = (
-    "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
-    "steps differently. Give job.steps max_steps instead, or call job.end_loop()"
-)
+T = TypeVar("T")
 
 
-class Steps:
-    """The steps of one loop. Its length, where that is known, counts over all resumes."""
+class Start(NamedTuple):
+    """Where a loop begins that has no checkpoint."""
 
-    def __init__(self, stages: Stages, dataset: Any, plan: BatchPlan) -> None:
-        self._stages, self._dataset, self._plan = stages, dataset, plan
-        self._context = stages.next_context()
-        self.data = _data_for(dataset, plan, self._context)
-        self._is_begun = False
+    step: int = 0
+    epoch: int = 0
+    steps_into_epoch: int = 0
 
-    def __len__(self) -> int:
-        if (length := self._length()) is None:
-            raise TypeError(
-                "the number of steps is not known ahead: give max_steps alone, "
-                "or epochs with neither micro_batches_per_worker nor a stream"
+
+class Loop:
+    def __init__(
+        self,
+        worker: Worker,
+        source: BatchSource,
+        *,
+        start: Start = Start(),  # noqa: B008 (it is a tuple)
+        fixed: Mapping[str, object] | None = None,
+        on_lead_change: Callable[[bool], None] | None = None,
+    ) -> None:
+        """It trains what `worker` tracks. `fixed` has further settings that a resume must keep.
+
+        `on_lead_change(is_lead)` is called once this worker has joined, and whenever that changes.
+        """
+        self.is_closed = False
+        self.has_trained = False
+        """This stays False in a worker that has found the loop finished."""
+        self.committed: Committed | None = None
+        """The present step's latest pass."""
+        self._worker = worker
+        self._source = source
+        self._start = start
+        self._on_lead_change = on_lead_change
+        self._was_lead: bool | None = None
+        self._hooks: ExitStack | None = None
+        with ExitStack() as undo:
+            worker.begin_loop(undo)
+            self._parts = parts = Parts(worker, source, fixed or {}, undo)
+            undo.callback(self.detach)
+            parts.optimizers.on_closure = parts.calls.open_for_closure
+            self._undo = undo.pop_all()
+        self.passes = parts.passes
+        self.calls = parts.calls
+        self.epoch = 0
+        """The epoch of the present step's first sample."""
+        self._gathers = self._new_gathers()
+
+    # From step to step.
+
+    def next_step(self) -> bool:
+        """End the present step, if there is one, and return whether another follows.
+
+        Here members come and go, and checkpoints are taken. The first call joins the job. Once this has returned
+        False, the final checkpoint is written and the loop is closed.
+        """
+        if self.is_closed:
+            return False
+        with self._closing_on_error():
+            if self.has_trained:
+                self._leave_step()
+            elif self._pass_if_finished():
+                return self._noting_lead(False)
+            else:
+                self._prepare()
+            if not self._is_finished():
+                self._parts.rounds.follow(self._worker.member.between_steps())
+            if self._is_finished():  # A joiner learns this only with the state.
+                self._end()
+            else:
+                self._enter_step()
+        return self._noting_lead(not self.is_closed)
+
+    def finish(self) -> None:
+        """End the loop here, as a `break` does: after the present step if that has had a pass, and else before it."""
+        if self.is_closed:
+            return
+        with self._closing_on_error():
+            self.attach()
+            if self.passes.count or self.is_in_pass:
+                self.calls.ends_loop = True
+                self._leave_step()
+            elif self._worker.member.mid_step:
+                raise UsageError(
+                    f"the script left the loop above the inner loop of step {self.passes.step}, which the job had "
+                    "already begun: that code has changed tracked state twice. Move it below the inner loop"
+                )
+            else:
+                self._parts.state.structure.review()
+                self._worker.progress.broke_out = self._source.plan.limits
+            self._end()
+        self._noting_lead(None)
+
+    def close(self) -> None:
+        """Undo all that the loop has installed. Without `finish` or a last `next_step`, the loop is abandoned."""
+        self.is_closed = True
+        self._undo.close()
+
+    def first_micro_batch(self) -> Any:
+        """That of the present step, which every member reads for itself. Call this before the step's first pass."""
+        with fork_rng():
+            return self._source.first_micro_batch(self._worker.progress)
+
+    def skip_to(self, epoch: int, steps: int = 0) -> None:
+        """Go on `steps` steps after the start of `epoch`. Every member calls this, before `next_step`."""
+        with fork_rng():
+            self._source.seek(self._worker.progress, epoch, steps)
+
+    # A pass.
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._parts.runner.is_in_pass and not self.is_closed
+
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        """A pass over the step. A fault makes it yield a new share. Afterwards, `committed` has the outcome."""
+        self.attach()
+        for batch in self._run_pass():
+            yield batch
+            if self.is_closed:
+                raise UsageError("the loop has ended, so this step cannot go on")
+
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
+        runner = self._parts.runner
+        if weight is not None:
+            self._gathers.require_no_weight(runner.computing("step.backward").result, weight := as_weight(weight))
+        runner.backward(loss, weight, scaler)
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        self._parts.runner.computing("step.record").result.values.update(as_numbers(values))
+
+    def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
+        return self._gathers.splice(gathered, own, self._parts.runner.computing("step.splice").result)
+
+    def run_pass(self, fn: Callable[[Any, int], T], replayed: Sequence[Replayed]) -> tuple[list[T], Committed]:
+        """A pass in which `fn(batch, position)` calls `backward`. Returns what it gave for every micro-batch.
+
+        The batch is as the loader gave it, since each framework has its own way to move it to the device.
+        """
+        for batch in self.micro_batches():
+            with ExitStack() as stack:
+                done = [stack.enter_context(each.set_aside()) for each in replayed]
+                output = fn(batch.data, batch.position)
+            self._parts.runner.computing("run_pass").result.output = outputs.capture(
+                [output, *done], "the training step"
             )
-        return length
+        committed = cast(Committed, self.committed)
+        results, *effects = zip(*outputs.unpack_all(committed.metrics.outputs, self._worker.device), strict=True)
+        for each, of_each in zip(replayed, effects, strict=True):
+            each.add(list(of_each))
+        return self._noting_lead((list(results), committed))
 
-    def __bool__(self) -> bool:
+    # Shared calls.
+
+    @property
+    def can_share(self) -> bool:
+        """Whether all members come to this point of the script, and can make a call together."""
+        return self.is_attached and not self.is_in_pass and not self._parts.rounds.runs_alone_in
+
+    def require_between_passes(self, call: str, step: int | None = None) -> None:
+        if step is not None and (step != self.passes.step or self.is_closed):
+            raise UsageError(f"{call} was used on step {step}, which has ended")
+        if self.is_in_pass:
+            raise UsageError(
+                f"{call} was called inside the inner loop, or after that was left early. Call it after that loop has "
+                "run to its end"
+            )
+        if where := self._parts.rounds.runs_alone_in:
+            raise UsageError(f"{call} was called inside {where}, which not all members run alike")
+
+    def gather(self, fn: Callable[[Any], Any], device: torch.device, call: str) -> Any:
+        """What `fn(batch)` returns for every micro-batch of the step, concatenated. It gets the batch on `device`."""
+        return self._noting_lead(self._gathers.gather(fn, device, call))
+
+    @contextmanager
+    def evaluation(self, data: Any, fn: Callable[[Any], Any], call: str, **loading: Any) -> Iterator[Evaluation]:
+        """The members share the work wherever they can. `loading` has further arguments of `SequentialData`."""
+        parts = self._parts
+        peers = Peers(self._worker.member, parts.rounds, parts.calls, parts.placement, lambda: self._noting_lead(None))
+        with (
+            self._source.changes.reading(),
+            evaluation(self._worker, data, fn, call, peers if self.can_share else None, **loading) as made,
+        ):
+            yield made
+
+    def exchange(self, value: T, call: str) -> list[T]:
+        """Every member's `value`, in rank order."""
+        return self._noting_lead(self.calls.exchange(value, call))
+
+    def run_on_lead(self, fn: Callable[[], T], call: str, *, is_a_save: bool = False) -> T:
+        """For a save, the lead is lent all of a sharded state."""
+        result = self.calls.run_on_lead(lambda: self._noting_lead(fn)(), call, is_a_save=is_a_save)
+        return self._noting_lead(cast(T, result))
+
+    def on_every_member(self) -> AbstractContextManager[None]:
+        """Encloses one batch of an evaluation that is not shared out. It is progress, and may need a sharded model."""
+        self._worker.status.update()
+        return self._parts.placement.in_lockstep(self._parts.rounds.run) if self.can_share else nullcontext()
+
+    # The hooks that watch the script.
+
+    @property
+    def is_attached(self) -> bool:
+        return self._hooks is not None
+
+    def attach(self) -> None:
+        if self._hooks is None:
+            self._hooks = hooks = ExitStack()
+            hooks.callback(self._worker.signals.uninstall)
+            self._worker.signals.install()
+            self._parts.optimizers.install(hooks)
+            self._source.changes.epochs.install(hooks)
+
+    def detach(self) -> None:
+        """Leave the script as it would be without reknit, until it goes on with the loop."""
+        self._parts.gradients.refusal = None
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.close()
+
+    def _pass_if_finished(self) -> bool:
+        """For a worker that has started late: if the job has left this loop behind, take on its final state."""
+        worker, parts = self._worker, self._parts
+        loop = worker.loops_begun
+        if loop > len(final_steps := worker.client.welcome.final_steps) or parts.resume is None:
+            return False
+        step = final_steps[loop - 1]
+        if not parts.resume.load_final(step):
+            parts.rounds.follow(worker.member.fetch_finals())
+            if not parts.resume.load_final(step):
+                raise CheckpointError(
+                    f"this worker needs the final checkpoint of loop {loop}, of step {step}, to run the code between "
+                    "the loops. Neither it nor any other worker can read that. Put it back into the checkpoint folder"
+                )
+        self._complete()
         return True
 
-    def __iter__(self) -> Iterator[Step]:
-        if self._is_begun:
-            raise UsageError(
-                "these steps have been iterated already. Give job.steps(..., epochs=N) in place of a loop over epochs, "
-                "or call job.steps again for a further loop"
-            )
-        self._stages.require_ended()
-        self._is_begun = True
-        return _StepIterator(self._run(), self._step_out)
-
-    def _length(self) -> int | None:
-        epochs, max_steps = self._plan.limits
-        if epochs is None:
-            return max_steps
-        steps = self.data.steps_in(epochs)
-        return steps if steps is None or max_steps is None else min(steps, max_steps)
-
-    def _run(self) -> Generator[Step, None, None]:
-        with ExitStack() as undo:
-            self._start(undo)
-            if self._stages.pass_if_finished():
-                return
-            runner, context, state = self._start_training(undo), self._context, self._context.state
-            while self._reach_next_step():
-                number = state.progress.step + 1
-                context.rounds.publish_position(step=number)
-                seed_all(derive_seed(context.seed, Purpose.BEFORE_STEP, number), context.device)
-                runner.enter_step()
-                loop = find_loop()
-                try:
-                    yield Step(runner, number, state.progress.cursor.epoch)
-                except GeneratorExit:
-                    if frame := find_break():
-                        try:
-                            self._break_out(runner)
-                        except BaseException as error:
-                            raise_in(frame, error)
-                    elif loop is not None and find_loop() == loop:
-                        context.warn(_CUT_SHORT)
-                    return
-                self._leave_step(runner)
-            self._finish()
-
-    def _start(self, undo: ExitStack) -> None:
-        if (context := self._stages.begin(undo)).seed != self._context.seed:  # Another loop has run in between.
-            self._context, self.data = context, _data_for(self._dataset, self._plan, context)
-        # With no supervisor there will be no second worker with which to compare samples.
-        fingerprint = self.data.open(may_read=isinstance(context.client, SupervisorClient))
-        undo.callback(self.data.close)
-        reference = {"reference_world_size": size} if (size := self._plan.reference_world_size) else {}
-        context.state.begin(
-            {"seed": context.seed} | reference | self.data.describe(),
-            {"exact": context.exact, "verify_every": context.verify_every, "device_type": context.device.type}
-            | self._plan.describe()
-            | (context.rounds.sharding.describe() if context.rounds.sharding else {}),
-            self.data.changes,
-            fingerprint,
-        )
-
-    def _start_training(self, undo: ExitStack) -> StepRunner:
-        context, state = self._context, self._context.state
-        context.rounds.after_load = partial(self._after_load, Resume(state, self._stages.on_resume, self._stages.begun))
-        process_groups.warn_of_group(context.warn)
+    def _prepare(self) -> None:
+        worker, client = self._worker, self._worker.client
+        process_groups.warn_of_group(worker.warn)
         # NCCL reads its variables only once, and the script may have set some since `reknit.init`.
-        world_size = max(context.rounds.member.world_size, context.client.welcome.first_world_size)
-        if nccl.is_wanted(context.client.welcome.backend, context.device, world_size):
-            nccl.check(context.device)
-        if context.client.welcome.is_initial:
-            context.client.share_sources()
+        world_size = max(worker.member.world_size, client.welcome.first_world_size)
+        if nccl.is_wanted(client.welcome.backend, worker.device, world_size):
+            nccl.check(worker.device)
+        if client.welcome.is_initial:
+            client.share_sources()
         else:
-            require_same_code(context.client.welcome.sources)
-            transfer.warm_up(state)
-            context.rounds.auditor.checksums()
-        if any(start := self._plan.start):
-            with fork_rng():
-                self.data.seek(state.progress, start.epoch, start.steps_into_epoch)
-            state.progress.step = context.rounds.member.step = start.step
-        context.client.total_steps = self._length() if self.data.counts_steps_cheaply else None
-        self._stages.runner = runner = StepRunner(context, self._plan, self.data)
-        undo.callback(setattr, self._stages, "runner", None)
-        undo.callback(runner.close)
-        undo.callback(context.rounds.close_group)
-        runner.attach()
-        return runner
+            require_same_code(client.welcome.sources)
+            transfer.warm_up(self._parts.state, worker.device)
+            self._parts.auditor.checksums()
+        if any(self._start):
+            self.skip_to(self._start.epoch, self._start.steps_into_epoch)
+            worker.progress.step = worker.member.step = self._start.step
+        client.total_steps = count_steps(self._source) if self._source.counts_steps_cheaply else None
+        self.attach()
 
-    def _after_load(self, resume: Resume, info: StateInfo) -> None:
-        if not self._context.checkpointer.has_later_loop():
-            resume.after_load(info)
-        elif not self._is_complete():
-            loop = self._context.rounds.member.loop
+    def _enter_step(self) -> None:
+        progress = self._worker.progress
+        self._worker.status.update(step=progress.step + 1)
+        if not self._worker.settings.verify_every:
+            progress.verified = None  # An earlier run of the job may have verified its steps.
+        self.has_trained = True
+        self.epoch = progress.cursor.epoch
+        self.committed = None
+        self._gathers = self._new_gathers()
+        self.passes.enter_step()
+        for observer in self._parts.observers:
+            observer.enter_step(self.passes.step)
+
+    def _run_pass(self) -> Iterator[MicroBatch]:
+        self.committed = yield from self._parts.runner.run_pass()
+
+    def _leave_step(self) -> None:
+        step = self.passes.step
+        self.attach()
+        if self.is_in_pass:
             raise UsageError(
-                f"loop {loop} ended after step {info.step}, and a later loop has trained on from there, so it cannot "
-                "be extended. Give it the epochs and max_steps that it had, or first set the later loops aside with "
-                f"`reknit checkpoint rollback DIR {info.step} --loop {loop}`"
+                f"the inner loop of step {step} was left early, by a `break` or a caught exception. Let it run to its "
+                "end: step.backward(loss, weight=0) skips a micro-batch, and a `break` after it ends the job"
             )
+        if not self.passes.count:
+            raise UsageError(f"step {step} was not iterated: every step needs its inner loop, `for batch in step:`")
+        for observer in self._parts.observers:
+            observer.leave_step(step)
+        if self.calls.ends_loop:
+            self._worker.progress.broke_out = self._source.plan.limits
+        self.calls.save_requested()
 
-    def _step_out(self) -> None:
-        if self._stages.runner is not None:
-            self._stages.runner.detach()
+    def _is_finished(self) -> bool:
+        return self._source.plan.is_finished(self._worker.progress)
 
-    def _leave_step(self, runner: StepRunner) -> None:
-        runner.attach()
-        if runner.is_in_pass or not runner.passes.count:
-            raise _incomplete(runner)
-        runner.leave_step()
-        if runner.calls.ends_loop:
-            self._context.state.progress.broke_out = self._plan.limits
-        runner.calls.save_requested()
+    def _end(self) -> None:
+        self._parts.rounds.follow(self._worker.member.end_loop())
+        self._complete()
 
-    def _reach_next_step(self) -> bool:
-        """Return whether there is one. A joiner learns that only with the state."""
-        if not self._is_complete():
-            self._context.rounds.between_steps()
-        return not self._is_complete()
+    def _complete(self) -> None:
+        worker = self._worker
+        self._parts.placement.complete(worker.progress.step)
+        seed_all(derive_seed(worker.next_seed, Purpose.AFTER_LOOP), worker.device)
+        worker.loops_completed += 1
+        self.close()
 
-    def _is_complete(self) -> bool:
-        progress = self._context.state.progress
-        return progress.broke_out == self._plan.limits or self._plan.is_complete(progress.step, progress.cursor.epoch)
+    def _new_gathers(self) -> Gathers:
+        return Gathers(self._parts.rounds, self.passes, self._parts.placement, self._worker.device, self._worker.warn)
 
-    def _break_out(self, runner: StepRunner) -> None:
-        state = self._context.state
-        runner.attach()
-        if runner.is_in_pass:
-            raise _incomplete(runner)
-        if self._context.rounds.member.mid_step:
-            raise UsageError(
-                f"the script left the loop above the inner loop of step {state.progress.step + 1}, which the job had "
-                "already begun: that code has changed tracked state twice. Move it below the inner loop"
-            )
-        if runner.passes.count:
-            runner.leave_step()
-        state.structure.review()
-        state.progress.broke_out = self._plan.limits
-        runner.calls.save_requested()
-        self._finish()
+    def _noting_lead(self, result: T) -> T:
+        """Any round may have made this member the lead."""
+        if self._on_lead_change and self._worker.is_lead != self._was_lead:
+            self._was_lead = self._worker.is_lead
+            with fork_rng(self._worker.device):
+                self._on_lead_change(self._was_lead)
+        return result
 
-    def _finish(self) -> None:
-        self._context.rounds.end_loop()
-        self._stages.complete()
-
-
-class _StepIterator:
-    """If the script has given this a name, a `break` does not close it, and the script may or may not come back.
-
-    So each `for` statement gets a generator of its own, whose end shows that the script is outside the loop.
-    """
-
-    def __init__(self, steps: Generator[Step, None, None], on_leave: Callable[[], None]) -> None:
-        self._steps, self._on_leave, self.close = steps, on_leave, steps.close
-
-    def __next__(self) -> Step:
-        return next(self._steps)
-
-    def __iter__(self) -> Iterator[Step]:
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            for step in self._steps:  # noqa: UP028 (`yield from` would close the steps too)
-                yield step
-        finally:
-            self._on_leave()
+            yield
+        except BaseException:
+            self.close()
+            raise
 
 
-def _data_for(dataset: Any, plan: BatchPlan, context: Context) -> MapStyleData | StreamingData:
-    if not isinstance(dataset, Shards):
-        kind = LoaderData if plan.has_loader else MapStyleData
-        return kind(dataset, plan, context.seed, context.device, context.warn)
-    if context.verify_every:
-        raise UsageError("verify_every cannot go with a stream, since only one worker can read each lane")
-    return StreamingData(dataset, plan, context.seed, context.device, context.warn)
-
-
-def _incomplete(runner: StepRunner) -> UsageError:
-    number = runner.passes.step
-    if runner.is_in_pass:
-        return UsageError(
-            f"the inner loop of step {number} was left early, by a `break` or a caught exception. Let it run to its "
-            "end: step.backward(loss, weight=0) skips a micro-batch, and a `break` after it ends the job"
-        )
-    return UsageError(f"step {number} was not iterated: every step needs its inner loop, `for batch in step:`")
+@contextmanager
+def evaluation(
+    worker: Worker, data: Any, fn: Callable[[Any], Any], call: str, peers: Peers | None = None, **loading: Any
+) -> Iterator[Evaluation]:
+    """Without `peers`, this worker does all of it."""
+    with closing(SequentialData(data, worker.settings.seed, worker.device, call, **loading)) as batches:
+        yield Evaluation(batches, fn, peers, worker.tracked, worker.status, worker.device, worker.warn)

@@ -1,18 +1,110 @@
-"""`Step`: the script's inner loop."""
+"""`Steps` and `Step`: the script's outer loop and its inner loop."""
 
-import sys
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.errors import UsageError
-from reknit.training.process.frames import find_loop
-from reknit.training.reduce.early_exit import ends_loop_body
-from reknit.training.step.runner import Committed, StepRunner
+from reknit.training.api.loop import Loop
+from reknit.training.api.worker import Worker
+from reknit.training.data.plan import BatchPlan
+from reknit.training.data.source import count_steps
+from reknit.training.process import frames
+from reknit.training.step.observer import Committed
 from reknit.training.tensors import to_device
+
+_CUT_SHORT = (
+    "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
+    "steps differently. Give job.steps max_steps instead, or call job.end_loop()"
+)
+
+
+class Steps:
+    """The steps of one loop. Its length, where that is known, counts over all resumes."""
+
+    def __init__(self, worker: Worker, data: Any, plan: BatchPlan, on_loop: Callable[[Loop | None], None]) -> None:
+        """`on_loop` is given the loop when that starts, and None when it has ended."""
+        self._worker = worker
+        self._data = data
+        self._source = worker.make_source(data, plan)
+        self._seed = worker.next_seed
+        self._on_loop = on_loop
+        self._loop: Loop | None = None
+        self._is_begun = False
+
+    def __len__(self) -> int:
+        if (length := count_steps(self._source)) is None:
+            raise TypeError(
+                "the number of steps is not known ahead: give max_steps alone, "
+                "or epochs with neither micro_batches_per_worker nor a stream"
+            )
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Step"]:
+        if self._is_begun:
+            raise UsageError(
+                "these steps have been iterated already. Give job.steps(..., epochs=N) in place of a loop over epochs, "
+                "or call job.steps again for a further loop"
+            )
+        self._worker.require_no_loop()
+        self._is_begun = True
+        return _StepIterator(self._run(), self._step_out)
+
+    def _step_out(self) -> None:
+        if self._loop is not None:
+            self._loop.detach()
+
+    def _run(self) -> Generator["Step", None, None]:
+        worker = self._worker
+        if worker.next_seed != self._seed:  # Another loop has run in between.
+            self._source = worker.make_source(self._data, self._source.plan)
+        self._loop = loop = Loop(worker, self._source)
+        self._on_loop(loop)
+        statement = None
+        try:
+            while loop.next_step():
+                statement = frames.find_for_statement()
+                yield Step(loop, worker.device)
+        except GeneratorExit:
+            if frames.is_closed_by_break():
+                try:
+                    loop.finish()
+                except BaseException as error:
+                    worker.client.fail_at_break(error)
+            elif statement is not None and frames.find_for_statement() == statement:
+                worker.warn(_CUT_SHORT)
+        finally:
+            self._loop = None
+            self._on_loop(None)
+            loop.close()
+
+
+class _StepIterator:
+    """If the script has given this a name, a `break` does not close it, and the script may or may not come back.
+
+    So each `for` statement gets a generator of its own, whose end shows that the script is outside the loop.
+    """
+
+    def __init__(self, steps: Generator["Step", None, None], on_leave: Callable[[], None]) -> None:
+        self._steps = steps
+        self._on_leave = on_leave
+        self.close = steps.close
+
+    def __next__(self) -> "Step":
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator["Step"]:
+        try:
+            for step in self._steps:  # noqa: UP028 (`yield from` would close the steps too)
+                yield step
+        finally:
+            self._on_leave()
 
 
 class Step:
@@ -21,23 +113,20 @@ class Step:
     Each further iteration is another pass over the same samples, with a gradient of its own.
     """
 
-    def __init__(self, runner: StepRunner, number: int, epoch: int) -> None:
-        self._runner, self._number, self._epoch = runner, number, epoch
+    def __init__(self, loop: Loop, device: torch.device) -> None:
+        self._loop = loop
+        self._device = device
+        self._number = loop.passes.step
+        self._epoch = loop.epoch
         self._result: Committed | None = None
-        """Of the latest pass."""
-        self._loop: tuple[CodeType, int] | None = None
+        """The outcome of the latest pass."""
 
     def __iter__(self) -> Iterator[Any]:
         """When a peer is lost, this drops the partial work and yields a new share."""
-        self._runner.allow_round("`for batch in step`", self._number)
-        self._loop = find_loop()
-        while True:
-            for batch in self._runner.begin():
-                with self._runner.micro_batch(batch):
-                    yield to_device(batch.data, self._runner.device)
-            if isinstance(outcome := self._runner.finish(), Committed):
-                self._result = outcome
-                return
+        self._loop.require_between_passes("`for batch in step`", self._number)
+        for batch in self._loop.micro_batches():
+            yield to_device(batch.data, self._device)
+        self._result = self._loop.committed
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, scaler: GradScaler | None = None) -> None:
         """Add this micro-batch to the step, whose gradient is Σ weight·grad / Σ weight.
@@ -45,12 +134,11 @@ class Step:
         `loss` is the micro-batch's mean, and `weight` is what it is a mean over: by default, its samples. A weight
         of 0 skips the micro-batch, even if its loss is NaN.
         """
-        caller = sys._getframe(1)
-        self._runner.backward(loss, weight, scaler, is_final=ends_loop_body(caller.f_code, caller.f_lasti, self._loop))
+        self._loop.backward(loss, weight, scaler)
 
     def record(self, **values: float | Tensor) -> None:
         """Record this micro-batch's means. `metrics` has the whole step's, weighted as the backward was."""
-        self._runner.record(values)
+        self._loop.record(values)
 
     def gather(self, fn: Callable[[Any], Any]) -> Any:
         """What `fn(batch)` returns for every micro-batch of the step, concatenated in their order.
@@ -58,15 +146,15 @@ class Step:
         Every member calls it, outside the inner loop. `fn` runs under `no_grad`, with the random numbers that the next
         pass will have, and its writes to buffers are dropped.
         """
-        self._runner.allow_round("step.gather", self._number)
-        return self._runner.gathers.gather(fn, self._runner.device)
+        self._loop.require_between_passes("step.gather", self._number)
+        return self._loop.gather(fn, self._device, "step.gather")
 
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
         """A gathered tensor with `own` as this micro-batch's rows.
 
         A loss over the result is the whole step's, and `backward` then gives the step its true gradient.
         """
-        return self._runner.splice(gathered, own)
+        return self._loop.splice(gathered, own)
 
     @property
     def number(self) -> int:
@@ -80,13 +168,14 @@ class Step:
 
     @property
     def world_size(self) -> int:
-        is_current = self._runner.is_in_pass and self._runner.passes.step == self._number
-        return (self._runner if is_current else self._result or self._runner).world_size
+        passes = self._loop.passes
+        is_current = self._loop.is_in_pass and passes.step == self._number
+        return self._result.world_size if self._result and not is_current else passes.working
 
     @property
     def ends_epoch(self) -> bool:
         """For a stream this is known only after the inner loop."""
-        if self._result is None and (foreseen := self._runner.passes.ends_epoch) is not None:
+        if self._result is None and (foreseen := self._loop.passes.ends_epoch) is not None:
             return foreseen
         return self._after_inner_loop("ends_epoch").ends_epoch
 

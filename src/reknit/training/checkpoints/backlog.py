@@ -1,14 +1,63 @@
-"""Checkpoints that are yet to be published, and the thread that keeps trying while training goes on."""
+"""Checkpoints that are yet to be published, the thread that keeps trying, and how training waits for that."""
 
 import threading
+import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from reknit.training.checkpoints.folder import CheckpointId
+from reknit.errors import CheckpointError
+from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId, root_cause
 
+T = TypeVar("T")
+
+_FINAL_PAUSES_S = (1.0, 2.0, 4.0, 8.0)
+"""The pauses between tries at what a job cannot do without. Together they fit in the default shutdown timeout."""
 _FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 30.0
 _TICK_S = 0.1
+
+
+class StorageWaits:
+    """While training waits for a disk that is getting somewhere, or for a store within a deadline, it has not hung."""
+
+    def __init__(self, folder: CheckpointFolder, on_progress: Callable[[], None]) -> None:
+        """Make it in the thread that trains."""
+        self._folder = folder
+        self._on_progress = on_progress
+        self._training_thread = threading.current_thread()
+        self._has_advanced = threading.Event()
+        folder.storage.on_progress = self.note
+
+    def note(self) -> None:
+        if threading.current_thread() is self._training_thread:
+            self._on_progress()
+        else:
+            self._has_advanced.set()
+
+    def join(self, thread: threading.Thread) -> None:
+        while thread.is_alive():
+            thread.join(_TICK_S)
+            if self._has_advanced.is_set():
+                self._has_advanced.clear()
+                self._on_progress()
+
+    def pause(self, seconds: float) -> None:
+        for _ in range(round(seconds / _TICK_S)):
+            time.sleep(_TICK_S)
+            self._on_progress()
+
+    def insist(self, action: Callable[[], T]) -> T:
+        """Give a store a few tries."""
+        pauses_s = list(_FINAL_PAUSES_S if self._folder.storage.is_bucket else ())
+        while True:
+            try:
+                return action()
+            except OSError as error:
+                if not pauses_s:
+                    raise CheckpointError(
+                        f"cannot use the checkpoints in {self._folder}: {root_cause(error)}"
+                    ) from None
+            self.pause(pauses_s.pop(0))
 
 
 class Unwritten(NamedTuple):
@@ -20,15 +69,14 @@ class Unwritten(NamedTuple):
 
 
 class Backlog:
-    def __init__(self, write: Callable[[Unwritten], bool]) -> None:
+    def __init__(self, write: Callable[[Unwritten], bool], waits: StorageWaits) -> None:
         """`write` makes one try, and returns whether it succeeded."""
         self.entries: dict[str | None, Unwritten] = {}
         """The newest of each name. Touch this only after `halt`."""
         self.is_busy = False
         """Whether the thread is in the middle of a try."""
-        self.has_advanced = threading.Event()
-        """Set this whenever a write gets further."""
         self._write = write
+        self._waits = waits
         self._thread: threading.Thread | None = None
         self._halting, self._turn = threading.Event(), threading.Lock()
 
@@ -46,6 +94,13 @@ class Backlog:
             if self._write(entry) or not entry.is_retried:
                 del self.entries[name]
 
+    def write_now(self, *, insists: bool) -> None:
+        self.write_all()
+        for pause_s in _FINAL_PAUSES_S if insists else ():
+            if self.entries:
+                self._waits.pause(pause_s)
+                self.write_all()
+
     def start(self) -> None:
         if self.entries:
             self._halting.clear()
@@ -60,14 +115,11 @@ class Backlog:
                 self._halting.set()
             return not self.is_busy
 
-    def halt(self, on_progress: Callable[[], None]) -> None:
+    def halt(self) -> None:
         """Wait for the try that is under way, and allow no other until `start`."""
         self._halting.set()
-        while self._thread is not None and self._thread.is_alive():
-            self._thread.join(_TICK_S)
-            if self.has_advanced.is_set():
-                self.has_advanced.clear()
-                on_progress()
+        if self._thread is not None:
+            self._waits.join(self._thread)
         self._thread = None
 
     def _run(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 from reknit.errors import FolderError
 from reknit.masking import Masker, mask_url
+from reknit.training.checkpoints.storage import Storage
 
 T = TypeVar("T")
 
@@ -28,17 +29,16 @@ _GRPC_REMEDY = (
 """gcsfs gives this advice itself, but only after retries that outlast our deadline."""
 
 
-class Bucket:
-    is_bucket = True
+class Bucket(Storage):
+    is_remote = True
 
     def __init__(self, url: str) -> None:
         import fsspec  # Only a job with a URL pays for this import.
 
+        super().__init__()
         self.url = url.rstrip("/")
         self.location = mask_url(self.url)
-        """The URL as messages show it."""
         self._mask = Masker([url])
-        self.on_progress: Callable[[], None] = lambda: None
         try:
             self._files, root = fsspec.core.url_to_fs(url)
         except ImportError as error:
@@ -52,8 +52,6 @@ class Bucket:
         """What may help if a request gets no answer. It is dropped once one has succeeded."""
 
     def sizes(self, timeout_s: float | None = None) -> dict[str, int]:
-        """Of every file, by its name."""
-
         def look() -> list[dict[str, Any]]:
             self._files.invalidate_cache(self._root)
             return list(self._files.ls(self._root, detail=True))
@@ -70,8 +68,6 @@ class Bucket:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        """Write a file from start to end."""
-
         def begin() -> Any:
             if self._has_folders():
                 self._files.makedirs(self._root, exist_ok=True)
@@ -95,7 +91,7 @@ class Bucket:
             self._request(lambda: self._files.rm_file(f"{self._root}/{name}"))
 
     def remove_abandoned(self, name: str) -> None:
-        """Remove what killed writers have left of the file `name`. S3 would keep those parts, and charge for them."""
+        """S3 would keep the parts of an unfinished upload, and charge for them."""
 
         def abort_uploads() -> None:
             bucket, key, _ = self._files.split_path(f"{self._root}/{name}")

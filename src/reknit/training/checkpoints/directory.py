@@ -6,21 +6,23 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 from reknit.training.checkpoints.metered_file import MeteredFile
+from reknit.training.checkpoints.storage import Storage
 
 _ABANDONED_S = 3600.0
 _NOT_OFFERED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EBADF)
 
 
-class Directory:
+class Directory(Storage):
     def __init__(self, path: Path) -> None:
-        self.path, self.location = path, str(path)
-        self.on_progress: Callable[[], None] = lambda: None
+        super().__init__()
+        self.path = path
+        self.location = str(path)
 
     @cached_property
     def is_bucket(self) -> bool:
@@ -43,8 +45,7 @@ class Directory:
                     path.unlink()
         return False
 
-    def sizes(self) -> dict[str, int]:
-        """Of every file, by its name."""
+    def sizes(self, timeout_s: float | None = None) -> dict[str, int]:
         sizes = {}
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             for path in self.path.iterdir():
@@ -57,7 +58,7 @@ class Directory:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        """Write a file from start to end. Except in a bucket, it gets its name only once it is whole."""
+        """Except in a bucket, the file gets its name only once it is whole."""
         self.path.mkdir(parents=True, exist_ok=True)
         if self.is_bucket:
             self.remove(name)  # A mount may refuse to overwrite.
@@ -72,12 +73,32 @@ class Directory:
                     fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
                 file.sync()
-                self.rename(partial.name, name)
+                self._rename(partial.name, name)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
-    def rename(self, old: str, new: str) -> None:
+    @contextlib.contextmanager
+    def publish(self, name: str, require_claim: Callable[[], None]) -> Iterator[BinaryIO]:
+        with super().publish(name, require_claim) if self.is_bucket else self.create(name) as file:
+            yield file
+            require_claim()
+
+    def hide(self, name: str, status: str) -> None:
+        if self.is_bucket:
+            super().hide(name, status)
+        else:
+            self._rename(name, f"{name}.{status}")
+
+    def unpublished(self, names: Iterable[str]) -> list[str]:
+        """On a disk this asks for each file by its name, since a network file system's listing may be old."""
+        return (
+            super().unpublished(names)
+            if self.is_bucket
+            else [each for each in names if not (self.path / each).exists()]
+        )
+
+    def _rename(self, old: str, new: str) -> None:
         (self.path / old).replace(self.path / new)
         with contextlib.suppress(OSError):  # Some network file systems refuse, having made it durable already.
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -90,7 +111,6 @@ class Directory:
         (self.path / name).unlink(missing_ok=True)
 
     def remove_abandoned(self, name: str) -> None:
-        """Remove what killed writers have left of the file `name`."""
         for partial in self.path.glob(f"{name}.*.partial"):
             with contextlib.suppress(OSError):
                 if _is_abandoned(partial):

@@ -23,7 +23,6 @@ import torch
 from reknit.errors import CheckpointError
 from reknit.masking import mask_url
 from reknit.training import failpoints
-from reknit.training.checkpoints.bucket import Bucket
 from reknit.training.checkpoints.folder import (
     CheckpointFile,
     CheckpointFolder,
@@ -39,7 +38,7 @@ from reknit.training.state.compatibility import from_format_1
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 
 _MARK = b"reknit sha256 "
 _COMMENT_SIZE = len(_MARK) + 64
@@ -53,7 +52,7 @@ class _Damaged(CheckpointError):
 class Parts(NamedTuple):
     files: list[str]
     keys: list[Key]
-    """Of the weights that are in them."""
+    """The keys of the weights that are in those files."""
 
     def list_in(self, content: dict[str, Any]) -> dict[str, Any]:
         for name, key in self.keys:
@@ -246,7 +245,7 @@ def _merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
 @contextlib.contextmanager
 def _verified(folder: CheckpointFolder, name: str, spool: Path | None) -> Iterator[BinaryIO]:
     storage = folder.storage
-    is_fetched = isinstance(storage, Bucket) or spool is not None
+    is_fetched = storage.is_remote or spool is not None
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(storage.open(name))

@@ -1,13 +1,10 @@
-"""A folder of checkpoints: their names, and how they are published, pruned and set aside. It imports no torch.
-
-A bucket cannot rename. There an empty file such as `NAME.writing` hides the checkpoint `NAME`, and deleting that file
-publishes it.
-"""
+"""A folder of checkpoints: their names, and how they are published, pruned and set aside. It imports no torch."""
 
 import contextlib
 import os
 import re
 import secrets
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -18,9 +15,10 @@ from reknit.system.locks import FolderLock, lock_folder
 from reknit.training.checkpoints.bucket import Bucket
 from reknit.training.checkpoints.directory import Directory
 from reknit.training.checkpoints.lease import Lease
+from reknit.training.checkpoints.storage import WRITING
 
 WORD = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
-WRITING, UNVERIFIED, ROLLED_BACK = "writing", "unverified", "rolled-back"
+UNVERIFIED, ROLLED_BACK = "unverified", "rolled-back"
 
 _NAME = re.compile(
     rf"(?P<file>(?:(?P<name>{WORD})\.)?(?:loop(?P<loop>\d+)-)?step-(?P<step>\d+)-v(?P<version>\d+)\.pt)"
@@ -28,6 +26,7 @@ _NAME = re.compile(
 )
 _PART = re.compile(rf"(?P<part>(?P<file>.+\.pt)\.[0-9a-f]{{8}}\.part)(?:\.{WRITING}|\.\w+\.partial)?")
 _TRIAL_BYTES = 8192
+_QUICK_LOOK_S = 3.0
 
 
 class CheckpointId(NamedTuple):
@@ -71,6 +70,8 @@ class CheckpointFolder:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         text = os.fspath(location).removeprefix("file://").removeprefix("local://")
         self.storage = Bucket(text) if "://" in text else Directory(Path(text).absolute())
+        self.has_seen_any = False
+        """The last answer of `has_any`. A bucket that has had a checkpoint is not asked again."""
         self._holder: tuple[str, Callable[[], bool]] | None = None
         self._lock: FolderLock | Lease | None = None
 
@@ -89,6 +90,11 @@ class CheckpointFolder:
     def identity(self) -> str:
         """Equal for members that share this folder. All share a bucket."""
         return self._lock.identity if isinstance(self._lock, FolderLock) else ""
+
+    @property
+    def spool(self) -> Path:
+        """A local folder for temporary files."""
+        return Path(tempfile.gettempdir() if self.storage.is_bucket else str(self))
 
     def path_of(self, file_name: str) -> str:
         """Under a URL this is only for messages, because its secrets are masked."""
@@ -116,11 +122,11 @@ class CheckpointFolder:
         """Undo `release`."""
         if self._lock is not None or self._holder is None:
             return
-        if isinstance(self.storage, Bucket) or self.storage.is_bucket:
+        if self.storage.is_bucket:
             self._lock = Lease(self.storage, *self._holder)
             self._lock.keep()
         else:
-            self._lock = lock_folder(self.storage.path, self._holder[0])
+            self._lock = lock_folder(Path(str(self)), self._holder[0])
 
     def release(self) -> None:
         lock, self._lock = self._lock, None
@@ -135,7 +141,8 @@ class CheckpointFolder:
 
     def files(self, timeout_s: float | None = None) -> list[CheckpointFile]:
         """Also those that do not count. `timeout_s` shortens the wait for a URL."""
-        sizes, files = self.storage.sizes(timeout_s) if isinstance(self.storage, Bucket) else self.storage.sizes(), []
+        sizes = self.storage.sizes(timeout_s)
+        files = []
         for match in filter(None, map(_NAME.fullmatch, sizes)):
             name, file = match[0], match["file"]
             status = WRITING if match["partial"] else match["status"]
@@ -151,6 +158,14 @@ class CheckpointFolder:
         files = (file for file in self.files() if not file.status and file.id.name == name)
         return sorted((file for file in files if loop in (None, file.id.loop)), key=lambda file: file.id.age)[::-1]
 
+    def has_any(self) -> bool:
+        """Whether any loop has a checkpoint without a name. One that is still being written counts."""
+        if not (self.storage.is_bucket and self.has_seen_any):
+            with contextlib.suppress(OSError):
+                files = self.files(_QUICK_LOOK_S)
+                self.has_seen_any = any(not file.id.name and file.status in (None, WRITING) for file in files)
+        return self.has_seen_any
+
     def read_note(self, topic: str) -> str | None:
         """A note is a word in the name of an empty file, for what a worker must know before it loads a checkpoint."""
         notes = (name.removeprefix(f".{topic}-") for name in self.storage.sizes() if name.startswith(f".{topic}-"))
@@ -161,16 +176,10 @@ class CheckpointFolder:
         return Path(self.path_of(f".{topic}-{word}")).exists()
 
     def write_note(self, topic: str, word: str) -> None:
-        self._touch(note := f".{topic}-{word}")
+        self.storage.touch(note := f".{topic}-{word}")
         for name in self.storage.sizes():
             if name.startswith(f".{topic}-") and not name.startswith(f"{note}.") and name != note:
                 self.storage.remove(name)
-
-    def missing_parts(self, names: Iterable[str]) -> list[str]:
-        if self.storage.is_bucket:
-            sizes = self.storage.sizes()
-            return [name for name in names if name not in sizes or f"{name}.{WRITING}" in sizes]
-        return [name for name in names if not Path(self.path_of(name)).exists()]
 
     def part_sizes(self) -> Counter[tuple[str | None, int, int]]:
         """The bytes of the parts of sharded checkpoints, by `CheckpointId.moment`."""
@@ -187,19 +196,10 @@ class CheckpointFolder:
         """Use it in a `with`."""
         return self.storage.open(checked_name(name))
 
-    @contextlib.contextmanager
-    def write_file(self, name: str) -> Iterator[BinaryIO]:
+    def write_file(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
         """Publish the bytes that the block writes, whole or not at all."""
-        storage, marker = self.storage, f"{checked_name(name)}.{WRITING}"
         self.require_claim()
-        if storage.is_bucket:
-            self._touch(marker)
-        with storage.create(name) as file:
-            yield file
-            self.require_claim()
-        if storage.is_bucket:
-            self.require_claim()
-            storage.remove(marker)
+        return self.storage.publish(checked_name(name), self.require_claim)
 
     def free_id(self, id: CheckpointId) -> CheckpointId | None:
         """A bucket cannot replace a file in one move. None means that this named one is there already."""
@@ -248,13 +248,9 @@ class CheckpointFolder:
         paths = []
         # The newest go first, so that what is left at any moment is the past of one job.
         for file in sorted(later, key=lambda file: (file.id.loop, file.id.step), reverse=True):
-            new = f"{file.file_name}.{status}"
             with contextlib.suppress(FileNotFoundError):  # Every member does this.
-                if isinstance(self.storage, Bucket) or self.storage.is_bucket:
-                    self._touch(new)
-                else:
-                    self.storage.rename(file.file_name, new)
-                paths.append(self.path_of(new))
+                self.storage.hide(file.file_name, status)
+                paths.append(self.path_of(f"{file.file_name}.{status}"))
         return paths
 
     def rolled_back(self) -> tuple[str, ...]:
@@ -268,7 +264,7 @@ class CheckpointFolder:
         """Also where there is no such file, since the marks keep later checkpoints from getting the same names."""
         for name in filter(_NAME.fullmatch, names):
             with contextlib.suppress(OSError):
-                self._touch(f"{name}.{ROLLED_BACK}")
+                self.storage.touch(f"{name}.{ROLLED_BACK}")
 
     def _parts(self) -> Iterator[tuple[CheckpointId, str, str, int]]:
         """For each file of a part: its checkpoint, the part, and the file's name and size."""
@@ -281,11 +277,6 @@ class CheckpointFolder:
         with contextlib.suppress(OSError):
             self.storage.remove(name)
             self.storage.remove(f"{name}.{WRITING}")
-
-    def _touch(self, name: str) -> None:
-        if name not in self.storage.sizes():
-            with self.storage.create(name):
-                pass
 
 
 def require_name(name: object) -> None:

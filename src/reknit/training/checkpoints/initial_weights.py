@@ -11,6 +11,7 @@ from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import plain
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import some_of
+from reknit.wording import Message
 
 Key = tuple[str, str]
 """A module's tracked name, and a key of its `state_dict`."""
@@ -19,16 +20,15 @@ Key = tuple[str, str]
 class InitialWeights:
     def __init__(self, tracked: TrackedObjects) -> None:
         self._tracked = tracked
-        self.may_leave_out: Callable[[str, Tensor], bool] = lambda key, parameter: True
         self._seen: set[Key] = set()
         self._unchanged: dict[Key, int] = {}
         """The checksums of the parameters that have been as they were at `job.track` whenever this has looked."""
 
-    def note_new(self) -> None:
-        """Call this in `job.track`."""
+    def note_new(self, may_leave_out: Callable[[str, Tensor], bool]) -> None:
+        """Call this in `job.track`. `may_leave_out` is given each new parameter after its key."""
         new = {key: value for key, value in _weights_by_key(self._tracked).items() if key not in self._seen}
         self._seen.update(new)
-        chosen = {key: value for key, value in new.items() if _has_values(value) and self.may_leave_out(key[1], value)}
+        chosen = {key: value for key, value in new.items() if _has_values(value) and may_leave_out(key[1], value)}
         self._unchanged |= checksums(chosen)
 
     def forget(self, keys: Iterable[Key]) -> bool:
@@ -44,7 +44,7 @@ class InitialWeights:
             self._unchanged = {key: value for key, value in now.items() if value == self._unchanged[key]}
 
     def leave_out(self, content: dict[str, Any]) -> dict[str, Any]:
-        """Changes what `StateManager.capture` returned, and returns it."""
+        """Changes what `TrainingState.capture` returned, and returns it."""
         self.forget_changed()
         for (name, key), checksum in self._unchanged.items():
             del content["state"][name][key]
@@ -61,9 +61,14 @@ def put_back(tracked: TrackedObjects, content: dict[str, Any], path: str) -> Non
     found = checksums(own)
     if others := [".".join(key) for key in wanted if found.get(key) != wanted[key]]:
         raise UsageError(
-            f"cannot resume from {path}: {some_of(others)} has another value than when the job began. With "
-            "save_frozen=False the checkpoint holds only its checksum, so the script must load or build the very same "
-            "weights before job.track"
+            Message(
+                "other-frozen-weights",
+                "cannot resume from {path}: {name} has another value than when the job began",
+                "With save_frozen=False the checkpoint holds only its checksum, so the script must load or build the "
+                "very same weights before {track}",
+                path=path,
+                name=some_of(others),
+            )
         )
     for (name, key), value in own.items():
         content["state"][name][key] = value.detach()

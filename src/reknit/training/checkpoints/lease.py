@@ -14,8 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reknit.errors import FolderError
-from reknit.training.checkpoints.bucket import Bucket
-from reknit.training.checkpoints.directory import Directory
+from reknit.training.checkpoints.storage import Storage
 
 _NAME = re.compile(r"\.lease-(\d+)-(\w+)-(\d+)(\.free)?")
 _BEAT_S = 2.0
@@ -33,7 +32,7 @@ class _Entry(NamedTuple):
 
 
 class Lease:
-    def __init__(self, storage: Bucket | Directory, job: str, is_lead: Callable[[], bool]) -> None:
+    def __init__(self, storage: Storage, job: str, is_lead: Callable[[], bool]) -> None:
         self._storage, self._job, self._is_lead = storage, re.sub(r"\W", "_", job), is_lead
         self._term = 1
         self._closed = threading.Event()

@@ -1,71 +1,105 @@
-"""What each member tells the others at the end of a pass, and the check that all of them have done the same step."""
+"""Checks in every pass that all members have done the same step: with the same data, dicts, parameters and buffers."""
 
-from msgspec import Struct
+import zlib
+from typing import NamedTuple
 
-from reknit.core.effects import Maintenance
-from reknit.core.timings import Timing
-from reknit.core.voting import Result, Standing
+from msgspec import msgpack
+
+from reknit.core.member import Member
+from reknit.core.voting import Standing
 from reknit.errors import UsageError
-from reknit.training.checks.forward_writes import Writes
-from reknit.training.comm.group import Group
-from reknit.training.context import Context
+from reknit.training.comm.agreement import details_if_unequal
 from reknit.training.data.outline import Outline, require_same_outlines
 from reknit.training.data.plan import BatchPlan
-from reknit.training.reduce.buffers import Shapes
-from reknit.training.rounds.audit import Sums, bad_copy, dict_checksums, require_same_dicts
-from reknit.training.state.progress import LaneCursor
-from reknit.training.step.metrics import MicroBatchResult
+from reknit.training.reduce.gradients import GradientSum
+from reknit.training.rounds.audit import Auditor, Sums, bad_copy, dict_checksums, require_same_dicts
+from reknit.training.state.fingerprints import Fingerprint, as_checksum, find_changed, fingerprint
+from reknit.training.state.training_state import TrainingState
+from reknit.training.step.observer import Attempt, Observer
+from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 
-class Contribution(Struct, array_like=True):
-    """All that a member adds to the sum, other than tensors."""
-
-    results: list[MicroBatchResult]
-    touched: bytes
-    """A bit for each parameter that it gave a gradient."""
-    has_late_gradient: bool
-    lanes: dict[int, LaneCursor]
-    weight_per_sample: float
-    due: Maintenance
-    standing: Standing
-    spot_checks: list[Result]
-    writes: Writes
-    resized_buffers: Shapes
-    timing: Timing
-    # The rest must be the same on every member. Most are checksums.
-    outline: Outline
+class Checksums(NamedTuple):
+    data: int
     dicts: int
-    bucket_layout: int
-    buffer_layout: int
+    parameters: int
+    buffers: int
 
 
-def require_agreement(context: Context, plan: BatchPlan, group: Group, parts: list[Contribution], step: int) -> None:
-    """A worker in a hidden join has run the code above the inner loop without the weights, so it may differ."""
-    joining = context.rounds.member.joining
-    members = [part for part in parts if part.standing.worker not in joining]
-    outlines = {part.standing.worker: part.outline for part in members}
-    require_same_outlines(outlines, step, context.state.progress, plan, context.warn)
-    if len({part.dicts for part in members}) > 1:
-        sums = dict(
-            zip(group.members, group.exchange("dicts", dict_checksums(context.state.tracked), Sums), strict=True)
-        )
-        require_same_dicts([part.standing for part in members], list(map(sums.__getitem__, outlines)), step)
-    _require_same_layouts(members, step)
-    for part in parts if joining else ():
-        if (part.bucket_layout, part.buffer_layout) != (members[0].bucket_layout, members[0].buffer_layout):
-            raise bad_copy(group, part.standing.worker, "set of trained parameters", step)
+class Agreement(Observer):
+    report_type = Checksums
 
+    def __init__(
+        self,
+        member: Member,
+        state: TrainingState,
+        auditor: Auditor,
+        gradients: GradientSum,
+        plan: BatchPlan,
+        warn: WarnOnce,
+    ) -> None:
+        self._member = member
+        self._tracked = state.tracked
+        self._progress = state.progress
+        self._auditor = auditor
+        self._gradients = gradients
+        self._plan = plan
+        self._warn = warn
+        self._before: Fingerprint = {}
 
-def _require_same_layouts(parts: list[Contribution], step: int) -> None:
-    first, *others = parts
-    for other in others:
-        if other.bucket_layout != first.bucket_layout:
+    def before_pass(self, step: int) -> None:
+        self._before = fingerprint(self._tracked)
+
+    def report(self, attempt: Attempt) -> Checksums:
+        if changed := find_changed(self._before, after := fingerprint(self._tracked)):
             raise UsageError(
-                f"at step {step}, members train different parameters. Change requires_grad and the optimizers' "
-                "parameter groups alike on every member, and not under `if job.is_lead`"
+                Message(
+                    "changed-in-a-pass",
+                    "the tracked {name} changed inside {inner_loop}, which members run different numbers of times",
+                    "Change it after the inner loop; step.record(...) collects numbers from micro-batches",
+                    name=changed,
+                )
             )
-        if other.buffer_layout != first.buffer_layout:
+        data = zlib.crc32(msgpack.encode(attempt.share.outline))
+        return Checksums(data, as_checksum(after), self._gradients.layout_checksum, attempt.buffers.layout_checksum)
+
+    def judge(self, attempt: Attempt, reports: dict[int, Checksums]) -> bool:
+        """A worker in a hidden join has run the code above the inner loop without the weights, so it may differ."""
+        group, step, joining = attempt.group, attempt.step, self._member.joining
+        members = {worker: each for worker, each in reports.items() if worker not in joining}
+
+        own = attempt.share.outline
+        outlines = details_if_unequal(
+            group, "data", {w: each.data for w, each in members.items()}, lambda: own, Outline
+        )
+        if outlines or self._member.worker in members:
+            require_same_outlines(outlines or {self._member.worker: own}, step, self._progress, self._plan, self._warn)
+
+        sums = {worker: each.dicts for worker, each in members.items()}
+        if dicts := details_if_unequal(group, "dicts", sums, self._describe_dicts, tuple[Standing, Sums]).values():
+            require_same_dicts([standing for standing, _ in dicts], [entries for _, entries in dicts], step)
+
+        if len({each.parameters for each in members.values()}) > 1:
+            raise UsageError(
+                Message(
+                    "differing-parameters",
+                    "at step {step}, members train different parameters",
+                    "Change requires_grad and the optimizers' parameter groups alike on every member, and not under "
+                    "`if {is_lead}`",
+                    step=step,
+                )
+            )
+        if len({each.buffers for each in members.values()}) > 1:
             raise UsageError(
                 f"at step {step}, members have different buffers. If a layer makes one in its first forward pass, "
                 "run one forward pass before the loop"
             )
+        first = next(iter(members.values()))
+        for worker in joining:
+            if (reports[worker].parameters, reports[worker].buffers) != (first.parameters, first.buffers):
+                raise bad_copy(group, worker, "set of trained parameters", step, self._warn.wording)
+        return True
+
+    def _describe_dicts(self) -> tuple[Standing, Sums]:
+        return self._auditor.standing, dict_checksums(self._tracked)

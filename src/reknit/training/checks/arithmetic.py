@@ -11,57 +11,73 @@ import torch
 from torch import Tensor
 
 from reknit.core import voting
-from reknit.core.effects import GroupBroken
+from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.messages import Verdict
 from reknit.core.partition import Assignment
 from reknit.core.voting import Result, Standing
+from reknit.training.checkpoints.writer import SaveRequest, Writer
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
-from reknit.training.data.loader import MicroBatch
+from reknit.training.data.source import MicroBatch
+from reknit.training.process.client import Client
+from reknit.training.reduce.gradients import GradientSum
+from reknit.training.rounds.audit import Auditor
 from reknit.training.state.checksums import checksum
+from reknit.training.state.progress import Progress
+from reknit.training.step.observer import Attempt, Committed, Observer
+from reknit.training.step.passes import Passes
+from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _MOST_DISPUTED = 2
 """One wrong member is in two disputes: over its own micro-batch, and over the one that it has checked."""
 
 
-class SpotChecks:
-    """The methods are in the order in which an attempt at a step calls them. Without `verify_every`, none is due."""
+class SpotChecks(Observer):
+    report_type = tuple[Standing, list[Result]]
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._every = context, context.verify_every or 0
+    def __init__(
+        self,
+        every: int,
+        client: Client,
+        progress: Progress,
+        passes: Passes,
+        gradients: GradientSum,
+        auditor: Auditor,
+        writer: Writer | None,
+        warn: WarnOnce,
+    ) -> None:
+        self._every = every
+        self._client = client
+        self._progress = progress
+        self._passes = passes
+        self._gradients = gradients
+        self._auditor = auditor
+        self._writer = writer
+        self._warn = warn
         self._is_due = False
         self._step = self._rank = self._generation = 0
         self._watched: set[int] = set()
         self._results: dict[int, Result] = {}
         self._disputes: dict[int, list[Result]] = {}
-        """From the last attempt of this same group. Every member now computes these micro-batches."""
+        """The disputed micro-batches of this same group's last attempt. Every member now computes them."""
 
-    @property
-    def results(self) -> list[Result]:
-        return list(self._results.values())
-
-    @property
-    def reads_gradients(self) -> bool:
-        return self._is_due or self._context.client.is_corrupt
-
-    @property
-    def wants_checkpoint(self) -> bool:
-        """The first verified step is saved, so that there is one to go back to."""
-        return self._is_due and not self._context.state.progress.verified
-
-    def begin(self, group: Group, step: int, *, is_last_step: bool) -> None:
-        progress = self._context.state.progress
-        if progress.verified is None or not self._every:
-            progress.verified = progress.step if self._every else None
-        self._disputes = self._disputes if group.generation == self._generation else {}
-        self._step, self._rank, self._generation = step, group.rank, group.generation
-        self._watched, self._results = set(), {}
-        self._is_due = bool(self._every) and (self._step % self._every == 0 or is_last_step)
+    def before_attempt(self, group: Group, step: int) -> None:
+        if self._progress.verified is None:
+            self._progress.verified = self._progress.step
+        if group.generation != self._generation:
+            self._disputes = {}
+        self._step = step
+        self._rank = group.rank
+        self._generation = group.generation
+        self._watched = set()
+        self._results = {}
+        self._is_due = step % self._every == 0 or self._passes.is_last_step
         if self._is_due and group.size == 1:
             self._is_due = False
-            self._context.warn("verify_every checks nothing while the job has only one worker")
+            self._warn("verify_every checks nothing while the job has only one worker")
+        self._gradients.inspect = self._note_gradient if self._is_due or self._client.is_corrupt else None
 
-    def choose_extras(self, assignment: Assignment) -> list[int]:
+    def extra_micro_batches(self, assignment: Assignment) -> list[int]:
         if not self._is_due:
             return []
         checks = voting.spot_checks(assignment, self._step // self._every)
@@ -69,19 +85,23 @@ class SpotChecks:
         wanted = self._disputes or self._watched & {checks[self._rank]}
         return [position for position in wanted if position not in assignment[self._rank]]
 
-    def note_inputs(self, batch: MicroBatch) -> None:
+    def before_micro_batch(self, batch: MicroBatch) -> None:
         if batch.position in self._watched:
-            worker = self._context.client.worker
-            self._results[batch.position] = Result(worker, batch.position, checksum(batch.data), gradient=0)
+            self._results[batch.position] = Result(
+                self._client.worker, batch.position, checksum(batch.data), gradient=0
+            )
 
-    def note_gradient(self, position: int, buckets: list[Tensor]) -> None:
-        if self._context.client.is_corrupt and buckets:
-            buckets[0].view(torch.uint8)[1:2].bitwise_xor_(1)
-        if position in self._results:
-            self._results[position] = self._results[position]._replace(gradient=checksum(buckets))
+    def report(self, attempt: Attempt) -> tuple[Standing, list[Result]]:
+        return self._auditor.standing, list(self._results.values())
 
-    def judge(self, members: Sequence[Standing], results: list[Result]) -> bool:
-        """Return whether the step may be committed. If not, it is done again to settle a dispute."""
+    def maintenance_after(self, step: int) -> Maintenance:
+        """The first verified step is saved, so that there is one to go back to."""
+        return Maintenance.CHECKPOINT if self._is_due and not self._progress.verified else Maintenance.NOTHING
+
+    def judge(self, attempt: Attempt, reports: dict[int, tuple[Standing, list[Result]]]) -> bool:
+        """A dispute is settled by doing the pass again."""
+        members = [standing for standing, _ in reports.values()]
+        results = [result for _, each in reports.values() for result in each]
         earlier, self._disputes = self._disputes, {}
         if not earlier:
             self._disputes = dict(itertools.islice(voting.find_disputed(results).items(), _MOST_DISPUTED))
@@ -92,21 +112,32 @@ class SpotChecks:
                 raise GroupBroken(verdict=self._convict(members, odd, position))
         has_same_inputs = all(len({each.inputs for each in first}) == 1 for first in earlier.values())
         seen = "gave three different gradients" if has_same_inputs else "had different inputs on different workers"
-        self._context.warn(
+        self._warn(
             f"verify_every can find no faulty device, because the script is not deterministic: one micro-batch {seen}. "
             "Look for a random generator that reknit does not seed, or for a use of the rank or the time"
         )
         return True
 
-    def publish(self) -> None:
+    def after_commit(self, attempt: Attempt, committed: Committed) -> None:
         if self._is_due:
-            self._context.state.progress.verified = self._step
+            self._progress.verified = self._step
+
+    def before_save(self, request: SaveRequest) -> None:
+        if request.is_final and (verified := self._progress.verified) is not None and verified < request.info.step:
+            self._warn(f"the job ends with steps {verified + 1} to {request.info.step} not verified by verify_every")
+
+    def _note_gradient(self, position: int, buckets: list[Tensor]) -> None:
+        if self._client.is_corrupt and buckets:
+            buckets[0].view(torch.uint8)[1:2].bitwise_xor_(1)
+        if position in self._results:
+            self._results[position] = self._results[position]._replace(gradient=checksum(buckets))
 
     def _convict(self, members: Sequence[Standing], odd: list[int], position: int) -> Verdict:
-        verified = self._context.state.progress.verified or 0
+        verified = self._progress.verified or 0
         suspects = [member for member in members if member.worker in odd or not odd]
-        if is_tainted := any(member.last_gradient > verified for member in suspects):
-            self._context.checkpointer.set_aside(after=verified)
+        is_tainted = any(member.last_gradient > verified for member in suspects)
+        if is_tainted and self._writer:
+            self._writer.set_aside(after=verified)
         names = " and ".join(f"worker {member.worker}" for member in suspects)
         seen = f"in step {self._step}, {names} computed"
         if odd:
@@ -117,7 +148,8 @@ class SpotChecks:
                 "computes wrongly, and it takes a third worker to tell which"
             )
         if any(member.is_lead for member in suspects):
-            reason += ". Code under `if job.is_lead` that draws random numbers or changes the loss would do this too"
+            hint = "Code under `if {is_lead}` that draws random numbers or changes the loss would do this too"
+            reason += f". {self._warn.wording(Message('differing-lead', hint))}"
         return Verdict(
             generation=self._generation,
             step=self._step,

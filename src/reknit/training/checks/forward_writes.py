@@ -17,15 +17,17 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from reknit.errors import UsageError
 from reknit.training.checks import is_review_step
 from reknit.training.comm.group import Group
-from reknit.training.reduce.buffers import Buffers
-from reknit.training.state.carrier import Key
+from reknit.training.data.source import MicroBatch
 from reknit.training.state.checksums import LazyChecksums
 from reknit.training.state.guards import ShardedWeight
-from reknit.training.state.module_attributes import Snapshot
+from reknit.training.state.module_attributes import ModuleAttributes, Snapshot
 from reknit.training.state.module_index import ModuleIndex
+from reknit.training.state.objects import Key
 from reknit.training.state.serialize import DTYPES
-from reknit.training.state.training_state import StateManager
-from reknit.training.warn import some_of
+from reknit.training.state.tracked import TrackedObjects
+from reknit.training.step.observer import Attempt, Committed, Observer
+from reknit.training.warn import WarnOnce, some_of
+from reknit.wording import Message
 
 _SMALL = 4096
 """A layer that sets itself up from a batch writes a scale or a shift. These are cheap to read in every step."""
@@ -37,22 +39,26 @@ class Writes(Struct, array_like=True):
     """What one member saw of a step."""
 
     parameters: dict[str, int]
-    """The checksums of those that may have been written."""
+    """The checksums of the parameters that may have been written."""
     set_up_twice: list[str]
-    """Those written under a flag in a buffer. It is rewound, so every micro-batch takes itself for the first."""
+    """Parameters written under a flag in a buffer. That is rewound, so every micro-batch takes itself for the first."""
     buffers: list[str]
     casts: dict[str, str]
     """The new dtypes of the parameters that were given one, as a quantized layer gives its bias that of its input."""
 
 
-class ForwardWrites:
-    def __init__(self, state: StateManager) -> None:
-        self._state = state
+class ForwardWrites(Observer):
+    report_type = Writes
+
+    def __init__(self, tracked: TrackedObjects, attributes: ModuleAttributes, warn: WarnOnce) -> None:
+        self._tracked = tracked
+        self._attributes = attributes
+        self._warn = warn
         self._index: ModuleIndex | None = None
         self._parameters: dict[str, Tensor] = {}
         self._watched_buffers: set[str] = set()
         self._flags: dict[str, torch.dtype] = {}
-        """Those of the watched buffers that have one element."""
+        """The watched buffers that have one element."""
         self._suspects: set[str] = set()
         """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
         self._versions: list[int] = []
@@ -66,26 +72,26 @@ class ForwardWrites:
         self._reviews: Counter[Key] = Counter()
         self._copies: dict[str, Tensor] = {}
 
-    def enter_inner_loop(self, step: int) -> None:
+    def before_pass(self, step: int) -> None:
         self._read_index()
         self._versions = [parameter._version for parameter in self._parameters.values()]
         is_review = is_review_step(step)
         self._dtypes = {name: each.dtype for name, each in self._parameters.items()} if is_review else {}
         self._before, self._after_first = LazyChecksums(self._parameters) if is_review else None, None
         # A joiner's modules set themselves up in its own first step.
-        self._attributes_before = self._state.attributes.snapshot() if is_review or not self._has_run else None
+        self._attributes_before = self._attributes.take_snapshot() if is_review or not self._has_run else None
 
-    def after_micro_batch(self) -> None:
-        if self._after_first is None:
+    def after_micro_batch(self, batch: MicroBatch) -> None:
+        if self._after_first is None and not batch.is_extra:
             self._after_first, self._has_run = LazyChecksums(self._candidates()), True
 
-    def report(self, buffers: Buffers) -> Writes:
+    def report(self, attempt: Attempt) -> Writes:
         """All checksums are begun before any is read, so that they share one wait for the GPU."""
         if self._attributes_before is not None:
-            self._attributes_after = self._state.attributes.snapshot()
+            self._attributes_after = self._attributes.take_snapshot()
         if not (last := LazyChecksums(self._candidates())) and self._before is None:
             return Writes({}, [], [], {})
-        buffers_before, buffers_after = buffers.checksums()
+        buffers_before, buffers_after = attempt.buffers.checksums()
         written, first = (_changed(self._before or {}, each) for each in (last, self._after_first or {}))
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
         names = list(_changed(buffers_before, buffers_after)) if rewritten or self._before is not None else []
@@ -94,7 +100,25 @@ class ForwardWrites:
         casts = {name: str(dtype) for name, dtype in dtypes.items() if self._dtypes.get(name, dtype) != dtype}
         return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers], casts)
 
-    def judge(self, reports: list[Writes], micro_batches: int, step: int) -> None:
+    def judge(self, attempt: Attempt, reports: dict[int, Writes]) -> bool:
+        by_rank = list(reports.values())
+        results = attempt.results_by_rank
+        self._review(
+            [each for each, own in zip(by_rank, results, strict=True) if own], sum(map(len, results)), attempt.step
+        )
+        self._share(attempt.group, by_rank, attempt.first_rank)
+        return True
+
+    def after_commit(self, attempt: Attempt, committed: Committed) -> None:
+        while self._copies:
+            name, copy = self._copies.popitem()
+            if (parameter := self._parameters[name]).dtype != copy.dtype:
+                parameter.data = parameter.data.to(copy.dtype)
+            parameter.detach().copy_(copy)
+        if self._attributes_before and self._attributes_after:
+            self._review_attributes(self._attributes_before, self._attributes_after)
+
+    def _review(self, reports: list[Writes], micro_batches: int, step: int) -> None:
         """`reports` are those of the members that had a micro-batch."""
         names = list(dict.fromkeys(name for each in reports for name in each.parameters))
         buffers = list(dict.fromkeys(name for each in reports for name in each.buffers))
@@ -110,22 +134,26 @@ class ForwardWrites:
             )
         names = [name for name in names if not any(name in each.casts for each in reports)]  # A cast can be repeated.
         if names and self._before is not None:
-            self._state.warn(
+            self._warn(
                 f"the forward pass writes to the parameter {some_of(names)}. If that write depends on the batch, or "
                 "gives another result when it is repeated, the weights will depend on the members and their faults. "
                 "Run one forward pass before the loop if it sets the layer up, or else write after optimizer.step()",
                 topic="written parameters",
             )
         if buffers and micro_batches > 1:
-            self._state.warn(
-                f"the forward pass writes to the buffer {some_of(buffers)}. Each micro-batch starts from the step's "
-                "initial buffers, and only the first one's writes are kept, as DDP keeps rank 0's. If all must count, "
-                "collect them with step.record(...) and update the buffer after the inner loop, or use one "
-                "micro-batch for each step",
+            self._warn(
+                Message(
+                    "written-buffer",
+                    "the forward pass writes to the buffer {name}. Each micro-batch starts from the step's "
+                    "initial buffers, and only the first one's writes are kept, as DDP keeps rank 0's",
+                    "If all must count, collect them with step.record(...) and update the buffer after the inner "
+                    "loop, or use one micro-batch for each step",
+                    name=some_of(buffers),
+                ),
                 topic="written buffers",
             )
 
-    def share(self, group: Group, reports: list[Writes], owner: int) -> None:
+    def _share(self, group: Group, reports: list[Writes], owner: int) -> None:
         """Begin to hand out the written parameters, if some member had no micro-batch with which to write them."""
         names = (
             reports[owner].parameters if any(each.parameters != reports[owner].parameters for each in reports) else ()
@@ -136,17 +164,8 @@ class ForwardWrites:
         for copy in self._copies.values():
             group.broadcast(copy, owner)
 
-    def publish(self) -> None:
-        while self._copies:
-            name, copy = self._copies.popitem()
-            if (parameter := self._parameters[name]).dtype != copy.dtype:
-                parameter.data = parameter.data.to(copy.dtype)
-            parameter.detach().copy_(copy)
-        if self._attributes_before and self._attributes_after:
-            self._review_attributes(self._attributes_before, self._attributes_after)
-
     def _read_index(self) -> None:
-        if (index := self._state.tracked.index()) is self._index:
+        if (index := self._tracked.index()) is self._index:
             return
         self._index = index
         self._parameters = {
@@ -176,13 +195,17 @@ class ForwardWrites:
         return {name: each for (name, each), version in pairs if each._version != version or name in self._suspects}
 
     def _review_attributes(self, before: Snapshot, after: Snapshot) -> None:
-        self._reviews.update(written := self._state.attributes.note_inner_loop(before, after))
+        self._reviews.update(written := self._attributes.note_inner_loop(before, after))
         if names := sorted(".".join(key) for key in written if self._reviews[key] > _REVIEWS_OF_A_CACHE):
-            self._state.warn(
-                f"the inner loop keeps changing the attribute {some_of(names)}, so it differs between members. That "
-                "does no harm if nothing reads it later. But state that one micro-batch leaves for another makes the "
-                "weights depend on the members and their faults: change it after the inner loop, "
-                "or put it in the batch",
+            self._warn(
+                Message(
+                    "written-attribute",
+                    "{inner_loop} keeps changing the attribute {name}, so it differs between members. That "
+                    "does no harm if nothing reads it later. But state that one micro-batch leaves for another makes "
+                    "the weights depend on the members and their faults",
+                    "change it after {inner_loop}, or put it in the batch",
+                    name=some_of(names),
+                ),
                 topic="written attributes",
             )
 

@@ -6,35 +6,37 @@ without them, so for those there is a warning, and the last checkpoint before it
 """
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from reknit.errors import NonFiniteError
+from reknit.training.checkpoints.writer import SaveRequest
 from reknit.training.state import guards
 from reknit.training.state.progress import Progress
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.step.metrics import MicroBatchResult
+from reknit.training.step.observer import Attempt, Committed, Observer
 from reknit.training.tensors import is_plain, tensors_in
 from reknit.training.warn import WarnOnce, some_of
 
 _REMEDY = "To get past a bad batch, skip optimizer.step() when the norm from clip_grad_norm_ is not finite"
 
 
-class FiniteWeights:
-    def __init__(self, tracked: TrackedObjects, warn: WarnOnce) -> None:
+class FiniteWeights(Observer):
+    def __init__(self, tracked: TrackedObjects, progress: Progress, warn: WarnOnce) -> None:
         """Make it when the loop starts, before any state is restored."""
         self._tracked, self._warn = tracked, warn
+        self._progress = progress
         self._meant = {*_find(self._weights()), *_find(self._other_state())}
-        """Such as a mask of -inf that is kept in a parameter."""
+        """What is not finite from the start, such as a mask of -inf that is kept in a parameter."""
         self._suspicion: str | None = None
         self._step = 0
 
-    def note(self, step: int, results: Iterable[tuple[int, MicroBatchResult]]) -> None:
-        """Given each of the step's micro-batches, with the worker that computed it."""
-        counted = [(worker, each) for worker, each in results if each.weight]
+    def after_commit(self, attempt: Attempt, committed: Committed) -> None:
+        step = attempt.step
+        shares = zip(attempt.group.members, attempt.results_by_rank, strict=True)
+        counted = [(worker, each) for worker, results in shares for each in results if each.weight]
         wrong = [(worker, each) for worker, each in counted if not math.isfinite(each.loss + each.gradient)]
         if step != self._step:  # A further pass adds to what the step's earlier ones have shown.
             self._suspicion, self._step = None, step
@@ -46,11 +48,15 @@ class FiniteWeights:
                 f"In step {step}, the {what} of micro-batch {first.position} on worker {worker} was {value}{others}"
             )
 
-    def leave_step(self, progress: Progress) -> None:
+    def leave_step(self, step: int) -> None:
         if self._suspicion:
-            self.require(progress)
+            self._require_finite()
 
-    def require(self, progress: Progress) -> None:
+    def before_save(self, request: SaveRequest) -> None:
+        self._require_finite()
+
+    def _require_finite(self) -> None:
+        progress = self._progress
         cause = self._suspicion or "That step's losses were finite, so look at the gradients and the update"
         if names := [name for name in _find(self._weights()) if name not in self._meant]:
             raise NonFiniteError(
@@ -86,7 +92,7 @@ class FiniteWeights:
 
 
 def _find(tensors: dict[str, Tensor]) -> list[str]:
-    """Those that are not finite. Sums are quick and need no memory, but one can overflow though no element has."""
+    """The tensors that are not finite. Sums are quick and need no memory, but can overflow by themselves."""
     tensors = {name: each.detach() for name, each in tensors.items() if _can_sum(each)}
     sums = {name: each.sum().isfinite() for name, each in tensors.items()}
     for device in {each.device for each in sums.values()}:  # One wait for each device, if all is well.

@@ -4,37 +4,34 @@ reknit's groups change with every fault, so none of them is torch's default grou
 `dist.is_initialized()`, reads one property of a private class. That property is watched, and nothing else is changed.
 """
 
-import dis
-import functools
-import itertools
 import os
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, FrameType
 from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
 
 from reknit.errors import UsageError
+from reknit.training.process import frames
 from reknit.training.process.crashes import MismatchNote
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _COLLECTIVES = frozenset(
     [
         *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather_object", "all_reduce"),
         *("all_to_all", "all_to_all_single", "reduce_scatter", "reduce_scatter_tensor", "broadcast_object_list"),
         "gather_all_tensors",  # This is torchmetrics'.
+        *(
+            f"{owner}.{name}"
+            for owner in ("dist", "distributed")
+            for name in ("broadcast", "gather", "reduce", "scatter")
+        ),
     ]
 )
-_COMMON_NAMES = frozenset(["broadcast", "gather", "reduce", "scatter"])
-"""These count only as `dist.gather` or `distributed.gather`."""
-_LOADS_A_NAME = frozenset([*dis.hasname, *dis.haslocal, *dis.hasfree])
-_CALLERS = 3
-"""How far above `is_initialized()` the collective may be. It is often behind a helper such as `get_world_size()`."""
-understood: set[str] = set()
-"""Packages whose collectives an adapter has made needless."""
+_CALLERS = 5
+"""The first two are torch's. The collective is often further up, behind a helper such as `get_world_size()`."""
 _INSTEAD = (
     "For means over all workers, use step.record(...) or job.evaluate. For any other metric, use job.evaluate(..., "
     "metrics=...) or job.predict. A loss that gathers other workers' samples sees one micro-batch here: make that "
@@ -42,34 +39,41 @@ _INSTEAD = (
 )
 
 
-def watch(warn: WarnOnce, *, is_initial: bool) -> Callable[[], None]:
-    """Returns what to call when the loop ends. The watch goes on, since a metric is often computed only then."""
+@contextmanager
+def watched(warn: WarnOnce, understood: Collection[str], *, is_late: bool) -> Iterator[None]:
+    """An adapter has made the collectives of the `understood` packages needless. A replacement `is_late`."""
     original: Any = c10d._World.default_pg
-    is_late = not is_initial
-
-    def end_loop() -> None:
-        nonlocal is_late
-        is_late = False
 
     def default_pg(world: Any) -> Any:
-        if (group := original.fget(world)) is None:
-            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            for frame in itertools.islice(frames, 2 + _CALLERS):  # The first two are torch's.
-                if frame.f_code.co_name == "init_process_group" and frame.f_globals is vars(c10d):
-                    if is_late:
-                        _refuse_to_wait(frame)
-                    break
-                if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
-                    break  # An import, with `group.WORLD` as the default of an argument.
-                if frame.f_globals.get("__name__", "").partition(".")[0] in understood:
-                    break
-                if frame.f_globals is not vars(c10d) and _has_collective(frame.f_code):
-                    _warn_of_collective(warn, frame.f_code)
-                    break
+        group = original.fget(world)
+        for caller in frames.callers(_CALLERS) if group is None else ():
+            function = caller.code.co_name
+            if (caller.module, function) == (c10d.__name__, "init_process_group"):
+                if is_late:
+                    _refuse_to_wait(caller)
+                break
+            is_import = function == "<module>" and caller.module != "__main__"  # An argument's default may be `WORLD`.
+            if is_import or caller.module.partition(".")[0] in understood:
+                break
+            if caller.module != c10d.__name__ and not _COLLECTIVES.isdisjoint(caller.names):
+                warn(
+                    Message(
+                        "local-collective",
+                        "{function} in {file} looks for a torch.distributed process group, and reknit starts none. So "
+                        "what it would gather or reduce covers this worker alone",
+                        _INSTEAD,
+                        function=caller.code.co_qualname,
+                        file=Path(caller.code.co_filename).name,
+                    )
+                )
+                break
         return group
 
     c10d._World.default_pg = original.getter(default_pg)  # type: ignore[method-assign]
-    return end_loop
+    try:
+        yield
+    finally:
+        c10d._World.default_pg = original  # type: ignore[method-assign]
 
 
 def warn_of_group(warn: WarnOnce) -> None:
@@ -82,23 +86,10 @@ def warn_of_group(warn: WarnOnce) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_collective(code: CodeType) -> bool:
-    pairs = itertools.pairwise(each.argval for each in dis.get_instructions(code) if each.opcode in _LOADS_A_NAME)
-    called = {name for owner, name in pairs if owner in ("dist", "distributed")}
-    return not (_COLLECTIVES.isdisjoint(code.co_names) and _COMMON_NAMES.isdisjoint(called))
-
-
-def _warn_of_collective(warn: WarnOnce, code: CodeType) -> None:
-    warn(
-        f"{code.co_qualname} in {Path(code.co_filename).name} looks for a torch.distributed process group, "
-        f"and reknit starts none. So what it would gather or reduce covers this worker alone. {_INSTEAD}"
-    )
-
-
-def _refuse_to_wait(frame: FrameType) -> None:
-    size = frame.f_locals["world_size"]
-    if frame.f_locals["store"] is None and (size if size > 0 else int(os.environ.get("WORLD_SIZE", "1"))) > 1:
+def _refuse_to_wait(init_process_group: frames.Caller) -> None:
+    arguments = frames.arguments_of(init_process_group)
+    size = arguments["world_size"]
+    if arguments["store"] is None and (size if size > 0 else int(os.environ.get("WORLD_SIZE", "1"))) > 1:
         error = UsageError(
             "this worker joins a running job, so init_process_group would wait for ever: the others are long past it. "
             "reknit needs no process group. Remove the call, or the helper that makes it"

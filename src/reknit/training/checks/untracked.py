@@ -16,50 +16,58 @@ from torch.optim.lr_scheduler import LRScheduler
 from reknit.training.checks import is_review_step
 from reknit.training.state import guards
 from reknit.training.state.checksums import checksums
+from reknit.training.state.objects import contents_of
 from reknit.training.state.tracked import TrackedObjects
+from reknit.training.step.observer import Observer
 from reknit.training.tensors import identity, is_plain, tensors_in
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _SAMPLED_TENSORS = 8
 _SEARCHED_ITEMS = 64
 
-_found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-
-def search() -> None:
-    """Note every module, optimizer and scheduler. Call it before `gc.freeze` too, which hides all that exists."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer | LRScheduler)}
-    _found.update((id(each), each) for each in itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
-
-
-class UntrackedState:
+class UntrackedState(Observer):
     def __init__(self, tracked: TrackedObjects, warn: WarnOnce) -> None:
-        self._tracked, self._warn = tracked, warn
-        search()
+        self._tracked = tracked
+        self._warn = warn
+        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Every module, optimizer and scheduler of the process, by its id."""
+        self._search()
         self._weights: dict[tuple[int, int], int] = {}
         """Checksums, by the id of the module and the place of the tensor in it."""
         self._is_first_step = True
 
     @guards.bypassed()
-    def leave_step(self, number: int) -> None:
-        if number.bit_count() == 1 and number.bit_length() % 2:  # Steps 1, 4, 16 and so on, since it takes 0.1 s.
-            search()
-        if self._is_first_step or is_review_step(number):
+    def leave_step(self, step: int) -> None:
+        if step.bit_count() == 1 and step.bit_length() % 2:  # Steps 1, 4, 16 and so on, since a search takes 0.1 s.
+            self._search()
+        if self._is_first_step or is_review_step(step):
             self._is_first_step = False
             self._review_schedulers()
             self._review_wrapped_optimizers()
             self._review_modules()
 
+    def _search(self) -> None:
+        objects = gc.get_objects()
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer | LRScheduler)}
+        wanted = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
+        self._found.update((id(each), each) for each in wanted)
+
     def _review_schedulers(self) -> None:
         covered = set(map(id, _reachable(list(self._tracked.objects.values()))))
         for name, optimizer in self._tracked.of_type(Optimizer).items():
-            for each in list(_found.values()):
+            for each in list(self._found.values()):
                 is_its = isinstance(each, LRScheduler) and getattr(each, "optimizer", None) is optimizer
                 if is_its and id(each) not in covered:
                     self._warn(
-                        f"{name} has a learning-rate scheduler that is not tracked, which a joiner or a resume would "
-                        "start over. Pass it to job.track(scheduler=scheduler)"
+                        Message(
+                            "untracked-scheduler",
+                            "{name} has a learning-rate scheduler that is not tracked, which a joiner or a resume "
+                            "would start over",
+                            "Pass it to job.track(scheduler=scheduler)",
+                            name=name,
+                        )
                     )
 
     def _review_wrapped_optimizers(self) -> None:
@@ -70,8 +78,14 @@ class UntrackedState:
                     continue
                 if inner not in tracked and not self._is_in_state(_some_state(inner.state)):
                     self._warn(
-                        f"{name}.state_dict() leaves out the state of {name}.{key}, so a joiner or a resume would "
-                        f"lose it. Track that as well, as in job.track(inner={name}.{key})"
+                        Message(
+                            "untracked-inner-optimizer",
+                            "{name}.state_dict() leaves out the state of {name}.{key}, so a joiner or a resume "
+                            "would lose it",
+                            "Track that as well, as in job.track(inner={name}.{key})",
+                            name=name,
+                            key=key,
+                        )
                     )
                 if isinstance(own := vars(wrapper).get("state"), dict) and not self._is_in_state(_some_state(own)):
                     self._warn(
@@ -90,18 +104,24 @@ class UntrackedState:
         for module, tensor in changed.values():
             if not self._is_in_state([tensor]):
                 self._warn(
-                    f"a module that is not tracked ({type(module).__name__}) changes in the loop, as an EMA copy "
-                    "does. A joiner or a resume would have it as it was at the start, also in job.evaluate. "
-                    "Pass it to job.track(...)",
+                    Message(
+                        "untracked-module",
+                        "a module that is not tracked ({kind}) changes in the loop, as an EMA copy does. A joiner "
+                        "or a resume would have it as it was at the start, also in an evaluation",
+                        "Pass it to job.track(...)",
+                        kind=type(module).__name__,
+                    ),
                     topic="untracked module",
                 )
 
     def _untracked_modules(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-        """The outermost ones, each with the weights and buffers that no tracked module shares."""
+        """The outermost modules, each with the weights and buffers that no tracked module shares."""
         index = self._tracked.index()
         own = set(map(identity, filter(_is_readable, [*index.parameters, *(getattr(*home) for home in index.buffers)])))
         tracked = {id(each) for _, each in index.modules}
-        modules = [each for key, each in list(_found.items()) if isinstance(each, nn.Module) and key not in tracked]
+        modules = [
+            each for key, each in list(self._found.items()) if isinstance(each, nn.Module) and key not in tracked
+        ]
         modules = [each for each in modules if "_modules" in vars(each)]  # An `__init__` may have failed.
         inner = {id(child) for module in modules for child in module.children()}
         for module in (each for each in modules if id(each) not in inner):
@@ -135,7 +155,5 @@ def _reachable(values: list[Any], depth: int = 4) -> Iterator[Any]:
     """Through attributes, lists and dicts, which is how a wrapper or a `SequentialLR` holds its schedulers."""
     for value in values:
         yield value
-        if depth and not isinstance(value, Tensor):
-            entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-            parts = value if isinstance(value, list | tuple) else entries.values()
-            yield from _reachable(list(itertools.islice(parts, _SEARCHED_ITEMS)), depth - 1)
+        if depth and not issubclass(type(value), Tensor):
+            yield from _reachable(list(itertools.islice(contents_of(value), _SEARCHED_ITEMS)), depth - 1)

@@ -4,7 +4,7 @@ import contextlib
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,7 +19,8 @@ from reknit.training.comm.backend import Backend, Collective, in_brief
 from reknit.training.comm.gloo import Gloo, Transfers, gather
 from reknit.training.comm.store import GroupStore
 from reknit.training.failpoints import Failpoint
-from reknit.training.process.client import LocalClient, SupervisorClient
+from reknit.training.process.client import Client
+from reknit.training.process.status import Status
 
 T = TypeVar("T")
 
@@ -31,9 +32,12 @@ _LARGEST_MESH = 4
 
 
 class Group:
-    """Gloo carries every tensor, except that NCCL carries those on the worker's GPU after `connect_device`."""
+    """Gloo carries every tensor, except that NCCL carries those on the worker's GPU after `connect_device`.
 
-    def __init__(self, client: SupervisorClient | LocalClient, directive: Directive, device: torch.device) -> None:
+    The group marks its own waits in the worker's `status`.
+    """
+
+    def __init__(self, client: Client, directive: Directive, device: torch.device, status: Status) -> None:
         self.generation, self.members = directive.generation, directive.group
         self.rank, self.size = directive.group.index(client.worker), len(directive.group)
         self.device = device
@@ -44,10 +48,7 @@ class Group:
         """The first error, if it came before the abort."""
         self.is_quiet = True
         """After `close`: no collective can still write to its tensors."""
-        self.on_device_collectives: Callable[[int], None] = lambda count: None
-        """Is told how many collectives on a GPU have been begun and not yet waited for."""
-        self.on_progress: Callable[[], None] = lambda: None
-        """For a long exchange to call now and then, so that it is not taken for a hang."""
+        self._status = status
         self.welcome, self._breaks = client.welcome, directive.breaks
         self._store = GroupStore(client, directive.generation)
         self._backends: dict[torch.device, Backend] = {}
@@ -93,6 +94,10 @@ class Group:
     @property
     def is_broken(self) -> bool:
         return self.aborted or self.failure is not None
+
+    def note_progress(self) -> None:
+        """For a long exchange to call now and then, so that it is not taken for a hang."""
+        self._status.update()
 
     def check(self) -> None:
         if self.is_broken:
@@ -251,13 +256,15 @@ class Group:
         """Wait for the collectives from the `first` on. One that has ended counts, even if an abort has come since."""
         if len(self._works) == first:
             self.check()  # They could not even be started.
-        while len(self._works) > first:
-            backend, work = self._works[first]
-            with self._noting_failure():
-                if not self.failure and backend.poll(work):
-                    del self._works[first]
-                    continue
-            self.check()
+            return
+        with self._status.waiting():
+            while len(self._works) > first:
+                backend, work = self._works[first]
+                with self._noting_failure():
+                    if not self.failure and backend.poll(work):
+                        del self._works[first]
+                        continue
+                self.check()
 
     def _bundle_transfers(self) -> None:
         if self._transfers:
@@ -267,7 +274,7 @@ class Group:
     def _count_device_collectives(self, count: int) -> None:
         if count != self._device_collectives:
             self._device_collectives = count
-            self.on_device_collectives(count)
+            self._status.update(collectives=count)
 
     @contextlib.contextmanager
     def _noting_failure(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:

@@ -5,13 +5,13 @@ from datetime import timedelta
 from torch._C._distributed_c10d import Store
 
 from reknit.core.messages import StoreEntries
-from reknit.training.process.client import LocalClient, SupervisorClient
+from reknit.training.process.client import Client
 
 
 class GroupStore(Store):
     """A wait in it ends when the coordinator starts a new generation, which cancels the forming of the group."""
 
-    def __init__(self, client: SupervisorClient | LocalClient, generation: int) -> None:
+    def __init__(self, client: Client, generation: int) -> None:
         super().__init__()
         self._client, self._generation = client, generation
         self._own: dict[str, bytes] = {}

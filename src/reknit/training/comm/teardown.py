@@ -1,7 +1,6 @@
 """Gets rid of old groups off the training path, and keeps them from harming the interpreter's exit."""
 
 import atexit
-import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ _GRACE_S = 0.5
 
 _threads: dict[threading.Thread, float] = {}
 """Each thread, with the time at which its call times out if a dead peer has left it blocked."""
-_stranded: list[tuple[list[Any], list[Any]]] = []
+_stranded: list[tuple[list[Any], list[Any], threading.Event]] = []
 
 
 def in_background(work: Callable[[], None], timeout_s: float = 0.0) -> None:
@@ -26,20 +25,23 @@ def in_background(work: Callable[[], None], timeout_s: float = 0.0) -> None:
 
 def discard(remains: list[Any], *, once: list[Any]) -> None:
     """Empty `remains` once those collectives have ended. Destroying a back end blocks until they have."""
-    _stranded.append((remains, once))
+    _stranded.append(entry := (remains, once, threading.Event()))
     sweep()
+    if not entry[2].is_set():
+        # Python frees nothing that a daemon thread holds. Freeing these at the exit would wait for their timeout.
+        threading.Thread(target=lambda: entry[2].wait(), name="reknit-stranded", daemon=True).start()
 
 
 def sweep() -> None:
     for index in reversed(range(len(_stranded))):
         if all(work.is_completed() for work in _stranded[index][1]):
-            in_background(_stranded.pop(index)[0].clear)
+            remains, _, has_ended = _stranded.pop(index)
+            has_ended.set()
+            in_background(remains.clear)
 
 
 @atexit.register
 def _prepare_for_exit() -> None:
-    # A reference that is never given back, or the interpreter would wait for a stranded collective's timeout.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_stranded))
     # A thread that came back from torch while the interpreter shuts down would abort the process. One that is
     # stranded for long is better left asleep.
     began = time.monotonic()

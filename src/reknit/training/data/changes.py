@@ -3,7 +3,7 @@
 Loader processes have copies of them, and a joiner has new ones. Both must see what the script's own see.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -11,35 +11,51 @@ from typing import Any
 import numpy as np
 import torch
 
-from reknit.training.data.batches import Sampling
 from reknit.training.data.epochs import Call, Epochs
-from reknit.training.data.parts import find_parts
-from reknit.training.state.carrier import Attributes, Key, Owners, read_attributes
+from reknit.training.data.orders import EpochOrder
+from reknit.training.data.parts import find_parts, makes_samples
+from reknit.training.rng import GENERATORS
+from reknit.training.state.carrier import Carrier, Values
+from reknit.training.state.objects import Key, Owners
 from reknit.training.state.serialize import find_unloadable, to_python
-from reknit.training.state.snapshots import FEW, MANY, SCALARS, Glance, find_changed
+from reknit.training.state.snapshots import EVERY_STEP, SCALARS, THOROUGH, Snapshots, find_changed
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import tensors_in
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _MAX_CARRIED_BYTES = 64 << 20
-_IN_AN_EPOCH, _BETWEEN_EPOCHS = Glance(FEW, identify=id), Glance(MANY, identify=id)
+_IN_AN_EPOCH = Snapshots(EVERY_STEP, by_identity=True)
+_BETWEEN_EPOCHS = Snapshots(THOROUGH, by_identity=True)
 
 
-class DatasetChanges:
+class DatasetChanges(Carrier):
     """Reading may change a dataset too, as by filling a cache. So only changes between reads count as the script's."""
 
+    snapshot = _BETWEEN_EPOCHS
+
     def __init__(
-        self, dataset: Any, collate_fn: Any, seed: int, warn: WarnOnce, sampling: Sampling | None = None
+        self,
+        dataset: Any,
+        collate_fn: Any,
+        order: EpochOrder | None,
+        seed: int,
+        tracked: TrackedObjects,
+        device: torch.device,
+        warn: WarnOnce,
     ) -> None:
         """Make it when the loop starts."""
-        self.epochs, self._warn = Epochs(dataset, seed, sampling.takers if sampling else ()), warn
+        self.epochs = Epochs(dataset, seed, order.takers if order else ())
+        self._tracked = tracked
         self._roots = SimpleNamespace(dataset=dataset, collate_fn=collate_fn)
         """As an attribute of this, a dataset that is a plain list is followed too."""
-        self._samplers = sampling.samplers if sampling else {}
-        if sampling:
-            self._roots.sampler = sampling.sampler
+        self._samplers = order.samplers if order else {}
+        if order and order.sampler is not None:
+            self._roots.sampler = order.sampler
         self._parts = self._find_parts()
-        values, self._glance = self._read(), _BETWEEN_EPOCHS
-        self._attributes, self._seen = Attributes(values, warn), self._glance(values)
+        super().__init__(device, warn)
+        self._seen = self._at_start
+        """The attributes as they were when the last read ended."""
         self._calls = repr(self.epochs.scripts_calls())
         self._changed: dict[Key, None] = {}
         self._is_reading = False
@@ -47,14 +63,18 @@ class DatasetChanges:
 
     @property
     def is_as_at_start(self) -> bool:
-        return not self._changed
+        values = self.read()
+        return all(type(values.get(key)) in GENERATORS for key in self._changed)
 
     def count(self) -> int:
-        """A number that goes up when the script has changed the dataset."""
+        """A number that goes up when the script has changed the dataset. A draw from its generator does not count."""
         if not self._is_reading:
-            changed = find_changed(self._seen, self._glance(self._read()))
-            if changed or repr(self.epochs.scripts_calls()) != self._calls:
-                self._note(self._changed | dict.fromkeys(changed))
+            values = self.read()
+            changed = find_changed(self._seen, self.snapshot(values))
+            self._changed |= dict.fromkeys(changed)
+            has_called = repr(self.epochs.scripts_calls()) != self._calls
+            if has_called or any(type(values[key]) not in GENERATORS for key in changed):
+                self._note_change()
         return self._count
 
     def begin_reading(self) -> None:
@@ -64,12 +84,14 @@ class DatasetChanges:
 
     def end_reading(self, *, ends_epoch: bool) -> None:
         """Scripts relabel a few samples between epochs, and only then is there time to look for that."""
-        self._glance, self._is_reading = _BETWEEN_EPOCHS if ends_epoch else _IN_AN_EPOCH, False
-        self._seen, self._calls = self._glance(self._read()), repr(self.epochs.scripts_calls())
+        self.snapshot = _BETWEEN_EPOCHS if ends_epoch else _IN_AN_EPOCH
+        self._is_reading = False
+        self._seen = self.snapshot(self.read())
+        self._calls = repr(self.epochs.scripts_calls())
 
     def pause_reading(self) -> None:
-        """After reads that do not move the job on."""
-        self.end_reading(ends_epoch=self._glance is _BETWEEN_EPOCHS)
+        """Call this after reads that do not move the job on."""
+        self.end_reading(ends_epoch=self.snapshot is _BETWEEN_EPOCHS)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -83,56 +105,79 @@ class DatasetChanges:
 
     def set_first_epoch(self) -> None:
         """Nothing shows whether a number in the dataset is its default, or what the script gave to `set_epoch`."""
-        before = self._read()
+        before = self.read()
         self.epochs.set(0)
-        for key, value in self._read().items():
+        for key, value in self.read().items():
             if type(value) is type(old := before.get(key)) is int and old > value == 0:
                 self._warn(
-                    f"{'.'.join(key)} was {old} when the loop began, and reknit's call of set_epoch(0) has made it 0. "
-                    "To number the epochs yourself, call set_epoch in the loop, above the inner loop"
+                    Message(
+                        "epoch-reset",
+                        "{name} was {old} when the loop began, and reknit's call of set_epoch(0) has made it 0",
+                        "To number the epochs yourself, call set_epoch in the loop, above the inner loop",
+                        name=".".join(key),
+                        old=old,
+                    )
                 )
 
-    def settings(self) -> dict[str, Any]:
-        """The numbers and strings that members should agree on. One that the script has left alone counts as None."""
-        scalars = {key: value for key, value in self._read().items() if isinstance(value, SCALARS)}
-        return {".".join(key): value if key in self._changed else None for key, value in scalars.items()}
+    def owners(self) -> Owners:
+        return self._parts
 
-    def capture(self, tracked: Collection[int]) -> dict[str, Any]:
-        """`tracked` has the ids of the objects that travel anyway."""
+    def read(self) -> Values:
+        return {key: value for key, value in super().read().items() if not _is_cache(key[1], value)}
+
+    def changed(self) -> Values:
         self.count()
-        values = {
-            key: each for key, each in self._read().items() if isinstance(each, SCALARS) or id(each) not in tracked
-        }
-        changed = {key: values[key] for key in self._changed if key in values}
-        for key in [key for key, value in changed.items() if _size_of(value) > _MAX_CARRIED_BYTES]:
-            del changed[key]
+        values = self.read()
+        tracked = self._tracked.ids()
+        changed = {}
+        for key in (key for key in self._changed if key in values):
+            if id(values[key]) in tracked and not isinstance(values[key], SCALARS):
+                continue  # It travels anyway.
+            if _size_of(values[key]) <= _MAX_CARRIED_BYTES:
+                changed[key] = values[key]
+                continue
             self._warn(
-                f"{'.'.join(key)} has changed in the loop, and is too large to be carried along unasked. "
-                "Put it in a tracked dict, or a joiner and a resume get it as it was when the loop began"
+                Message(
+                    "too-large",
+                    "{name} has changed in the loop, and is too large to be carried along unasked",
+                    "Put it in a tracked dict, or a joiner and a resume get it as it was when the loop began",
+                    name=".".join(key),
+                )
             )
+        return changed
+
+    def is_strict(self, owner: Any) -> bool:
+        return makes_samples(owner) or any(owner is each for each in self._samplers.values())
+
+    def settings(self) -> dict[str, Any]:
+        scalars = ((key, value) for key, value in self.read().items() if isinstance(value, SCALARS))
+        strict = {path for path, owner in self._parts.items() if self.is_strict(owner)}
+        return {".".join(key): value if key in self._changed else None for key, value in scalars if key[0] in strict}
+
+    def capture(self) -> dict[str, Any]:
         calls: list[Call | None] = to_python(self.epochs.scripts_calls())[0]
         return {
-            "attributes": self._attributes.capture(self._parts, changed),
+            "attributes": super().capture(),
             "set_epoch": [() if find_unloadable(call, "") else call for call in calls],
         }
 
-    def restore(self, captured: dict[str, Any], device: torch.device) -> None:
+    def restore(self, captured: dict[str, Any]) -> None:
         self.count()
+        self._is_reading = True  # What follows is not the script's doing.
         self.epochs.repeat(captured["set_epoch"])
-        self._attributes.restore(self._parts, captured["attributes"], device, revert=self._changed)
-        self._note(dict.fromkeys(captured["attributes"]["keys"]))
+        super().restore(saved := captured["attributes"])
+        self._changed = dict.fromkeys(saved["values" if "values" in saved else "keys"])  # Format 2 has the second.
+        self._note_change()
 
-    def _note(self, changed: dict[Key, None]) -> None:
-        self._changed, self._parts, self._count = changed, self._find_parts(), self._count + 1
-        scalars = [key for key, value in self._read().items() if key in changed and isinstance(value, SCALARS)]
+    def _note_change(self) -> None:
+        self._parts = self._find_parts()
+        self._count += 1
+        scalars = [key for key, value in self.read().items() if key in self._changed and isinstance(value, SCALARS)]
         self.epochs.scripts_settings = [(self._parts[owner], name) for owner, name in scalars]
         self.pause_reading()
 
     def _find_parts(self) -> Owners:
         return {"job.steps": self._roots} | find_parts(**vars(self._roots)) | self._samplers
-
-    def _read(self) -> dict[Key, Any]:
-        return {key: value for key, value in read_attributes(self._parts).items() if not _is_cache(key[1], value)}
 
 
 def _is_cache(name: str, value: Any) -> bool:

@@ -17,7 +17,10 @@ from reknit.training.data.parts import inner_datasets
 from reknit.training.data.same_data import Readings, read_twice
 from reknit.training.data.token_windows import TokenWindows
 from reknit.training.rng import seed_all
+from reknit.wording import Message
 
+STEPS = Message("steps", "{steps}")
+"""The call that starts training, in the script's words."""
 _WITHOUT_RANDOMNESS = (TensorDataset, TokenWindows, torch.Tensor, np.ndarray, list, tuple, range)
 """Indexing exactly these draws no random numbers, so the seeding for each sample can be saved."""
 
@@ -107,14 +110,20 @@ def _reads_batches(dataset: Any) -> bool:
     return bool(method)
 
 
-def length_of_dataset(dataset: Any, caller: str) -> int:
+def length_of_dataset(dataset: Any, caller: str | Message = STEPS) -> int:
     is_indexed = hasattr(dataset, "__getitem__") or _reads_batches(dataset)
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and is_indexed):
-        advice = "Stream with reknit.Shards(items, read)" if caller == "job.steps" else "Put its samples in a list"
+        is_training = caller == STEPS
         raise UsageError(
-            f"{caller} needs a dataset with __len__ and __getitem__, or a DataLoader over one, not this "
-            f"{type(dataset).__name__}: it could not be shared out or resumed. {advice}"
+            Message(
+                "unindexed-training-data" if is_training else "unindexed-data",
+                "{caller} needs a dataset with __len__ and __getitem__, or a DataLoader over one, not this "
+                "{kind}: it could not be shared out or resumed",
+                "Stream with reknit.Shards(items, read)" if is_training else "Put its samples in a list",
+                caller=caller,
+                kind=type(dataset).__name__,
+            )
         )
     if not (length := len(dataset)):
-        raise UsageError(f"the dataset given to {caller} is empty")
+        raise UsageError(Message("empty-data", "the dataset given to {caller} is empty", caller=caller))
     return length

@@ -9,15 +9,22 @@ from torch.utils.data import DataLoader, default_collate
 from reknit.errors import UsageError
 from reknit.training.data.fetching import Fetcher, length_of_dataset
 from reknit.training.data.plan import Processes
+from reknit.wording import Message
 
 
-def take_apart(loader: DataLoader[Any], caller: str) -> tuple[Fetcher, Processes]:
+def take_apart(loader: DataLoader[Any], caller: str | Message) -> tuple[Fetcher, Processes]:
     for method in ("__iter__", "_get_iterator"):
         if getattr(type(loader), method) is not getattr(DataLoader, method):
             raise UsageError(
-                f"this {type(loader).__name__} has its own {method}, which {caller} would skip. Pass DataLoader("
-                "loader.dataset, batch_sampler=loader.batch_sampler, collate_fn=loader.collate_fn), and move what "
-                f"{method} does to the batches into collate_fn"
+                Message(
+                    "custom-loader",
+                    "this {kind} has its own {method}, which {caller} would skip",
+                    "Pass DataLoader(loader.dataset, batch_sampler=loader.batch_sampler, "
+                    "collate_fn=loader.collate_fn), and move what {method} does to the batches into collate_fn",
+                    kind=type(loader).__name__,
+                    method=method,
+                    caller=caller,
+                )
             )
     length_of_dataset(loader.dataset, caller)
     collate_fn: Callable[[list[Any]], Any] | None = loader.collate_fn

@@ -3,54 +3,21 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker as loader_process
 
-from reknit.core.partition import Assignment
-from reknit.training.data.outline import Outline
 from reknit.training.data.plan import Processes
 from reknit.training.process.signals import stop_signals
-from reknit.training.state.progress import LaneCursor
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-Extras = Callable[[Assignment], list[int]]
-"""Gives the positions of the other members' micro-batches that this one computes too, after its own."""
-
-
-class MicroBatch(NamedTuple):
-    position: int
-    """Among the step's micro-batches."""
-    samples: int
-    seed: int
-    """For the inner loop."""
-    data: Any
-    is_extra: bool = False
-    """It is another member's, and is computed only to be compared."""
-
-
-class Share(NamedTuple):
-    """One member's part of a step."""
-
-    assignment: Assignment
-    """Of the whole step."""
-    expected_samples: int
-    """In the whole step. The same on every member, but a stream may fall short of it."""
-    positions: Sequence[int]
-    """Those for which `micro_batches` yields, in order."""
-    micro_batches: Iterator[MicroBatch]
-    lanes: dict[int, LaneCursor]
-    """For a stream: where this member's lanes are after the step."""
-    outline: Outline
-    may_accumulate: bool
-    """Some member may have several micro-batches in this step, if only after a failure."""
 
 
 class Loader(Generic[Task, Result]):

@@ -1,7 +1,6 @@
-"""Loads each step's micro-batches from a map-style dataset: shuffled, in sequence, or in the script's own order."""
+"""Loads each step's micro-batches from a map-style dataset, in an `EpochOrder`. It is a `BatchSource`."""
 
 import itertools
-import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,17 +8,20 @@ from typing import Any
 import torch
 
 from reknit.core.partition import Assignment, WorkSplit
-from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, shuffled, take
+from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, take
 from reknit.errors import UsageError
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.fetching import Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share
-from reknit.training.data.orders import Orders
-from reknit.training.data.outline import Outline
+from reknit.training.data.fetching import STEPS, Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
+from reknit.training.data.from_loader import take_apart
+from reknit.training.data.loader import Loader
+from reknit.training.data.orders import CustomOrder, EpochOrder, PlainOrder
 from reknit.training.data.plan import BatchPlan, Processes
 from reknit.training.data.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
+from reknit.training.data.sampler_order import SamplerOrder
+from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng
 from reknit.training.state.progress import LaneCursor, Progress
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 8
@@ -31,38 +33,52 @@ _STEPS_WITHOUT_A_LIMIT = 1 << 20
 
 class MapStyleData:
     changes: DatasetChanges
-    """This exists from `open` on."""
+    has_random_access = True
 
-    def __init__(self, dataset: Any, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
-        self._dataset, self._length = dataset, length_of_dataset(dataset, "job.steps")
-        self._plan, self._seed, self._warn = plan, seed, warn
-        self._fetcher = Fetcher(dataset, plan.collate_fn)
-        self._loader = Loader(self._fetcher, dataset, Processes(plan.num_workers), device)
-        self._keeps_processes = False
-        """From one epoch to the next."""
+    def __init__(self, data: Any, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
+        """`data` is a dataset, or a `DataLoader` whose settings are taken over."""
+        self.plan = plan
+        self._seed = seed
+        self._device = device
+        self._warn = warn
+        self._dataset = data.dataset if plan.has_loader else data
+        self._length = length_of_dataset(self._dataset)
+        self._order: EpochOrder
+        if plan.has_loader:
+            self._fetcher, processes = take_apart(data, STEPS)
+            self._order = SamplerOrder(data, seed, device, plan.max_batches)
+        else:
+            self._fetcher, processes = Fetcher(data, plan.collate_fn), Processes(plan.num_workers)
+            self._order = (
+                CustomOrder(plan.order, seed, device) if plan.order else PlainOrder(data, seed, shuffle=plan.shuffle)
+            )
+        self._collate_fn = (data if plan.has_loader else plan).collate_fn
+        self._loader = Loader(self._fetcher, self._dataset, processes, device)
+        self._keeps_processes = plan.has_loader and data.persistent_workers
+        """Whether the loader processes last from one epoch to the next."""
         self._steps_in: dict[int, int] = {}
         """A script may ask for `len(steps)` in every step."""
-        self._orders = Orders(plan.order, seed, device) if plan.order else None
         self._results: Iterator[Any] = iter(())
         self._next_up: object = None
         """The step, cursor, group and world size for which `_results` has prefetched the next share."""
         self._committed = -1
         """`progress.step` as it was before the last `advance`. To be given that again means a further pass."""
         self._edition = (-1, 0)
-        """The epoch and the count of the script's changes, for which the loader and the next two are valid."""
-        self._lengths: dict[int, int] = {}
+        """The epoch and the count of the script's changes, for which the loader and the listings are valid."""
         self._listings: Listings = {}
         self._restarts: deque[int] = deque(maxlen=_RESTARTS_IN_A_ROW)
         """The last steps before which the script changed the dataset."""
 
     @property
     def counts_steps_cheaply(self) -> bool:
-        return self._orders is None
+        return self._order.is_regular or self.plan.wraps
 
-    def open(self, *, may_read: bool) -> dict[str, Any]:
-        """Call this when the loop starts. Returns what `same_data` compares."""
-        self.changes = self._follow_changes()
-        self._fetcher.epochs, readings = self.changes.epochs, Readings({}, {})
+    def open(self, tracked: TrackedObjects, *, may_read: bool) -> dict[str, Any]:
+        self.changes = DatasetChanges(
+            self._dataset, self._collate_fn, self._order, self._seed, tracked, self._device, self._warn
+        )
+        self._fetcher.epochs = self._order.dataset_epochs = self.changes.epochs
+        readings = Readings({}, {})
         listings = listings_of(self._dataset)
         with self.changes.reading(), fork_rng():
             self.changes.set_first_epoch()
@@ -72,16 +88,15 @@ class MapStyleData:
         return readings.fingerprint(listings)
 
     def describe(self) -> dict[str, object]:
-        order = "custom" if self._plan.order else "shuffled" if self._plan.shuffle else "sequential"
-        return {"dataset_length": self._length, "data_order": order}
+        return {"dataset_length": self._length, "data_order": self._order.name}
 
     def steps_in(self, epochs: int) -> int | None:
-        if epochs not in self._steps_in and not self._plan.micro_batches_per_worker:
-            self._steps_in[epochs] = self._plan.count_steps(self._foresee_lengths(epochs))
+        if epochs not in self._steps_in and not self.plan.micro_batches_per_worker:
+            self._steps_in[epochs] = self.plan.count_steps(self._order.foresee_lengths(epochs))
         return self._steps_in.get(epochs)
 
     def max_partial_sums(self, min_workers: int) -> int:
-        plan = self._plan
+        plan = self.plan
         if plan.schedule is None:
             return plan.max_partial_sums(min_workers, plan.batch_size(1, 1))
         last = (plan.epochs and self.steps_in(plan.epochs)) or plan.max_steps or _STEPS_WITHOUT_A_LIMIT
@@ -94,15 +109,11 @@ class MapStyleData:
             return self._take(progress.cursor, progress.step + 1, world_size)[1].epoch > progress.cursor.epoch
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
-        """`world_size` decides how many samples the step has, and `split` deals them out.
-
-        For a further pass over the last committed step, give the progress from before that step.
-        """
         step = progress.step
         self.changes.begin_reading()
         self._keep_up(progress)
-        if self._plan.schedule:
-            self._plan.schedule.confirm(step + 1)
+        if self.plan.schedule:
+            self.plan.schedule.confirm(step + 1)
         spans, after = self._take(progress.cursor, step + 1, world_size)
         assignment, own = self._cut(spans, split, rank)
         extras = self._pieces(spans, also(assignment))
@@ -113,26 +124,27 @@ class MapStyleData:
 
         def micro_batches() -> Iterator[MicroBatch]:
             for position, piece in (own | extras).items():
-                seed = seed_at(self._seed, Purpose.MICRO_BATCH, rows := self._samples(piece))
+                seed = seed_at(self._seed, Purpose.MICRO_BATCH, rows := self._order.samples(piece))
                 yield MicroBatch(position, _count(rows), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
             self._next_up = (step + 1, after, split.working, len(split.working.members))
 
-        samples, may_accumulate = _count(self._samples(spans)), self._plan.may_accumulate(sum(map(len, assignment)))
-        return Share(assignment, samples, list(own), micro_batches(), {}, self._outline(spans, samples), may_accumulate)
+        outline = self._order.outline(spans)
+        outline.listings = self._listings
+        may_accumulate = self.plan.may_accumulate(sum(map(len, assignment)))
+        return Share(assignment, sum(outline.sizes), list(own), micro_batches(), {}, outline, may_accumulate)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         self._committed = progress.step
         spans, progress.cursor = self._take(progress.cursor, progress.step + 1, world_size)
-        progress.orders = self._fingerprints(spans)
-        progress.epoch_length = self._lengths.get(progress.cursor.epoch) if progress.cursor.offset else None
+        progress.orders = self._order.outline(spans).orders
+        self._order.note(progress)
         ends_epoch = progress.cursor.epoch > self._edition[0]
         progress.listings = {} if ends_epoch else self._listings
         self.changes.end_reading(ends_epoch=ends_epoch)
 
     def seek(self, progress: Progress, epoch: int, steps: int) -> None:
-        """Move the cursor on to `steps` steps after the start of `epoch`. The batch must not grow with the world."""
         while progress.cursor.offset:
             self._skip_step(progress)
         progress.cursor = Cursor(epoch)
@@ -140,11 +152,10 @@ class MapStyleData:
             self._skip_step(progress)
 
     def first_micro_batch(self, progress: Progress) -> Any:
-        """Of the next step, read in this process. That reseeds the global generators."""
         with self.changes.reading():
             self._keep_up(progress)
             spans, _ = self._take(progress.cursor, progress.step + 1, 1)
-            return self._fetcher(self._task(self._pieces(spans, [0])[0], progress.loads_like_torch))
+            return self._fetcher(self._order.task(self._pieces(spans, [0])[0], progress.loads_like_torch))
 
     def close(self) -> None:
         self._results, self._next_up = iter(()), None
@@ -155,14 +166,6 @@ class MapStyleData:
         self._keep_up(progress)
         self.advance(progress, 1, {})
         self._committed = -1
-
-    def _follow_changes(self) -> DatasetChanges:
-        return DatasetChanges(self._dataset, self._plan.collate_fn, self._seed, self._warn)
-
-    def _foresee_lengths(self, epochs: int) -> Iterable[int]:
-        if self._orders:
-            return map(self._orders.foresee_length, range(epochs))
-        return itertools.repeat(self._length, epochs)
 
     def _keep_up(self, progress: Progress) -> None:
         """As with a `DataLoader`, each epoch has new loader processes. So has each change by the script."""
@@ -177,22 +180,9 @@ class MapStyleData:
         self._listings = listings_of(self._dataset)
         if self.changes.is_as_at_start:
             warn_if_listings_differ([progress.listings, self._listings], "this worker and the job's state", self._warn)
-        self._review_order(progress, is_further_pass=progress.step == self._committed and epoch == before[0])
+        self._order.move_to(progress, is_further_pass=progress.step == self._committed and epoch == before[0])
         if epoch == before[0] and self._loader.processes.num_workers:
             self._note_restart(progress.step)
-
-    def _review_order(self, progress: Progress, *, is_further_pass: bool) -> None:
-        """A further pass keeps the step's samples."""
-        epoch, offset = progress.cursor
-        if not is_further_pass:
-            self._lengths = {epoch: progress.epoch_length or self._length} if offset else {}
-        if self._orders:
-            self._orders.sets_epoch = progress.loads_like_torch
-        elif self._length_of(epoch) > len(self._dataset):
-            raise UsageError(
-                f"the dataset shrank from {self._length_of(epoch)} samples to {len(self._dataset)} in the middle of "
-                f"epoch {epoch}. Change it when step.ends_epoch, and give job.steps epochs=N so that no step has two"
-            )
 
     def _note_restart(self, step: int) -> None:
         self._restarts.append(step)
@@ -208,61 +198,38 @@ class MapStyleData:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
         cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
         for done in itertools.count(progress.step):
-            if cursor.epoch > epoch or self._plan.is_complete(done, epoch):
+            if cursor.epoch > epoch or self.plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
             pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.working.members)
-            yield from (self._task(piece, may_batch) for piece in pieces.values())
+            yield from (self._order.task(piece, may_batch) for piece in pieces.values())
             if not pieces:
                 yield None
 
     def _take(self, cursor: Cursor, step: int, world_size: int) -> tuple[list[Span], Cursor]:
-        plan, batch = self._plan, self._plan.batch_size(step, world_size)
+        """The positions of the step that begins at `cursor`, and the cursor after it."""
+        plan, order = self.plan, self._order
+        start = order.position_of(cursor)
+        batch = plan.batch_size(step, world_size)
         if plan.wraps or not plan.drop_last:
-            return take(cursor, batch, self._length_of, wrap=plan.wraps)
-        if (length := self._length_of(cursor.epoch)) < batch:
+            spans, end = take(start, batch, order.length, wrap=plan.wraps)
+        elif (length := order.length(cursor.epoch)) < batch:
             raise UsageError(
                 f"drop_last=True leaves no step: an epoch has {length} {'batches' if plan.has_loader else 'samples'} "
                 f"and a step takes {batch}"
             )
-        return take(cursor, batch, self._length_of, wrap=False, least_left=plan.batch_size(step + 1, world_size))
+        else:
+            spans, end = take(start, batch, order.length, wrap=False, least_left=plan.batch_size(step + 1, world_size))
+        return spans, order.cursor_at(end)
 
     def _cut(self, spans: list[Span], split: WorkSplit, rank: int) -> tuple[Assignment, dict[int, list[Span]]]:
         """A step's assignment, and this member's micro-batches by their position."""
-        assignment = split.assign(-(-_count(spans) // self._plan.micro_batch))
+        assignment = split.assign(-(-_count(spans) // self.plan.micro_batch))
         return assignment, self._pieces(spans, assignment[rank])
 
     def _pieces(self, spans: list[Span], positions: Iterable[int]) -> dict[int, list[Span]]:
-        micro = self._plan.micro_batch
+        micro = self.plan.micro_batch
         return {at: cut(spans, at * micro, (at + 1) * micro) for at in positions}
-
-    def _samples(self, spans: list[Span]) -> list[Span]:
-        """Where the samples at these positions stand in their epochs."""
-        return spans
-
-    def _task(self, piece: list[Span], may_batch: bool) -> FetchTask:
-        indices: list[int] = []
-        for epoch, positions in piece:
-            if self._orders:
-                indices += map(operator.index, self._orders.of(epoch).indices[positions.start : positions.stop])
-            else:
-                length = self._length_of(epoch)
-                indices += shuffled(self._seed, epoch, length, positions) if self._plan.shuffle else positions
-        return FetchTask(indices, piece, self._seed, may_batch)
-
-    def _length_of(self, epoch: int) -> int:
-        if self._orders:
-            return len(self._orders.of(epoch).indices)
-        if epoch not in self._lengths:
-            self.changes.epochs.set(epoch)  # A curriculum's length may depend on it.
-            self._lengths[epoch] = length_of_dataset(self._dataset, "job.steps")
-        return self._lengths[epoch]
-
-    def _outline(self, spans: list[Span], samples: int) -> Outline:
-        return Outline(self._length_of(spans[0].epoch), self._fingerprints(spans), self._listings, [samples])
-
-    def _fingerprints(self, spans: list[Span]) -> dict[int, int]:
-        return {epoch: self._orders.of(epoch).fingerprint for epoch, _ in spans} if self._orders else {}
 
 
 def _count(spans: list[Span]) -> int:

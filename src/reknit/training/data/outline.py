@@ -7,6 +7,7 @@ from reknit.training.data.plan import BatchPlan
 from reknit.training.data.same_data import Listings, warn_if_listings_differ
 from reknit.training.state.progress import Progress
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 SAMPLER_RULES = (
     "Seed a sampler's own generator, and keep its state in its attributes. Change a sampler, or the dataset's length, "
@@ -30,7 +31,7 @@ class Outline(Struct, array_like=True):
 def require_same_outlines(
     outlines: dict[int, Outline], step: int, progress: Progress, plan: BatchPlan, warn: WarnOnce
 ) -> None:
-    """`outlines` has every member's, by its worker id."""
+    """Compares these outlines, which are by worker id, with each other and with the orders of the last step."""
     warn_if_listings_differ([each.listings for each in outlines.values()], "members", warn)
     first_worker, first = next(iter(outlines.items()))
     for worker, other in outlines.items():
@@ -46,7 +47,7 @@ def require_same_outlines(
             raise UsageError(
                 f"step {step} has {' + '.join(map(str, first.sizes))} samples on worker {first_worker} and "
                 f"{' + '.join(map(str, other.sizes))} on worker {worker}. Make {cause} the same on every member, "
-                "whatever job.rank and job.world_size are"
+                "whatever its rank and the world size are"
             )
 
 
@@ -54,8 +55,13 @@ def _require_same_orders(first: dict[int, int], second: dict[int, int], plan: Ba
     for epoch in first.keys() & second.keys():
         if first[epoch] != second[epoch] and plan.has_loader:
             raise UsageError(
-                f"the DataLoader's sampler has given two different orders of epoch {epoch}, so samples would be "
-                f"repeated and skipped. {SAMPLER_RULES}"
+                Message(
+                    "sampler-changed",
+                    "the DataLoader's sampler has given two different orders of epoch {epoch}, so samples would be "
+                    "repeated and skipped",
+                    SAMPLER_RULES,
+                    epoch=epoch,
+                )
             )
         if first[epoch] != second[epoch]:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Finds the objects that decide what a sample is: a dataset, those that it wraps, and their transforms."""
+"""Finds the objects that decide what a sample is: a dataset, those that it wraps, their transforms and helpers."""
 
 import inspect
 from typing import Any
@@ -7,13 +7,14 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from reknit.training.state.carrier import Owners, is_configuration
+from reknit.training.state.objects import Owners, find_owners, has_attributes, is_configuration, is_helper
 
-_MAX_PARTS = 32
+_MAX_PARTS = 64
+"""Their attributes are read twice in every step."""
 
 
 def inner_datasets(dataset: Any) -> list[Any]:
-    """Those that one of torch's wrappers reads from."""
+    """The datasets that one of torch's wrappers reads from."""
     if isinstance(dataset, Subset):
         return [dataset.dataset]
     if isinstance(dataset, ConcatDataset | StackDataset):
@@ -22,19 +23,14 @@ def inner_datasets(dataset: Any) -> list[Any]:
 
 
 def find_parts(**roots: Any) -> Owners:
-    """The nearest ones, each by its path from one of `roots`."""
-    parts: Owners = {}
-    queue = list(roots.items())
-    for name, value in queue:
-        if type(value) in (list, tuple):
-            queue += [(f"{name}[{at}]", item) for at, item in enumerate(value[:_MAX_PARTS]) if _is_part(item)]
-        elif _is_part(value) and len(parts) < _MAX_PARTS and not any(value is part for part in parts.values()):
-            parts[name] = value
-            queue += [(f"{name}.{key}", item) for key, item in vars(value).items()]
-    return parts
+    """The nearest parts, each by its path from one of `roots`."""
+    found = find_owners(roots, lambda each: makes_samples(each) or is_helper(each), _MAX_PARTS)
+    return {name: each for name, each in roots.items() if makes_samples(each)} | found
 
 
-def _is_part(value: Any) -> bool:
-    if not hasattr(value, "__dict__") or isinstance(value, type | Tensor | np.ndarray) or inspect.isroutine(value):
+def makes_samples(value: Any) -> bool:
+    """Whether this is a dataset, a transform or a configuration."""
+    kind = type(value)
+    if not has_attributes(kind) or issubclass(kind, Tensor | np.ndarray) or inspect.isroutine(value):
         return False
-    return callable(value) or hasattr(type(value), "__getitem__") or is_configuration(value)
+    return callable(value) or hasattr(kind, "__getitem__") or is_configuration(value)

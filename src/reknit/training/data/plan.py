@@ -9,18 +9,11 @@ from reknit.core.partition import max_partial_sums, max_partial_sums_in_any_worl
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
 from reknit.training.data.schedule import Schedule
+from reknit.training.state.progress import Progress
 
 BatchSize = int | Callable[[int], int]
 """A number, or a function that gives one for each step's number."""
 _SIZES = ("global_batch_size", "micro_batches_per_step", "micro_batches_per_worker")
-
-
-class Start(NamedTuple):
-    """Where a loop begins that has no checkpoint."""
-
-    step: int = 0
-    epoch: int = 0
-    steps_into_epoch: int = 0
 
 
 class Processes(NamedTuple):
@@ -56,13 +49,10 @@ class BatchPlan:
     collate_fn: Callable[[list[Any]], Any] | None = None
     num_workers: int = 0
     lr_scaling: Scaling | None = None
-    # The rest are for the adapters of frameworks.
     has_epochs: bool = False
     """No step spans two epochs, even without `epochs`."""
     max_batches: int | None = None
     """A `DataLoader`'s epoch ends after this many."""
-    start: Start = Start()  # noqa: RUF009 (it is a tuple)
-    reference_world_size: int | None = None
     processes: Processes | None = None
     """For a stream, the settings of its `DataLoader`, in place of `num_workers`."""
 
@@ -77,7 +67,7 @@ class BatchPlan:
                 require_count(name, value)
                 setattr(self, name, operator.index(value))  # NumPy's integers could not be checkpointed.
         self.micro_batch: int = self.micro_batch_size or 1
-        """Its positions."""
+        """How many positions one micro-batch has."""
         if self.order is not None and not callable(self.order):
             raise UsageError("order must be a function of the epoch, as in order=lambda epoch: indices")
         if self.lr_scaling is not None and not isinstance(self.lr_scaling, Scaling):
@@ -103,11 +93,11 @@ class BatchPlan:
         return self._in_positions(self.schedule.at(step) if self.schedule else None)
 
     def foresee_batch_size(self, step: int) -> int:
-        """Of a batch that does not grow with the world. This holds the script's function to nothing."""
+        """For a batch that does not grow with the world. The script's function may answer otherwise later."""
         return self._in_positions(self.schedule.ask(step) if self.schedule else None)
 
     def count_steps(self, epoch_lengths: Iterable[int]) -> int:
-        """Of such a batch, if no step spans two epochs. It may stop counting at `max_steps`."""
+        """For a fixed or scheduled batch, if no step spans two epochs. The count may stop at `max_steps`."""
         steps = 0
         for left in epoch_lengths:
             while left > 0 and not self.is_complete(steps, 0):
@@ -134,6 +124,10 @@ class BatchPlan:
         return any(
             limit is not None and done >= limit for done, limit in zip((epochs, steps), self.limits, strict=True)
         )
+
+    def is_finished(self, progress: Progress) -> bool:
+        """Whether the loop has reached its limits, or the script has ended it under the same limits."""
+        return progress.broke_out == self.limits or self.is_complete(progress.step, progress.cursor.epoch)
 
     def describe(self) -> dict[str, object]:
         """What the members of one run must agree on."""

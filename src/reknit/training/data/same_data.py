@@ -5,19 +5,19 @@ fields that came out the same both times count as evidence.
 """
 
 import os
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Generator, Tensor
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from reknit.errors import UsageError
 from reknit.training.data.parts import find_parts
-from reknit.training.state.carrier import read_attributes
+from reknit.training.rng import GENERATORS
 from reknit.training.state.checksums import checksum, checksums
-from reknit.training.state.snapshots import FEW, Glance
+from reknit.training.state.objects import read_attributes
+from reknit.training.state.snapshots import EVERY_STEP, Snapshots
 from reknit.training.tensors import is_plain
 from reknit.training.warn import WarnOnce, some_of
 
@@ -27,10 +27,9 @@ Listings = dict[str, int]
 """A checksum of each list that has an entry for every sample, such as file names or a `Subset`'s indices."""
 
 _LISTED = 16
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, Generator)
 _REMEDY = (
     "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
-    "and give random_split a seeded generator or call it after reknit.init"
+    "and give random_split a seeded generator or call it once the generators are seeded"
 )
 
 
@@ -47,15 +46,16 @@ class Readings(NamedTuple):
 
 
 def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
-    parts, glance = find_parts(dataset=dataset), Glance(FEW)
-    before = glance(read_attributes(parts))
+    parts = find_parts(dataset=dataset)
+    snapshot = Snapshots(EVERY_STEP)
+    before = snapshot(read_attributes(parts))
     try:
         first, second = fields_of(read()), fields_of(read())
     except Exception:  # Training may never ask for these samples. If it does, it will get this error.
         return Readings({}, {})
     values = read_attributes(parts)
-    has_generator = any(isinstance(value, _GENERATORS) for value in values.values())
-    return Readings(first, second, has_generator or glance(values) != before)
+    has_generator = any(isinstance(value, GENERATORS) for value in values.values())
+    return Readings(first, second, has_generator or snapshot(values) != before)
 
 
 def spread(length: int, count: int) -> range:

@@ -5,9 +5,7 @@ dataset too, and would miss the script's later changes. So its state is handled 
 """
 
 import itertools
-import json
 import operator
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,9 +15,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+from reknit.training.rng import GENERATORS, generator_state, set_generator_state
+from reknit.training.state.objects import has_attributes, walk
+
 _CONTAINERS = (list, dict, set, deque)
-_LEAVES = frozenset([int, float, bool, str, type(None), np.int32, np.int64])
 _ABSENT = object()
 
 
@@ -43,23 +42,18 @@ class SamplerParts:
         """Each comes before those that it wraps."""
         self.generators: dict[str, Any] = {}
         self._containers: list[Any] = []
-        queue, seen = [("sampler", sampler)], {id(dataset)} - {id(sampler)}
-        for path, value in queue:
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if type(value) in _GENERATORS:
+
+        def follows(value: Any) -> bool:
+            is_data = type(value) in GENERATORS or isinstance(value, (*_CONTAINERS, tuple)) or _is_array(value)
+            return value is not dataset and (is_data or _is_sampler(value))
+
+        for path, value in walk({"sampler": sampler}, follows):
+            if type(value) in GENERATORS:
                 self.generators[f"{path}:{type(value).__module__}"] = value
-            elif isinstance(value, (*_CONTAINERS, tuple)):
-                self._containers += [] if isinstance(value, tuple) else [value]
-                items = value.values() if isinstance(value, dict) else value
-                if not _LEAVES.issuperset(map(type, items)):
-                    queue += [(f"{path}[{at}]", item) for at, item in enumerate(items)]
-            elif _is_array(value):
+            elif isinstance(value, _CONTAINERS) or _is_array(value):
                 self._containers.append(value)
-            elif hasattr(value, "__dict__") and (value is sampler or _is_sampler(value)):
+            elif has_attributes(type(value)) and not isinstance(value, tuple):
                 self.samplers[path] = value
-                queue += [(f"{path}.{name}", item) for name, item in vars(value).items()]
 
     def read(self) -> State:
         whole = [(holder, None) for holder in [*self.generators.values(), *self._containers]]
@@ -88,8 +82,8 @@ def write(state: State) -> None:
             vars(holder)[name] = content
             if content is _ABSENT:
                 del vars(holder)[name]
-        elif type(holder) in _GENERATORS:
-            _set_generator(holder, json.loads(content))
+        elif type(holder) in GENERATORS:
+            set_generator_state(holder, content)
         elif isinstance(holder, _CONTAINERS):
             holder.clear()
             add = holder.extend if isinstance(holder, list | deque) else holder.update
@@ -108,32 +102,10 @@ def written(state: State) -> Iterator[None]:
         write(before)
 
 
-def generator_state(generator: Any) -> str:
-    """As JSON. Checkpoints hold it."""
-    if isinstance(generator, torch.Generator):
-        return json.dumps(generator.get_state().numpy().tobytes().hex())
-    if isinstance(generator, random.Random):
-        return json.dumps(generator.getstate())
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    return json.dumps(state, default=np.ndarray.tolist)
-
-
-def _set_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    elif isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.bit_generator.state = state
-
-
 def _read(holder: Any, name: str | None) -> Cell:
     if name is not None:
         return Cell(holder, name, vars(holder).get(name, _ABSENT))
-    if type(holder) in _GENERATORS:
+    if type(holder) in GENERATORS:
         return Cell(holder, None, generator_state(holder))
     if isinstance(holder, _CONTAINERS):
         return Cell(holder, None, dict(holder) if isinstance(holder, dict) else list(holder))
@@ -144,7 +116,7 @@ def _differs(cell: Cell) -> bool:
     holder, name, content = cell
     if name is not None:
         return vars(holder).get(name, _ABSENT) is not content
-    if type(holder) in _GENERATORS:
+    if type(holder) in GENERATORS:
         return bool(generator_state(holder) != content)
     if isinstance(holder, _CONTAINERS):
         return len(holder) != len(content) or any(map(operator.is_not, _items(holder), _items(content)))

@@ -12,12 +12,13 @@ from torch.utils.data import DataLoader
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
-from reknit.training.data.batches import Batches, Sampling
 from reknit.training.data.fetching import Fetcher, length_of_dataset
 from reknit.training.data.from_loader import refuse_beside_a_loader, take_apart
-from reknit.training.data.loader import Loader, MicroBatch
+from reknit.training.data.loader import Loader
 from reknit.training.data.plan import Processes
 from reknit.training.data.same_data import Listings, listings_of, warn_if_listings_differ
+from reknit.training.data.sampler_order import Batches, SamplerOrder
+from reknit.training.data.source import MicroBatch
 from reknit.training.warn import WarnOnce
 
 
@@ -34,12 +35,12 @@ class SequentialData:
     def __init__(
         self,
         dataset: Any,
-        micro_batch_size: int | None,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        num_workers: int,
         seed: int,
         device: torch.device,
         caller: str,
+        micro_batch_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
     ) -> None:
         """`seed` is the job's, and `caller` is for messages, as in "job.evaluate"."""
         self.caller, self._seed = caller, derive_seed(seed, Purpose.EVALUATION)
@@ -49,7 +50,7 @@ class SequentialData:
                 caller, micro_batch_size=has_size, collate_fn=has_collate_fn, num_workers=bool(num_workers)
             )
             fetcher, processes = take_apart(dataset, caller)
-            self._batches = Sampling(dataset, self._seed, device).as_it_stands()
+            self._batches = SamplerOrder(dataset, self._seed, device).as_it_stands()
         else:
             length = length_of_dataset(dataset, caller)
             if micro_batch_size is None:
@@ -75,7 +76,7 @@ class SequentialData:
         return Description(layout, listings_of(self._dataset))
 
     def require_same(self, descriptions: list[Description], warn: WarnOnce) -> None:
-        """Given every member's."""
+        """`descriptions` are those of the members, which are not all equal."""
         if any(each.layout != descriptions[0].layout for each in descriptions):
             raise UsageError(
                 f"members gave {self.caller} different datasets: give each the whole, in the same order and the same "

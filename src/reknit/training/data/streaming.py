@@ -18,12 +18,14 @@ from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
 from reknit.training.data.changes import DatasetChanges
-from reknit.training.data.loader import Extras, Loader, MicroBatch, Share, as_only_reader
+from reknit.training.data.loader import Loader, as_only_reader
 from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, Processes
 from reknit.training.data.same_data import Readings, read_twice, require_repeatable
+from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.state.progress import LaneCursor, Progress
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import WarnOnce
 
 _PROBED_SAMPLES = 128
@@ -169,13 +171,19 @@ class _Fetcher:
 
 
 class StreamingData:
+    """A `BatchSource`."""
+
     changes: DatasetChanges
-    """This exists from `open` on. It follows the collate function alone, since lanes read their shards ahead."""
+    """This follows the collate function alone, since lanes read their shards ahead."""
+    has_random_access = False
     counts_steps_cheaply = True
 
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int, device: torch.device, warn: WarnOnce) -> None:
         if plan.micro_batches_per_worker is not None:
-            raise UsageError("Shards needs global_batch_size: a stream's lanes cannot grow with the world")
+            raise UsageError(
+                "Shards needs global_batch_size in place of micro_batches_per_worker: the shards are divided among the "
+                "micro-batches of a step, so their number cannot change with the number of workers"
+            )
         if plan.schedule is not None:
             raise UsageError(
                 f"Shards needs a number as {plan.schedule.name}, not a function: each micro-batch of a step reads its "
@@ -183,7 +191,8 @@ class StreamingData:
             )
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
-        self._plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
+        self.plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
+        self._device = device
         self._lane_count = _lane_count(plan)
         processes = plan.processes or Processes(plan.num_workers)
         self._loader = Loader(_Fetcher(shards, plan, seed), shards, processes, device)
@@ -196,9 +205,9 @@ class StreamingData:
         self._edition: object = None
         """The epoch and the count of the script's changes, for which the loader is valid."""
 
-    def open(self, *, may_read: bool) -> dict[str, Any]:
-        """Call this when the loop starts. It reads even without `may_read`, since any job may reopen a shard."""
-        self.changes = DatasetChanges(None, self._plan.collate_fn, self._seed, self._warn)
+    def open(self, tracked: TrackedObjects, *, may_read: bool) -> dict[str, Any]:
+        """This reads even without `may_read`, since any job may reopen a shard."""
+        self.changes = DatasetChanges(None, self.plan.collate_fn, None, self._seed, tracked, self._device, self._warn)
         readings = Readings({}, {})
         if not isinstance(self._items[0], Iterator):  # Reading would use that up.
             with fork_rng():
@@ -210,7 +219,7 @@ class StreamingData:
         facts: dict[str, object] = {
             "shard_count": len(self._items),
             "lane_count": self._lane_count,
-            "data_order": "shuffled" if self._plan.shuffle else "sequential",
+            "data_order": "shuffled" if self.plan.shuffle else "sequential",
         }
         if all(isinstance(item, str | os.PathLike | int) for item in self._items):
             # Without folders and queries, so that the data may move and a signed URL may be renewed.
@@ -222,15 +231,15 @@ class StreamingData:
         return None
 
     def max_partial_sums(self, min_workers: int) -> int:
-        return self._plan.max_partial_sums(min_workers, self._plan.batch_size(1, 1))
+        return self.plan.max_partial_sums(min_workers, self.plan.batch_size(1, 1))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         """Not known until every lane has been read."""
         return None
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
-        """As for `MapStyleData`. A stream has no extras, and its batch does not depend on `world_size`."""
-        last_epoch = None if self._plan.wraps else progress.cursor.epoch
+        """A stream has no extras, and its batch does not depend on `world_size`."""
+        last_epoch = None if self.plan.wraps else progress.cursor.epoch
         assignment = split.assign(self._lane_count)
         self.changes.begin_reading()
         if self._edition != (edition := (last_epoch, self.changes.count())):
@@ -247,10 +256,8 @@ class StreamingData:
             if samples
         ]
         positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
-        may_accumulate = self._plan.may_accumulate(self._lane_count)
-        return Share(
-            assignment, self._plan.batch_size(1, 1), positions, iter(batches), lanes, Outline(), may_accumulate
-        )
+        may_accumulate = self.plan.may_accumulate(self._lane_count)
+        return Share(assignment, self.plan.batch_size(1, 1), positions, iter(batches), lanes, Outline(), may_accumulate)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         progress.lanes = dict(sorted((progress.lanes | lanes).items()))
@@ -258,7 +265,7 @@ class StreamingData:
         self.changes.end_reading(ends_epoch=False)
 
     def seek(self, progress: Progress, epoch: int, steps: int) -> None:
-        """As for `MapStyleData`. It reads all that it skips within the epoch."""
+        """This reads all that it skips within the epoch."""
         lanes = range(self._lane_count)
         self.advance(progress, 1, dict.fromkeys(lanes, LaneCursor(epoch)))
         for _ in range(steps):
@@ -275,7 +282,7 @@ class StreamingData:
 
     def _read_here(self, progress: Progress, lanes: Iterable[int]) -> list[_Read]:
         start = {lane: progress.lanes.get(lane, LaneCursor()) for lane in lanes}
-        return list(self._own_fetcher(_Task(start, None if self._plan.wraps else progress.cursor.epoch)))
+        return list(self._own_fetcher(_Task(start, None if self.plan.wraps else progress.cursor.epoch)))
 
     def _tasks(self, progress: Progress, own: list[int], last_epoch: int | None) -> Iterator[_Task]:
         """One task for each process in each step. A lane stays with one process, and so stays open."""

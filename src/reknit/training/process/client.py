@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,7 +43,7 @@ from reknit.system.ipc import Connection
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
 from reknit.training import failpoints
 from reknit.training.failpoints import Failpoint
-from reknit.training.process.crashes import CrashReporter
+from reknit.training.process.crashes import CrashReporter, exit_at_once
 
 _HANDSHAKE_TIMEOUT_S = 600.0
 _STEP_BATCH_S = 0.25
@@ -91,6 +92,7 @@ class SupervisorClient:
 
     def log_step(self, row: StepRow) -> None:
         self._steps.append(row)
+        self.crashes.latest = None
 
     def publish_position(self, position: Position) -> None:
         self._status.position = position
@@ -100,6 +102,16 @@ class SupervisorClient:
         if directive.fault is None:
             return Stopped(directive.reason)
         return (UsageError if directive.fault is Fault.MISUSE else ReplicaError)(directive.reason)
+
+    def fail_at_break(self, error: BaseException) -> None:
+        """Python discards the errors of a loop that a `break` closes. The code after that loop must not run."""
+        if isinstance(error, Exception):
+            self.crashes.report(error)
+        self._send_goodbye()
+        exit_at_once(error)
+
+    def raise_late_error(self) -> None:
+        """There is none, since `fail_at_break` ends the worker."""
 
     def share_sources(self) -> None:
         """Tell the supervisor which code this worker trains with, if it has imported more."""
@@ -160,7 +172,7 @@ class SupervisorClient:
     def _send_goodbye(self) -> None:
         if os.getpid() == self._pid:
             self.crashes.report_uncaught()
-            self.send(Goodbye(self.crashes.handled))
+            self.send(Goodbye(self.crashes.describe_caught()))
 
 
 class LocalClient:
@@ -173,6 +185,7 @@ class LocalClient:
         self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
         self.is_corrupt = False
+        self._late_error: BaseException | None = None
         self.welcome = Welcome(
             is_initial=True,
             run_dir="",
@@ -218,8 +231,26 @@ class LocalClient:
             return CheckpointError(result.reason)
         return Stopped("the job was stopped", 128 + signal_number if signal_number else 0)
 
+    def fail_at_break(self, error: BaseException) -> None:
+        """This process may be a notebook's, so it goes on. The job raises the error when it is next used."""
+        print("reknit: the loop failed at its `break`:", *traceback.format_exception_only(error), file=sys.stderr)
+        self._late_error = error
+        atexit.register(self._exit_if_unseen)
+
+    def raise_late_error(self) -> None:
+        if (error := self._late_error) is not None:
+            self._late_error = None
+            raise error
+
+    def _exit_if_unseen(self) -> None:
+        if self._late_error is not None:
+            exit_at_once(self._late_error)
+
     def _decide(self) -> None:
         now = time.monotonic()
         self._coordinator.observe(self._view, now)
         for event in self._coordinator.decide(now):
             self.log_event(event)
+
+
+Client = SupervisorClient | LocalClient

@@ -1,7 +1,7 @@
 """Tells the supervisor of the error that ends the script. It prints that once, however many workers raise it."""
 
-import functools
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -9,9 +9,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
 
+from reknit import errors
 from reknit.core.messages import Blame, Crash
 from reknit.core.record import EXIT_FAILED, EXIT_USAGE
-from reknit.errors import CheckpointError, FolderError, NonFiniteError, ReplicaError, UsageError
+from reknit.errors import CheckpointError, FolderError, NonFiniteError, ReknitError, ReplicaError, Stopped, UsageError
 
 
 class MismatchNote(str):
@@ -19,32 +20,39 @@ class MismatchNote(str):
 
 
 class CrashReporter:
-    """An error can end a script in three ways: through this hook, through one set later, or through `sys.exit`."""
+    """An error can end a script in three ways: through this hook, through one set later, or by being caught."""
 
     def __init__(self, send: Callable[[Crash], None]) -> None:
         self.blame_device: Callable[[BaseException], Blame | None] = lambda error: None
         """Says whether the error that ends the script is the GPU's fault."""
         self.hints: dict[str, str] = {}
         """Notes to add to that error, by a phrase in its message."""
-        self.handled: Crash | None = None
-        """The error that was being handled at the last `sys.exit`. Hydra prints an error, and then exits."""
-        self._send, self._pid = send, os.getpid()
-        self._reporting, self._has_reported = threading.Lock(), False
-        self._print_exception, sys.excepthook = sys.excepthook, self._hook
-        sys.exit = self._noting_error(sys.exit)
+        self.latest: ReknitError | None = None
+        """reknit's newest error since the last step. If the script exits with a status, this is taken as the cause."""
+        self._send = send
+        self._pid = os.getpid()
+        self._reporting = threading.Lock()
+        self._has_reported = False
+        self._print_exception = sys.excepthook
+        sys.excepthook = self._hook
+        errors.watchers.append(self._note)
+        os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # Hydra would catch every error, print it, and exit.
+
+    def describe_caught(self) -> Crash | None:
+        return self._describe(self.latest) if self.latest else None
 
     def report_uncaught(self) -> None:
         """For an error that went to another hook, such as rich's or Typer's. Python keeps it in `sys.last_value`."""
         if not threading.main_thread().is_alive() and isinstance(error := getattr(sys, "last_value", None), Exception):
-            self._report(error)
+            self.report(error)
 
     def _hook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != self._pid or isinstance(error, KeyboardInterrupt):
             self._print_exception(kind, error, trace)
         else:
-            self._report(error)
+            self.report(error)
 
-    def _report(self, error: BaseException) -> None:
+    def report(self, error: BaseException) -> None:
         with self._reporting:
             if not self._has_reported:
                 self._has_reported = True
@@ -54,15 +62,9 @@ class CrashReporter:
                         error.add_note(hint)
                 self._send(self._describe(error))
 
-    def _noting_error(self, exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
-        @functools.wraps(exit)
-        def noting(*status: object) -> NoReturn:
-            if os.getpid() == self._pid and threading.current_thread() is threading.main_thread():
-                error = sys.exception()
-                self.handled = self._describe(error) if any(status) and isinstance(error, Exception) else None
-            exit(*status)
-
-        return noting
+    def _note(self, error: ReknitError) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self.latest = error
 
     def _describe(self, error: BaseException) -> Crash:
         blame = self.blame_device(error) or _blame(error)
@@ -80,6 +82,15 @@ def exit_as_the_launcher_would(error: FolderError) -> None:
             sys.exit(EXIT_USAGE)
 
     sys.excepthook = hook
+
+
+def exit_at_once(error: BaseException) -> NoReturn:
+    """End the process with the status that this error would give it."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if isinstance(error, Stopped):
+        os._exit(int(error.code or 0))
+    os._exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else EXIT_FAILED)
 
 
 def _blame(error: BaseException) -> Blame:

@@ -1,19 +1,12 @@
-"""Nudges to Python, Linux and glibc that speed up a worker. Where they do not apply, they do nothing."""
+"""Nudges to Linux and glibc that speed up a worker. Where they do not apply, they do nothing."""
 
 import contextlib
 import os
 
 import torch
 
-from reknit.system import collector
-
 _LARGEST_HEAP_BLOCK_BYTES = 31 << 20
 _PIECE_BYTES = 1 << 20
-
-
-def stop_scanning_imports() -> None:
-    """Spare each full garbage collection the hundreds of thousands of objects that importing torch has made."""
-    collector.freeze()
 
 
 def yield_less_often() -> None:

@@ -14,6 +14,7 @@ from reknit.training.comm.group import Group
 from reknit.training.state.checksums import LazyChecksums
 from reknit.training.state.module_index import ModuleIndex
 from reknit.training.tensors import copy_all
+from reknit.wording import Message
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -36,7 +37,7 @@ class Buffers:
 
     @property
     def resized(self) -> Shapes:
-        """By this member's first micro-batch."""
+        """The buffers that this member's first micro-batch has resized."""
         return self._first.resized if self._first else {}
 
     def begin(self) -> None:
@@ -52,7 +53,7 @@ class Buffers:
             self._first = self._pack()
 
     def checksums(self) -> tuple[LazyChecksums[str], LazyChecksums[str]]:
-        """Of the buffers before and after this member's last micro-batch."""
+        """Those of the buffers before this member's last micro-batch, and those after it."""
         return LazyChecksums(self._views(self._initial)), LazyChecksums(self._current())
 
     def share(self, group: Group, owner: int, resized: Shapes) -> None:
@@ -85,8 +86,13 @@ class Buffers:
             # grows usually has its length in an attribute, which would be wrong once the buffer is rewound.
             if self._shapes[name].numel() > 1:
                 raise UsageError(
-                    f"the buffer {name} changed its shape in the inner loop: if it is a cache, pass persistent=False. "
-                    "If it is a queue, give it its full size from the start"
+                    Message(
+                        "resized-buffer",
+                        "the buffer {name} changed its shape in {inner_loop}",
+                        "if it is a cache, pass persistent=False. If it is a queue, give it its full size from the "
+                        "start",
+                        name=name,
+                    )
                 )
         return resized
 
@@ -101,8 +107,14 @@ class Buffers:
         for name, buffer in self._current().items():
             if buffer.dtype != self._dtypes[name]:
                 raise UsageError(
-                    f"the buffer {name} went from {self._dtypes[name]} to {buffer.dtype} in the inner loop. Register "
-                    "it with the type that it will have, or write into it with copy_()"
+                    Message(
+                        "cast-buffer",
+                        "the buffer {name} went from {old} to {new} in {inner_loop}",
+                        "Register it with the type that it will have, or write into it with copy_()",
+                        name=name,
+                        old=self._dtypes[name],
+                        new=buffer.dtype,
+                    )
                 )
             kinds.setdefault((buffer.dtype, buffer.device), {})[name] = buffer.detach()
         return list(kinds.values())

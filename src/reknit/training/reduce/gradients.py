@@ -1,38 +1,93 @@
 """Sums the gradients of a step over its micro-batches and its members."""
 
+import functools
+import operator
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from reknit.core.effects import GroupBroken
 from reknit.core.partition import Assignment
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
 from reknit.training.reduce.buckets import Bucket, ParameterSpec, plan_buckets
-from reknit.training.reduce.early_exit import LeaveBackward, has_only_builtin_nodes
 from reknit.training.reduce.exact import ExactSums
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import add_all
+from reknit.wording import Message
 
 _MAX_PENDING_BYTES = 25 << 20
 _SMALL, _SAMPLED = 1 << 14, 4
 
-NOT_STEP_BACKWARD = "write step.backward(loss) in place of loss.backward(), which reknit could not weigh"
+NOT_STEP_BACKWARD = Message(
+    "plain-backward",
+    "reknit cannot weigh the gradient of a plain backward pass",
+    "write step.backward(loss) in place of loss.backward()",
+)
 SPARSE = "{} has a sparse gradient, which reknit cannot average: pass sparse=False"
-CAUGHT_IN_BACKWARD = (
-    "an error in step.backward was caught, but part of that gradient has already been added. Let it through: the "
-    "worker is replaced, and the step is done again"
+CAUGHT_IN_BACKWARD = Message(
+    "caught-in-backward",
+    "an error in {backward} was caught, but part of that gradient has already been added",
+    "Let it through: the worker is replaced, and the step is done again",
 )
 
 
-class Gradients:
-    """For each attempt at a step: `begin`, each `backward`, `flush`, `wait_for_buckets`, `reduce` and `publish`.
+class GradientSum:
+    """Sums the gradients of a pass. The methods are in the order in which each attempt calls them."""
+
+    inspect: Callable[[int, list[Tensor]], None] | None = None
+    """In exact mode, this is shown each micro-batch's position and its own gradient."""
+    is_link_slow = False
+    """The sums should begin as early as they can. All members must change this at once."""
+    overlaps = True
+    """Sums may begin during the last backward pass."""
+    has_late_gradient = False
+    """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
+    refusal: Message | None = None
+    """Why a backward pass outside the inner loop would now be a mistake."""
+    layout_checksum = 0
+    """This is equal on members that train the same parameters."""
+
+    def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
+        raise NotImplementedError
+
+    def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool) -> Tensor | float:
+        """Add `factor` times the gradient of `loss`, unless it `is_extra`. Return the sum of a little of it."""
+        raise NotImplementedError
+
+    def flush(self) -> bytes:
+        """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
+        raise NotImplementedError
+
+    def wait_for_buckets(self, group: Group) -> None:
+        """Return once every early collective has begun, so that the next one is the same for all members."""
+
+    def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
+        """Begin to sum what is left, given what `flush` returned on each member. `group.wait` finishes that."""
+        raise NotImplementedError
+
+    def has_overflowed(self) -> bool:
+        raise NotImplementedError
+
+    def publish(self) -> bool:
+        """Make the sum, times the `factor` of `reduce`, the parameters' gradient. Returns whether there is any."""
+        raise NotImplementedError
+
+    def abandon_buckets(self) -> None:
+        """Use new memory from the next attempt on, since a stranded collective may yet write to the old."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class Gradients(GradientSum):
+    """The gradients of a model that every member has whole.
 
     Each backward pass starts with no `.grad` and an unscaled loss, as on a rank of DDP, so that hooks and custom
     autograd functions see what they would see there. Its gradients are weighted only as they are added to the buckets.
@@ -40,32 +95,20 @@ class Gradients:
     Every member starts the same collectives in the same order. Buckets of parameters that an optimizer updates
     are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
     belong to copies such as an EMA, are summed only if some member turns out to have touched them. In exact mode
-    no bucket is eager without `exchange_early`.
+    buckets are eager only on a slow link.
     """
 
     def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
         """`max_partial_sums` is as for `ExactSums`."""
-        self.inspect: Callable[[int, list[Tensor]], None] = lambda position, buckets: None
-        """In exact mode, this is shown each micro-batch's own gradient."""
-        self.tapers = False
-        """As for `plan_buckets`. All members must change it at once."""
-        self.overlaps = True
-        self.has_late_gradient = False
-        """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
-        self.refusal: str | None = None
-        """Why a backward pass outside the inner loop would now be a mistake."""
         self._tracked, self._exact, self._max_partial_sums = tracked, exact, max_partial_sums
-        self.layout_checksum = 0
-        """Equal on members whose buckets hold the same parameters."""
         self._layout: object = None
         """All that the present buckets were made from."""
         self._buckets: list[Bucket] = []
         self._optimized = self._eager = self._launched = 0
         """How many of the buckets, from the first, an optimizer updates; are eager; and are being summed."""
-        self._is_inspected = False
+        self._touched_by_any = 0
+        """A bit for each parameter to which some member has given a gradient."""
         self._position = 0
-        self._droppable: Tensor | None = None
-        """The loss of the present backward pass, if nothing in the script follows that."""
         self._stream: torch.cuda.Stream | None = None
         """On a GPU, the stream on which the present backward pass was called. The buckets are used only there."""
         self._sums: ExactSums | None = None
@@ -95,7 +138,7 @@ class Gradients:
         self._put_hooks_last()
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.parameters)
-        self._eager, self._is_inspected = 0 if self._sums else self._optimized, False
+        self._eager = 0 if self._sums else self._optimized
         if self._sums:
             self._sums.begin(group, assignment)
         self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
@@ -105,30 +148,10 @@ class Gradients:
             parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
             parameter.grad = view.zero_()
             self._held, self._versions = {parameter: view}, [(view, view._version)]
+        if self._sums and self.is_link_slow and group.size > 1:
+            self._exchange_early(group, assignment, self._sums)
 
-    def exchange_early(self, *, is_inspected: bool) -> None:
-        """For exact mode, once all members are known to have the same buckets and the same assignment.
-
-        If `inspect` needs a micro-batch's whole gradient, this member begins its collectives only in `flush`.
-        """
-        if self._sums:
-            self._eager, self._is_inspected = self._optimized, is_inspected
-            self._sums.plan(self._buckets[: self._eager], is_early=True)
-
-    def backward(
-        self,
-        loss: Tensor,
-        factor: float,
-        position: int,
-        *,
-        is_last: bool,
-        is_extra: bool = False,
-        may_leave: bool = False,
-    ) -> Tensor | float:
-        """Add `factor` times the gradient of `loss`, unless it `is_extra`. Return the sum of a little of it.
-
-        With `may_leave`, the pass may end early if the group breaks.
-        """
+    def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool) -> Tensor | float:
         self._require_undisturbed()
         for parameter in self._held:
             parameter.grad = None
@@ -138,23 +161,20 @@ class Gradients:
             for bucket in self._buckets:
                 bucket.filled = [False] * len(bucket.parameters)
             self._held = {}
-        is_last &= not self._is_inspected
+        is_last &= self.inspect is None  # It needs the whole gradient, so the sums then begin only in `flush`.
         self._in_backward, self._in_last_backward = True, is_last and self.overlaps
         self._factor, self._position, self._delivered = factor, position, set()
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
-        self._droppable = loss if may_leave else None
         device = self._group.device if self._group else loss.device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         try:
             loss.backward()  # type: ignore[no-untyped-call]
-        except LeaveBackward:
-            pass
         except BaseException:
             self._backward_failed = True
             raise
         finally:
-            self._in_backward, self._droppable = False, None
+            self._in_backward = False
         self._add_pending()
         for parameter, view in self._held.items():
             parameter.grad = view
@@ -162,7 +182,8 @@ class Gradients:
             filled = [bucket for bucket in self._buckets[self._launched :] if any(bucket.filled)]
             for bucket in filled:
                 bucket.zero_leftovers()
-            self.inspect(position, [bucket.flat for bucket in filled])
+            if self.inspect:
+                self.inspect(position, [bucket.flat for bucket in filled])
             if not is_extra:
                 self._sums.absorb(position, filled)
         if is_last:
@@ -172,7 +193,6 @@ class Gradients:
         return torch.cat(sample).sum(dtype=torch.float32) if sample else 0.0
 
     def flush(self) -> bytes:
-        """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
         self._require_undisturbed()
         self._launch(self._eager)
         if self._sums and self._group:
@@ -181,14 +201,13 @@ class Gradients:
         return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
 
     def wait_for_buckets(self, group: Group) -> None:
-        """Return once every collective of the eager buckets has begun, so that the next one is the same for all."""
         if self._sums:
             self._sums.advance(group, waits=True)
 
-    def reduce(self, group: Group, touched: int, factor: float) -> None:
-        """Begin to sum what is left, given the bits of all members. `group.wait` finishes it."""
+    def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
+        self._touched_by_any = functools.reduce(operator.or_, (int.from_bytes(each, "little") for each in touched))
         self._correction = factor
-        buckets = [bucket for bucket, bits in list(self._with_bits(touched))[self._eager :] if bits]
+        buckets = [bucket for bucket, bits in list(self._with_bits())[self._eager :] if bits]
         if self._sums:
             self._sums.reduce(group, buckets)
             return
@@ -196,21 +215,19 @@ class Gradients:
             bucket.zero_leftovers()
             group.all_reduce(bucket.flat)
 
-    def has_overflowed(self, touched: int) -> bool:
-        sums = [bucket.flat for bucket, bits in self._with_bits(touched) if bits]
+    def has_overflowed(self) -> bool:
+        sums = [bucket.flat for bucket, bits in self._with_bits() if bits]
         return not all(flat.isfinite().all() for flat in sums if flat.dtype is torch.float16)
 
-    def publish(self, touched: int) -> bool:
-        """Make the sum, times the `factor` of `reduce`, the parameters' gradient. Returns whether there is any."""
-        for bucket, bits in self._with_bits(touched):
+    def publish(self) -> bool:
+        for bucket, bits in self._with_bits():
             if bits and self._correction != 1.0:
                 bucket.flat.mul_(self._correction)
             for index, parameter in enumerate(bucket.parameters):
                 parameter.grad = bucket.views[index] if bits >> index & 1 else None
-        return bool(touched)
+        return bool(self._touched_by_any)
 
     def abandon_buckets(self) -> None:
-        """Use new memory from the next attempt on, since a stranded collective may yet write to the old."""
         self._layout = None
 
     def close(self) -> None:
@@ -218,7 +235,18 @@ class Gradients:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _with_bits(self, touched: int) -> Iterator[tuple[Bucket, int]]:
+    def _exchange_early(self, group: Group, assignment: Assignment, sums: ExactSums) -> None:
+        """The sizes of exact mode's collectives depend on buckets and shares. Unequal sizes abort the process."""
+        own = self.layout_checksum, sum(map(len, assignment))
+        try:
+            if len(set(group.exchange("layout", own, tuple[int, int]))) == 1:
+                self._eager = self._optimized
+                sums.plan(self._buckets[: self._eager], is_early=True)
+        except GroupBroken as error:
+            group.fail(error.failure)
+
+    def _with_bits(self) -> Iterator[tuple[Bucket, int]]:
+        touched = self._touched_by_any
         for bucket in self._buckets:
             yield bucket, touched % (1 << len(bucket.parameters))
             touched >>= len(bucket.parameters)
@@ -232,12 +260,12 @@ class Gradients:
             (id(each), each.shape, each.dtype, each.device, each.requires_grad and id(each) in updated)
             for each in trainable
         ]
-        if (layout, self.tapers) == self._layout:
+        if (layout, self.is_link_slow) == self._layout:
             return
         self.close()
-        self._layout, self._sums = (layout, self.tapers), None  # The old sums' memory is needed for the new.
+        self._layout, self._sums = (layout, self.is_link_slow), None  # The old sums' memory is needed for the new.
         specs = [ParameterSpec(*entry[1:]) for entry in layout]
-        plan = plan_buckets(specs, tapers=self.tapers)
+        plan = plan_buckets(specs, tapers=self.is_link_slow)
         self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
         optimized = sum(specs[indices[0]].is_optimized for indices in plan)
         contents = [[(names[each], each.numel()) for each in bucket.parameters] for bucket in self._buckets]
@@ -248,7 +276,7 @@ class Gradients:
             self._sums.reserve(self._buckets[:optimized] or self._buckets)
         for bucket_index, bucket in enumerate(self._buckets):
             for index, parameter in enumerate(bucket.parameters):
-                hook = partial(self._take_gradient, len(self._hooks), bucket_index, index, names[parameter])
+                hook = functools.partial(self._take_gradient, len(self._hooks), bucket_index, index, names[parameter])
                 requires_grad = parameter.requires_grad
                 self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
                 parameter.requires_grad_(requires_grad)
@@ -269,10 +297,6 @@ class Gradients:
         if gradient.is_sparse:
             raise UsageError(SPARSE.format(name))
         parameter.grad = None
-        if self._group.is_broken and (loss := self._droppable) is not None:
-            self._droppable = None
-            if has_only_builtin_nodes(loss):
-                raise LeaveBackward
         if bucket_index < self._launched and self._group.size > 1:
             self.has_late_gradient = True  # A collective has the bucket, and the pass will be done again.
             return
@@ -346,8 +370,11 @@ class Gradients:
         cleared = any(parameter.grad is not view for parameter, view in self._held.items())
         if cleared or any(tensor._version != version for tensor, version in self._versions):
             raise UsageError(
-                "gradients were cleared or changed inside the inner loop, where they accumulate. Remove zero_grad(), "
-                "which reknit does for you, and clip or unscale after the inner loop"
+                Message(
+                    "changed-gradients",
+                    "gradients were cleared or changed inside {inner_loop}, where they accumulate",
+                    "Remove zero_grad(), which reknit does for you, and clip or unscale after {inner_loop}",
+                )
             )
 
 

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,15 +15,18 @@ from reknit.core.effects import Audit, GroupBroken
 from reknit.core.messages import Verdict
 from reknit.core.voting import Standing, judge_states
 from reknit.errors import UsageError
+from reknit.training.comm.agreement import details_if_unequal
 from reknit.training.comm.group import Group
+from reknit.training.rounds.placement import Placement
 from reknit.training.state import guards
 from reknit.training.state.checksums import checksums, quick_checksum
 from reknit.training.state.module_index import plain
 from reknit.training.state.serialize import as_python
 from reknit.training.state.tracked import Bookkeeping, TrackedObjects
-from reknit.training.state.training_state import StateManager
+from reknit.training.state.training_state import TrainingState
 from reknit.training.tensors import tensors_in
-from reknit.training.warn import some_of
+from reknit.training.warn import WarnOnce, some_of
+from reknit.wording import Message, Wording
 
 _TIME_SHARE = 1 / 500
 """How much of the training time the periodic comparison of weights may take."""
@@ -41,9 +44,30 @@ class Checksums(NamedTuple):
     """Plain numbers and strings of modules and of the dataset. Only those that every member lists count."""
 
 
+class _Details(NamedTuple):
+    """What a member tells the others once they have found that they differ."""
+
+    sums: Checksums
+    standing: Standing
+    has_checkpoint: bool
+    carried: Sums
+    """All that is carried. Members may differ in it without harm, so it is only named as a possible cause."""
+
+
 class Auditor:
-    def __init__(self, state: StateManager, worker: int) -> None:
-        self._state, self.standing = state, Standing(worker)
+    def __init__(
+        self,
+        state: TrainingState,
+        placement: Placement,
+        worker: int,
+        has_checkpoint: Callable[[], bool],
+        warn: WarnOnce,
+    ) -> None:
+        self.standing = Standing(worker)
+        self._state = state
+        self._placement = placement
+        self._has_checkpoint = has_checkpoint
+        self._warn = warn
         self._next = 0.0
         self._differed_after: int | None = None
 
@@ -54,20 +78,23 @@ class Auditor:
 
     def compare(self, group: Group, step: int, audit: Audit) -> None:
         """Raises `GroupBroken`, with a verdict, if the members' tensors differ."""
-        began, members = time.monotonic(), (self.standing,)
+        began = time.monotonic()
+        members = [self.standing]
         absent = () if audit.are_ready else audit.joining
         is_absent = self.standing.worker in absent
         if group.size > 1:
-            own, shards = Checksums({}, {}, {}, {}) if is_absent else self.checksums(), self._shard_checksums()
-            whole, spent_s = _as_one(own), time.monotonic() - began
+            own = Checksums({}, {}, {}, {}) if is_absent else self.checksums()
+            shards = self._placement.shard_checksums()
+            whole = _as_one(own)
+            spent_s = time.monotonic() - began
             answers = group.exchange("audit", (whole, self.standing), tuple[int, Standing])
-            sums, members = zip(*(each for each in answers if each[1].worker not in absent), strict=True)
-            if self._state.holdings:
+            members = [standing for _, standing in answers if standing.worker not in absent]
+            if self._placement.is_sharded:
                 self._compare_owners(group, own, shards, step)
-            if len(set(sums)) > 1:
-                if audit.joining and audit.are_ready:
-                    self._require_true_copies(group, own, audit.joining, step)
-                self._explain(group, own, step, absent)
+            sums = {standing.worker: each for each, standing in answers if standing.worker not in absent}
+            if details := details_if_unequal(group, "checksums", sums, lambda: self._describe(own), _Details):
+                self._require_true_copies(group, details, audit.joining if audit.are_ready else (), step)
+                self._explain(group, list(details.values()), step)
             self._next = time.monotonic() + max(spent_s, 0.001) / _TIME_SHARE
         if not is_absent:
             self.standing.pass_audit(step, members)
@@ -76,31 +103,30 @@ class Auditor:
         """Raises `GroupBroken`, with a verdict, unless these joiners have the state of the other members."""
         group.wait()  # The weights may still be on their way.
         own = self.checksums()
-        if len(set(group.exchange("copies", _as_one(own), int))) > 1:
-            self._require_true_copies(group, own, joining, step)
+        sums = dict(zip(group.members, group.exchange("copies", _as_one(own), int), strict=True))
+        if details := details_if_unequal(group, "copy", sums, lambda: self._describe(own), _Details):
+            self._require_true_copies(group, details, joining, step)
 
     @guards.bypassed()
     def checksums(self) -> Checksums:
         tracked = self._state.tracked
-        kinds = [dict(_entries(tracked)), {}, {}, self._state.attributes.settings() | self._state.dataset.settings()]
+        kinds = [dict(_entries(tracked)), {}, {}, self._state.carried_settings()]
         for name, value, is_tensor in _parts(tracked):
             kinds[1 if is_tensor else 2][name] = value
         sums = checksums({(kind, name): value for kind, values in enumerate(kinds) for name, value in values.items()})
         return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
 
-    def _shard_checksums(self) -> Sums:
-        if (holdings := self._state.holdings) is None:
-            return {}
-        weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
-        return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
+    def _describe(self, own: Checksums) -> _Details:
+        return _Details(own, self.standing, self._has_checkpoint(), checksums(self._state.carried_values()))
 
-    def _require_true_copies(self, group: Group, own: Checksums, joining: tuple[int, ...], step: int) -> None:
-        everyone = dict(zip(group.members, group.exchange("copy", own, Checksums), strict=True))
-        original = next(sums for worker, sums in everyone.items() if worker not in joining)
+    def _require_true_copies(
+        self, group: Group, details: dict[int, _Details], joining: tuple[int, ...], step: int
+    ) -> None:
+        original = next(each.sums for worker, each in details.items() if worker not in joining)
         for worker in joining:
-            dicts, tensors, settings, attributes = zip(original, everyone[worker], strict=True)
+            dicts, tensors, settings, attributes = zip(original, details[worker].sums, strict=True)
             if names := _differing(dicts) + _differing(tensors) + _differing_causes(settings, attributes):
-                raise bad_copy(group, worker, some_of(names), step)
+                raise bad_copy(group, worker, some_of(names), step, self._warn.wording)
 
     def _compare_owners(self, group: Group, own: Checksums, shards: Sums, step: int) -> None:
         """An owner's weights reach all members in every step. So if two differ, no member's state can be trusted."""
@@ -110,66 +136,71 @@ class Auditor:
             values[name].add(value)
         if not (names := [name for name, each in values.items() if len(each) > 1]):
             return
-        report = own.settings, self.standing, self._state.has_checkpoint()
-        settings, members, has_any = zip(*group.exchange("causes", report, tuple[Sums, Standing, bool]), strict=True)
+        details = group.exchange("causes", self._describe(own), _Details)
+        members = [each.standing for each in details]
         owners = [rank for rank, sums in enumerate(everyone) if names[0] in sums]
         camps = _camps([members[rank] for rank in owners], [everyone[rank] for rank in owners], names[0])
-        reason = (
-            f"after step {step}, the shard of {some_of(names)} differs between its owners, {_name_camps(camps)}. "
-            + _since(list(members))
-            + (f"So does {some_of(causes)}, which may be the cause. " if (causes := _differing(settings)) else "")
-            + _advice(camps, [])
-        )
+        seen = f"the shard of {some_of(names)} differs between its owners, {_name_camps(camps)}"
         verdict = judge_states(members, [member.worker for member in members], group.generation, step)
-        reason, has_checkpoint = self._state.warn.rephrase(reason), any(has_any)
-        raise GroupBroken(
-            verdict=replace(verdict, reason=reason, odd=(), is_tainted=True, has_checkpoint=has_checkpoint)
-        )
+        raise self._broken(replace(verdict, odd=(), is_tainted=True), details, seen, _advice(camps, []))
 
-    def _explain(self, group: Group, own: Checksums, step: int, absent: tuple[int, ...]) -> None:
-        has_checkpoint = self._state.has_checkpoint()
-        reports = group.exchange("checksums", (own, self.standing, has_checkpoint), tuple[Checksums, Standing, bool])
-        reports = [each for each in reports if each[1].worker not in absent]
-        members = [standing for _, standing, _ in reports]
-        dicts, tensors, settings, attributes = zip(*(sums for sums, *_ in reports), strict=True)
+    def _explain(self, group: Group, details: list[_Details], step: int) -> None:
+        members = [each.standing for each in details]
+        dicts, tensors, settings, attributes = zip(*(each.sums for each in details), strict=True)
         require_same_dicts(members, dicts, step)
-        causes = _differing_causes(settings, attributes)
         if names := _differing(tensors):
-            camps = _camps(members, tensors, names[0])
-            reason = (
-                f"after step {step}, {some_of(names)} differs between {_name_camps(camps)}. {_since(members)}"
-                + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
-                + f"{_advice(camps, self._suspects(names[0]))}"
-            )
             self._differed_after = step
+            camps = _camps(members, tensors, names[0])
+            seen = f"{some_of(names)} differs between {_name_camps(camps)}"
             verdict = judge_states(members, [frozenset(each.items()) for each in tensors], group.generation, step)
-            has_checkpoint = any(has for *_, has in reports)
-            reason = self._state.warn.rephrase(reason)
-            raise GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
-        if causes:
-            self._state.warn(
-                f"{some_of(causes)} differs between members, though their weights are still equal. If training depends "
-                "on it, change it alike on every member, and keep it in the state_dict() of a tracked object",
+            raise self._broken(verdict, details, seen, _advice(camps, self._suspects(names[0])))
+        if causes := _differing_causes(settings, attributes):
+            self._warn(
+                Message(
+                    "differing-setting",
+                    "{name} differs between members, though their weights are still equal",
+                    "If training depends on it, change it alike on every member, and keep it in the state_dict() of a "
+                    "tracked object",
+                    name=some_of(causes),
+                ),
                 topic="audit",
             )
 
+    def _broken(self, verdict: Verdict, details: list[_Details], seen: str, advice: Message) -> GroupBroken:
+        causes = _differing_causes([each.sums.settings for each in details], [each.sums.attributes for each in details])
+        causes = list(dict.fromkeys(causes + _differing([each.carried for each in details])))
+        reason = (
+            f"after step {verdict.step}, {seen}. {_since([each.standing for each in details])}"
+            + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
+            + self._warn.wording(advice)
+        )
+        has_checkpoint = any(each.has_checkpoint for each in details)
+        return GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
+
     def _suspects(self, tensor: str) -> list[str]:
         """What this member has seen that may have made a tensor differ."""
+        wording = self._warn.wording
         suspects = []
         if tensor in self._state.tracked.index().buffers.values():
-            suspects.append("a forward pass outside the inner loop without model.eval()")
+            suspects.append(wording(Message("suspect", "a forward pass outside {inner_loop} without model.eval()")))
         if written := sorted(map(".".join, self._state.attributes.written_by_inner_loop)):
-            suspects.append(f"a use of {some_of(written)}, which each member's inner loop has written")
+            use = "a use of {name}, which {inner_loop} has written on each member"
+            suspects.append(wording(Message("suspect", use, name=some_of(written))))
         return suspects
 
 
-def bad_copy(group: Group, joiner: int, what: str, step: int) -> GroupBroken:
-    reason = (
-        f"worker {joiner} got the weights while the others computed a step, and its {what} then differed from theirs. "
-        "Perhaps the script reads or replaces weights above the inner loop, or writes to them inside it. The joiner "
-        "has computed nothing yet. From now on, the others wait while a joiner gets the state"
+def bad_copy(group: Group, joiner: int, what: str, step: int, wording: Wording) -> GroupBroken:
+    message = Message(
+        "bad-copy",
+        "worker {joiner} got the weights while the others computed a step, and its {what} then differed from theirs. "
+        "Perhaps the script reads or replaces weights above {inner_loop}, or writes to them inside it. The joiner "
+        "has computed nothing yet. Training will now pause until each new worker has the weights",
+        joiner=joiner,
+        what=what,
     )
-    return GroupBroken(verdict=Verdict(generation=group.generation, step=step, reason=reason, is_bad_copy=True))
+    return GroupBroken(
+        verdict=Verdict(generation=group.generation, step=step, reason=wording(message), is_bad_copy=True)
+    )
 
 
 def dict_checksums(tracked: TrackedObjects) -> Sums:
@@ -182,7 +213,14 @@ def require_same_dicts(members: list[Standing], sums: Sequence[Sums], step: int)
     if names := _differing(sums):
         camps = _camps(members, sums, names[0])
         raise UsageError(
-            f"at step {step}, the tracked {some_of(names)} differs between {_name_camps(camps)}. {_advice(camps, [])}"
+            Message(
+                "differing-dict",
+                "at step {step}, the tracked {name} differs between {camps}. {advice}",
+                step=step,
+                name=some_of(names),
+                camps=_name_camps(camps),
+                advice=_advice(camps, []),
+            )
         )
 
 
@@ -246,27 +284,27 @@ def _since(members: list[Standing]) -> str:
     return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
 
 
-def _advice(camps: list[list[Standing]], suspects: list[str]) -> str:
+def _advice(camps: list[list[Standing]], suspects: list[str]) -> Message:
     """The likeliest cause, from who is on which side."""
-    causes = [
-        *suspects,
-        "a value that is each member's own, such as its last `loss` (use step.loss), its rank or the time",
-    ]
+    alike = "must change it alike: look for {suspects}"
     if len(camps) == 2 and any(len(camp) == 1 and camp[0].is_lead for camp in camps):
-        causes.insert(-1, "a change under `if job.is_lead`")
-    alike = f"must change it alike: look for {', or '.join(causes)}"
-    for camp in camps:
-        if all(member.joined_after is not None for member in camp):
-            newest = max(camp, key=lambda member: member.joined_after or 0)
-            if newest.equal_after is None:
-                return (
-                    f"Worker {newest.worker} has just joined, and its copy came out different: "
-                    "make that object's load_state_dict() put back all that its state_dict() gives"
-                )
-            return (
-                f"Worker {newest.worker} joined after step {newest.joined_after}, so it may lack something that the "
-                "update depends on: track every counter, schedule or average that the script keeps from step to step"
-            ) + (f". Also, every member {alike}" if suspects or newest.equal_after != newest.joined_after else "")
-    if any(member.equal_after is None for camp in camps for member in camp):
-        return "It was different as soon as it was loaded: make load_state_dict() put back all that state_dict() gives"
-    return f"Every member {alike}"
+        alike += "a change under `if {is_lead}`, or "
+    alike += "a value that is each member's own, such as its last `loss`{use_the_steps_loss}, its rank or the time"
+    advice = f"Every member {alike}"
+    joiners = next((camp for camp in camps if all(member.joined_after is not None for member in camp)), [])
+    newest = max(joiners, key=lambda member: member.joined_after or 0, default=None)
+    if newest and newest.equal_after is None:
+        advice = (
+            f"Worker {newest.worker} has just joined, and its copy came out different: "
+            "make that object's load_state_dict() put back all that its state_dict() gives"
+        )
+    elif newest:
+        advice = (
+            f"Worker {newest.worker} joined after step {newest.joined_after}, so it may lack something that the "
+            "update depends on: track every counter, schedule or average that the script keeps from step to step"
+        ) + (f". Also, every member {alike}" if suspects or newest.equal_after != newest.joined_after else "")
+    elif any(member.equal_after is None for camp in camps for member in camp):
+        advice = (
+            "It was different as soon as it was loaded: make load_state_dict() put back all that state_dict() gives"
+        )
+    return Message("differing-state", advice, suspects="".join(f"{each}, or " for each in suspects))

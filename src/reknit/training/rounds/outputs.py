@@ -15,7 +15,7 @@ from reknit.training.state.serialize import as_python, find_unloadable, flatten_
 from reknit.training.tensors import copy_all, fetch_bytes, memory_of
 
 MAX_BYTES = 1 << 30
-"""Of all results of one call. Every member holds them in host memory, about three times over while it joins them."""
+"""The limit for one call's results. Every member holds them in host memory, three times over while it joins them."""
 _INLINE_BYTES = 4096
 _HOST = torch.device("cpu")
 
@@ -39,6 +39,10 @@ def capture(value: Any, caller: str, batch: Any = None) -> Unfetched:
     structure, tensors = flatten_state(value)
     require_size(sum(tensor.nbytes for tensor in tensors), caller)
     return Unfetched(structure, [_bytes_of(tensor).clone() for tensor in tensors])
+
+
+def can_send(value: Any) -> bool:
+    return not find_unloadable(_simplify(value), "")
 
 
 def fetch(results: Sequence[Unfetched]) -> list[bytes]:
@@ -97,7 +101,7 @@ def all_gather(group: Group, own: bytes, caller: str) -> list[bytes]:
             received = bytearray(own if rank == group.rank else size)
             group.broadcast(torch.frombuffer(received, dtype=torch.uint8), rank)
             group.wait()
-            group.on_progress()
+            group.note_progress()
         results.append(bytes(received) if size > _INLINE_BYTES else inline)
     return results
 

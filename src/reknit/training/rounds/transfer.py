@@ -30,8 +30,9 @@ from reknit.training.state.compatibility import first_difference
 from reknit.training.state.loading import keeps_tensors
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.state.training_state import StateManager
+from reknit.training.state.training_state import Settings, TrainingState, assign
 from reknit.training.tensors import byte_chunks, copy_all, identity, is_plain, memory_of, strides_when_dense, tensors_in
+from reknit.training.warn import WarnOnce
 
 T = TypeVar("T")
 
@@ -55,31 +56,33 @@ class LeftOut(NamedTuple):
         self.transfer.copy_in_place(self.tensors)
 
 
-def copy_state(group: Group, state: StateManager, effect: Transfer) -> tuple[StateInfo | None, LeftOut | None]:
+def copy_state(
+    group: Group, state: TrainingState, effect: Transfer, warn: WarnOnce
+) -> tuple[StateInfo | None, LeftOut | None]:
     """Every member calls this. A joiner gets back the `info` of the source."""
     transfer, worker, info = _Transfer(group, effect.source, effect.joiners), group.members[group.rank], None
     if worker == effect.source:
         content: dict[str, Any] = state.capture(effect.info) | {
-            "settings": state.run_settings,
+            "settings": state.settings.of_this_run,
             "due": int(effect.info.due),
             "sources": sources.note_imported() | group.welcome.sources,
             "timings": msgpack.encode(state.timings),
         }
         later = transfer.send(content, state.tracked, may_hide=effect.may_hide)
     elif worker in effect.joiners:
-        content, later = transfer.receive(state)
+        content, later = transfer.receive(state, warn)
         # On a CPU the number of threads changes the bits of an update, and replicas must not drift.
-        info = state.restore(content, same_threads=state.device.type == "cpu")
-        state.timings = msgpack.decode(content["timings"], type=Timings)
+        info = state.restore(content, same_threads=group.device.type == "cpu")
+        assign(state.timings, msgpack.decode(content["timings"], type=Timings))
     else:
         later = transfer.stand_by()
     return info, None if later is None else LeftOut(transfer, later)
 
 
-def warm_up(state: StateManager) -> None:
+def warm_up(state: TrainingState, device: torch.device) -> None:
     """For a joiner. Code and memory are several times slower at their first use, for which members would wait."""
     _, tensors = unflatten_state(flatten_state(state.capture(StateInfo()))[0])
-    if state.device.type == "cpu":
+    if device.type == "cpu":
         tuning.touch_memory(_COPIES_AT_A_JOIN * sum(tensor.nbytes for tensor in tensors))
 
 
@@ -88,10 +91,10 @@ class _Plan(NamedTuple):
 
     on_host: int = 0
     on_device: int = 0
-    """These two cover the tensors that travel now."""
+    """`on_host` and `on_device` cover the tensors that travel now."""
     later: tuple[int, ...] = ()
     later_on_device: tuple[int, ...] = ()
-    """The sizes of those."""
+    """The sizes of the tensors on a GPU that travel later."""
 
 
 class _Transfer:
@@ -121,11 +124,11 @@ class _Transfer:
             self._move_chunk(chunk)
         return list(later.values()) or None
 
-    def receive(self, state: StateManager) -> tuple[dict[str, Any], list[Tensor] | None]:
+    def receive(self, state: TrainingState, warn: WarnOnce) -> tuple[dict[str, Any], list[Tensor] | None]:
         structure = bytearray(self._share("structure", 0))
         self._move(torch.frombuffer(structure, dtype=torch.uint8), wait=True)
         content, blanks = unflatten_state(structure)
-        self._require_same_settings(state, content)
+        self._require_same_settings(state.settings, content, warn)
         targets = state.find_own(content)
         own = {at: targets[blank] for at, blank in enumerate(blanks) if blank in targets}
         equal, plan = self._find_equal(own), self._share("plan", _Plan())
@@ -173,24 +176,24 @@ class _Transfer:
             sums = self._group.exchange(topic, own, dict[int, int])
             wanted, held = sums[self._source], [sums[rank] for rank in self._receivers]
             equal = {at for at in equal if at in wanted and all(each.get(at) == wanted[at] for each in held)}
-            self._group.on_progress()
+            self._group.note_progress()
         return equal
 
-    def _require_same_settings(self, state: StateManager, content: dict[str, Any]) -> None:
-        own, theirs = state.fixed_settings | state.run_settings, content["fixed"] | content["settings"]
+    def _require_same_settings(self, settings: Settings, content: dict[str, Any], warn: WarnOnce) -> None:
+        own, theirs = settings.fixed | settings.of_this_run, content["fixed"] | content["settings"]
         there = f"on worker {self._group.members[self._source]}"
         if not (self._group.welcome.is_initial or self._group.welcome.sources):  # Its node is new to the job.
             require_same_code(content["sources"])
         try:
             if difference := first_difference(own, theirs, there):
                 raise UsageError(difference)
-            same_data.require_same(state.data_fingerprint, content["data_fingerprint"], there, state.warn)
+            same_data.require_same(settings.data_fingerprint, content["data_fingerprint"], there, warn)
         except UsageError as error:
             error.add_note(MismatchNote("Every worker must run the same script with the same settings and data."))
             raise
 
     def _share(self, topic: str, value: T) -> T:
-        """The source's."""
+        """Returns the source's `value`."""
         return self._group.exchange(topic, value, type(value))[self._source]
 
     def _move_on_host(self, tensors: list[Tensor], size: int) -> None:
@@ -209,20 +212,20 @@ class _Transfer:
             wish = min(4 * stretch, _CHUNK_BYTES) if is_quick else max(stretch // 2, _PIECE_BYTES)
             moved_by_rank, wishes = zip(*self._group.exchange("stretch", (moved, wish), tuple[int, int]), strict=True)
             moved, stretch = moved_by_rank[self._source], min(wishes)
-            self._group.on_progress()
+            self._group.note_progress()
 
     def _move_chunk(self, chunk: Tensor) -> None:
         """Each is confirmed by itself, since a joiner unpacks it over weights that the job may yet start from."""
         self._move(chunk, wait=False)
         self._group.confirm()
-        self._group.on_progress()
+        self._group.note_progress()
 
     def _move(self, tensor: Tensor, *, wait: bool) -> None:
         self._group.copy_to(tensor, self._source, self._receivers)
         failpoints.reach(Failpoint.TRANSFER, tensor)
         if wait:
             self._group.wait()
-            self._group.on_progress()
+            self._group.note_progress()
 
     def _chunks(self, size: int) -> Iterator[Tensor]:
         """The same memory again and again, until it has added up to `size` bytes."""

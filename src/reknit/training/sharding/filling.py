@@ -5,8 +5,9 @@ no checkpoint. They are in mapped files until their owners have copied them.
 """
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
-from reknit.training.context import Context
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import ModelOptions
@@ -25,61 +25,67 @@ from reknit.training.warn import some_of
 _HOST = torch.device("cpu")
 
 
-def prepare(model: nn.Module, options: ModelOptions, context: Context) -> None:
-    """Bring all that is not sharded to the device, with its values."""
-    if blanks := {key: each for key, each in _unsharded(model).items() if each.is_meta}:
-        for tensor in blanks.values():
-            filled = torch.full_like(tensor, _unset(tensor), device=_HOST)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            torch.utils.swap_tensors(tensor, nn.Parameter(filled, tensor.requires_grad) if is_parameter else filled)  # type: ignore[no-untyped-call]
-        versions = {key: each._version for key, each in blanks.items()}
-        with _writing_only(model, {each: each for each in blanks.values()}):
-            _initialise(model, options, context)
-        for key, saved in _read(model, options.weights, blanks).items():
-            blanks[key].detach().copy_(saved)
-        # A mask or an index has no NaN to show that it is unset, and its zeros may be meant.
-        untouched = (key for key, each in blanks.items() if each._version == versions[key] and each.numel())
-        _require_filled(blanks, options, {key for key in untouched if not blanks[key].any()})
-    for tensor in _unsharded(model).values():
-        tensor.data = tensor.to(context.device)
+@dataclass
+class Filling:
+    seed: int
+    device: torch.device
+    spool: Path | None
+    """A local folder for the mapped files."""
+    on_progress: Callable[[], None]
 
+    def prepare(self, model: nn.Module, options: ModelOptions) -> None:
+        """Bring all that is not sharded to the device, with its values."""
+        if blanks := {key: each for key, each in _unsharded(model).items() if each.is_meta}:
+            for tensor in blanks.values():
+                filled = torch.full_like(tensor, _unset(tensor), device=_HOST)
+                is_parameter = isinstance(tensor, nn.Parameter)
+                torch.utils.swap_tensors(tensor, nn.Parameter(filled, tensor.requires_grad) if is_parameter else filled)  # type: ignore[no-untyped-call]
+            versions = {key: each._version for key, each in blanks.items()}
+            with _writing_only(model, {each: each for each in blanks.values()}):
+                self._initialise(model, options)
+            for key, saved in _read(model, options.weights, blanks).items():
+                blanks[key].detach().copy_(saved)
+            # A mask or an index has no NaN to show that it is unset, and its zeros may be meant.
+            untouched = (key for key, each in blanks.items() if each._version == versions[key] and each.numel())
+            _require_filled(blanks, options, {key for key in untouched if not blanks[key].any()})
+        for tensor in _unsharded(model).values():
+            tensor.data = tensor.to(self.device)
 
-def fill(model: nn.Module, options: ModelOptions, holdings: Holdings, context: Context) -> None:
-    """Make the weights that this worker holds, but that have no values yet."""
-    names = {each: plain(key) for key, each in model.named_parameters()}
-    held = (each for shard, each in holdings.weights.items() if shard in holdings.held and each in names)
-    if not (due := {names[each]: each for each in held if each.held is None}):
-        return
-    for key, saved in _read(model, options.weights, dict(due)).items():
-        due.pop(key).held = saved
-    if not due:
-        return
-    if options.weights and not options.param_init_fn:
-        raise UsageError(
-            f"{options.weights} lacks {some_of(list(due))}. If that is new, give job.shard a param_init_fn as well"
-        )
-    values: dict[Tensor, Tensor] = {}
-    for weight, memory in zip(due.values(), empty_in_file(_on_meta(due.values()), context.state.folder), strict=True):
-        values[weight] = nn.Parameter(memory.fill_(_unset(memory)), weight.requires_grad)
-        context.rounds.publish_position()
-    with _writing_only(model, values):
-        _initialise(model, options, context)
-    for weight in due.values():
-        weight.held = values[weight].data
-    _require_filled({key: values[weight] for key, weight in due.items()}, options)
+    def fill(self, model: nn.Module, options: ModelOptions, holdings: Holdings) -> None:
+        """Make the weights that this worker holds, but that have no values yet."""
+        names = {each: plain(key) for key, each in model.named_parameters()}
+        held = (each for shard, each in holdings.weights.items() if shard in holdings.held and each in names)
+        if not (due := {names[each]: each for each in held if each.held is None}):
+            return
+        for key, saved in _read(model, options.weights, dict(due)).items():
+            due.pop(key).held = saved
+        if not due:
+            return
+        if options.weights and not options.param_init_fn:
+            raise UsageError(
+                f"{options.weights} lacks {some_of(list(due))}. If that is new, give job.shard a param_init_fn as well"
+            )
+        values: dict[Tensor, Tensor] = {}
+        for weight, memory in zip(due.values(), empty_in_file(_on_meta(due.values()), self.spool), strict=True):
+            values[weight] = nn.Parameter(memory.fill_(_unset(memory)), weight.requires_grad)
+            self.on_progress()
+        with _writing_only(model, values):
+            self._initialise(model, options)
+        for weight in due.values():
+            weight.held = values[weight].data
+        _require_filled({key: values[weight] for key, weight in due.items()}, options)
 
+    def _initialise(self, model: nn.Module, options: ModelOptions) -> None:
+        def initialise(module: nn.Module) -> None:
+            if options.param_init_fn:
+                options.param_init_fn(module)
+            elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+                reset()
+            self.on_progress()
 
-def _initialise(model: nn.Module, options: ModelOptions, context: Context) -> None:
-    def initialise(module: nn.Module) -> None:
-        if options.param_init_fn:
-            options.param_init_fn(module)
-        elif reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
-            reset()
-        context.rounds.publish_position()
-
-    with fork_rng(context.device), torch.no_grad():
-        seed_all(derive_seed(context.seed, Purpose.PARAMETER_INIT), context.device)
-        model.apply(initialise)
+        with fork_rng(self.device), torch.no_grad():
+            seed_all(derive_seed(self.seed, Purpose.PARAMETER_INIT), self.device)
+            model.apply(initialise)
 
 
 def _read(model: nn.Module, path: Path | None, wanted: dict[str, Tensor]) -> dict[str, Tensor]:

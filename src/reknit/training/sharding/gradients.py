@@ -1,4 +1,4 @@
-"""Sums a sharded model's gradients. It stands in for `reduce.gradients.Gradients`, and has the same methods.
+"""Sums a sharded model's gradients.
 
 As soon as a backward pass has left a block, each member is sent its slice of that gradient, and adds it to its own sum.
 Before the commit the sums go to the owners, and every member learns their norms. So nothing travels after the commit.
@@ -16,7 +16,7 @@ from reknit.errors import UsageError
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
-from reknit.training.reduce.gradients import CAUGHT_IN_BACKWARD, NOT_STEP_BACKWARD, SPARSE
+from reknit.training.reduce.gradients import CAUGHT_IN_BACKWARD, NOT_STEP_BACKWARD, SPARSE, GradientSum
 from reknit.training.sharding import moving
 from reknit.training.sharding.layout import Layout, lay_out
 from reknit.training.sharding.slices import REST, Ask, Kind, ShardedModels, Weights
@@ -24,18 +24,14 @@ from reknit.training.state.guards import ShardedGradient
 from reknit.training.tensors import add_all
 
 
-class ShardedGradients:
+class ShardedGradients(GradientSum):
     def __init__(self, models: ShardedModels, *, exact: bool) -> None:
-        self.inspect: Callable[[int, list[Tensor]], None] = lambda position, buckets: None
-        self.tapers = self.overlaps = self.has_late_gradient = False
-        self.refusal: str | None = None
-        self.layout_checksum = 0
         self._models, self._holdings, self._exact = models, models.holdings, exact
         models.take_gradients, models.serve_reduce = self._give, self._begin_reduce
         self._group: Group | None = None
         self._layout: object = None
         self._layouts: list[list[Layout]] = []
-        """For each unit. The first also has the parameters that are not sharded."""
+        """The layouts of each unit. The first also has the parameters that are not sharded."""
         self._leaves = 0
         self._backward: tuple[int, float] | None = None
         """During a backward pass, its micro-batch and the factor for its gradients."""
@@ -63,17 +59,8 @@ class ShardedGradients:
         self._given, self._sums, self._results, self._finish_last = set(), {}, {}, lambda: None
         self._models.begin(group, is_training=True)
 
-    def backward(
-        self,
-        loss: Tensor,
-        factor: float,
-        position: int,
-        *,
-        is_last: bool,
-        is_extra: bool = False,
-        may_leave: bool = False,
-    ) -> Tensor | float:
-        """Returns 0 in place of a sample of the gradient. FSDP2 must finish its pass, so that is never left early."""
+    def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool) -> Tensor | float:
+        """Returns 0 in place of a sample of the gradient."""
         self._require_undisturbed()
         self._backward = position, factor
         try:
@@ -89,12 +76,11 @@ class ShardedGradients:
     def flush(self) -> bytes:
         self._require_undisturbed()
         self._models.finish()
-        with self._models.waiting():
-            cast(Group, self._group).check()
-            self._finish_last()
+        cast(Group, self._group).check()
+        self._finish_last()
         return b""  # Every member has seen which gradients the others gave.
 
-    def reduce(self, group: Group, touched: int, factor: float) -> None:
+    def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
         holdings, everyone = self._holdings, range(group.size)
         given = {holdings.parameters[shard] for shard, _ in self._given}
         receivers = {
@@ -121,20 +107,17 @@ class ShardedGradients:
         moving.swap(group, outgoing, incoming, Failpoint.DELIVER)
         self._results = own | self._with_norms(group, {each: own.get(each) for each in given})
 
-    def has_overflowed(self, touched: int) -> bool:
+    def has_overflowed(self) -> bool:
         halves = (each for each in self._results.values() if each.dtype is torch.float16)
         return not all(each.norm().isfinite() for each in halves)
 
-    def publish(self, touched: int) -> bool:
+    def publish(self) -> bool:
         results, self._results = self._results, {}
         for parameter, gradient in results.items():
             parameter.grad = (
                 gradient if isinstance(gradient, ShardedGradient) else torch.empty_like(parameter).copy_(gradient)
             )
         return bool(results)
-
-    def abandon_buckets(self) -> None:
-        """Every collective has memory of its own."""
 
     def close(self) -> None:
         self._group, self._sums, self._results, self._finish_last = None, {}, {}, lambda: None
@@ -168,8 +151,7 @@ class ShardedGradients:
         if not givers:
             return
         self._note(givers)
-        with self._models.waiting():
-            self._finish_last()
+        self._finish_last()
         rows, begun = {}, []
         for layout in self._layouts[givers[0].unit]:
             rows[layout] = into = torch.empty(len(givers), layout.width, dtype=layout.dtype, device=group.device)
@@ -223,7 +205,7 @@ class ShardedGradients:
 
 
 class _Sum:
-    """Of one member's slice of one gradient. With `leaves`, it is summed in the order of exact mode."""
+    """The sum of one member's slice of one gradient. With `leaves`, it is summed in the order of exact mode."""
 
     def __init__(self, leaves: int) -> None:
         self._tree = UnorderedTreeSum(leaves, Tensor.add_) if leaves else None

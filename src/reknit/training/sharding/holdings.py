@@ -17,6 +17,7 @@ from reknit.training.state import guards
 from reknit.training.state.guards import ShardedState, ShardedWeight
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import map_tensors
+from reknit.wording import Message
 
 
 class Content(NamedTuple):
@@ -205,20 +206,29 @@ class Holdings:
 
     def _use_state(self, name: str) -> None:
         self._use(
-            f"the script has read or changed the state of {name}, as state_dict() does, but that is sharded, and this "
-            "worker has only a part. Call job.checkpoint() to save it, and reknit.load_checkpoint to read it"
+            Message(
+                "used-sharded-state",
+                "the script has read or changed the state of {name}, as state_dict() does, but that is sharded, and "
+                "this worker has only a part",
+                "Call job.checkpoint() to save it, and reknit.load_checkpoint to read it",
+                name=name,
+            )
         )
 
     def _use_weight(self, weight: Tensor) -> None:
         self._use(
-            f"the script has used {self.names[self.numbers[weight]]}, but the model is sharded, "
-            "and this worker has only a part of it. A weight can be used in the inner loop and in the fn of "
-            "job.evaluate, job.predict or step.gather, and if it is in one of the blocks, only by calling that block. "
-            "In place of state_dict(), call job.checkpoint() and reknit.load_checkpoint. For an EMA, or anything else "
-            "that needs the weights between steps, shard only the optimizer"
+            Message(
+                "used-sharded-weight",
+                "the script has used {name}, but the model is sharded, and this worker has only a part of it",
+                "A weight can be used in the inner loop and in the fn of job.evaluate, job.predict or step.gather, "
+                "and if it is in one of the blocks, only by calling that block. In place of state_dict(), call "
+                "job.checkpoint() and reknit.load_checkpoint. For an EMA, or anything else that needs the weights "
+                "between steps, shard only the optimizer",
+                name=self.names[self.numbers[weight]],
+            )
         )
 
-    def _use(self, refusal: str) -> None:
+    def _use(self, refusal: Message) -> None:
         if self.fetch_rest is None:
             raise UsageError(refusal)
         self.fetch_rest()

@@ -77,7 +77,7 @@ def swap(
         failpoints.reach(failpoint)
         group.wait()
         _copy(_joined(received), [into[: sum(into_sizes)]])
-        group.on_progress()
+        group.note_progress()
 
 
 def _joined(lists: Iterable[list[Tensor]]) -> list[Tensor]:

@@ -3,55 +3,82 @@
 from collections import defaultdict
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from typing import Any
 
+import torch
 from rich.filesize import decimal
 
 from reknit.core import placement
 from reknit.core.events import Event, Kind, count
+from reknit.core.member import Member
 from reknit.core.messages import Action, Directive, Holding
 from reknit.errors import CheckpointError, UsageError
+from reknit.training.checkpoints.reader import Reader
+from reknit.training.checkpoints.writer import SaveRequest, Writer
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
-from reknit.training.process.client import LocalClient
-from reknit.training.sharding import filling, moving
+from reknit.training.process.client import Client, LocalClient
+from reknit.training.rounds.placement import Placement, RunRound
+from reknit.training.sharding import moving
+from reknit.training.sharding.filling import Filling
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.memory import Memory
 from reknit.training.sharding.request import Request, probe
 from reknit.training.sharding.saving import PartWriter
 from reknit.training.sharding.slices import ShardedModels
-from reknit.training.sharding.updates import Updates
+from reknit.training.state import guards
+from reknit.training.state.checksums import checksums
+from reknit.training.state.tracked import TrackedObjects
+from reknit.training.step.observer import Observer
 from reknit.training.tensors import empty_in_file
+from reknit.wording import Message
 
 
-class Sharding:
-    def __init__(self, context: Context, request: Request, undo: ExitStack) -> None:
+class ShardedPlacement(Placement, Observer):
+    is_sharded = True
+
+    def __init__(
+        self,
+        request: Request,
+        tracked: TrackedObjects,
+        member: Member,
+        client: Client,
+        writer: Writer | None,
+        reader: Reader | None,
+        filling: Filling,
+        device: torch.device,
+        undo: ExitStack,
+    ) -> None:
         """Make it when the loop starts, before any state is restored. This worker then holds every shard."""
-        self._context, self._request, self._copies = context, request, request.copies or 1
-        tracked, device = context.state.tracked, context.device
+        super().__init__(writer)
+        self._request = request
+        self._copies = request.copies or 1
+        self._tracked = tracked
+        self._member = member
+        self._client = client
+        self._reader = reader
+        self._filling = filling
+        self._device = device
+        self._has_stepped = False
+        self._announced: int | None = None
+        self._final_step: int | None = None
         weights = request.sharded_weights(tracked)
         optimizers = request.sharded_optimizers(tracked, weights)
         ratios = {name: probe(optimizer, device) for name, optimizer in optimizers.items()}
-        if weights and context.verify_every:
-            raise UsageError("verify_every cannot go with a sharded model, whose members compute in step")
         for model, options in request.models.items():
-            filling.prepare(model, options, context)
-        self.holdings = holdings = Holdings(tracked, optimizers, weights, device)
-        self._is_completed = self._has_stepped = False
-        self._announced: int | None = None
-        undo.callback(self._end)
-        context.state.holdings, context.rounds.sharding = holdings, self
-        if context.checkpointer.initial_weights.forget(key for each in holdings.weights for key in holdings.keys[each]):
-            context.warn("save_frozen=False does not apply to a sharded model, whose checkpoints have all its weights")
-        self.models = ShardedModels(context, holdings, request.models, undo) if weights else None
-        self._memory = Memory(holdings, ratios, self._copies, device, self.models.working_bytes if self.models else 0)
+            filling.prepare(model, options)
+        self.holdings = Holdings(tracked, optimizers, weights, device)
+        undo.callback(self._give_back)
+        self.models = ShardedModels(self.holdings, request.models, device, undo) if weights else None
+        self.computes_in_step = self.models is not None
+        self._memory = Memory(
+            self.holdings, ratios, self._copies, device, self.models.working_bytes if self.models else 0
+        )
         self._require_room()
-        self.parts = PartWriter(context, holdings, self._memory.sizes)
-        undo.callback(self.parts.close)
-        self._updates = Updates(holdings, context.rounds, self._note_change)
-        self._updates.install(undo)
+        self._parts = writer and PartWriter(writer, self.holdings, self._memory.sizes, member)
+        if self._parts:
+            undo.callback(self._parts.close)
 
     def describe(self) -> dict[str, object]:
-        """What must be alike on all members."""
         blocks = [(len(options.blocks), options.dtype) for options in self._request.models.values()]
         sharded = [*self.holdings.optimizers, *(f"a model of {size} blocks in {dtype}" for size, dtype in blocks)]
         return {"job.shard": f"{', '.join(sharded)} with copies={self._copies}"}
@@ -60,14 +87,15 @@ class Sharding:
         return Holding.of(self.holdings.held, len(self.holdings.parameters), self._memory.fewest_workers or 1)
 
     def reshard(self, group: Group, directive: Directive, *, may_move: bool) -> None:
-        """Every member calls this when a group has formed. A shard is dropped only once all its owners have it."""
+        """A shard is dropped only once all its owners have it."""
         holdings, sizes = self.holdings, self._memory.sizes()
-        self._note_change()
-        self.parts.note_members(group.members)
-        if directive.source is not None and directive.joiners and directive.spans_nodes:
-            self.parts.require_shared_folder(group, group.members.index(directive.source))
+        self.note_change()
+        if self._parts:
+            self._parts.note_members(group.members)
+            if directive.source is not None and directive.joiners and directive.spans_nodes:
+                self._parts.require_shared_folder(group, group.members.index(directive.source))
         for model, options in self._request.models.items():
-            filling.fill(model, options, holdings, self._context)
+            self._filling.fill(model, options, holdings)
         ranks = (rank for rank, worker in enumerate(group.members) if worker not in directive.leaving)
         machines = {rank: directive.machines[rank] for rank in ranks}
         own = sorted(holdings.held), self._memory.capacity(len(machines))
@@ -86,50 +114,83 @@ class Sharding:
         holdings.owners = owners
         holdings.guard_states()
         if directive.action is Action.TRAIN:
-            holdings.settle(group.on_progress)
-        if self._announced is None and self._context.client.welcome.is_initial:
+            holdings.settle(group.note_progress)
+        if self._announced is None and self._client.welcome.is_initial:
             self._announce(is_lead=directive.lead == group.members[group.rank])
 
-    def lend_to_lead(self, group: Group) -> AbstractContextManager[None]:
-        """Every member calls this. In the block that it returns, the lead has the whole state, partly in a file."""
-        holdings, member = self.holdings, self._context.rounds.member
-        lead = group.exchange("lead", member.is_lead, bool).index(True)
-        moves = placement.moves(self._memory.sizes(), holdings.owners, [[lead]] * len(holdings.owners))
-        others = moving.copy_shards(group, holdings, moves, partial(empty_in_file, folder=self._context.state.folder))
-        return holdings.lent(others) if member.is_lead else nullcontext()
+    def drop_shards(self) -> None:
+        self.holdings.drop(self.holdings.held)
 
-    def leave_step(self) -> None:
-        self._updates.require_finished()
+    def shard_checksums(self) -> dict[str, int]:
+        holdings = self.holdings
+        weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
+        return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
+
+    def save(self, group: Group, request: SaveRequest) -> str | None:
+        return self._parts.save(group, request) if self._parts else None
+
+    def take_shards(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        self.holdings.take_from(checkpoint, range(len(self.holdings.parameters)))
+        return checkpoint
+
+    def after_load(self) -> None:
+        self.holdings.guard_states()  # An optimizer's own `load_state_dict` may have replaced its guard.
+
+    def require_intact(self) -> None:
         self.holdings.require_guarded_states()
-        member, parameters = self._context.rounds.member, self._context.state.tracked.index().parameters
-        if list(map(id, parameters)) != list(map(id, self.holdings.parameters)):
+        if list(map(id, self._tracked.index().parameters)) != list(map(id, self.holdings.parameters)):
             raise UsageError(
                 "the loop has added, removed or replaced a parameter, which a sharded job cannot follow. Build the "
                 "whole model before the loop, or make the change between two loops"
             )
+
+    def lend_to_lead(self, group: Group) -> AbstractContextManager[None]:
+        """What other members own is in a file meanwhile."""
+        holdings = self.holdings
+        lead = group.exchange("lead", self._member.is_lead, bool).index(True)
+        moves = placement.moves(self._memory.sizes(), holdings.owners, [[lead]] * len(holdings.owners))
+        others = moving.copy_shards(group, holdings, moves, partial(empty_in_file, folder=self._filling.spool))
+        return holdings.lent(others) if self._member.is_lead else nullcontext()
+
+    def sharing(self, group: Group) -> AbstractContextManager[None]:
+        return self.models.sharing(group) if self.models else nullcontext()
+
+    def micro_batch(self) -> AbstractContextManager[None]:
+        return self.models.micro_batch() if self.models else nullcontext()
+
+    def in_lockstep(self, run_round: RunRound) -> AbstractContextManager[None]:
+        return self.models.in_lockstep(run_round) if self.models else nullcontext()
+
+    def leave_step(self, step: int) -> None:
+        self.require_intact()
         if not self._has_stepped:
-            self._has_stepped, before = True, self._memory.fewest_workers
-            self._memory.measure(member.world_size)
+            self._has_stepped = True
+            before = self._memory.fewest_workers
+            self._memory.measure(self._member.world_size)
             if self._memory.fewest_workers != before:
-                self._announce(is_lead=member.is_lead)
+                self._announce(is_lead=self._member.is_lead)
 
-    def complete(self) -> None:
-        """Call this once the loop's final checkpoint is published."""
-        self._is_completed = True
+    def complete(self, step: int) -> None:
+        self._final_step = step
 
-    def _note_change(self) -> None:
+    def note_change(self) -> None:
+        """The weights, or their owners, have changed."""
         if self.models:
             self.models.forget_slices()
 
     def _require_room(self) -> None:
         fewest = self._memory.fewest_workers
         if fewest is None:
-            remedy = "Split it into more blocks" if self.models else "Shard the model too, with job.shard(model)"
             raise UsageError(
-                f"this model does not fit on {self._context.device} with any number of workers, since each needs room "
-                f"for the largest parameter's shard, and for the weights and gradients that it computes with. {remedy}"
+                Message(
+                    "model-too-large",
+                    "this model does not fit on {device} with any number of workers, since each needs room for the "
+                    "largest parameter's shard, and for the weights and gradients that it computes with",
+                    "Split it into more blocks" if self.models else "Shard the model too, with {shard_model}",
+                    device=self._device,
+                )
             )
-        if fewest > 1 and isinstance(self._context.client, LocalClient):
+        if fewest > 1 and isinstance(self._client, LocalClient):
             raise UsageError(f"the sharded state needs {fewest} workers to fit in memory: launch it with `reknit run`")
 
     def _announce(self, *, is_lead: bool) -> None:
@@ -138,21 +199,19 @@ class Sharding:
             size = decimal(sum(self._memory.sizes()))
             message = f"{size} of state is sharded, with copies={self._copies}. It fits on {count(fewest, 'worker')}"
             message += "; with fewer, the job saves and waits" * (fewest > 1)
-            self._context.client.log_event(Event(kind=Kind.SHARDED, message=message, world_size=fewest))
+            self._client.log_event(Event(kind=Kind.SHARDED, message=message, world_size=fewest))
 
-    def _end(self) -> None:
+    def _give_back(self) -> None:
         """The script gets the whole state back. What others held is read only if the script turns out to use it."""
-        context, holdings = self._context, self.holdings
-        loop, step = context.rounds.member.loop, context.state.progress.step
-        context.state.holdings = context.rounds.sharding = None
+        holdings = self.holdings
         missing = set(range(len(holdings.parameters))) - holdings.held
 
         def fetch_rest() -> None:
             if missing:
-                if (content := context.checkpointer.read_final(loop, step)) is None:
+                if not (content := self._reader and self._reader.read_final(self._final_step or 0)):
                     raise CheckpointError(
-                        f"the sharded state is whole only in the final checkpoint, of step {step}, and this worker "
-                        f"cannot read that from {context.checkpointer.folder}"
+                        f"the sharded state is whole only in the final checkpoint, of step {self._final_step}, and "
+                        f"this worker cannot read that from {self._reader and self._reader.folder}"
                     )
                 holdings.take_from(content, missing)
             holdings.give_back(fits_on_device=self._memory.fewest_workers == 1)
@@ -161,5 +220,5 @@ class Sharding:
         is_built = all(each.held is not None for shard, each in holdings.weights.items() if shard in holdings.held)
         if not missing and is_built and self._has_stepped:
             fetch_rest()
-        elif self._is_completed or (not missing and is_built):
+        elif self._final_step is not None or (not missing and is_built):
             holdings.fetch_rest = fetch_rest

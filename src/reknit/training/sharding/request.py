@@ -18,6 +18,7 @@ from reknit.training.rng import fork_rng
 from reknit.training.state import bnb
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import tensors_in
+from reknit.wording import Message
 
 _PROBE_SHAPE = (32, 32)
 
@@ -39,7 +40,7 @@ class Request:
     def add(
         self,
         item: object,
-        copies: int,
+        copies: int = 2,
         blocks: Iterable[nn.Module] | None = None,
         dtype: torch.dtype | None = None,
         param_init_fn: Callable[[nn.Module], object] | None = None,
@@ -122,8 +123,13 @@ def probe(optimizer: Optimizer, device: torch.device) -> float:
         ) from error
     if not (together.equal(alone) and idle.eq(1).all()):
         raise UsageError(
-            f"a {kind} cannot be sharded: its update of one parameter depends on the others, or on random numbers, "
-            "and an owner sees only its own parameters. Use an optimizer such as AdamW, or leave out job.shard"
+            Message(
+                "unshardable-optimizer",
+                "a {kind} cannot be sharded: its update of one parameter depends on the others, or on random numbers, "
+                "and an owner sees only its own parameters",
+                "Use an optimizer such as AdamW, or leave out {shard}",
+                kind=kind,
+            )
         )
     return state_bytes / together.nbytes
 
@@ -150,11 +156,22 @@ def _trial(optimizer: Optimizer, device: torch.device, *, steps_both: bool) -> t
 def _require_plain(optimizer: Optimizer) -> None:
     kind = type(optimizer)
     if isinstance(optimizer, LBFGS):
-        raise UsageError("L-BFGS cannot be sharded, since it treats all parameters as one vector: leave out job.shard")
+        raise UsageError(
+            Message(
+                "unshardable-optimizer",
+                "L-BFGS cannot be sharded, since it treats all parameters as one vector",
+                "leave out {shard}",
+            )
+        )
     if bnb.is_optimizer(optimizer):
         raise UsageError(
-            f"bitsandbytes' {kind.__name__} cannot be sharded, since reknit cannot split its 8-bit or paged state by "
-            "parameter. Shard an optimizer of torch's, such as AdamW, or leave out job.shard"
+            Message(
+                "unshardable-optimizer",
+                "bitsandbytes' {kind} cannot be sharded, since reknit cannot split its 8-bit or paged state by "
+                "parameter",
+                "Shard an optimizer of torch's, such as AdamW, or leave out {shard}",
+                kind=kind.__name__,
+            )
         )
     if kind.state_dict is not Optimizer.state_dict:
         raise UsageError(
@@ -177,7 +194,11 @@ def _require_shardable(key: str, parameter: nn.Parameter) -> None:
 
 def _choose_blocks(model: nn.Module, given: Any) -> list[nn.Module]:
     if not _has_forward(model):
-        raise UsageError(f"job.shard needs a model with a forward(), and a {type(model).__name__} has none")
+        raise UsageError(
+            Message(
+                "no-forward", "{shard} needs a model with a forward(), and a {kind} has none", kind=type(model).__name__
+            )
+        )
     if given is None:
         return list(dict.fromkeys(_listed(model)))
     blocks = given.values() if isinstance(given, nn.ModuleDict | dict) else given

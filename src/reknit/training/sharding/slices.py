@@ -17,12 +17,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from reknit.core import placement
 from reknit.core.effects import GroupBroken
-from reknit.core.messages import Place
 from reknit.errors import UsageError
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
 from reknit.training.failpoints import Failpoint
+from reknit.training.rounds.placement import RunRound
 from reknit.training.sharding import fsdp, moving
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.layout import Layout, Piece, lay_out
@@ -30,6 +29,7 @@ from reknit.training.sharding.request import ModelOptions
 from reknit.training.state import guards
 from reknit.training.state.checksums import checksums
 from reknit.training.warn import some_of
+from reknit.wording import Message
 
 Weights = dict[nn.Parameter, Tensor]
 REST = 0
@@ -40,7 +40,7 @@ class Kind(IntEnum):
     GATHER = 0
     REDUCE = 1
     PAUSE = 2
-    """It is at the end of a micro-batch."""
+    """The member is at the end of a micro-batch."""
     DONE = 3
 
 
@@ -48,9 +48,9 @@ class Ask(NamedTuple):
     kind: Kind
     unit: int = REST
     position: int = 0
-    """REDUCE: of the micro-batch."""
+    """For REDUCE, the micro-batch's position."""
     given: list[int] | None = None
-    """REDUCE: the shards for which it has a gradient."""
+    """For REDUCE, the shards for which the member has a gradient."""
 
 
 class Unit(NamedTuple):
@@ -60,11 +60,12 @@ class Unit(NamedTuple):
 
 class ShardedModels:
     def __init__(
-        self, context: Context, holdings: Holdings, models: dict[nn.Module, ModelOptions], undo: ExitStack
+        self, holdings: Holdings, models: dict[nn.Module, ModelOptions], device: torch.device, undo: ExitStack
     ) -> None:
-        self._context, self._rounds, self.holdings = context, context.rounds, holdings
+        self.holdings = holdings
+        self._device = device
         self.take_gradients: Callable[[int, Weights], None] = lambda unit, gradients: None
-        """Is given a block's gradients, during a backward pass."""
+        """This is given a block's gradients, during a backward pass."""
         self.serve_reduce: Callable[[list[Ask]], None] = lambda asks: None
         self.units = [Unit("the rest of the model", [])]
         self._dtypes: dict[nn.Parameter, torch.dtype] = {}
@@ -77,11 +78,13 @@ class ShardedModels:
         self.working_bytes = 2 * (sizes[REST] + 2 * max(sizes[1:], default=0) + largest)
         """The rest and two blocks with their gradients, and one unit's gradient as it is sent and as it arrives."""
         self._slices: list[dict[Layout, Tensor]] = []
-        """For each unit. They are good for one group, and until the next update."""
+        """This member's slices of each unit. They are good for one group, and until the next update."""
         self._group: Group | None = None
         self.rest: dict[nn.Parameter, nn.Parameter] = {}
         """During a round, what the micro-batches use for the weights that are in no block."""
-        self._is_computing = self._is_in_lockstep = self._is_training = False
+        self._is_computing = self._is_training = False
+        self._run_round: RunRound | None = None
+        """This is set during `in_lockstep`."""
         self._served: Callable[[], object] = lambda: None
 
     def forget_slices(self) -> None:
@@ -118,19 +121,19 @@ class ShardedModels:
         self._serve(Kind.PAUSE)
 
     @contextmanager
-    def in_lockstep(self) -> Iterator[None]:
+    def in_lockstep(self, run_round: RunRound) -> Iterator[None]:
         """For forward passes that all members make alike, and cannot make again. Each gather is a round of its own."""
-        self.rest, self._is_in_lockstep = self._as_parameters(self._gather_as_round(REST)), True
+        self.rest = self._as_parameters(self._gather_as_round(run_round, REST))
+        self._run_round = run_round
         try:
             with self._computing():
                 yield
         finally:
-            self.rest, self._is_in_lockstep = {}, False
+            self.rest, self._run_round = {}, None
 
     def ask(self, own: Ask) -> list[Ask]:
         """Returns what every member asks for."""
-        with self.waiting():
-            asks = cast(Group, self._group).exchange("ask", own, Ask)
+        asks = cast(Group, self._group).exchange("ask", own, Ask)
         wanted = {(each.kind, each.unit): rank for rank, each in enumerate(asks) if each.kind < Kind.PAUSE}
         if len(wanted) > 1:
             members, verbs = cast(Group, self._group).members, ("needs the weights of", "has the gradient of")
@@ -142,12 +145,6 @@ class ShardedModels:
                 "the same order. Make what a micro-batch may skip a part of a larger block, or shard only the optimizer"
             )
         return asks
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._rounds.publish_position(waiting=True)
-        yield
-        self._rounds.publish_position(waiting=False)
 
     @contextmanager
     def unless_broken(self) -> Iterator[None]:
@@ -176,7 +173,7 @@ class ShardedModels:
                 ask, take = partial(self._ask_for, unit), partial(self._take, unit)
                 blocks.append(fsdp.Block(module, own, ask, take, partial(self._watch, unit)))
         self.units[REST].parameters.extend(each for each in weights if len(homes[each]) > 1 or None in homes[each])
-        return fsdp.apply(model, blocks, options.dtype, self._context.device, undo)
+        return fsdp.apply(model, blocks, options.dtype, self._device, undo)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -198,8 +195,8 @@ class ShardedModels:
         if not self._is_computing:
             weight = cast(guards.ShardedWeight, self.units[unit].parameters[0])
             weight.on_use(weight)
-        if self._is_in_lockstep:
-            return partial(self._gather_as_round, unit)
+        if self._run_round:
+            return partial(self._gather_as_round, self._run_round, unit)
         arrival: Callable[[], Weights] | None = None
         with self.unless_broken():
             self.ask(Ask(Kind.GATHER, unit))
@@ -218,7 +215,7 @@ class ShardedModels:
 
     def _watch(self, unit: int, weights: Mapping[nn.Parameter, Tensor]) -> Callable[[], None]:
         """A write through `.data` shows only in a checksum, so only a unit's first use in a step's pass is checked."""
-        if unit in self._watched or not self._is_training or self._is_in_lockstep:
+        if unit in self._watched or not self._is_training or self._run_round:
             return lambda: None
         named = {self.holdings.names[self.holdings.numbers[each]]: weight for each, weight in weights.items()}
         before = checksums(named)
@@ -226,9 +223,14 @@ class ShardedModels:
         def require_unwritten() -> None:
             if written := [name for name, checksum in checksums(named).items() if checksum != before[name]]:
                 raise UsageError(
-                    f"the inner loop wrote to {some_of(written)}, but a sharded model computes with copies of its "
-                    "weights, so that write would be lost. If a layer sets itself up from its first batch, run one "
-                    "forward pass before the loop. For any other write, such as max_norm's, shard only the optimizer"
+                    Message(
+                        "written-shard",
+                        "{inner_loop} wrote to {name}, but a sharded model computes with copies of its weights, so "
+                        "that write would be lost",
+                        "If a layer sets itself up from its first batch, run one forward pass before the loop. For any "
+                        "other write, such as max_norm's, shard only the optimizer",
+                        name=some_of(written),
+                    )
                 )
             self._watched.add(unit)
 
@@ -247,12 +249,12 @@ class ShardedModels:
                 elif first.kind is kind:
                     return
 
-    def _gather_as_round(self, unit: int) -> Weights:
+    def _gather_as_round(self, run_round: RunRound, unit: int) -> Weights:
         def work(group: Group) -> Weights:
             self._refresh(group)
             return self._begin_gather(group, unit)()
 
-        return self._rounds.run(Place.CALL, f"needed the weights of {self.units[unit].name}", work)
+        return cast(Weights, run_round(f"needed the weights of {self.units[unit].name}", work))
 
     def _begin_gather(self, group: Group, unit: int) -> Callable[[], Weights]:
         wholes = {layout: own.new_empty(layout.length) for layout, own in self._slices[unit].items()}
@@ -260,36 +262,33 @@ class ShardedModels:
         failpoints.reach(Failpoint.GATHER)
 
         def wait() -> Weights:
-            with self.waiting():
-                group.wait_for(begun)
+            group.wait_for(begun)
             return {each: view for layout, whole in wholes.items() for each, view in layout.views(whole).items()}
 
         return wait
 
     def _refresh(self, group: Group) -> None:
         """Have the owners fill every member's slices, unless nothing has changed."""
-        with self.waiting():
-            if all(group.exchange("slices", bool(self._slices), bool)):
-                return
-            self._slices, holdings = [], self.holdings
-            layouts = [lay_out(unit.parameters, self._dtypes.__getitem__, group.size) for unit in self.units]
-            slices = [
-                {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in unit}
-                for unit in layouts
-            ]
-            senders = placement.choose_one([each.nbytes for each in holdings.parameters], holdings.owners)
-            outgoing: list[list[Piece]] = [[] for _ in group.members]
-            incoming: list[list[Tensor]] = [[] for _ in group.members]
-            for layout, own in (each for unit in slices for each in unit.items()):
-                for rank, pieces in enumerate(layout.pieces):
-                    for piece in pieces:
-                        sender = senders[holdings.numbers[piece.parameter]]
-                        if sender == group.rank:
-                            outgoing[rank].append(piece)
-                        if rank == group.rank:
-                            incoming[sender].append(own[piece.in_slice])
-            moving.swap(group, [map(self._cast, pieces) for pieces in outgoing], incoming, Failpoint.SHARE)
-            self._slices = slices
+        if all(group.exchange("slices", bool(self._slices), bool)):
+            return
+        self._slices, holdings = [], self.holdings
+        layouts = [lay_out(unit.parameters, self._dtypes.__getitem__, group.size) for unit in self.units]
+        slices = [
+            {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in unit} for unit in layouts
+        ]
+        senders = placement.choose_one([each.nbytes for each in holdings.parameters], holdings.owners)
+        outgoing: list[list[Piece]] = [[] for _ in group.members]
+        incoming: list[list[Tensor]] = [[] for _ in group.members]
+        for layout, own in (each for unit in slices for each in unit.items()):
+            for rank, pieces in enumerate(layout.pieces):
+                for piece in pieces:
+                    sender = senders[holdings.numbers[piece.parameter]]
+                    if sender == group.rank:
+                        outgoing[rank].append(piece)
+                    if rank == group.rank:
+                        incoming[sender].append(own[piece.in_slice])
+        moving.swap(group, [map(self._cast, pieces) for pieces in outgoing], incoming, Failpoint.SHARE)
+        self._slices = slices
 
     def _cast(self, piece: Piece) -> Tensor:
         weight = cast(Tensor, guards.weight_of(piece.parameter))

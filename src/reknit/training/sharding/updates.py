@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from reknit.core import placement
 from reknit.core.effects import GroupBroken
-from reknit.core.messages import Place
+from reknit.core.member import Member
 from reknit.errors import UsageError
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
@@ -24,19 +24,21 @@ from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import parameters_of
 from reknit.training.state import guards
 from reknit.training.state.guards import ShardedGradient, ShardedWeight
+from reknit.training.step.observer import Observer
 from reknit.training.tensors import memory_of, strides_when_dense
 
 _WAVE_BYTES, _WAVE_BYTES_ON_CPU = 128 << 20, 32 << 20
 """An owner needs this much scratch memory. On the CPU a wait is cheap."""
 
 
-class Updates:
-    def __init__(self, holdings: Holdings, rounds: Rounds, on_update: Callable[[], None]) -> None:
+class Updates(Observer):
+    def __init__(self, holdings: Holdings, member: Member, rounds: Rounds, on_update: Callable[[], None]) -> None:
+        self._member = member
         self._holdings, self._rounds, self._on_update = holdings, rounds, on_update
         self._depth = 0
-        """A `step` may call its parent class's."""
+        """How many calls of `step` are under way, since one may call its parent class's."""
         self._gradients: dict[nn.Parameter, Tensor] = {}
-        """During a step, those that the script had."""
+        """During a step, the gradients that the script had."""
         self._shown: list[ShardedWeight] = []
         self._group: Group | None = None
 
@@ -48,7 +50,7 @@ class Updates:
             cast(Any, after.hooks_dict_ref()).move_to_end(after.id, last=False)
         undo.callback(self._close)
 
-    def require_finished(self) -> None:
+    def leave_step(self, step: int) -> None:
         if self._depth:
             raise UsageError(
                 "an error in optimizer.step() was caught, but the owners of the sharded state may now differ. "
@@ -84,11 +86,11 @@ class Updates:
         self._close()
         self._on_update()
         failpoints.reach(Failpoint.UPDATED)
-        everyone = self._rounds.member.world_size
+        everyone = self._member.world_size
         due = [shard for shard in updated if shard not in holdings.weights and len(holdings.owners[shard]) < everyone]
         if due:
             self._group = None
-            self._rounds.run(Place.CALL, "called optimizer.step()", lambda group: self._share(group, due))
+            self._rounds.run("called optimizer.step()", lambda group: self._share(group, due))
 
     def _open(self, optimizer: Optimizer) -> None:
         holdings = self._holdings
@@ -121,7 +123,6 @@ class Updates:
             # A collective of the last group may yet write to the old memory.
             if is_stranded or parameter.stride() != strides_when_dense(parameter):
                 parameter.data = parameter.detach().clone()
-        self._rounds.publish_position(waiting=True)
         if len(set(map(tuple, group.exchange("updated", shards, list[int])))) > 1:
             raise GroupBroken("members have updated different parameters")
         senders = placement.choose_one([each.nbytes for each in parameters], [holdings.owners[each] for each in shards])
@@ -134,6 +135,6 @@ class Updates:
             failpoints.reach(Failpoint.SHARE)
             if (size := size + memory.nbytes) >= (_WAVE_BYTES_ON_CPU if memory.is_cpu else _WAVE_BYTES):
                 group.wait()
-                group.on_progress()
+                group.note_progress()
                 size = 0
         group.wait()

@@ -1,125 +1,144 @@
-"""Plain attributes that change in the loop, such as a dropout rate. No `state_dict` has them, so reknit carries them.
+"""Carries the attributes that change in training, such as a dropout rate, to joiners and into checkpoints.
 
-Only what has changed since the loop began is carried. A joiner's script has made the rest itself.
+No `state_dict` has them. Only what has changed is carried, since a joiner's script has made the rest itself. So a
+resume may give such an object other settings. Each subclass says which objects it covers:
+
+- `module_attributes`: the tracked modules and optimizers
+- `data.changes`: the dataset, its collate function and its sampler
+- `callback_attributes`: a framework's callbacks and its trainer
 """
 
-import dataclasses
-import re
-from collections import deque
-from collections.abc import Collection, Iterator
-from types import MethodType
+import copy
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from reknit.training.state import loading
-from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
-from reknit.training.state.snapshots import SCALARS
-from reknit.training.tensors import map_tensors, tensors_in
+from reknit.training.state import codec, loading
+from reknit.training.state.objects import Key, Owners, home_of, is_helper, read_attributes
+from reknit.training.state.serialize import to_numpy
+from reknit.training.state.snapshots import SCALARS, THOROUGH, Snapshots, find_changed
 from reknit.training.warn import WarnOnce
 
-Owners = dict[str, Any]
-"""Objects that have attributes, by a name that is the same in every process."""
-Key = tuple[str, str]
-"""The names of an owner and of its attribute."""
+Values = dict[Key, Any]
 
-_OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data", "_model_config"])
-"""With three of Hugging Face's. `train` sets the first, the second has timings, and a save writes the third."""
-_OF_OPTIMIZERS = frozenset(["state", "param_groups", "defaults", "step"])
-_CONFIGURATION = re.compile(r"(config|configuration|cfg|namespace|args|arguments|options|params|settings)$", re.I)
+MAX_HELPERS = 256
+_SMALL = 256
+"""Containers with at most this many items are copied at the start, and followed into."""
 
 
-class Attributes:
-    def __init__(self, values: dict[Key, Any], warn: WarnOnce) -> None:
-        """`values` are those at the start of the loop."""
-        self._warn, self._keys = warn, list(values)
-        self._identities = loading.find_identities(values, depth=1)
-        self._scalars = {key: value for key, value in values.items() if isinstance(value, SCALARS)}
+class Carrier:
+    snapshot = Snapshots(THOROUGH, reads_tensors=True)
 
-    def capture(self, owners: Owners, changed: dict[Key, Any]) -> dict[str, Any]:
-        storable = {key: _to_storable(value) for key, value in changed.items()}
-        # An object's attributes may belong together, as a cache and its length do. So all go, or none.
-        for (owner, name), value in list(storable.items()):
-            if problem := find_unloadable(to_python(value)[0], f"{owner}.{name}"):
-                storable = {key: each for key, each in storable.items() if key[0] != owner}
-                self._warn(
-                    f"{problem}, and has changed in the loop. A joiner or a resume gets the attributes of {owner} as "
-                    "they were when the loop began. If training depends on them, keep them as tensors, numbers or "
-                    "strings",
-                    topic="attributes",
-                )
-        state, numpy_types = to_python(map_tensors(Tensor.detach, list(storable.values())))
+    def __init__(self, device: torch.device, warn: WarnOnce) -> None:
+        """The attributes as they are now count as unchanged."""
+        self._device = device
+        self._warn = warn
+        values = self.read()
+        self._at_start = self.snapshot(values)
+        self._first_values = {key: copy.deepcopy(each) for key, each in values.items() if _is_small(each)}
+        self._identities = loading.find_identities(values, _SMALL)
+
+    def owners(self) -> Owners:
+        raise NotImplementedError
+
+    def read(self) -> Values:
+        return read_attributes(self.owners())
+
+    def changed(self) -> Values:
+        """The attributes to carry."""
+        values = self.read()
+        return {key: values[key] for key in find_changed(self._at_start, self.snapshot(values))}
+
+    def is_strict(self, owner: Any) -> bool:
+        """Whether members must agree on this object. A helper may also hold a worker's own values, such as a time."""
+        return not is_helper(owner)
+
+    def capture(self) -> dict[str, Any]:
+        """The keys are a part of the checkpoint format."""
+        owners = self.owners()
+        changed = self.changed()
+        encoded = {}
+        refused = set()
+        for (path, name), value in changed.items():
+            try:
+                encoded[path, name] = codec.encode(value)
+            except codec.Unstorable as error:
+                if self.is_strict(owners[path]):
+                    refused.add(path)
+                    self._warn(
+                        f"{path}.{name}{error.place} is a {error}, and has changed in the loop. A joiner or a resume "
+                        f"gets the attributes of {path} as they were when the loop began. If training depends on "
+                        "them, keep them as tensors, numbers or strings",
+                        topic="attributes",
+                    )
         return {
-            "keys": list(storable),
-            "state": state,
-            "kinds": [_kind_of(changed[key]) for key in storable],
-            "numpy_types": numpy_types,
-            "on_device": [not tensor.is_cpu for tensor in tensors_in(state)],
-            "originals": loading.find_originals(changed, self._identities),
-            "deleted": [key for key in self._keys if key[0] in owners and not hasattr(owners[key[0]], key[1])],
+            # An object's attributes may belong together, as a cache and its length do. So all go, or none.
+            "values": {key: each for key, each in encoded.items() if key[0] not in refused},
+            "originals": self._find_originals(changed),
+            "deleted": [key for key in self._at_start if key[0] in owners and _is_absent(owners[key[0]], key[1])],
         }
 
-    def restore(self, owners: Owners, captured: dict[str, Any], device: torch.device, revert: Collection[Key]) -> None:
-        """`revert` is what this worker has changed itself, by running the code above an inner loop a second time."""
-        state = loading.to_devices(to_numpy(captured["state"], captured["numpy_types"]), captured["on_device"], device)
-        saved = dict(zip(captured["keys"], map(_from_storable, state, captured["kinds"]), strict=True))
-        reverted = {key: self._scalars[key] for key in revert if key in self._scalars}
-        values = loading.refill(read_attributes(owners), reverted | saved, set(captured["originals"]))
-        for (owner, name), value in values.items():
-            if owner in owners:
-                _home_of(owners[owner], name)[name] = value
-        for owner, name in captured["deleted"]:
-            if owner in owners:
-                _home_of(owners[owner], name).pop(name, None)
+    def restore(self, captured: dict[str, Any]) -> None:
+        """What this worker has changed itself goes back to its first value, unless `captured` has another.
+
+        A joiner has run the hooks of the start of training, and perhaps the code above an inner loop. What those have
+        set may since have returned to its first value in the job.
+        """
+        owners = self.owners()
+        own = {key: each for key, each in self.changed().items() if key in self._first_values and _is_small(each)}
+        saved = {key: copy.deepcopy(self._first_values[key]) for key in own} | self._decode(captured)
+        originals = {*self._find_originals(own), *captured["originals"]}
+        for (path, name), value in loading.refill(self.read(), saved, originals).items():
+            if path in owners:
+                home_of(owners[path], name)[name] = value
+            elif path.rpartition(".")[0] in owners:
+                self._warn(
+                    f"{path} was made during training, so this worker lacks it and its state. If training depends on "
+                    "it, make it before training",
+                    topic=path,
+                )
+        for path, name in captured["deleted"]:
+            if path in owners:
+                home_of(owners[path], name).pop(name, None)
+
+    def settings(self) -> dict[str, Any]:
+        """The numbers and strings that members must agree on. One that the script has left alone counts as None."""
+        return {}
+
+    def audited(self) -> dict[str, Any]:
+        """All that `capture` would carry, by name."""
+        return {".".join(key): each for key, each in Carrier.capture(self)["values"].items()}
+
+    def _find_originals(self, values: Values) -> list[str]:
+        """The places that the script has not given another object. It may know those by other names."""
+        found = loading.find_identities(values, _SMALL)
+        return [path for path, identity in found.items() if self._identities.get(path) == identity]
+
+    def _decode(self, captured: dict[str, Any]) -> Values:
+        if "values" in captured:
+            return {key: codec.decode(each, self._device) for key, each in captured["values"].items()}
+        # Checkpoint format 2 has the values in a list, and their types beside it.
+        values = to_numpy(captured["state"], captured["numpy_types"])
+        values = loading.to_devices(values, captured["on_device"], self._device)
+        kinds = {"array": codec.ARRAY, "deque": codec.DEQUE}
+        entries = zip(captured["keys"], values, captured["kinds"], strict=True)
+        return {
+            key: codec.decode({kinds[kind]: value}, self._device) if kind else value for key, value, kind in entries
+        }
 
 
-def read_attributes(owners: Owners) -> dict[Key, Any]:
-    return {(name, key): value for name, owner in owners.items() for key, value in _attributes_of(owner)}
+def _is_small(value: Any, depth: int = 5) -> bool:
+    """Whether it is made of a few numbers and strings."""
+    if type(value) in (list, tuple, set, deque, dict, defaultdict, OrderedDict, Counter):
+        items = value.items() if isinstance(value, dict) else value
+        return depth > 0 and len(value) <= _SMALL and all(_is_small(each, depth - 1) for each in items)
+    return issubclass(type(value), (*SCALARS, enum.Enum, np.generic))
 
 
-def is_configuration(value: Any) -> bool:
-    """Other objects, such as a logger, have attributes that belong to their own process."""
-    is_record = dataclasses.is_dataclass(value) or bool(_CONFIGURATION.search(type(value).__name__))
-    return is_record and hasattr(value, "__dict__") and not isinstance(value, type | nn.Module | dict)
-
-
-def _attributes_of(owner: Any) -> Iterator[tuple[str, Any]]:
-    """Without torch's own bookkeeping, and with a module's buffers that are not persistent."""
-    attributes, builtin = vars(owner), _OF_OPTIMIZERS if isinstance(owner, Optimizer) else frozenset()
-    if isinstance(owner, nn.Module):
-        buffers = {key: owner._buffers.get(key) for key in owner._non_persistent_buffers_set}
-        attributes, builtin = attributes | buffers, _OF_MODULES
-    torchs = ("_",) if type(owner).__module__.startswith("torch.") else ("_optimizer_", "_opt_called")
-    own = ((key, value) for key, value in attributes.items() if key not in builtin and not key.startswith(torchs))
-    return ((key, value) for key, value in own if not _is_plain_method(owner, key, value))
-
-
-def _is_plain_method(owner: Any, key: str, value: Any) -> bool:
-    """Code that has patched a method for a while often leaves the original among the attributes."""
-    return type(value) is MethodType and value.__self__ is owner and value.__func__ is getattr(type(owner), key, None)
-
-
-def _home_of(owner: Any, name: str) -> dict[str, Any]:
-    return owner._buffers if isinstance(owner, nn.Module) and name in owner._buffers else vars(owner)
-
-
-def _kind_of(value: Any) -> str:
-    if type(value) is np.ndarray and value.dtype.kind in "biufc":
-        return "array"
-    return "deque" if type(value) is deque else ""
-
-
-def _to_storable(value: Any) -> Any:
-    match _kind_of(value):
-        case "array":
-            return torch.from_numpy(value.copy())
-        case "deque":
-            return list(value), value.maxlen
-    return value
-
-
-def _from_storable(value: Any, kind: str) -> Any:
-    return value.numpy() if kind == "array" else deque(*value) if kind == "deque" else value
+def _is_absent(owner: Any, name: str) -> bool:
+    """A module keeps an attribute elsewhere once that has become a parameter or a module."""
+    registries = [vars(owner).get(each, ()) for each in ("_parameters", "_buffers", "_modules")]
+    return not any(name in each for each in (vars(owner), *registries))

@@ -1,5 +1,6 @@
 """Loads state so that the object comes out equal, and so that the script's other names for its parts stay valid."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -9,19 +10,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from reknit.training.rng import GENERATORS, generator_state, set_generator_state
 from reknit.training.state import bnb
 from reknit.training.state.serialize import as_python
 from reknit.training.tensors import is_plain, map_tensors
 
+_MUTABLE = (Tensor, np.ndarray, list, deque, set, dict, *GENERATORS)
+_DEPTH = 8
 
-def find_identities(entries: dict[Any, Any], depth: int = 8) -> dict[str, int]:
-    """The id of every tensor, array and mutable container in `entries`, by its path."""
+
+def find_identities(entries: dict[Any, Any], width: float = math.inf) -> dict[str, int]:
+    """The id of every mutable value in `entries`, by its path. Lists and dicts of up to `width` items are searched."""
 
     def walk(value: Any, path: str, level: int) -> Iterator[tuple[str, int]]:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, Tensor | np.ndarray | list | deque | set | dict):
+            if issubclass(type(item), _MUTABLE):
                 yield (below := _below(path, key)), id(item)
-                if isinstance(item, list | dict) and level < depth:
+                if (type(item) is list or isinstance(item, dict)) and len(item) <= width and level < _DEPTH:
                     yield from walk(item, below, level + 1)
 
     return dict(walk(entries, "", 1))
@@ -54,6 +59,8 @@ def refill(own: Any, saved: Any, originals: Collection[str] = (), path: str = ""
         own += saved
     elif isinstance(own, np.ndarray) and isinstance(saved, np.ndarray) and own.shape == saved.shape:
         own[...] = saved
+    elif type(own) is type(saved) in GENERATORS:
+        set_generator_state(own, generator_state(saved))
     elif _fits(own, saved):
         own.detach().copy_(saved.detach())
     else:

@@ -11,50 +11,83 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from reknit.training.state.carrier import Attributes, Key, Owners, is_configuration, read_attributes
-from reknit.training.state.snapshots import MANY, SCALARS, Glance, find_changed
+from reknit.training.state.carrier import MAX_HELPERS, Carrier, Values
+from reknit.training.state.objects import (
+    Key,
+    Owners,
+    contents_of,
+    find_owners,
+    is_configuration,
+    is_helper,
+    read_attributes,
+    walk,
+)
+from reknit.training.state.snapshots import SCALARS, find_changed
 from reknit.training.state.structure import pruned_keys
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.tensors import is_plain, tensors_in
+from reknit.training.tensors import is_plain
 from reknit.training.warn import WarnOnce, some_of
-
-_glance = Glance(MANY, reads_tensors=True)
 
 
 class Snapshot(NamedTuple):
-    glances: dict[Key, object]
+    attributes: dict[Key, object]
     hooks: dict[str, int]
-    """How many each module and its parameters have."""
+    """How many hooks each module and its parameters have."""
     aliases: set[Key]
     """The attributes that refer to a parameter."""
 
 
-class ModuleAttributes:
-    def __init__(self, tracked: TrackedObjects, warn: WarnOnce) -> None:
-        self._tracked, self._warn = tracked, warn
-        self._attributes, self._at_start = Attributes(self._read(), warn), self.snapshot()
+class ModuleAttributes(Carrier):
+    def __init__(self, tracked: TrackedObjects, device: torch.device, warn: WarnOnce) -> None:
+        self._tracked = tracked
+        super().__init__(device, warn)
+        self._first = Snapshot(self._at_start, *self._read_set_up(self.read()))
         self.written_by_inner_loop: set[Key] = set()
 
-    def snapshot(self) -> Snapshot:
-        values, index = self._read(), self._tracked.index()
-        memory = set(map(_memory, index.parameters))
-        aliases = {key for key, value in values.items() if _refers_to(memory, value)}
-        rest = {key: value for key, value in values.items() if key not in aliases}
-        return Snapshot(_glance(rest), {name: _count_hooks(each) for name, each in index.modules}, aliases)
+    def owners(self) -> Owners:
+        owners: Owners = dict(self._tracked.index().modules) | self._tracked.of_type(Optimizer)
+        configurations = {
+            id(value): (f"{path}.{name}", value)
+            for (path, name), value in reversed(read_attributes(owners).items())  # A shared one gets its first name.
+            if not isinstance(value, SCALARS) and is_configuration(value)
+        }
+        owners |= configurations.values()
+        tracked = set(map(id, self._tracked.objects.values()))
+        return owners | find_owners(owners, lambda each: is_helper(each) and id(each) not in tracked, MAX_HELPERS)
+
+    def read(self) -> Values:
+        tracked = set(map(id, self._tracked.objects.values()))
+        return {key: each for key, each in super().read().items() if id(each) not in tracked}
+
+    def changed(self) -> Values:
+        values = self.read()
+        changed = self._changed(values, self._first, now := self._snapshot_of(values))
+        set_up = _find_set_up(self._first, now)
+        return {
+            key: each for key, each in changed.items() if not (type(each) is bool and _contains_any(key[0], set_up))
+        }
+
+    def is_strict(self, owner: Any) -> bool:
+        return super().is_strict(owner) or is_configuration(owner)
+
+    def take_snapshot(self) -> Snapshot:
+        return self._snapshot_of(self.read())
 
     def note_inner_loop(self, before: Snapshot, now: Snapshot) -> set[Key]:
         """Return what an inner loop has written. What it has set up counts from now on as there from the start."""
-        written, set_up = self._changed(before, now).keys() - self._pruned(), _find_set_up(before, now)
+        written = self._changed(self.read(), before, now).keys() - self._pruned()
+        set_up = _find_set_up(before, now)
+        self._at_start.update({key: now.attributes[key] for key in written if _contains_any(key[0], set_up)})
+        self._first.hooks.update({name: now.hooks[name] for name in set_up & now.hooks.keys()})
+        self._first.aliases.update(now.aliases - before.aliases)
         self.written_by_inner_loop |= written
-        self._at_start.glances.update({key: now.glances[key] for key in written if _contains_any(key[0], set_up)})
-        self._at_start.hooks.update({name: now.hooks[name] for name in set_up & now.hooks.keys()})
-        self._at_start.aliases.update(now.aliases - before.aliases)
-        return written
+        owners = self.owners()
+        return {key for key in written if self.is_strict(owners[key[0]])}
 
     def warn_of_hooks(self) -> None:
         """A hook may be put in for a moment only, so call this between steps."""
-        at_start, modules = self._at_start.hooks, self._tracked.index().modules
-        if names := [name for name, each in modules if at_start.get(name) not in (None, _count_hooks(each))]:
+        modules = self._tracked.index().modules
+        if names := [name for name, each in modules if self._first.hooks.get(name) not in (None, _count_hooks(each))]:
             self._warn(
                 f"{some_of(names)} was given a hook in the loop, or lost one. A joiner or a resume has the hooks that "
                 "were there when the loop began. If this one affects training, register it before the loop, and "
@@ -63,48 +96,36 @@ class ModuleAttributes:
             )
 
     def settings(self) -> dict[str, Any]:
-        """The numbers and strings that members should agree on. One that is as it was at the start counts as None."""
-        values = self._read()
-        caches = {owner for (owner, _), value in values.items() if isinstance(value, Tensor)}
+        values = read_attributes({path: each for path, each in self.owners().items() if self.is_strict(each)})
+        caches = {path for (path, _), value in values.items() if isinstance(value, Tensor)}
         scalars = {
             key: value
             for key, value in values.items()
             if isinstance(value, SCALARS) and key[0] not in caches and key not in self.written_by_inner_loop
         }
-        changed = set(find_changed(self._at_start.glances, _glance(scalars)))
+        changed = set(find_changed(self._at_start, self.snapshot(scalars)))
         return {".".join(key): value if key in changed else None for key, value in scalars.items()}
 
-    def capture(self) -> dict[str, Any]:
-        now = self.snapshot()
-        changed, set_up = self._changed(self._at_start, now), _find_set_up(self._at_start, now)
-        flags = [key for key, value in changed.items() if isinstance(value, bool) and _contains_any(key[0], set_up)]
-        return self._attributes.capture(self._owners(), {key: changed[key] for key in changed if key not in flags})
+    def _snapshot_of(self, values: Values) -> Snapshot:
+        hooks, aliases = self._read_set_up(values)
+        return Snapshot(
+            self.snapshot({key: each for key, each in values.items() if key not in aliases}), hooks, aliases
+        )
 
-    def restore(self, captured: dict[str, Any], device: torch.device) -> None:
-        scalars = {key: value for key, value in self._read().items() if isinstance(value, SCALARS)}
-        revert = find_changed(self._at_start.glances, _glance(scalars))
-        self._attributes.restore(self._owners(), captured, device, revert)
+    def _read_set_up(self, values: Values) -> tuple[dict[str, int], set[Key]]:
+        index = self._tracked.index()
+        memory = set(map(_memory, index.parameters))
+        aliases = {key for key, value in values.items() if _refers_to(memory, value)}
+        return {name: _count_hooks(each) for name, each in index.modules}, aliases
 
-    def _changed(self, before: Snapshot, now: Snapshot) -> dict[Key, Any]:
-        values, pruned, keys = self._read(), self._pruned(), find_changed(before.glances, now.glances)
+    def _changed(self, values: Values, before: Snapshot, now: Snapshot) -> Values:
+        pruned = self._pruned()
+        keys = [key for key in find_changed(before.attributes, now.attributes) if key in values]
         # A tensor that is part of a graph lasts for one micro-batch. But the next pruning starts from the last one.
         return {key: values[key] for key in keys if key in pruned or not _has_graph(values[key])}
 
     def _pruned(self) -> set[Key]:
         return {(name, key) for name, module in self._tracked.index().modules for key in pruned_keys(module)}
-
-    def _read(self) -> dict[Key, Any]:
-        tracked = set(map(id, self._tracked.objects.values()))
-        return {key: each for key, each in read_attributes(self._owners()).items() if id(each) not in tracked}
-
-    def _owners(self) -> Owners:
-        owners: Owners = dict(self._tracked.index().modules) | self._tracked.of_type(Optimizer)
-        configurations = {
-            id(value): (f"{name}.{key}", value)
-            for (name, key), value in reversed(read_attributes(owners).items())  # A shared one gets its first name.
-            if not isinstance(value, SCALARS) and is_configuration(value)
-        }
-        return owners | dict(configurations.values())
 
 
 def _find_set_up(before: Snapshot, now: Snapshot) -> set[str]:
@@ -131,11 +152,11 @@ def _memory(tensor: Tensor) -> int:
 
 def _refers_to(memory: set[int], value: Any) -> bool:
     """A list or a dict is judged by its first item."""
-    if isinstance(value, list | tuple | dict):
-        value = next(iter(value.values() if isinstance(value, dict) else value), None)
-    return isinstance(value, Tensor) and _memory(value) in memory
+    if issubclass(type(value), list | tuple | dict):
+        value = next(iter(contents_of(value)), None)
+    return issubclass(type(value), Tensor) and _memory(value) in memory
 
 
 def _has_graph(value: Any) -> bool:
-    tensors = tensors_in(value) if isinstance(value, Tensor | list | tuple | dict) else ()
-    return any(tensor.grad_fn is not None or isinstance(tensor, nn.Parameter) for tensor in tensors)
+    found = (each for _, each in walk({"": value}, lambda each: issubclass(type(each), Tensor | list | tuple | dict)))
+    return any(isinstance(each, nn.Parameter) or (isinstance(each, Tensor) and each.grad_fn) for each in found)

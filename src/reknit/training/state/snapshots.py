@@ -1,10 +1,10 @@
-"""Notices, within one process, that an attribute has changed, in bounded time however large its value is."""
+"""Notices, within one process, that a value has changed, in bounded time however large or odd the value is."""
 
 import enum
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,37 +13,41 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
+from reknit.training.rng import GENERATORS, generator_state
 from reknit.training.state.checksums import LazyChecksums
 from reknit.training.tensors import is_plain
 
 Key = TypeVar("Key")
 
 SCALARS = (bool, int, float, str, type(None))
-FEW, MANY = 16, 1 << 14
-"""How many items of a container are read. Only a few are cheap enough for every step."""
-_BY_VALUE = (*SCALARS, np.generic, enum.Enum, range, torch.dtype)
+EVERY_STEP, THOROUGH = 16, 1 << 14
+"""How many items of a container are sampled. Only a few are cheap enough for every step."""
+_BY_VALUE = (*SCALARS, bytes, complex, np.generic, enum.Enum, range, torch.dtype)
 _ELEMENTS_FOR_AN_ITEM = 64
-"""An array's are that much cheaper to read than a list's."""
-
-
-def _kind_of(value: Any) -> object:
-    return getattr(value, "__code__", value.__qualname__) if inspect.isroutine(value) else type(value)
+"""An array's elements are this much cheaper to read than a list's items."""
+_DEPTH = 8
 
 
 @dataclass(frozen=True)
-class Glance:
-    """Gives a summary of each value. If two summaries differ, so do the values."""
+class Snapshots:
+    """Takes a snapshot: a summary of each value, from a sample of it. If two summaries differ, so do the values."""
 
     items: int
     reads_tensors: bool = False
-    identify: Callable[[Any], object] = _kind_of
-    """For functions and objects of other classes."""
+    by_identity: bool = False
+    """Whether a function or an object counts as changed when another of its kind takes its place."""
 
     def __call__(self, values: Mapping[Key, Any]) -> dict[Key, object]:
-        return {key: self._summarize(value, self.items) for key, value in values.items()}
+        return {key: self._summarize_safely(value) for key, value in values.items()}
 
-    def _summarize(self, value: Any, items: int) -> object:
-        """`items` is how many it may read. The items of a container share what is left."""
+    def _summarize_safely(self, value: Any) -> object:
+        try:
+            return self._summarize(value, self.items, _DEPTH)
+        except Exception:  # The script's objects may raise anything when they are merely looked at.
+            return id(value)
+
+    def _summarize(self, value: Any, items: int, depth: int) -> object:
+        """The items of a container share the budget of `items`."""
         if isinstance(value, _BY_VALUE):
             return repr(value)
         if isinstance(value, nn.Parameter):
@@ -57,13 +61,24 @@ class Glance:
             stride = value.size // (items * _ELEMENTS_FOR_AN_ITEM + 1) + 1
             return id(value), value.shape, is_readable and hash(value.flat[::stride].tobytes())
         if isinstance(value, list | tuple | dict | set | deque):
-            if type(value) is list or type(value) is tuple:  # A subclass may be a dataset, and take no slices.
-                some = value[:: len(value) // items + 1] if items else ()
-            else:
-                some = tuple(itertools.islice(value.values() if isinstance(value, dict) else value, items))
-            return len(value), [self._summarize(item, (items - 1) // len(some)) for item in some]
-        return self.identify(value)
+            some = _sample(value, items) if items > 0 and depth else ()
+            return len(value), [self._summarize(item, (items - 1) // len(some), depth - 1) for item in some]
+        if type(value) in GENERATORS:
+            return hash(generator_state(value))
+        if self.by_identity:
+            return id(value)
+        return (
+            getattr(value, "__code__", getattr(value, "__qualname__", "")) if inspect.isroutine(value) else type(value)
+        )
 
 
 def find_changed(before: Mapping[Key, object], after: Mapping[Key, object]) -> list[Key]:
     return [key for key, each in after.items() if each != before.get(key)]
+
+
+def _sample(container: Any, items: int) -> Any:
+    if type(container) in (list, tuple):  # A subclass may be a dataset, and take no slices.
+        return container[:: len(container) // items + 1]
+    if isinstance(container, dict):
+        return [*itertools.islice(container.values(), items), *itertools.islice(container, items)]
+    return tuple(itertools.islice(container, items))

@@ -17,6 +17,7 @@ from reknit.training.state.module_index import ModuleIndex
 from reknit.training.state.serialize import DTYPES
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _Spec = tuple[tuple[int, ...], str]
 """A tensor's shape and dtype."""
@@ -68,6 +69,7 @@ class Structure:
             except UsageError as error:
                 if self._is_saved:
                     raise
+                error.reword(self._warn.wording)
                 self._warn(f"this job could not be healed or resumed: {error}", topic="structure")
             self._signature = signature
 
@@ -101,9 +103,13 @@ class Structure:
             return self._tracked.parameter_groups()
         except UsageError:
             raise UsageError(
-                "an optimizer holds a parameter that is in no tracked module. If the loop has replaced a parameter, "
-                "put the new one in its place in the optimizer's param_groups, or write into the old one with "
-                "copy_(). If it is a new module's, build that before the loop and pass it to job.track(...)"
+                Message(
+                    "new-parameter",
+                    "an optimizer holds a parameter that is in no tracked module. If the loop has replaced a "
+                    "parameter, put the new one in its place in the optimizer's param_groups, or write into the old "
+                    "one with copy_()",
+                    "If it is a new module's, build that before the loop and pass it to job.track(...)",
+                )
             ) from None
 
     def _changed(self, outlines: dict[str, _Outline]) -> dict[str, dict[str, Any]]:

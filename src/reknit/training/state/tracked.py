@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 
 from reknit.errors import ReknitError, UsageError
 from reknit.training.state import bnb, extra_entries, guards, loading
+from reknit.training.state.carrier import Carrier
 from reknit.training.state.checksums import checksums
 from reknit.training.state.module_index import ModuleIndex, plain
 from reknit.training.state.serialize import find_unloadable, to_numpy, to_python
 from reknit.training.tensors import identity, is_plain, tensors_in
+from reknit.wording import Message
 
 T = TypeVar("T")
 
@@ -28,11 +30,13 @@ _OF_THE_MACHINE = re.compile(r"allocate memory|out of memory|(CUDA|cuDNN|CUDA dr
 class Bookkeeping:
     """The base of a tracked object in which members may differ, such as a framework's log with its timings."""
 
+    carriers: Sequence[Carrier] = ()
+    """Those whose attributes are in its `state_dict`."""
+
 
 class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
-        self.on_add: Callable[[], None] = lambda: None
         self._index = ModuleIndex({})
         self._identities: dict[str, dict[str, int]] = {}
         """Of what each dict held when the loop began."""
@@ -46,7 +50,10 @@ class TrackedObjects:
                 bnb.keep_unpacked(item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
-        self.on_add()
+
+    def clear(self) -> None:
+        self.objects.clear()
+        self._index = ModuleIndex({})
 
     def drop_outdated(self, among: list[Any]) -> None:
         """Between two loops: forget those of these optimizers that update a parameter which the model has lost."""
@@ -59,6 +66,11 @@ class TrackedObjects:
     def begin(self) -> None:
         """Call this when the loop starts, before any state is restored."""
         self._identities = {name: loading.find_identities(item) for name, item in self.of_type(dict).items()}
+
+    def ids(self) -> set[int]:
+        """Of the objects, and of the entries of the dicts."""
+        entries = (value for each in self.of_type(dict).values() for value in each.values())
+        return set(map(id, [*self.objects.values(), *entries]))
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
         return {name: item for name, item in self.objects.items() if isinstance(item, kind)}
@@ -87,9 +99,14 @@ class TrackedObjects:
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 if parameter not in names:
                     raise UsageError(
-                        f"{name} updates a parameter of shape {tuple(parameter.shape)} that is in no tracked module, "
-                        "so members would neither share nor average it. Pass its module to job.track(...); "
-                        "put a lone parameter in an nn.ParameterList"
+                        Message(
+                            "untracked-parameter",
+                            "{name} updates a parameter of shape {shape} that is in no tracked module, so members "
+                            "would neither share nor average it",
+                            "Pass its module to job.track(...); put a lone parameter in an nn.ParameterList",
+                            name=name,
+                            shape=tuple(parameter.shape),
+                        )
                     )
         return {
             name: [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]

@@ -1,12 +1,12 @@
-"""The job's whole state as one nested dict: the tracked objects, the progress through the data, and the settings.
+"""A loop's whole state as one nested dict: the tracked objects, what is carried, the progress, and the settings.
 
-`transfer` sends that dict to joiners, and `checkpointer` writes it to a file.
+`rounds.transfer` sends that dict to joiners, and `checkpoints.writer` writes it to a file.
 """
 
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -14,98 +14,104 @@ from torch import Tensor
 
 from reknit.core.effects import Maintenance, StateInfo
 from reknit.core.timings import Timings
-from reknit.training.checks.non_finite import FiniteWeights
-from reknit.training.data.changes import DatasetChanges
+from reknit.training.state.carrier import Carrier
 from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.module_attributes import ModuleAttributes
 from reknit.training.state.progress import Progress
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.structure import Structure
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.tracked import Bookkeeping, TrackedObjects
 from reknit.training.tensors import byte_chunks
 from reknit.training.warn import WarnOnce
-
-if TYPE_CHECKING:
-    from reknit.training.sharding.holdings import Holdings
 
 _SPOOL_BYTES = 32 << 20
 
 
-class StateManager:
-    structure: Structure
-    attributes: ModuleAttributes
-    dataset: DatasetChanges
-    finite_weights: FiniteWeights
-    data_fingerprint: dict[str, Any]
-    """These five exist from `begin` on."""
+class Settings(NamedTuple):
+    """What two scripts must have in common for one to take the other's state."""
 
-    def __init__(self, device: torch.device, exact: bool, folder: Path | None, warn: WarnOnce) -> None:
-        self.device, self.exact, self.warn = device, exact, warn
-        self.folder = folder
-        """A local folder for temporary copies of the state, or None if the job has no checkpoints."""
-        self.has_checkpoint: Callable[[], bool] = lambda: False
-        self.tracked, self.progress = TrackedObjects(), Progress(loads_like_torch=True)
-        self.fixed_settings: ScriptSettings = {}
-        """These must be the same in every resume."""
-        self.run_settings: ScriptSettings = {}
-        """These need only be the same among the members of one run."""
+    fixed: ScriptSettings
+    """These must be the same in every resume."""
+    of_this_run: ScriptSettings
+    """These need only be the same among the members of one run."""
+    data_fingerprint: dict[str, Any]
+
+
+class TrainingState:
+    def __init__(
+        self,
+        tracked: TrackedObjects,
+        progress: Progress,
+        dataset: Carrier,
+        settings: Settings,
+        *,
+        device: torch.device,
+        spool: Path | None,
+        warn: WarnOnce,
+        after_load: Callable[[], None],
+    ) -> None:
+        """Make it when the loop starts, before any state is restored.
+
+        `spool` is a local folder for temporary copies, or None if the job has no checkpoints. `after_load` is called
+        whenever the tracked objects have loaded a state.
+        """
+        tracked.require_loadable()
+        tracked.begin()
+        self.tracked = tracked
+        self.progress = progress
+        self.settings = settings
+        self.structure = Structure(tracked, warn, is_saved=spool is not None)
+        self.attributes = ModuleAttributes(tracked, device, warn)
         self.built_with: dict[str, str] = {}
         """The settings that the script gave its optimizers and schedulers when the loop first began."""
         self.lead_results: list[bytes] = []
-        """Of shared calls above this step's inner loop. A worker that gets that state runs that code again."""
-        self.holdings: Holdings | None = None
-        """During a loop with sharded state, this worker's shards. They are not part of what `capture` returns."""
+        """The results of shared calls above this step's inner loop. A joiner at that loop runs them again."""
         self.timings = Timings()
         """Joiners are sent these too, but checkpoints do not have them."""
+        self._carriers = {"attributes": self.attributes, "dataset": dataset}
+        self._device = device
+        self._spool = spool
+        self._after_load = after_load
         self._mid_step: _Backup | None = None
 
-    def begin(
-        self,
-        fixed: dict[str, object],
-        for_this_run: dict[str, object],
-        dataset: DatasetChanges,
-        data_fingerprint: dict[str, Any],
-    ) -> None:
-        """Call this when the loop starts, before any state is restored."""
-        self.progress = Progress(loads_like_torch=True, version_base=self.progress.version_base)
-        self._mid_step, self.timings = None, Timings()
-        self.fixed_settings = {key: str(value) for key, value in fixed.items()} | self.tracked.describe()
-        self.run_settings = {key: str(value) for key, value in for_this_run.items()}
-        self.tracked.require_loadable()
-        self.tracked.begin()
-        self.dataset, self.data_fingerprint = dataset, data_fingerprint
-        self.structure = Structure(self.tracked, self.warn, is_saved=self.folder is not None)
-        self.finite_weights = FiniteWeights(self.tracked, self.warn)
-        self.attributes = ModuleAttributes(self.tracked, self.warn)
-
     def capture(self, info: StateInfo) -> dict[str, Any]:
-        """The result shares its tensors with the live objects. Its keys are part of the checkpoint format."""
+        """The result shares its tensors with the live objects. Its keys are a part of the checkpoint format."""
         self.tracked.require_loadable()
         return self.tracked.capture() | {
+            **{key: carrier.capture() for key, carrier in self._carriers.items()},
             "structure": self.structure.capture(),
-            "attributes": self.attributes.capture(),
-            "dataset": self.dataset.capture(self._tracked_ids()),
-            "data_fingerprint": self.data_fingerprint,
+            "data_fingerprint": self.settings.data_fingerprint,
             "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
             "round": info.round,
             "mid_step": info.mid_step,
             "lead_results": list(self.lead_results) if info.mid_step else [],
-            "fixed": self.fixed_settings,
+            "fixed": self.settings.fixed,
             "built_with": self.built_with,
             "threads": torch.get_num_threads(),
         }
 
     def restore(self, content: dict[str, Any], *, same_threads: bool) -> StateInfo:
         self.keep_for_inner_loop(content)
-        self.built_with, self.lead_results = content.get("built_with", {}), content.get("lead_results", [])
+        self.built_with = content.get("built_with", {})
+        self.lead_results = content.get("lead_results", [])
         self._restore_objects(content)
-        self.progress = msgspec.convert(content["progress"], Progress, str_keys=True)
+        assign(self.progress, msgspec.convert(content["progress"], Progress, str_keys=True))
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])
         return StateInfo(content["round"], self.progress.step, content["mid_step"], Maintenance(content.get("due", 0)))
 
+    def carried_settings(self) -> dict[str, Any]:
+        """The carried numbers and strings that members must agree on, by name."""
+        return {name: each for carrier in self._carriers.values() for name, each in carrier.settings().items()}
+
+    def carried_values(self) -> dict[str, Any]:
+        """All that is carried, by name. Members may differ in some of it, such as a callback's timer."""
+        of_adapters = (carrier for each in self.tracked.of_type(Bookkeeping).values() for carrier in each.carriers)
+        carriers = [*self._carriers.values(), *of_adapters]
+        return {name: each for carrier in carriers for name, each in carrier.audited().items()}
+
     def keep_for_inner_loop(self, content: dict[str, Any]) -> None:
-        self._mid_step = _Backup(content, self.folder) if content["mid_step"] else None
+        self._mid_step = _Backup(content, self._spool) if content["mid_step"] else None
 
     def enter_step(self) -> None:
         if self._mid_step is None:
@@ -136,20 +142,21 @@ class StateManager:
         if not any(blank.is_meta for blank in blanks):
             return content, blanks
         self.structure.restore(content.get("structure", {}))
-        return unflatten_state(structure, self.tracked.allocate(content, blanks, self.device, free_old=free_old))
-
-    def _tracked_ids(self) -> set[int]:
-        entries = (value for each in self.tracked.of_type(dict).values() for value in each.values())
-        return set(map(id, [*self.tracked.objects.values(), *entries]))
+        return unflatten_state(structure, self.tracked.allocate(content, blanks, self._device, free_old=free_old))
 
     def _restore_objects(self, content: dict[str, Any]) -> None:
         self.structure.restore(content.get("structure", {}))
-        self.tracked.restore(content, self.device)
-        if self.holdings:
-            self.holdings.guard_states()  # An optimizer's own `load_state_dict` may have replaced its guard.
-        if "attributes" in content:
-            self.attributes.restore(content["attributes"], self.device)
-            self.dataset.restore(content["dataset"], self.device)
+        self.tracked.restore(content, self._device)
+        self._after_load()
+        for key, carrier in self._carriers.items():
+            if key in content:  # Checkpoint format 1 has none.
+                carrier.restore(content[key])
+
+
+def assign(target: msgspec.Struct, source: msgspec.Struct) -> None:
+    """Change `target` in place, since several parts hold it."""
+    for name in target.__struct_fields__:
+        setattr(target, name, getattr(source, name))
 
 
 class _Backup:
@@ -163,7 +170,7 @@ class _Backup:
         for piece in _gpu_pieces(tensors):
             self._file.write(piece.cpu().numpy().data)
 
-    def take(self, state: StateManager) -> dict[str, Any]:
+    def take(self, state: TrainingState) -> dict[str, Any]:
         content, blanks = unflatten_state(self._structure, self._tensors)
         content, tensors = state.allocate(self._structure, content, blanks, free_old=True)
         with self._file as file:

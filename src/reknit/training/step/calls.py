@@ -1,30 +1,48 @@
 """The calls that every member makes together in a step: `job.run_on_lead`, `job.checkpoint` and `job.end_loop`."""
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from reknit.core.effects import Audit, StateInfo
+import torch
+
+from reknit.core.member import Member
 from reknit.core.messages import Place
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
 from reknit.training.process import device_check
 from reknit.training.rng import fork_rng
 from reknit.training.rounds import outputs
+from reknit.training.rounds.placement import Placement
+from reknit.training.rounds.rounds import Rounds
+from reknit.training.rounds.state_effects import StateEffects
+from reknit.training.state.codec import find_class
 from reknit.training.state.fingerprints import find_changed, fingerprint
 from reknit.training.state.serialize import find_unloadable
+from reknit.training.state.training_state import TrainingState
 from reknit.training.step.passes import Passes
-
-_RUN_ON_LEAD = "job.run_on_lead"
 
 
 class SharedCalls:
-    def __init__(self, context: Context, passes: Passes) -> None:
-        self._context, self._rounds, self._passes = context, context.rounds, passes
+    def __init__(
+        self,
+        member: Member,
+        rounds: Rounds,
+        passes: Passes,
+        state: TrainingState,
+        state_effects: StateEffects,
+        placement: Placement,
+        device: torch.device,
+    ) -> None:
         self.ends_loop = False
+        self._member = member
+        self._rounds = rounds
+        self._passes = passes
+        self._state = state
+        self._state_effects = state_effects
+        self._placement = placement
+        self._device = device
         self._names: dict[str | None, None] = {}
         """The checkpoints that this step has asked for."""
         self._replayed = 0
@@ -38,67 +56,50 @@ class SharedCalls:
         self._names[name] = None
 
     def save_requested(self) -> None:
-        """At the step's end. The write is a round's work, so a new lead does it again if the last one is lost in it."""
-        if not (names := list(self._names)):
-            return
-        rounds, member = self._rounds, self._rounds.member
-
-        def work(group: Group) -> None:
-            rounds.publish_position(waiting=True)
-            rounds.audit(group, Audit(member.joining, are_ready=False))
-            rounds.publish_position(waiting=False)
-            info = StateInfo(member.round + 1, member.step)
-            if rounds.sharding:
-                rounds.sharding.parts.save_requested(group, info, member.version, names)
-            elif member.is_lead or (member.keeps_copy and member.holds_state):
-                self._context.checkpointer.save_requested(info, member.version, names)
-            rounds.publish_position(waiting=True)
-            group.exchange("saved", 0, int)
-
+        """Call this at the step's end."""
+        names = list(self._names)
         self._names = {}
-        calls = (f"job.checkpoint({name!r})" if name else "job.checkpoint()" for name in names)
-        rounds.run(Place.CALL, f"called {' and '.join(calls)}", work)
+        if calls := [f"job.checkpoint({name!r})" if name else "job.checkpoint()" for name in names]:
+            label = f"called {' and '.join(calls)}"
+            self._rounds.run(label, lambda group: self._state_effects.save_for_the_script(group, names))
+
+    def open_for_closure(self) -> None:
+        """Open the step with an empty round, since state cannot be copied in the middle of an `optimizer.step`."""
+        if not self._passes.is_open:
+            self._state.enter_inner_loop()
+            self._rounds.map("optimizer.step(closure)", lambda group: b"", Place.STEP)
+            self._passes.open(self._rounds.working)
 
     def exchange(self, value: Any, call: str) -> list[Any]:
         """Every member's `value`, in rank order."""
         own = outputs.pack(value, call)
-
-        def work(group: Group) -> list[bytes]:
-            self._rounds.publish_position(waiting=True)
-            return outputs.all_gather(group, own, call)
-
         # With state from the middle of a step, the others have made this call already.
-        parts = [own] if self._rounds.member.mid_step else self._rounds.run(Place.CALL, f"called {call}", work)
-        return outputs.unpack_all(parts, self._context.device)
+        parts = [own] if self._member.mid_step else self._rounds.map(call, lambda group: own)
+        return outputs.unpack_all(parts, self._device)
 
-    def run_on_lead(self, fn: Callable[[], Any], call: str = _RUN_ON_LEAD, *, is_a_save: bool = False) -> Any:
+    def run_on_lead(self, fn: Callable[[], Any], call: str, *, is_a_save: bool = False) -> Any:
         """For a save, the lead is lent all of a sharded state."""
-        rounds = self._rounds
-        own, error = b"", None
+        own = b""
+        error = None
 
-        def work(group: Group) -> bytes:
+        def compute(group: Group) -> bytes:
             nonlocal own, error
-            lent: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-            if is_a_save and rounds.sharding:
-                rounds.publish_position(waiting=True)
-                lent = rounds.sharding.lend_to_lead(group)
-                rounds.publish_position(waiting=False)
-            if rounds.member.is_lead and not own:
+            lent = self._placement.lend_to_lead(group) if is_a_save else contextlib.nullcontext()
+            if self._member.is_lead and not own:
                 with lent:
-                    own, error = self._call(fn)
-            rounds.publish_position(waiting=True)
-            return next(filter(None, outputs.all_gather(group, own, _RUN_ON_LEAD)))
+                    own, error = self._call(fn, call)
+            return own
 
-        outcome = self.remembered(_RUN_ON_LEAD, lambda: rounds.run(Place.CALL, f"called {call}", work))
-        result, failure = outputs.unpack(outcome, self._context.device)
+        outcome = self.remembered(call, lambda: next(filter(None, self._rounds.map(call, compute))))
+        result, failure = outputs.unpack(outcome, self._device)
         if failure:
-            raise error or _rebuild(**failure)
+            raise error or _rebuild(call, **failure)
         return result
 
     def remembered(self, call: str, run: Callable[[], bytes]) -> bytes:
         """For a call that one worker cannot make alone. With state from the inner loop, it gets the job's result."""
-        earlier = self._context.state.lead_results
-        if not self._rounds.member.mid_step:
+        earlier = self._state.lead_results
+        if not self._member.mid_step:
             outcome = run()
             if not self._passes.is_open:
                 earlier.append(outcome)
@@ -111,21 +112,23 @@ class SharedCalls:
         self._replayed += 1
         return earlier[self._replayed - 1]
 
-    def _call(self, fn: Callable[[], Any]) -> tuple[bytes, Exception | None]:
-        context, tracked = self._context, self._context.state.tracked
+    def _call(self, fn: Callable[[], Any], call: str) -> tuple[bytes, Exception | None]:
+        tracked = self._state.tracked
         before = fingerprint(tracked)
         try:
-            with fork_rng(context.device), tracked.keeping_modes(), self._rounds.without_calls(_RUN_ON_LEAD):
+            with fork_rng(self._device), tracked.keeping_modes(), self._rounds.without_calls(call):
                 result = fn()
             if changed := find_changed(before, fingerprint(tracked)):
                 raise UsageError(
-                    f"the fn of {_RUN_ON_LEAD} changed the tracked {changed}, which the other members then lack. "
+                    f"the fn of {call} changed the tracked {changed}, which the other members then lack. "
                     "Return the value, and store it on every member"
                 )
-            return outputs.pack((result, None), _RUN_ON_LEAD), None
+            return outputs.pack((result, None), call), None
         except Exception as error:
-            device_check.raise_pending_error(context.device)  # That is this worker's own, and a successor does better.
-            return outputs.pack((None, _describe(error)), _RUN_ON_LEAD), error
+            device_check.raise_pending_error(
+                self._device
+            )  # A CUDA error is this worker's own, and a successor does better.
+            return outputs.pack((None, _describe(error)), call), error
 
     def _require_below_inner_loop(self, call: str) -> None:
         if not self._passes.count:
@@ -145,19 +148,18 @@ def _describe(error: Exception) -> dict[str, Any]:
     }
 
 
-def _rebuild(kinds: list[tuple[str, str]], args: tuple[Any, ...], attributes: dict[str, Any], trace: str) -> Exception:
+def _rebuild(
+    call: str, kinds: list[tuple[str, str]], args: tuple[Any, ...], attributes: dict[str, Any], trace: str
+) -> Exception:
     """An error that the same `except` catches. Nothing is imported for it, and no `__init__` is run."""
     error = Exception()
-    for module, name in kinds:
-        kind: Any = sys.modules.get(module)
-        for part in name.split("."):
-            kind = getattr(kind, "__dict__", {}).get(part)
-        if isinstance(kind, type) and issubclass(kind, Exception):
+    for name in kinds:
+        if kind := find_class(name, Exception):
             with contextlib.suppress(TypeError):
                 error = kind.__new__(kind)
                 break
     error.args = args
     for key, value in attributes.items():
         setattr(error, key, value)
-    error.add_note(f"The lead raised this in {_RUN_ON_LEAD}:\n{trace}")
+    error.add_note(f"The lead raised this in {call}:\n{trace}")
     return error

@@ -1,25 +1,32 @@
 """`job.evaluate` and `job.predict`: a function over a whole dataset, as one round or on this worker alone."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from msgspec import msgpack
 
+from reknit.core.member import Member
 from reknit.core.messages import Place
 from reknit.core.partition import TreeSum, WorkSplit
 from reknit.errors import UsageError
+from reknit.training.comm.agreement import details_if_unequal
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
-from reknit.training.data.loader import MicroBatch
 from reknit.training.data.sequential import Description, SequentialData
+from reknit.training.data.source import MicroBatch
+from reknit.training.process.status import Status
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs
+from reknit.training.rounds.placement import Placement
+from reknit.training.rounds.rounds import Rounds
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.step.calls import SharedCalls
 from reknit.training.step.metric_states import MetricStates
 from reknit.training.step.metrics import MicroBatchResult, RoundMetrics, as_numbers, as_weight, fetch_results
 from reknit.training.tensors import to_device
+from reknit.training.warn import WarnOnce
 
 T = TypeVar("T")
 
@@ -29,16 +36,37 @@ _Subtree = tuple[int, int, bytes]
 """The metrics' state over the micro-batches from the first number to before the second."""
 
 
+class Peers(NamedTuple):
+    """What it takes to share an evaluation out, inside a loop."""
+
+    member: Member
+    rounds: Rounds
+    calls: SharedCalls
+    placement: Placement
+    after_round: Callable[[], None]
+
+
 class Evaluation:
     def __init__(
-        self, context: Context, data: SequentialData, fn: Callable[[Any], Any], calls: SharedCalls | None
+        self,
+        data: SequentialData,
+        fn: Callable[[Any], Any],
+        peers: Peers | None,
+        tracked: TrackedObjects,
+        status: Status,
+        device: torch.device,
+        warn: WarnOnce,
     ) -> None:
-        """Outside the loop there are no `calls`."""
-        self._context, self._data, self._fn, self._calls = context, data, fn, calls
-        self._models = context.rounds.sharded_models if calls else None
-        self._together = together = calls is not None and not context.rounds.member.mid_step
+        self._data = data
+        self._fn = fn
+        self._peers = peers
+        self._placement = peers.placement if peers else Placement(None)
+        self._tracked = tracked
+        self._status = status
+        self._device = device
+        self._warn = warn
         self._group: Group | None = None
-        self._description: Any = data.describe() if together else None
+        self._description: Any = peers and data.describe()
 
     def __len__(self) -> int:
         return len(self._data)
@@ -81,7 +109,7 @@ class Evaluation:
             # After a round, every member knows the same group and the same sizes.
             count = max(count, self._group.size if self._group else 1)
             parts = self._outputs(range(start, min(start + count, len(self))))
-            yield from (outputs.unpack(part, self._context.device) for part in parts)
+            yield from (outputs.unpack(part, self._device) for part in parts)
             start, count = start + len(parts), min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
 
     def _outputs(self, among: range) -> list[bytes]:
@@ -99,44 +127,51 @@ class Evaluation:
 
     def _reusable(self, results: dict[int, T]) -> dict[int, T]:
         """Results outlast a regroup, except a sharded model's: a group that breaks can deliver wrong weights."""
-        return {} if self._models else results
+        return {} if self._placement.computes_in_step else results
 
     def _run(self, among: range, compute: Callable[[Sequence[int]], bytes], kind: Any, detail: str = "") -> list[Any]:
         """What each member has computed for its block of these micro-batches, in their order.
 
         `detail` goes into the round's label, so all members must have the same.
         """
-        context, rounds, caller = self._context, self._context.rounds, self._data.caller
+        peers = self._peers
+        caller = self._data.caller
 
         def evaluating(positions: Sequence[int]) -> bytes:
-            with context.state.tracked.keeping_modes(), torch.no_grad():
-                for module in context.state.tracked.of_type(torch.nn.Module).values():
+            with self._tracked.keeping_modes(), torch.no_grad():
+                for module in self._tracked.of_type(torch.nn.Module).values():
                     module.eval()
                 return compute(positions)
 
-        def work(group: Group) -> list[bytes]:
-            self._group = group
-            with self._models.sharing(group) if self._models else nullcontext():
-                split = WorkSplit(group.members, idle=rounds.member.joining)
-                own = evaluating([among[at] for at in split.assign(len(among))[group.rank]])
-            rounds.publish_position(waiting=True)
-            self._data.require_same(group.exchange("dataset", self._description, Description), context.warn)
-            return outputs.all_gather(group, own, caller)
+        def together(peers: Peers) -> list[bytes]:
+            def share(group: Group) -> bytes:
+                self._group = group
+                with self._placement.sharing(group):
+                    split = WorkSplit(group.members, idle=peers.member.joining)
+                    own = evaluating([among[at] for at in split.assign(len(among))[group.rank]])
+                self._require_same_data(group)
+                return own
 
-        def together() -> list[bytes]:
-            with rounds.without_calls(f"the fn of {caller}"):
-                return rounds.run(Place.EVALUATION, f"called {caller}{detail}", work)
+            shares = peers.rounds.map(caller, share, Place.EVALUATION, detail)
+            peers.after_round()
+            return shares
 
-        with fork_rng(context.device):
-            if self._models and self._calls:
-                shares = msgpack.decode(self._calls.remembered(caller, lambda: msgpack.encode(together())))
-            else:
-                shares = together() if self._together else [evaluating(among)]
+        with fork_rng(self._device):
+            if peers and self._placement.computes_in_step:
+                shares = msgpack.decode(peers.calls.remembered(caller, lambda: msgpack.encode(together(peers))))
+            else:  # With state from the middle of a step, the others have made this call already.
+                shares = together(peers) if peers and not peers.member.mid_step else [evaluating(among)]
         return [msgpack.decode(share, type=kind) for share in shares]
+
+    def _require_same_data(self, group: Group) -> None:
+        own = zlib.crc32(msgpack.encode(self._description))
+        sums = dict(zip(group.members, group.exchange("dataset", own, int), strict=True))
+        if descriptions := details_if_unequal(group, "description", sums, lambda: self._description, Description):
+            self._data.require_same(list(descriptions.values()), self._warn)
 
     def _call(self, batch: MicroBatch) -> Any:
         result = self._fn(batch.data)
-        if self._models and self._group is not None:
+        if self._placement.computes_in_step and self._group is not None:
             self._group.check()  # A sharded model raises if its weights do not arrive, and `fn` may have caught that.
         return result
 
@@ -144,17 +179,17 @@ class Evaluation:
         for batch in self._data.micro_batches(positions):
             if self._group is not None:
                 self._group.check()
-            seed_all(batch.seed, self._context.device)
-            with self._models.micro_batch() if self._models else nullcontext():
-                yield batch._replace(data=to_device(batch.data, self._context.device))
-            self._context.rounds.publish_position()
+            seed_all(batch.seed, self._device)
+            with self._placement.micro_batch():
+                yield batch._replace(data=to_device(batch.data, self._device))
+            self._status.update()
 
     def _join(self, metrics: MetricStates, subtrees: list[_Subtree]) -> dict[str, Any]:
         whole = TreeSum(len(self._data), metrics.merge)
         for start, stop, state in subtrees:
-            whole.push(range(start, stop), outputs.unpack(state, self._context.device))
+            whole.push(range(start, stop), outputs.unpack(state, self._device))
         ((_, total),) = whole.subtrees
-        with fork_rng(self._context.device), torch.no_grad():
+        with fork_rng(self._device), torch.no_grad():
             return metrics.compute(total)
 
 

@@ -2,8 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +10,18 @@ from torch import Tensor
 
 from reknit.errors import UsageError
 from reknit.training.comm.group import Group
-from reknit.training.context import Context
-from reknit.training.reduce.buffers import Buffers
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs
+from reknit.training.rounds.placement import Placement
+from reknit.training.rounds.rounds import Rounds
 from reknit.training.step.metrics import MicroBatchResult
 from reknit.training.step.passes import Passes
 from reknit.training.tensors import to_device
+from reknit.training.warn import WarnOnce
 
-_CALLER = "step.gather"
 _CHECKED_STEPS = 2
 _UNLIKE = 0.1
-"""Of the rows' norm. Rounding stays far below that, even in bfloat16."""
+"""A share of the rows' norm. Rounding stays far below it, even in bfloat16."""
 
 
 class _Part(NamedTuple):
@@ -36,34 +34,59 @@ class _Layout(NamedTuple):
     gathered: Callable[[], Tensor | None]
     """A weak reference, so that the script can free the tensor."""
     rows: dict[int, range]
-    """Those that each micro-batch gave."""
+    """The rows that each micro-batch gave."""
 
 
 class Gathers:
-    def __init__(self, context: Context, passes: Passes) -> None:
-        self._context, self._passes = context, passes
+    def __init__(
+        self, rounds: Rounds, passes: Passes, placement: Placement, device: torch.device, warn: WarnOnce
+    ) -> None:
+        """Make one for each step."""
+        self._rounds = rounds
+        self._passes = passes
+        self._placement = placement
+        self._device = device
+        self._warn = warn
         self._samples = 0
         self._layouts: list[_Layout] = []
-        """Of each tensor or list that this step has gathered."""
+        """One for each tensor or list that this step has gathered."""
+        self._spliced: MicroBatchResult | None = None
 
-    def enter_step(self) -> None:
-        self._layouts = []
-
-    def gather(self, fn: Callable[[Any], Any], device: torch.device) -> Any:
+    def gather(self, fn: Callable[[Any], Any], device: torch.device, call: str) -> Any:
         """`fn` gets the micro-batches on `device`."""
-        context, passes = self._context, self._passes
-        context.state.enter_inner_loop()
+        passes = self._passes
+        buffers = passes.enter_inner_loop()
         passes.keeps_samples = True
-        with fork_rng(context.device), context.rounds.without_calls(f"the fn of {_CALLER}"):
-            shares = context.rounds.run(passes.place, f"called {_CALLER}", partial(self._compute, fn, device))
-        passes.complete_gather(context.rounds.working)
+
+        def compute(group: Group) -> bytes:
+            batches, results = [], []
+            with self._placement.sharing(group):
+                for batch in passes.share(group).micro_batches:
+                    group.check()
+                    buffers.before_micro_batch()
+                    seed_all(batch.seed, self._device)
+                    try:
+                        with torch.no_grad(), self._placement.micro_batch():
+                            data = to_device(batch.data, device)
+                            results.append(outputs.capture(fn(data), call, data))
+                    finally:
+                        buffers.rewind()
+                    batches.append((batch.position, batch.samples))
+                    group.note_progress()
+            return msgpack.encode(
+                [_Part(*batch, each) for batch, each in zip(batches, outputs.fetch(results), strict=True)]
+            )
+
+        with fork_rng(self._device):
+            shares = self._rounds.map(call, compute, passes.place)
+        passes.complete_gather(self._rounds.working)
         torch.clear_autocast_cache()  # Its casts of the weights were made without a gradient.
         parts = sorted(part for share in shares for part in msgpack.decode(share, type=list[_Part]))
         if not parts:
             raise UsageError(f"step {passes.step} has no samples to gather")
-        values = outputs.unpack_all((part.result for part in parts), context.device)
+        values = outputs.unpack_all((part.result for part in parts), self._device)
         results = {part.position: value for part, value in zip(parts, values, strict=True)}
-        gathered = outputs.concatenate(list(results.values()), _CALLER)
+        gathered = outputs.concatenate(list(results.values()), call)
         self._samples = sum(part.samples for part in parts)
         self._layouts += _layouts_of(gathered, results)
         return gathered
@@ -80,14 +103,19 @@ class Gathers:
             )
         if self._passes.step <= _CHECKED_STEPS and not self._passes.count:
             self._warn_if_unlike(gathered[rows.start : rows.stop], own.detach())
+        self._spliced = current
         if own.requires_grad:
             factor, own = self._samples / current.samples, own.view_as(own)
             own.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
         return torch.cat([gathered[: rows.start], own, gathered[rows.stop :]])
 
+    def require_no_weight(self, current: MicroBatchResult, weight: float) -> None:
+        if current is self._spliced and weight != current.samples:
+            raise UsageError("after step.splice the loss is that of the whole step, so step.backward takes no weight")
+
     def _warn_if_unlike(self, gathered: Tensor, own: Tensor) -> None:
         if own.is_floating_point() and (own - gathered).float().norm() > _UNLIKE * own.float().norm():
-            self._context.warn(
+            self._warn(
                 "step.splice got rows that are not what step.gather computed for this micro-batch, so the gradient is "
                 "not that of the whole batch's loss. Compute both with the same calls, in the same order"
             )
@@ -106,34 +134,6 @@ class Gathers:
                 "different places. Give step.splice the very tensor that step.gather returned, and change its result"
             )
         return fitting.pop() if fitting else layouts[-1][position]
-
-    def _compute(self, fn: Callable[[Any], Any], device: torch.device, group: Group) -> list[bytes]:
-        context, models = self._context, self._context.rounds.sharded_models
-        with models.sharing(group) if models else nullcontext():
-            computed = list(self._each_result(group, fn, device))
-        fetched = outputs.fetch([result for _, _, result in computed])
-        parts = [_Part(position, samples, each) for (position, samples, _), each in zip(computed, fetched, strict=True)]
-        context.rounds.publish_position(waiting=True)
-        return outputs.all_gather(group, msgpack.encode(parts), _CALLER)
-
-    def _each_result(
-        self, group: Group, fn: Callable[[Any], Any], device: torch.device
-    ) -> Iterator[tuple[int, int, outputs.Unfetched]]:
-        """Each comes after its micro-batch's position and number of samples."""
-        context, models = self._context, self._context.rounds.sharded_models
-        buffers = Buffers(context.state.tracked.index())
-        for batch in self._passes.share(group).micro_batches:
-            group.check()
-            buffers.before_micro_batch()
-            seed_all(batch.seed, context.device)
-            try:
-                with torch.no_grad(), models.micro_batch() if models else nullcontext():
-                    data = to_device(batch.data, device)
-                    result = outputs.capture(fn(data), _CALLER, data)
-            finally:
-                buffers.rewind()
-            yield batch.position, batch.samples, result
-            context.rounds.publish_position()
 
 
 def _layouts_of(gathered: Any, results: dict[int, Any]) -> Iterator[_Layout]:

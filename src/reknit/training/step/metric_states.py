@@ -103,7 +103,7 @@ def _find_metrics(name: str, metric: Any) -> list[Any]:
 
 
 class RunningMetrics:
-    """Metrics that a training step updates, and that go on from step to step."""
+    """Metrics that a training step updates, and that go on from step to step. They are `Replayed`."""
 
     def __init__(self, module: nn.Module) -> None:
         self.parts: dict[str, Any] = {name: each for name, each in module.named_modules() if _is_metric(each)}
@@ -111,8 +111,9 @@ class RunningMetrics:
             _find_metrics(name, part)
 
     @contextmanager
-    def set_aside(self, updates: dict[str, Any]) -> Iterator[None]:
-        """The block finds them reset, and its changes go into `updates`, for `add`."""
+    def set_aside(self) -> Iterator[dict[str, Any]]:
+        """The block finds the metrics reset."""
+        updates: dict[str, Any] = {}
         before = {name: dict(vars(part)) for name, part in self.parts.items()}
         for part in self.parts.values():
             fresh: dict[str, Any] = {
@@ -120,7 +121,7 @@ class RunningMetrics:
             }
             vars(part).update(fresh, _update_count=0, _computed=None, _forward_cache=None)
         try:
-            yield
+            yield updates
             for name, part in self.parts.items():
                 if part._update_count:
                     updates[name] = {key: getattr(part, key) for key in part._defaults}, part._forward_cache
@@ -129,7 +130,7 @@ class RunningMetrics:
                 vars(part).update(before[name])
 
     def add(self, updates: list[dict[str, Any]]) -> None:
-        """Given each micro-batch's. What `forward` last returned becomes their mean."""
+        """What `forward` last returned becomes the mean over the micro-batches."""
         for name, part in self.parts.items():
             own = [each[name] for each in updates if name in each]
             for state, _ in own:

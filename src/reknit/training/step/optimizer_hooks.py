@@ -12,25 +12,26 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from reknit.errors import UsageError
 from reknit.training.state.tracked import TrackedObjects
+from reknit.wording import Message
 
 
 class OptimizerHooks:
     def __init__(self, tracked: TrackedObjects, *, scales_rate: bool) -> None:
         self.has_used_gradients = False
-        """Since `enter_step`."""
+        """Whether an optimizer has stepped with a gradient since `enter_step`."""
         self.closure = 0
         """While an `optimizer.step(closure)` runs, a number that no other such call has."""
         self.on_closure: Callable[[], None] = lambda: None
-        """Is called before the optimizer does anything in such a step."""
+        """This is called before an optimizer does anything in a step with a closure."""
         self._closures = 0
         self._optimizers = list(tracked.of_type(Optimizer).values())
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
         self._wrapped = [part for item in wrappers for part in vars(item).values() if isinstance(part, Optimizer)]
-        self._refusal: str | None = None
+        self._refusal: Message | None = None
         """Why a step would now be a mistake."""
         self._awaits_inner_loop = False
-        """That is the only reason, and a closure may hold the inner loop."""
+        """The step has had no inner loop yet. That is no mistake if a closure holds it."""
         self.lr_factor = 1.0
         self._depth = 0
         self._rates: list[tuple[dict[str, Any], Any]] = []
@@ -43,11 +44,11 @@ class OptimizerHooks:
         for optimizer in {*self._optimizers, *self._wrapped} if self._scales_rate else ():
             self._unwind_on_error(optimizer, undo)
 
-    def enter_step(self, refusal: str) -> None:
+    def enter_step(self, refusal: Message) -> None:
         self._unwind()
         self._refusal, self._awaits_inner_loop, self.has_used_gradients = refusal, True, False
 
-    def refuse(self, reason: str | None) -> None:
+    def refuse(self, reason: Message | None) -> None:
         self._refusal, self._awaits_inner_loop = reason, False
 
     def learning_rate(self) -> float | None:
@@ -61,9 +62,13 @@ class OptimizerHooks:
         if self._depth == 0:
             if optimizer not in self._optimizers and optimizer not in self._wrapped:
                 raise UsageError(
-                    f"this {type(optimizer).__name__} is not tracked, so a joiner or a resume would lose its state: "
-                    "pass it to job.track(optimizer=optimizer) before the loop. If that loop is over, `del` the "
-                    "iterator that you made from job.steps"
+                    Message(
+                        "untracked-optimizer",
+                        "this {kind} is not tracked, so a joiner or a resume would lose its state",
+                        "pass it to job.track(optimizer=optimizer) before the loop. If that loop is over, `del` the "
+                        "iterator that you made from job.steps",
+                        kind=type(optimizer).__name__,
+                    )
                 )
             has_closure = any(map(callable, (*args[1:2], kwargs.get("closure"))))
             if self._refusal and not (has_closure and self._awaits_inner_loop):

@@ -3,64 +3,98 @@
 from reknit.core.events import Event, Kind
 from reknit.core.pace import describe_bad_division
 from reknit.core.timings import Timing
-from reknit.training.context import Context
+from reknit.training.comm.group import Group
+from reknit.training.data.plan import BatchPlan
+from reknit.training.process.client import Client
+from reknit.training.process.stopwatch import Stopwatch
+from reknit.training.reduce.gradients import GradientSum
+from reknit.training.state.training_state import TrainingState
+from reknit.training.step.observer import Attempt, Committed, Observer
+from reknit.training.warn import WarnOnce
 
 _LEAST_BYTES = 4 << 20
 """With fewer weights than this, a step's communication is mostly latency, which an early start does not hide."""
 
 
-class Pacing:
-    def __init__(self, context: Context, *, is_batch_fixed: bool, may_be_uneven: bool) -> None:
-        self._context, self._state = context, context.state
-        self._is_batch_fixed, self._may_be_uneven = is_batch_fixed, is_batch_fixed and may_be_uneven
-        weights = context.state.tracked.index().parameters
-        self._is_large = sum(each.numel() * each.dtype.itemsize for each in weights) >= _LEAST_BYTES
+class Pacing(Observer):
+    report_type = Timing
+
+    def __init__(
+        self,
+        client: Client,
+        stopwatch: Stopwatch,
+        state: TrainingState,
+        gradients: GradientSum,
+        plan: BatchPlan,
+        warn: WarnOnce,
+        *,
+        may_be_uneven: bool,
+        exact: bool,
+    ) -> None:
+        self._client = client
+        self._stopwatch = stopwatch
+        self._timings = state.timings
+        self._progress = state.progress
+        self._gradients = gradients
+        self._plan = plan
+        self._warn = warn
+        self._may_be_uneven = may_be_uneven
+        self._exact = exact
+        self._is_large = (
+            sum(each.numel() * each.dtype.itemsize for each in state.tracked.index().parameters) >= _LEAST_BYTES
+        )
         self._steps = 0
-        """That this worker has completed."""
+        """How many steps this worker has completed."""
+        self._is_retry = False
+        self._reports: dict[int, Timing] = {}
         self._division: tuple[int, int] | None = None
 
-    @property
-    def is_link_slow(self) -> bool:
-        """The same on every member."""
-        return self._is_large and self._state.timings.is_link_slow
+    def before_attempt(self, group: Group, step: int) -> None:
+        self._gradients.is_link_slow = self._is_large and self._timings.is_link_slow
+        self._stopwatch.is_disturbed |= self._is_retry
+        self._is_retry = True
+        self._stopwatch.begin_share()
 
-    def paces(self, members: tuple[int, ...]) -> tuple[float, ...]:
-        return self._state.timings.paces.of(members) if self._may_be_uneven else ()
+    def report(self, attempt: Attempt) -> Timing:
+        has_joined = not self._client.welcome.is_initial and self._steps < self._progress.step
+        return self._stopwatch.take(self._steps if has_joined else None)
 
-    def take_timing(self) -> Timing:
-        rounds = self._context.rounds
-        return rounds.stopwatch.take(self._steps if rounds.auditor.standing.joined_after else None)
+    def judge(self, attempt: Attempt, reports: dict[int, Timing]) -> bool:
+        self._reports = reports
+        return True
 
-    def complete_pass(
-        self, timings: dict[int, Timing], step: int, micro_batches: int, *, is_further: bool, is_usual: bool
-    ) -> None:
-        """`timings` has every member's. An epoch's short last step is not `is_usual`, nor is one that hides a join."""
-        context, paces, members = self._context, self._state.timings.paces, list(timings)
-        self._steps += not is_further
-        events = self._state.timings.add(timings, step, is_further=is_further)
-        if paces.add({member: (each.share_s, each.micro_batches) for member, each in timings.items()}):
-            events += [self._name_slow(member, step) for member in paces.find_slow(members)]
+    def after_commit(self, attempt: Attempt, committed: Committed) -> None:
+        self._is_retry = False
+        self._steps += not attempt.is_further
+        members = list(self._reports)
+        micro_batches = sum(map(len, attempt.share.assignment))
+        # An epoch's short last step is not usual, nor is a step that hides a join.
+        is_usual = (self._plan.wraps or not committed.ends_epoch) and committed.world_size == len(members)
+        paces = self._timings.paces
+        events = self._timings.add(self._reports, attempt.step, is_further=attempt.is_further)
+        if paces.add({member: (each.share_s, each.micro_batches) for member, each in self._reports.items()}):
+            events += [self._name_slow(member, attempt.step) for member in paces.find_slow(members)]
             if self._may_be_uneven and is_usual:
-                paces.rebalance(members, micro_batches, is_bounded=context.exact)
+                paces.rebalance(members, micro_batches, is_bounded=self._exact)
         for event in events:
-            context.client.log_event(event)
-        if is_usual and self._is_batch_fixed:
+            self._client.log_event(event)
+        if is_usual and not self._plan.micro_batches_per_worker:
             self._review_division(micro_batches, len(members))
 
     def close(self) -> None:
-        for event in self._state.timings.report(self._state.progress.step):
-            self._context.client.log_event(event)
+        for event in self._timings.report(self._progress.step):
+            self._client.log_event(event)
 
     def _name_slow(self, member: int, step: int) -> Event:
-        factor = self._state.timings.paces.slow[member]
+        factor = self._timings.paces.slow[member]
         consequence = "It gets a smaller share where that helps" if self._may_be_uneven else "The others wait for it"
         predicate = f"takes {factor:.1f} times as long for a micro-batch as the typical worker. {consequence}"
         return Event(kind=Kind.WORKER_SLOW, message=predicate, step=step, worker=member)
 
     def _review_division(self, micro_batches: int, members: int) -> None:
         """Only the first workers warn, since a later one cannot know whether the user has been told."""
-        welcome = self._context.client.welcome
+        welcome = self._client.welcome
         if self._division != (micro_batches, members) and welcome.is_initial and members >= welcome.first_world_size:
             self._division = micro_batches, members
             if warning := describe_bad_division(micro_batches, members, welcome.min_workers):
-                self._context.warn(warning, topic="division", is_common=True)
+                self._warn(warning, topic="division", is_common=True)

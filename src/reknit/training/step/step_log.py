@@ -6,36 +6,48 @@ import time
 from msgspec.structs import replace
 
 from reknit.core.events import StepRow
-from reknit.training.context import Context
-from reknit.training.step.metrics import RoundMetrics
+from reknit.training.process.client import Client
+from reknit.training.rounds.recovery_timer import RecoveryTimer
+from reknit.training.state.progress import Progress
+from reknit.training.step.observer import Attempt, Committed, Observer
+from reknit.training.step.optimizer_hooks import OptimizerHooks
 
 
-class StepLog:
+class StepLog(Observer):
     """A row is sent when its step's first pass commits. In a job that has had further passes, it waits for those."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, client: Client, progress: Progress, optimizers: OptimizerHooks, timer: RecoveryTimer) -> None:
+        self._client = client
+        self._progress = progress
+        self._optimizers = optimizers
+        self._timer = timer
         self._last_commit = 0.0
         self._row: StepRow | None = None
 
-    def note_pass(self, metrics: RoundMetrics, world_size: int, rate: float | None, *, is_further: bool) -> None:
-        context, loss = self._context, _if_finite(metrics.loss)
-        means = {name: _if_finite(mean) for name, mean in metrics.means.items()}
-        if is_further:
+    def after_commit(self, attempt: Attempt, committed: Committed) -> None:
+        loss = _if_finite(committed.metrics.loss)
+        means = {name: _if_finite(mean) for name, mean in committed.metrics.means.items()}
+        if attempt.is_further:
             self._row = self._row and replace(self._row, loss=loss, metrics=self._row.metrics | means)
             return
-        now, progress = time.monotonic(), context.state.progress
-        seconds, self._last_commit = round(now - max(self._last_commit, context.rounds.timer.ready_at), 6), now
+        began = max(self._last_commit, self._timer.ready_at)
+        self._last_commit = time.monotonic()
+        seconds = round(self._last_commit - began, 6)
+        rate = self._optimizers.learning_rate()
+        samples = committed.metrics.samples
         self._row = StepRow(
-            progress.step, round(time.time(), 4), seconds, loss, metrics.samples, world_size, rate, means
+            attempt.step, round(time.time(), 4), seconds, loss, samples, committed.world_size, rate, means
         )
-        if not progress.further_weights:
-            self.flush()
+        if not self._progress.further_weights:
+            self.close()
 
-    def flush(self) -> None:
+    def leave_step(self, step: int) -> None:
+        self.close()
+
+    def close(self) -> None:
         row, self._row = self._row, None
         if row is not None:
-            self._context.client.log_step(row)
+            self._client.log_step(row)
 
 
 def _if_finite(value: float) -> float | None:

@@ -16,31 +16,26 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from reknit.core.sampling import Purpose, Span, derive_seed
+from reknit.core.sampling import Cursor, Purpose, Span, derive_seed
 from reknit.errors import UsageError
-from reknit.training.data.epochs import Call, Epochs, EpochTaker, unnoted
+from reknit.training.data.epochs import Call, EpochTaker, unnoted
 from reknit.training.data.fetching import FetchTask
+from reknit.training.data.orders import EpochOrder
+from reknit.training.data.outline import SAMPLER_RULES, Outline
 from reknit.training.data.same_data import spread
-from reknit.training.data.sampler_state import (
-    Cell,
-    SamplerParts,
-    State,
-    generator_state,
-    read_again,
-    state_of,
-    write,
-    written,
-)
-from reknit.training.rng import fork_rng, seed_all
-from reknit.training.state.carrier import Key, read_attributes
+from reknit.training.data.sampler_state import Cell, SamplerParts, State, read_again, state_of, write, written
+from reknit.training.rng import GENERATORS, fork_rng, generator_state, seed_all
 from reknit.training.state.checksums import checksum
-from reknit.training.state.snapshots import MANY, Glance, find_changed
+from reknit.training.state.objects import Key, read_attributes
+from reknit.training.state.progress import Progress
+from reknit.training.state.snapshots import THOROUGH, Snapshots, find_changed
+from reknit.wording import Message
 
 _ENDLESS_SAMPLES = 1 << 23
 _ENDLESS_FACTOR = 4
 """A sampler counts as endless once it is past both: that many samples, and that many times what its lengths say."""
 _PROBES = 4096
-_GLANCE = Glance(MANY, reads_tensors=True, identify=id)
+_SNAPSHOT = Snapshots(THOROUGH, reads_tensors=True, by_identity=True)
 _NUMBERS_OF_WORKERS = ("num_replicas", "world_size", "num_processes")
 
 
@@ -80,12 +75,23 @@ class _Draw(NamedTuple):
     """The sampler has changed more in itself than its generators and its epoch."""
 
 
-class Sampling:
-    def __init__(self, loader: DataLoader[Any], seed: int, device: torch.device) -> None:
+class SamplerOrder(EpochOrder):
+    """The positions are the loader's batches, and each is one micro-batch."""
+
+    name = "loader"
+
+    def __init__(
+        self, loader: DataLoader[Any], seed: int, device: torch.device, max_batches: int | None = None
+    ) -> None:
+        """An epoch ends after `max_batches`."""
+        super().__init__(seed)
         self._is_batched = loader.batch_sampler is not None
-        self.sampler: Any = loader.batch_sampler if self._is_batched else loader.sampler
-        self._dataset, self._generator, self._seed, self._device = loader.dataset, loader.generator, seed, device
+        self.sampler = loader.batch_sampler if self._is_batched else loader.sampler
+        self._dataset = loader.dataset
+        self._generator = loader.generator
         self._is_persistent = loader.persistent_workers
+        self._device = device
+        self._max_batches = max_batches
         for each in (loader.batch_sampler, loader.sampler):
             if isinstance(each, Iterator) and not hasattr(each, "__dict__"):
                 raise UsageError(
@@ -95,67 +101,101 @@ class Sampling:
         parts = SamplerParts(self.sampler, self._dataset)
         self.samplers, self._generators = parts.samplers, parts.generators
         self.takers = [EpochTaker(each) for each in reversed(self.samplers.values()) if EpochTaker.fits(each)]
-        self.dataset_epochs = Epochs(None, seed)
-        """To be replaced when the loop starts. A curriculum's length may depend on the epoch."""
         cells = [Cell(each, None, generator_state(each)) for each in self._generators.values()]
         self._first = state_of(itertools.chain(cells, *map(_as_only_replica, self.samplers.values())))
         self._states = {0: self._first}
         """What each epoch starts from."""
         self._drawn: dict[int, Batches] = {}
         self._epoch = 0
-        """The cursor's."""
+        """The epoch that the job is in."""
         self._seen: dict[Key, object] = {}
+        """The samplers' attributes at the last `move_to`."""
         self._inputs: object = None
-        """These two are the sampler's attributes, and what else decides a draw, as of the last `move_to`."""
-
-    @property
-    def is_regular(self) -> bool:
-        """Every epoch has as many batches as the first, as with torch's own samplers."""
-        return all(type(each).__module__.startswith("torch.utils.data.") for each in self.samplers.values())
-
-    def of(self, epoch: int) -> Batches:
-        """That of `move_to`, or the one after an epoch that has been asked for."""
-        if epoch not in self._drawn:
-            self.dataset_epochs.set(epoch)
-            self._drawn[epoch], self._states[epoch + 1], _ = self._draw(epoch, self._states[epoch])
-        return self._drawn[epoch]
+        """The dataset's length and the calls of `set_epoch` at the last `move_to`. They decide a draw too."""
+        self.is_regular = all(type(each).__module__.startswith("torch.utils.data.") for each in self.samplers.values())
 
     def as_it_stands(self) -> Batches:
         """For a single pass, in which the epoch is the script's to set."""
         return self._draw(0, self._first, sets_epoch=False).batches
 
-    def move_to(self, epoch: int, generators: dict[str, str], *, is_begun: bool) -> None:
-        """Call this for each new epoch, and when the script has changed something. `generators` are from the job.
+    def move_to(self, progress: Progress, *, is_further_pass: bool) -> None:
+        """If the sampler has changed within an epoch, that is drawn again too.
 
-        If the epoch `is_begun`, and the sampler has changed, it is drawn again too. So if a joiner could not get the
-        same order, that shows at once.
+        So if a joiner could not get the same order, that shows at once.
         """
-        attributes, seen, inputs = read_attributes(self.samplers) | {("", ""): self.sampler}, self._seen, self._inputs
-        self._epoch, self._seen = epoch, _GLANCE(attributes)
+        if is_further_pass:
+            return
+        epoch, offset = progress.cursor
+        attributes = {key: each for key, each in read_attributes(self.samplers).items() if type(each) not in GENERATORS}
+        attributes["", ""] = self.sampler
+        seen, inputs = self._seen, self._inputs
+        self._epoch = epoch
+        self._seen = _SNAPSHOT(attributes)
         self._inputs = len(self._dataset), repr(self._calls(epoch))  # type: ignore[arg-type]
         changed = [attributes[key] for key in find_changed(seen, self._seen)]
-        is_valid = is_begun and epoch in self._drawn and not changed and self._inputs == inputs
+        is_valid = bool(offset) and epoch in self._drawn and not changed and self._inputs == inputs
         self._drawn = {epoch: self._drawn[epoch]} if is_valid else {}
         # What the sampler made from its old attributes, such as a cache, would hide the script's change.
         if epoch not in self._states or not all(_is_number(value, epoch) for value in changed):
-            self._states[epoch] = self._catch_up(epoch, generators)
+            self._states[epoch] = self._catch_up(epoch, progress.sampler_generators)
         self._states = {at: state for at, state in self._states.items() if at in (epoch, epoch + is_valid)}
 
-    def generators_before(self, epoch: int) -> dict[str, str]:
-        return {path: self._states[epoch][id(each), None].content for path, each in self._generators.items()}
+    def length(self, epoch: int) -> int:
+        return self._limited(len(self._of(epoch)))
 
     def foresee_lengths(self, epochs: int) -> Iterator[int]:
-        """This keeps nothing, since the script may change the sampler before an epoch comes."""
         state, length = self._first, 0
         try:
             for epoch in range(epochs):
                 if not (length and self.is_regular):
                     batches, state, _ = self._draw(epoch, state)
                     length = len(batches)
-                yield length
+                yield self._limited(length)
         finally:
             if self.takers and not self.is_regular:  # A sampler may have passed its epoch on to the dataset.
                 self._draw(self._epoch, self._first)
+
+    def task(self, piece: list[Span], may_batch: bool) -> FetchTask:
+        ((epoch, positions),) = piece
+        return self._of(epoch).task(epoch, positions.start, self._seed)
+
+    def position_of(self, cursor: Cursor) -> Cursor:
+        if (position := self._of(cursor.epoch).beginning_at(cursor.offset)) is None:
+            raise UsageError(
+                Message(
+                    "sampler-changed",
+                    "the job has trained on {offset} samples of epoch {epoch}, and none of the DataLoader's batches "
+                    "begins there now",
+                    SAMPLER_RULES,
+                    **cursor._asdict(),
+                )
+            )
+        return Cursor(cursor.epoch, position)
+
+    def cursor_at(self, position: Cursor) -> Cursor:
+        return Cursor(position.epoch, position.offset and self._of(position.epoch).edges[position.offset])
+
+    def samples(self, spans: list[Span]) -> list[Span]:
+        return [Span(epoch, self._of(epoch).samples(positions)) for epoch, positions in spans]
+
+    def outline(self, spans: list[Span]) -> Outline:
+        batches = [(self._of(epoch).edges, at) for epoch, positions in spans for at in positions]
+        orders = {epoch: self._of(epoch).fingerprint for epoch, _ in spans}
+        return Outline(orders=orders, sizes=[edges[at + 1] - edges[at] for edges, at in batches])
+
+    def note(self, progress: Progress) -> None:
+        state = self._states[progress.cursor.epoch]
+        progress.sampler_generators = {path: state[id(each), None].content for path, each in self._generators.items()}
+
+    def _of(self, epoch: int) -> Batches:
+        """`epoch` is that of `move_to`, or the one after an epoch that has been asked for."""
+        if epoch not in self._drawn:
+            self.dataset_epochs.set(epoch)
+            self._drawn[epoch], self._states[epoch + 1], _ = self._draw(epoch, self._states[epoch])
+        return self._drawn[epoch]
+
+    def _limited(self, batches: int) -> int:
+        return min(batches, self._max_batches or batches)
 
     def _catch_up(self, epoch: int, generators: dict[str, str]) -> State:
         """On a joiner or in a resume. Only a sampler that needs it goes through the earlier epochs."""
@@ -219,7 +259,7 @@ class Sampling:
                 if len(edges) > most_batches:
                     raise UsageError(
                         f"the DataLoader's sampler has given {samples:,} samples and seems to have no end. Let it "
-                        "end after one epoch, and give it a __len__. With only max_steps, job.steps repeats it"
+                        "end after one epoch, and give it a __len__. With only max_steps, reknit repeats it"
                     )
         if not keys:
             raise UsageError(

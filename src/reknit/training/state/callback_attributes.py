@@ -1,0 +1,105 @@
+"""The attributes of a framework's callbacks and of its trainer, even if those offer no state of their own."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reknit.training.state import codec, loading
+from reknit.training.state.carrier import MAX_HELPERS, Carrier, Values
+from reknit.training.state.extra_entries import load_module
+from reknit.training.state.objects import Owners, find_owners, is_helper
+from reknit.training.state.snapshots import THOROUGH, Snapshots
+from reknit.training.warn import WarnOnce
+
+
+class CallbackAttributes(Carrier):
+    """Their plain data, and the modules that are not a part of the model, such as its moving average."""
+
+    snapshot = Snapshots(THOROUGH)
+
+    def __init__(
+        self,
+        callbacks: Iterable[object],
+        model: nn.Module,
+        device: torch.device,
+        warn: WarnOnce,
+        *,
+        ignored: Collection[str] = (),
+        opaque: tuple[type, ...] = (),
+    ) -> None:
+        """Make it before the framework calls its first hook.
+
+        Attributes with an `ignored` name, and objects of an `opaque` class, are for the adapter to see to.
+        """
+        self._model = model
+        self._ignored = ignored
+        self._opaque = opaque
+        self._roots: Owners = {}
+        counts = Counter[str]()
+        for callback in callbacks:
+            counts[kind := type(callback).__name__] += 1
+            self._roots[f"{kind}#{counts[kind]}"] = callback
+        super().__init__(device, warn)
+
+    def owners(self) -> Owners:
+        return self._roots | find_owners(self._roots, self._is_followed, MAX_HELPERS)
+
+    def read(self) -> Values:
+        values = super().read().items()
+        return {key: each for key, each in values if not (key[0] in self._roots and key[1] in self._ignored)}
+
+    def changed(self) -> Values:
+        """A tensor always travels, since it may be a copy of the weights that this worker was built with."""
+        return super().changed() | {key: each for key, each in self.read().items() if _has_tensor(each)}
+
+    def is_strict(self, owner: Any) -> bool:
+        """A callback may time the steps, or open a writer on the lead alone."""
+        return False
+
+    def capture(self) -> dict[str, Any]:
+        return super().capture() | {"modules": self._module_states()}
+
+    def audited(self) -> dict[str, Any]:
+        return super().audited() | {".".join(key): state for key, state in self._module_states().items()}
+
+    def restore(self, captured: dict[Any, Any]) -> None:
+        captured = captured if "values" in captured else self._from_format_2(captured)
+        for (path, name), module in self._modules().items():
+            if (path, name) in captured["modules"]:
+                load_module(module, captured["modules"][path, name], f"{path}.{name}")
+        super().restore(captured)
+
+    def _find_originals(self, values: Values) -> list[str]:
+        """A container that `on_train_begin` has made counts too, since a joiner has made one there as well."""
+        made = {key: each for key, each in values.items() if isinstance(each, list | dict | set | deque)}
+        new = loading.find_identities(made, width=0).keys() - self._identities.keys()
+        return [*super()._find_originals(values), *new]
+
+    def _is_followed(self, value: Any) -> bool:
+        return is_helper(value) and not isinstance(value, self._opaque)
+
+    def _modules(self) -> Values:
+        return {key: each for key, each in self.read().items() if isinstance(each, nn.Module)}
+
+    def _module_states(self) -> Values:
+        own = set(self._model.parameters())
+        return {key: each.state_dict() for key, each in self._modules().items() if own.isdisjoint(each.parameters())}
+
+    def _from_format_2(self, saved: Values) -> dict[str, Any]:
+        """That format has bare values, with lists and dicts for all containers. This worker's own supply the types."""
+        own = self.read()
+        modules = {key: each for key, each in saved.items() if isinstance(own.get(key), nn.Module)}
+        values = {key: each for key, each in saved.items() if key not in modules}
+        for key in (key for key in values if isinstance(own.get(key), deque)):
+            values[key] = {codec.DEQUE: (values[key], own[key].maxlen)}
+        containers = {key: each for key, each in own.items() if key in values and not isinstance(each, Tensor)}
+        return {"values": values, "modules": modules, "originals": loading.find_identities(containers), "deleted": []}
+
+
+def _has_tensor(value: Any, depth: int = 8) -> bool:
+    if depth and issubclass(type(value), dict | list | tuple | deque):
+        return any(_has_tensor(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value))
+    return type(value) is Tensor
