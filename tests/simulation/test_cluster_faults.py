@@ -8,8 +8,8 @@ from simulation.cluster import Cluster
 from simulation.one_node import ROUNDS, STEPS
 
 from reknit.core.events import Kind, Outcome
-from reknit.core.member import ProtocolError
 from reknit.core.messages import Blame
+from reknit.core.phases import ProtocolError
 from reknit.rendezvous.stores.base import MemoryStore
 
 FAULTS = [name.removeprefix("inject_") for name in vars(Cluster) if name.startswith("inject_")]

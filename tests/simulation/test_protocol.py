@@ -11,8 +11,8 @@ from simulation.one_node import ROUNDS, STEPS, Simulation
 
 from reknit.core.effects import CheckCopies, CopyFinals, CopyWeights, Effect, Reshard
 from reknit.core.events import Cause, Kind, Outcome
-from reknit.core.member import ProtocolError
 from reknit.core.messages import Action
+from reknit.core.phases import ProtocolError
 
 PLANNED = ["grow", "drain", "signal"]
 EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop", "raise"]

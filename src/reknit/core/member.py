@@ -19,12 +19,13 @@ The coordinator answers reports with *directives*, each with a higher `generatio
 one round ahead, its directive has their count as `committed_rounds`, which tells the others to complete that round.
 
 A *hidden join* lets the weights travel while the others compute. The joiner gets only the small state between two
-steps, and has an empty share in every round of the next. It holds no state, and so has no part in the commit rule,
-until an audit after that step has found its copy equal. If the group ends before then, it is replaced, as its script
-cannot go back.
+steps, and has an empty share in every round of the next. Until an audit after that step has found its copy equal, the
+joiner holds no state, and so has no part in the commit rule. If the group ends before the audit, the joiner is
+replaced, because its script cannot go back.
 
 `Member` does no I/O. Its methods are generators that yield `effects`, which the caller performs. The caller sends
 each result back, or throws `GroupBroken` in, and keeps the attributes that are inputs up to date.
+`core.phases` lists the phases that a member goes through, and the legal moves between them.
 """
 
 import zlib
@@ -36,6 +37,7 @@ from msgspec.structs import replace
 from reknit.core import effects
 from reknit.core.effects import GroupBroken, Maintenance, StateInfo
 from reknit.core.messages import Action, Directive, Holding, Place, Position, Report, Verdict
+from reknit.core.phases import Commits, Group, Join, Phases, ProtocolError, Round, State, Trigger, advance
 
 T = TypeVar("T")
 Effects = Generator[effects.Effect, Any, T]
@@ -50,64 +52,61 @@ class Dismissed(Exception):
     """The coordinator has told this worker to leave the loop."""
 
 
-class ProtocolError(RuntimeError):
-    """A bug in reknit: a directive contradicts what this worker knows."""
-
-
 class Member:
     def __init__(self, worker: int, rank: int = 0, world_size: int = 1, is_lead: bool = False) -> None:
-        self.worker, self.rank, self.world_size, self.is_lead = worker, rank, world_size, is_lead
+        self.worker = worker
+        self.rank = rank
+        self.world_size = world_size
+        self.is_lead = is_lead
+
         self.directive = Directive(generation=0, action=Action.REPORT)
-        """Input: the newest that has arrived."""
+        """Input: the newest directive that has arrived."""
         self.is_leaving = False
         """Input: the worker has had a stop signal."""
         self.shards: Holding | None = None
-        """Input: what it holds, in a sharded job."""
+        """Input: the shards that the worker holds, in a sharded job."""
         self.keeps_copy = False
-        """Input: its checkpoint folder is not the lead's, and it is the one that writes each checkpoint there too."""
+        """Input: this worker writes a second copy of each checkpoint, since its folder is not the lead's."""
         self.later_checkpoint: int | None = None
+        """Input: the step of a checkpoint in this worker's folder that was ahead of the job when the worker joined."""
         self.rolled_back: tuple[str, ...] = ()
-        """Inputs: as in `Report`."""
+        """Input: the checkpoints that a rollback has set aside in this worker's folder."""
+
+        self.phases = Phases()
         self.position = Position()
         self.label = ""
         """The label of the round that has begun and is not complete."""
-
         self.loop = 1
-        self.holds_state = False
-        self.round = self.step = 0
+        self.round = 0
+        self.step = 0
         """The rounds and steps that the loop has completed, including those before this worker joined."""
-        self.mid_step = False
-        """The state was taken at a step's inner loop, and this worker's script has yet to get there."""
         self.due = Maintenance.NOTHING
         self.joining: tuple[int, ...] = ()
         """The group's workers that are in a hidden join."""
-        self._are_weights_due = False
-
-        self._generation = 0
-        """The generation of the last directive that was acted on."""
         self.version = 0
         """The membership version of the last group that was formed."""
-        self._holds_sum = False
-        """True from entering a commit until its round is completed or discarded."""
-        self._has_committed = False
-        self._lacks_final = False
-        self._has_group = False
-        """Rounds can begin without asking the coordinator."""
-        self._is_group_new = False
-        self._is_paused = False
-        """All members are to report before the next step."""
+        self._generation = 0
+        """The generation of the last directive that was acted on."""
         self._failure: str | None = None
         """Why the last group broke, unless the coordinator ended it."""
         self._verdict: Verdict | None = None
 
+    @property
+    def holds_state(self) -> bool:
+        return self.phases.state in (State.MID_STEP, State.CURRENT)
+
+    @property
+    def mid_step(self) -> bool:
+        return self.phases.state is State.MID_STEP
+
     def between_steps(self) -> Effects[None]:
         """Let members come and go if the coordinator wants that. Then do the maintenance that is due."""
         self._forget_round()
-        if self._is_paused:  # Otherwise the audit that is due does this.
+        if self.phases.group is Group.PAUSING:  # Otherwise the audit that is due completes the join.
             yield from self._complete_join()
         while True:
             if self._verdict and self._verdict.is_bad_copy:
-                self.joining = ()  # Between two steps, a joiner can simply be sent the state again.
+                self._end_join()  # Between two steps, a joiner can simply be sent the state again.
             yield from self._ensure_group(Place.BOUNDARY)
             if not (self.due and self._has_group) or self.mid_step:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
@@ -124,7 +123,9 @@ class Member:
     def begin_round(self, place: Place, label: str | None = None) -> Effects[None]:
         """Members that begin rounds with different labels get an error. By default the place is the label."""
         self.label = label or place.value
-        self.mid_step &= place is not Place.STEP
+        self._fire(Trigger.ROUND_BEGUN)
+        if self.mid_step and place is Place.STEP:
+            self._fire(Trigger.CAUGHT_UP)
         yield from self._ensure_group(place)
         if not self._has_group:
             raise ProtocolError(f"worker {self.worker} has no group for its round")
@@ -132,38 +133,44 @@ class Member:
 
     def copy_weights(self) -> Effects[None]:
         """Call this in a pass, before the work."""
-        if self._are_weights_due:
-            self._are_weights_due = False
+        if self.phases.join is Join.WEIGHTS_DUE:
+            self._fire(Trigger.WEIGHTS_SENT)
             yield self.update_position(waiting=True)
             yield effects.CopyWeights()
             yield self.update_position(waiting=False)
 
     def commit(self) -> Effects[bool]:
         """Call this while holding the whole sum. Returns whether the round stands. If not, begin it again."""
-        self._holds_sum = True
+        self._fire(Trigger.COMMIT_ENTERED)
         try:
-            self._is_paused |= yield effects.Commit(pause=self.directive.pause or self.is_leaving)
+            if (yield effects.Commit(pause=self.directive.pause or self.is_leaving)):
+                self._fire(Trigger.PAUSE_AGREED)
         except GroupBroken as error:
             yield from self.drop_group(error)
             directive = yield from self._follow_directives(self.position.place)
             if not self._is_behind(directive):
                 return False  # No survivor has left this commit. If one has, the round stands and is completed below.
+        was_group_new = self.phases.commits is not Commits.IN_THIS_GROUP
+        if not self.holds_state:
+            self._fire(Trigger.ROUND_COMPLETED_AS_JOINER)
+        else:
+            self._fire(Trigger.ROUND_COMPLETED if self._has_group else Trigger.ROUND_COMPLETED_ALONE)
         self.round += 1
-        self._holds_sum, self._has_committed = False, self.holds_state
         self._forget_round()
         yield self.update_position(waiting=False)
-        if self._has_group and self._is_group_new and self.holds_state:
-            self._is_group_new = False
+        if was_group_new and self.phases.commits is Commits.IN_THIS_GROUP:
             yield self._report(None)
             yield effects.Recovered()
         return True
 
     def complete_step(self, due: Maintenance) -> None:
-        self.step, self.due = self.step + 1, max(due, Maintenance(bool(self.joining)))
+        self.step += 1
+        self.due = max(due, Maintenance.AUDIT) if self.joining else due
 
     def drop_group(self, error: GroupBroken) -> Effects[None]:
         """Call this when a round's work raises `GroupBroken`, and then begin the round again."""
-        self._has_group, self._failure = False, error.failure
+        self._fire(Trigger.GROUP_LEFT)
+        self._failure = error.failure
         self._verdict = error.verdict or self._verdict
         yield effects.CloseGroup(is_broken=True)
 
@@ -176,16 +183,18 @@ class Member:
 
     def begin_loop(self, loop: int) -> Effects[None]:
         """A further loop begins as a job does: no worker holds its state until one is chosen as the source."""
-        self.loop, self.holds_state, self._has_group, self._generation = loop, False, False, 0
-        self.round, self.step, self.mid_step, self.due = StateInfo()
+        self._fire(Trigger.NEXT_LOOP)
+        self.loop = loop
+        self._generation = 0
+        self._set_progress(StateInfo())
         self.later_checkpoint = None
         yield self.update_position(place=Place.OUTSIDE, step=0)
 
     def fetch_finals(self) -> Effects[None]:
         """For a late worker that has to pass through a finished loop. Returns once the others have sent their files."""
-        self._lacks_final = True
+        self._fire(Trigger.FINAL_MISSED)
         yield from self._follow_directives(Place.OUTSIDE)
-        self._lacks_final = False
+        self._fire(Trigger.FINAL_FETCHED)
         yield self._report(Place.OUTSIDE)
 
     def update_position(self, **changes: Any) -> effects.Publish:
@@ -193,41 +202,55 @@ class Member:
         self.position = replace(self.position, round=self.round, moves=self.position.moves + 1, **changes)
         return effects.Publish(self.position)
 
+    def _fire(self, trigger: Trigger) -> None:
+        self.phases = advance(self.phases, trigger)
+
+    @property
+    def _has_group(self) -> bool:
+        return self.phases.group is not Group.NONE
+
     @property
     def _writes_checkpoints(self) -> bool:
         return self.is_lead or (self.keeps_copy and self.holds_state) or self.shards is not None
 
     def _forget_round(self) -> None:
         """A round also ends without a commit, when the script catches an error of its own in it."""
+        if self.phases.round is Round.WORKING:
+            self._fire(Trigger.ROUND_GIVEN_UP)
         if self.label:
-            self.label, self.position = "", replace(self.position, label=0)
+            self.label = ""
+            self.position = replace(self.position, label=0)
 
     def _ensure_group(self, place: Place) -> Effects[None]:
         if self._has_group and self.directive.ends_group(self._generation):
             yield from self.drop_group(GroupBroken())
-        if not self._has_group or (self._is_paused and not (place.is_within_step or self.joining)):
+        pauses_here = self.phases.group is Group.PAUSING and not (place.is_within_step or self.joining)
+        if pauses_here or not self._has_group:
             yield from self._follow_directives(place)
 
     def _follow_directives(self, place: Place) -> Effects[Directive]:
-        """Report, and do as the coordinator says, until a directive lets the script go on. Returns that one."""
+        """Report, and do as the coordinator says, until a directive lets the script go on. Returns that directive."""
         checkpoint = problem = None
         while True:
             directive = yield from self._report_and_wait(self._reported_place(place), checkpoint, problem)
             checkpoint = problem = None
-            self._generation, self._has_group = directive.generation, False
+            self._generation = directive.generation
+            self._fire(Trigger.GROUP_LEFT)
             if self.holds_state:
-                self.joining, self._are_weights_due = (), False
+                self._end_join()
             if not directive.keeps_group:
                 yield effects.CloseGroup()
             if directive.action is not Action.REPORT:
-                # Every survivor is at this round, so none has left the next one's commit, and its sum is discarded.
-                self._holds_sum, self._failure, self._verdict = False, None, None
+                self._failure = None
+                self._verdict = None
+                if self.phases.round is Round.HOLDS_SUM:  # No survivor is ahead, so none has left this commit.
+                    self._fire(Trigger.SUM_DISCARDED)
 
             match directive.action:
                 case Action.REPORT if self._is_behind(directive):
-                    break  # To complete the round whose sum this worker holds.
+                    break  # The caller completes the round whose sum this worker holds.
                 case Action.REPORT if directive.advance and self._reported_place(place) is Place.BOUNDARY:
-                    break  # To run on to the next round, where the others are waiting.
+                    break  # The script runs on to the next round, where the others are waiting.
                 case Action.FIND_CHECKPOINT if self.worker in directive.searchers:
                     checkpoint, problem = yield effects.FindCheckpoint()
                 case Action.TRAIN:
@@ -237,7 +260,7 @@ class Member:
                     if (yield from self._form_group(directive, place)) and self._writes_checkpoints:
                         problem = yield from self._save(directive, place)
                 case Action.COPY:
-                    if (yield from self._copy_finals(directive)) and self._lacks_final:
+                    if (yield from self._copy_finals(directive)) and self.phases.state is State.LACKS_FINAL:
                         break
                 case Action.RELEASE:
                     self.is_lead = directive.lead == self.worker
@@ -251,7 +274,7 @@ class Member:
         yield self.update_position(place=place, waiting=True, forming=True)
         sent = None
         while sent is None or not self._is_for_me(directive := self.directive):
-            report = self._report(place, checkpoint, problem)  # It changes if a stop signal comes during the wait.
+            report = self._report(place, checkpoint, problem)  # A stop signal during the wait changes the report.
             yield effects.Wait() if report == sent else report
             sent = report
         yield self.update_position(waiting=False)
@@ -259,7 +282,7 @@ class Member:
 
     def _is_for_me(self, directive: Directive) -> bool:
         if directive.action is Action.RELEASE and directive.loop < self.loop:
-            return False  # It stays in force until every worker has reached the next loop.
+            return False  # The last loop's release stays in force until every worker has reached the next loop.
         is_personal = directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group
         return is_personal or (directive.generation > self._generation and self.worker in directive.group)
 
@@ -267,7 +290,7 @@ class Member:
         """Whether a round stands that this worker has not completed."""
         if not self.holds_state or self.round >= directive.committed_rounds:
             return False
-        if not self._holds_sum or self.round + 1 != directive.committed_rounds:
+        if self.phases.round is not Round.HOLDS_SUM or self.round + 1 != directive.committed_rounds:
             raise ProtocolError(
                 f"round {directive.committed_rounds} stands, but worker {self.worker} does not hold its sum"
             )
@@ -282,7 +305,7 @@ class Member:
             yield self.update_position(waiting=True)
             yield effects.Connect(directive)
             if directive.joiners and self.loop > 1:
-                yield effects.CopyFinals()  # So that they outlive the machine that wrote them.
+                yield effects.CopyFinals()  # Final checkpoints must outlive the machine that wrote them.
             if directive.source is not None and directive.joiners:
                 yield from self._transfer(directive.source, directive, place)
             if self.shards:
@@ -292,10 +315,13 @@ class Member:
         except GroupBroken as error:
             yield from self.drop_group(error)
             return False
-        self.rank, self.world_size = directive.group.index(self.worker), len(directive.group)
-        self.is_lead, self.version = directive.lead == self.worker, directive.version
-        self._has_group = self._is_group_new = True
-        self._is_paused = bool(self.shards) and place.is_within_step  # Lost copies are made again before the next step.
+        self.rank = directive.group.index(self.worker)
+        self.world_size = len(directive.group)
+        self.is_lead = directive.lead == self.worker
+        self.version = directive.version
+        self._fire(Trigger.GROUP_FORMED)
+        if self.shards and place.is_within_step:  # Lost copies of shards are made again before the next step.
+            self._fire(Trigger.PAUSE_AGREED)
         step = max(self.step + self._info(place).mid_step, self.position.step)
         shown = place if self.joining else self._reported_place(place)
         yield self.update_position(place=shown, step=step, waiting=False, forming=False)
@@ -305,14 +331,17 @@ class Member:
 
     def _transfer(self, source: int, directive: Directive, place: Place) -> Effects[None]:
         info, is_hidden = yield effects.Transfer(source, directive.joiners, self._info(place), directive.may_hide_join)
-        if self.worker in directive.joiners:
-            self._take_state(info)
-            self.holds_state, self._has_committed = not is_hidden, self._has_committed and not is_hidden
+        is_joiner = self.worker in directive.joiners
         if is_hidden:
-            self.joining, self._are_weights_due = directive.joiners, True
+            self._fire(Trigger.JOINING_HIDDEN if is_joiner else Trigger.HOSTING_HIDDEN_JOIN)
+            self.joining = directive.joiners
+            if is_joiner:
+                self._set_progress(info)
+        elif is_joiner:
+            self._take_state(info)
 
     def _complete_join(self) -> Effects[None]:
-        """Have the joiners' copies checked before the members report, since that ends the group."""
+        """Have the joiners' copies checked before the members report, since reporting ends the group."""
         if not (self.joining and self._has_group):
             return
         try:
@@ -326,15 +355,24 @@ class Member:
             yield from self._admit_joiners()
 
     def _admit_joiners(self) -> Effects[None]:
-        self.joining = ()
-        if not self.holds_state:
-            self.holds_state = True
+        if self.holds_state:
+            self._end_join()
+        else:
+            self._fire(Trigger.ADMITTED)
+            self.joining = ()
             yield self._report(None)
+
+    def _end_join(self) -> None:
+        if self.joining:
+            self._fire(Trigger.JOIN_ENDED)
+            self.joining = ()
 
     def _save(self, directive: Directive, place: Place) -> Effects[str | None]:
         problem = None
         try:
-            problem = yield effects.SaveCheckpoint(self._info(place), self.version, False, directive.is_final)
+            problem = yield effects.SaveCheckpoint(
+                self._info(place), self.version, background=False, is_final=directive.is_final
+            )
         except GroupBroken as error:
             yield from self.drop_group(error)
         return problem
@@ -353,14 +391,19 @@ class Member:
 
     def _audit(self) -> Effects[None]:
         yield self.update_position(waiting=True)
-        yield effects.Audit(self.joining, are_ready=not self._are_weights_due)
+        yield effects.Audit(self.joining, are_ready=self.phases.join is not Join.WEIGHTS_DUE)
         yield self.update_position(waiting=False)
-        if self.joining and not self._are_weights_due:
+        if self.phases.join is Join.WEIGHTS_SENT:
             yield from self._admit_joiners()
 
     def _take_state(self, info: StateInfo) -> None:
-        self.holds_state = True
-        self.round, self.step, self.mid_step, self.due = info
+        self._fire(Trigger.STATE_TAKEN_MID_STEP if info.mid_step else Trigger.STATE_TAKEN)
+        self._set_progress(info)
+
+    def _set_progress(self, info: StateInfo) -> None:
+        self.round = info.round
+        self.step = info.step
+        self.due = info.due
 
     def _info(self, place: Place) -> StateInfo:
         return StateInfo(self.round, self.step, self._reported_place(place) is Place.STEP, self.due)
@@ -383,10 +426,10 @@ class Member:
                 step=self.step,
                 holds_state=self.holds_state,
                 shards=self.shards,
-                holds_sum=self._holds_sum,
-                has_committed=self._has_committed,
+                holds_sum=self.phases.round is Round.HOLDS_SUM,
+                has_committed=self.phases.commits is not Commits.NEVER,
                 is_half_joined=self.worker in self.joining,
-                lacks_final=self._lacks_final,
+                lacks_final=self.phases.state is State.LACKS_FINAL,
                 leaving=self.is_leaving,
                 broken=self._failure,
                 verdict=self._verdict,
