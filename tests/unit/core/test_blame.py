@@ -2,7 +2,8 @@
 
 import pytest
 
-from reknit.core.coordinator import broken_groups, hangs
+from reknit.core import peer_errors
+from reknit.core.coordinator import hangs
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.messages import Action, Directive, Place, Position
 from reknit.core.record import Node, NodeView, Record, Settings, WorkerSpec, WorkerView
@@ -24,7 +25,14 @@ from reknit.core.record import Node, NodeView, Record, Settings, WorkerSpec, Wor
     ],
 )
 def test_an_error_that_a_peer_can_cause_is_not_a_workers_own(failure, is_own):
-    assert broken_groups.is_first_hand(failure) == is_own
+    assert peer_errors.is_surely_own(failure) == is_own
+
+
+@pytest.mark.parametrize(
+    "error", ["DistNetworkError: The server socket has failed to listen", "[gloo/unbound_buffer.cc] Timed out waiting"]
+)
+def test_an_unclear_error_is_put_down_to_neither_side(error):
+    assert not peer_errors.is_surely_own(error) and not peer_errors.is_surely_a_peers(error)
 
 
 def after_standing_still(positions, seconds):

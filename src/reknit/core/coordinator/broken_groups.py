@@ -1,24 +1,12 @@
 """A group can break although no worker is lost. These rules count such breaks, and find out who causes them."""
 
-import re
-
 from reknit.core.coordinator import admission, failures
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES
 from reknit.core.events import Cause, Outcome
 from reknit.core.messages import Blame, Report
+from reknit.core.peer_errors import is_surely_own
 from reknit.core.record import EXIT_REQUEUE, Breaks, Exit, JobResult
-
-_SECOND_HAND = re.compile(
-    r"peer|remote|connect(ion|FullMesh)|socket|broken pipe|read error|write ?v? error|network|timeout|timed out"
-    r"|abort|called this group off|members disagree|collective has failed",
-    re.IGNORECASE,
-)
-
-
-def is_first_hand(failure: str) -> bool:
-    """Whether a worker's error is its own, as opposed to what Gloo and NCCL say when a peer or the network fails."""
-    return not _SECOND_HAND.search(failure)
 
 
 def count(ctx: CoordinatorContext, round_: int, reason: str, *, is_deadlock: bool = False) -> None:
@@ -38,7 +26,9 @@ def charge(ctx: CoordinatorContext, group: list[int]) -> None:
     errors = {worker: report.broken for worker, report in reports.items() if report.broken}
     breaks.is_new = breaks.is_deadlock = False
     breaks.reporters = sorted({*breaks.reporters, *errors})
-    culprits, blame, charges = {worker: each for worker, each in errors.items() if is_first_hand(each)}, Blame.DEVICE, 1
+    culprits = {worker: each for worker, each in errors.items() if is_surely_own(each)}
+    blame = Blame.DEVICE
+    charges = 1
     if not culprits:
         culprits, blame = dict.fromkeys(_untried_joiners(reports), breaks.reason), Blame.WORKER
     if not culprits and breaks.count >= TRIES and len(breaks.reporters) == 1:

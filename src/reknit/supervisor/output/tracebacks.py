@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from reknit.core.peer_errors import is_surely_a_peers
 from reknit.supervisor.process import as_main
 
 _HOLD_S = 3.0
@@ -24,12 +25,6 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _GROUP_PREFIX = re.compile(r"^  [+|] (?:Exception Group )?", re.MULTILINE)
 _LAST = re.compile(r"^Traceback \(most recent call last\):\n?((?:[ \n].*\n?)*)", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
-_TRANSPORT = re.compile(r"gloo|nccl|Dist(Network|Store|Backend)Error", re.IGNORECASE)
-_PEER_GONE = re.compile(
-    r"(closed|reset) by (remote )?peer|broken pipe|connection refused|connection was likely closed|socket closed"
-    r"|connectFullMesh|remote process exited|ncclRemoteError|communicator was aborted",
-    re.IGNORECASE,
-)
 
 
 class TracebackFilter:
@@ -100,8 +95,7 @@ def summarise(traceback: str) -> str:
 
 def is_secondary(traceback: str) -> bool:
     """Whether this is what `torch.distributed` raises when a peer dies."""
-    error = _last_error(traceback)[1][:1000]
-    return bool(_TRANSPORT.search(error) and _PEER_GONE.search(error))
+    return is_surely_a_peers(_last_error(traceback)[1][:1000])
 
 
 def is_side_effect(traceback: str) -> bool:
