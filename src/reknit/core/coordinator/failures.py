@@ -80,10 +80,13 @@ def _handle_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
 
 
 def _stop_hiding_joins(ctx: CoordinatorContext, joiner: int, exit: Exit) -> Exit:
-    """Its error may come from the missing weights or the empty share, and then says nothing about the job."""
+    """The joiner's error may come from its missing weights or its empty share, and then says nothing about the job."""
     ctx.record.hides_joins = False
-    message = f"worker {joiner} failed in its first step, in which it had no micro-batch and at first no weights"
-    ctx.log(Kind.WARNING, f"{message}. From now on, the others wait while a joiner gets the state")
+    ctx.log(
+        Kind.WARNING,
+        f"worker {joiner} failed in its first step, which it ran with no micro-batch while the weights were being "
+        "copied to it. In case that was the cause, training will now pause until each new worker has the weights",
+    )
     return replace(exit, blame=Blame.WORKER) if exit.blame in (Blame.JOB, Blame.STATE) else exit
 
 
