@@ -77,16 +77,10 @@ class MetricsServer:
         for cause in Cause:
             self._faults.labels(cause)  # `increase()` misses the first fault of a series that did not start at 0.
         try:
-            if not 0 <= port <= 65535:  # The resolver would wrap it around.
-                raise OverflowError("a port lies between 0 and 65535")
             self._server, self._thread = prometheus.start_http_server(port, host, registry)
-        except (OSError, OverflowError, UnicodeError) as error:
+        except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot serve metrics on {host}:{port}: {reason}") from None
-
-    @property
-    def port(self) -> int:
-        return self._server.server_port
 
     def event(self, event: Event) -> None:
         state = self._state

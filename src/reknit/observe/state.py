@@ -8,6 +8,7 @@ from reknit.observe import text
 from reknit.observe.steps import RESTARTS, StepDeduplicator
 
 _RECENT_STEPS = 200
+_PROGRESS_EVERY_S = 30.0
 _STALL_S = 10.0
 """How late a step must be before the job is shown as stalled."""
 _NAMED_SLOW = 8
@@ -218,8 +219,7 @@ class JobState:
 class ProgressLines:
     """Progress as plain lines, for output that goes to a file."""
 
-    def __init__(self, every_s: float = 30.0) -> None:
-        self._every_s = every_s
+    def __init__(self) -> None:
         self._state = JobState()
         self._written: float | None = None
         self._loop = 1
@@ -232,7 +232,7 @@ class ProgressLines:
         if state.loop != self._loop:
             self._loop, self._written = state.loop, None
         # `abs`, so that a clock that was set back does not silence the log.
-        if self._written is not None and abs(event.time - self._written) < self._every_s:
+        if self._written is not None and abs(event.time - self._written) < _PROGRESS_EVERY_S:
             return None
         # The first steps include the warm-up, so an estimate from them would be far off.
         left = state.seconds_left if self._written is not None else None

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from support.logs import Story
 
+from reknit.cli import main
 from reknit.core.events import Kind
 from reknit.errors import UsageError
 from reknit.observe import text
@@ -213,7 +214,7 @@ def scrape(events):
         for event in events:
             metrics.event(event)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        page = direct.open(f"http://127.0.0.1:{metrics.port}/metrics").read().decode()
+        page = direct.open(f"http://127.0.0.1:{metrics._server.server_port}/metrics").read().decode()
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
 
@@ -259,11 +260,11 @@ def test_prometheus_gets_this_loops_metrics_under_any_name():
     assert {name: values[name] for name in expected} == expected
 
 
-def test_metrics_that_cannot_be_served_say_why(monkeypatch):
+def test_metrics_that_cannot_be_served_say_why(monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="already in use"):
         MetricsServer(*taken.getsockname())
-    with pytest.raises(UsageError, match="between 0 and 65535"):
-        MetricsServer("127.0.0.1", 70000)
+    assert main(["run", "--metrics-port", "70000", "train.py"]) == 2
+    assert "70000 is not a port" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(UsageError, match=r"reknit\[metrics\]"):
         MetricsServer("127.0.0.1", 0)

@@ -4,8 +4,8 @@ from collections import Counter
 
 from reknit.core.coordinator import failures, restart
 from reknit.core.coordinator.context import CoordinatorContext
-from reknit.core.events import Kind, Outcome
-from reknit.core.record import EXIT_USAGE, JobResult, Node, NodeView
+from reknit.core.events import Kind
+from reknit.core.record import Node
 
 
 def admit(ctx: CoordinatorContext) -> None:
@@ -14,20 +14,9 @@ def admit(ctx: CoordinatorContext) -> None:
     for view in ctx.views.values():
         if view.id in record.nodes or view.id in record.refused or view.leaving or view.gone:
             continue
-        if objection := _objection(ctx, view):
-            reason = f"node {view.name} was refused: {objection}"
-            record.refused[view.id] = JobResult(Outcome.FAILED, EXIT_USAGE, reason)
-            ctx.log(Kind.NODE_LEFT, reason, node=view.name)
-            continue
         record.nodes[view.id] = Node(name=view.name, address=view.address, probe_port=view.probe_port)
         if ctx.settings.max_nodes > 1:
             ctx.log(Kind.NODE_JOINED, f"node {view.name} ({view.address}) has arrived", node=view.name)
-
-
-def _objection(ctx: CoordinatorContext, view: NodeView) -> str | None:
-    if view.protocol != ctx.record.protocol:
-        return f"it speaks protocol {view.protocol} and the job speaks {ctx.record.protocol}"
-    return None
 
 
 def evict_silent(ctx: CoordinatorContext) -> None:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from reknit.core.events import Event, Kind, Outcome, count
 from reknit.core.lifecycle import Incident, Trigger
-from reknit.core.membership import WorldSizeError
 from reknit.core.messages import Action, Directive, Fault, Place, Report
 from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
@@ -138,14 +137,9 @@ class CoordinatorContext:
         self.record.membership.forget(worker)
 
     def dismiss(self, worker: int, predicate: str = "has left") -> None:
-        membership = self.record.membership
-        if membership.is_member(worker):
-            try:
-                membership.leave(worker)
-            except WorldSizeError:
-                membership.fail(worker)  # A spot notice cannot be refused. The job has saved, or has joiners.
+        """The minimum of workers does not apply, since a spot notice cannot be refused."""
         self.record.workers[worker].desired = DesiredState.DISMISSED
-        membership.forget(worker)
+        self.record.membership.forget(worker)
         self.log_worker(Kind.WORKER_LEFT, worker, predicate)
 
     def end_for_misuse(self, reason: str) -> None:
