@@ -37,6 +37,9 @@ class MetricsServer:
             metric = prometheus.Gauge(f"reknit_{name}", meaning, registry=registry)
             metric.set_function(lambda: math.nan if (value := read()) is None else value)
 
+        def of_last_step(field: str) -> Callable[[], float | None]:
+            return lambda: getattr(self._last, field, None)
+
         def counter(name: str, meaning: str, *labels: str) -> prometheus.Counter:
             return prometheus.Counter(f"reknit_{name}", meaning, labels, registry=registry)
 
@@ -49,17 +52,11 @@ class MetricsServer:
         gauge("loop", "The call of job.steps that the job is in, from 1.", lambda: state.loop)
         gauge("step", "The newest committed step of the loop.", lambda: state.step)
         gauge("planned_steps", "The steps in the whole loop.", lambda: state.total_steps)
-        gauge(
-            "last_step_timestamp_seconds",
-            "When the newest step was committed.",
-            lambda: getattr(self._last, "time", None),
-        )
+        gauge("last_step_timestamp_seconds", "When the newest step was committed.", of_last_step("time"))
         began, meaning = time.time(), "Since the newest step, or since this node started if it has seen none."
         gauge("seconds_without_step", meaning, lambda: time.time() - getattr(self._last, "time", began))
-        gauge("loss", "The loss of the newest step.", lambda: getattr(self._last, "loss", None))
-        gauge(
-            "learning_rate", "The learning rate of the newest step.", lambda: getattr(self._last, "learning_rate", None)
-        )
+        gauge("loss", "The loss of the newest step.", of_last_step("loss"))
+        gauge("learning_rate", "The learning rate of the newest step.", of_last_step("learning_rate"))
         gauge("world_size", "The number of members.", lambda: state.world_size)
         gauge("membership_version", "Rises whenever a member comes or goes.", lambda: state.version)
         meaning = "The step of the newest checkpoint that this node published."

@@ -79,10 +79,8 @@ class CommandHandler:
             return Answer(CommandStatus.REFUSED, _PAST_THE_LOOP)
         view = self._view
         if view.stop is None:
-            view.stop, view.stops = (
-                JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`"),
-                view.stops + 1,
-            )
+            view.stop = JobResult(Outcome.STOPPED, 0, "the job was stopped by `reknit stop`")
+            view.stops += 1
             self._log_command("stopping after this step, as `reknit stop` asks")
         request = view.stops
         # Unless the stop is refused, `ControlSocket.close` answers this command when the supervisor ends.
@@ -130,11 +128,8 @@ class CommandHandler:
         wanted = self._choose_slots(size)
         # A closed slot can only be reopened after the coordinator has seen this node stop asking for it.
         reopening = wanted & self._closed()
-        while not (
-            reason := "a later `reknit scale` took its place"
-            if request != self._scale_requests
-            else self._why_too_late()
-        ):
+        superseded = "a later `reknit scale` took its place"
+        while not (reason := superseded if request != self._scale_requests else self._why_too_late()):
             reopening &= self._closed()
             if lost := (wanted - reopening) & self._closed():
                 reason = f"slot {min(lost)} was retired or drained meanwhile (see `reknit status`)"

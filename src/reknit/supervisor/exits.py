@@ -6,6 +6,8 @@ A traceback is masked before it is summarised, since a secret that has been cut 
 import signal
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from reknit.core.events import Cause
 from reknit.core.messages import Crash
 from reknit.core.record import Exit
@@ -23,29 +25,20 @@ def killed(summary: str, cause: Cause = Cause.KILLED, unnoticed_s: float = 0.0) 
 
 
 def crashed(crash: Crash, mask: Masker) -> Exit:
-    traceback = mask(crash.traceback.rstrip())
-    return Exit(
-        cause=Cause.RAISED,
-        status=crash.status,
-        summary=f"raised {tracebacks.summarise(traceback)}",
-        detail=traceback,
-        signature=tracebacks.own_signature(traceback),
-        blame=crash.blame,
-    )
+    return replace(_from_traceback(mask(crash.traceback.rstrip()), crash.status), blame=crash.blame)
 
 
 def raised(traceback: str, stderr: TracebackFilter, mask: Masker, returncode: int = 1) -> Exit:
     traceback = mask(traceback)
     abort = ", and was killed by SIGABRT" if returncode == -signal.SIGABRT else ""
-    return Exit(
-        cause=Cause.RAISED,
-        status=shell_status(returncode),
-        summary=f"raised {tracebacks.summarise(traceback)}{abort}",
-        detail=traceback,
-        signature=tracebacks.own_signature(traceback),
-        is_secondary=tracebacks.is_secondary(traceback),
-        onset=round(1e6 * (stderr.since or 0)),
-    )
+    ending = _from_traceback(traceback, shell_status(returncode), abort)
+    return replace(ending, is_secondary=tracebacks.is_secondary(traceback), onset=round(1e6 * (stderr.since or 0)))
+
+
+def _from_traceback(traceback: str, status: int, sequel: str = "") -> Exit:
+    summary = f"raised {tracebacks.summarise(traceback)}{sequel}"
+    signature = tracebacks.own_signature(traceback)
+    return Exit(cause=Cause.RAISED, status=status, summary=summary, detail=traceback, signature=signature)
 
 
 def diagnose(returncode: int, stderr: TracebackFilter, error_file: Path, mask: Masker) -> Exit:

@@ -9,6 +9,8 @@ import struct
 import time
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from reknit.core.messages import Place, Position
 
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
@@ -42,18 +44,9 @@ class SharedStatus:
 
     @position.setter
     def position(self, at: Position) -> None:
+        round_, step, place, *rest = astuple(at)
         # Copy finished bytes, because `pack_into` first zeroes the memory and the reader could see that.
-        self._memory[_BEAT.size :] = _POSITION.pack(
-            at.round,
-            at.step,
-            _PLACES.index(at.place),
-            at.forming,
-            at.waiting,
-            at.moves,
-            at.allowance_s,
-            at.collectives,
-            at.label,
-        )
+        self._memory[_BEAT.size :] = _POSITION.pack(round_, step, _PLACES.index(place), *rest)
 
     def close(self) -> None:
         self._memory.close()
