@@ -10,14 +10,19 @@ from support.servers import require
 
 class Network:
     def __init__(self):
-        require("ip", "iproute2")
-        require("nft", "nftables")
         if os.geteuid() != 0:
             pytest.skip("network namespaces need root")
+        require("ip", "iproute2")
+        require("nft", "nftables")
         self._stem = f"reknit-{secrets.token_hex(3)}"
         self._made = []
         self.addresses = {}
-        self._make("hub")
+        try:
+            self._make("hub")
+        except subprocess.CalledProcessError:
+            if os.environ.get("CI") == "true":
+                raise
+            pytest.skip("root may not make network namespaces here, as in a container without privileges")
         self._ip("hub", "link add hub type bridge")
         self._ip("hub", "link set dev hub up")
 

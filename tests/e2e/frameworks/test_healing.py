@@ -204,7 +204,6 @@ def test_one_worker_prepares_the_data_first_even_if_it_is_killed_at_that(run):
     assert [cause for cause, _ in run(script, 3, TRAINERS).succeed().failures()] == ["killed"]
 
 
-@pytest.mark.soak
 @pytest.mark.parametrize(
     ("kind", "shard"),
     [

@@ -79,7 +79,6 @@ def test_the_script_in_the_readme_trains(launch):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.soak
 def test_the_tutorial_ends_on_the_same_weights_after_the_lead_is_killed(launch):
     (script,) = copy_scripts(launch, "docs/tutorial.md")
     alone = launch.start(sys.executable, script).succeed()

@@ -9,7 +9,7 @@ from support.servers import Etcd, Rendezvous
 
 from reknit.core.events import Kind
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 STORES = ["s0", "s1", "s2"]
 
@@ -55,6 +55,7 @@ def finish(job, nodes, reference):
     job.check_against(reference)
 
 
+@pytest.mark.soak
 def test_each_node_is_killed_in_turn(job, network, etcd, launch, reference):
     nodes = launch("abc")
     for machine in "abc":
@@ -69,6 +70,7 @@ def test_each_node_is_killed_in_turn(job, network, etcd, launch, reference):
     finish(job, nodes, reference)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("shard", ["optimizer", "model"])
 def test_sharded_state_outlives_one_machine_after_another(job, network, etcd, launch, tmp_path, shard):
     nodes = launch("abc", 2, f"--shard {shard}")
@@ -83,6 +85,7 @@ def test_sharded_state_outlives_one_machine_after_another(job, network, etcd, la
         job.check_against(reference)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("fate", ["killed", "cut off"])
 def test_etcd_loses_its_leader(job, network, etcd, launch, reference, fate):
     *nodes, last = launch("abc")
@@ -97,7 +100,15 @@ def test_etcd_loses_its_leader(job, network, etcd, launch, reference, fate):
     assert job.lost_nodes(nodes[0]) == ["c"]
 
 
-@pytest.mark.parametrize(("machines", "minority"), [("abc", "a"), ("abc", "c"), ("ab", "a"), ("ab", "b")])
+@pytest.mark.parametrize(
+    ("machines", "minority"),
+    [
+        ("ab", "a"),
+        pytest.param("ab", "b", marks=pytest.mark.soak),
+        pytest.param("abc", "a", marks=pytest.mark.soak),
+        pytest.param("abc", "c", marks=pytest.mark.soak),
+    ],
+)
 def test_a_split_leaves_one_group_and_heals(job, network, etcd, launch, reference, machines, minority):
     nodes = launch(machines)
     (alone,) = [node for node in nodes if node.name == minority]
@@ -114,6 +125,7 @@ def test_a_split_leaves_one_group_and_heals(job, network, etcd, launch, referenc
     assert all(len({step.pid for step in node.steps()}) == 1 for node in others)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("machines", "some", "others", "benched"), [("abc", "a", "bc", "a"), ("abc", "a", "b", "b"), ("ab", "a", "b", "b")]
 )
@@ -128,6 +140,7 @@ def test_only_worker_traffic_is_cut(job, network, etcd, launch, reference, machi
     assert job.lost_nodes(rest[0]) == [benched]
 
 
+@pytest.mark.soak
 def test_only_the_store_is_cut_from_every_node(job, network, etcd, launch, reference):
     nodes = launch("abc")
     network.cut("abc", STORES)
@@ -141,6 +154,7 @@ def test_only_the_store_is_cut_from_every_node(job, network, etcd, launch, refer
     assert job.lost_nodes(nodes[0]) == []
 
 
+@pytest.mark.soak
 def test_only_the_store_is_cut_from_the_lead(job, network, etcd, launch, reference):
     nodes = launch("abc")
     network.cut("a", STORES)
@@ -150,6 +164,7 @@ def test_only_the_store_is_cut_from_the_lead(job, network, etcd, launch, referen
     assert job.lost_nodes(nodes[1]) == ["a"]
 
 
+@pytest.mark.soak
 def test_a_group_that_is_cut_off_whole_pauses_before_a_stand_by_resumes(job, network, etcd, reference):
     job.use("--max-workers 1")
     a = job.start("a", HEAL, "--nnodes 1:2 --rdzv-conf last_call_timeout=0", prefix=network.inside("a"))
@@ -167,6 +182,7 @@ def test_a_group_that_is_cut_off_whole_pauses_before_a_stand_by_resumes(job, net
     job.check_against(reference)
 
 
+@pytest.mark.soak
 def test_a_node_that_stays_cut_off_from_a_tcp_store_leaves_with_75(job, network, launch, reference):
     with Rendezvous(f"{network.addresses['s0']}:29400", network.inside("s0")) as server:
         job.use(f"--rdzv-backend c10d --rdzv-endpoint {server.endpoint} --join-timeout 40")
@@ -179,6 +195,7 @@ def test_a_node_that_stays_cut_off_from_a_tcp_store_leaves_with_75(job, network,
         finish(job, [b, c], reference)
 
 
+@pytest.mark.soak
 def test_a_host_whose_own_name_means_loopback_is_still_reached(job, network, reference, tmp_path):
     job.use("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint head")
     nodes = []

@@ -37,7 +37,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.soak
 def test_a_kill_a_join_and_a_resume_at_another_size_change_no_bit(run):
     expected = run.alone(SCRIPT, folder=None).succeed().by_step("weights")
     for rows in run.folder.glob("rows-*"):

@@ -63,7 +63,6 @@ def with_ballast(script):
     return script
 
 
-@pytest.mark.soak
 def test_a_job_whose_machine_vanishes_resumes_on_another(run, undisturbed, server, url):
     init = {"checkpoint_dir": url, "checkpoint_every": 5}
     job = run("trainee", 1, "", [fault("await a signal", "after step", 23)], init=init)
