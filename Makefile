@@ -29,7 +29,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 soak: .venv/installed
-	$(BIN)/pytest -m soak -s
+	$(BIN)/pytest -m "soak and not gpu" -s
 
 # It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: .venv/installed
