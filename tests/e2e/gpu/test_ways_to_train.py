@@ -23,10 +23,14 @@ WAYS = {
     "torch.compile, in bfloat16": ("gpu_trainee", {"compile": True, "bfloat16": True}, {}),
 }
 """The script, its options, and further options for the run with faults."""
+AT_LENGTH = {"Trainer with QLoRA", "sharded optimizer", "torch.compile, in bfloat16"}
+"""`make test` heals these in test_sft_example.py, test_sharding.py and test_numerics.py, so they wait for the soak."""
 
 
 @on_gpus
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=pytest.mark.soak) if way in AT_LENGTH else way for way in WAYS]
+)
 def test_it_ends_on_the_undisturbed_bits_through_a_kill_a_device_error_and_two_joins(run, undisturbed_run, way):
     script, options, further = WAYS[way]
     if options.get("compile") and not shutil.which(os.environ.get("CC", "gcc")):

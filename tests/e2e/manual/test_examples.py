@@ -68,6 +68,7 @@ def test_the_language_model_ends_on_the_same_bits_through_faults_on_gpus(launch)
     torch.testing.assert_close(job.result, undisturbed, rtol=0, atol=0)
 
 
+@pytest.mark.soak
 def test_the_image_classifier_learns(launch):
     job = launch(FLAGS, ROOT / "examples/image_classifier.py", "--images", "800").succeed()
     assert float(re.findall(r"held out (\S+)", job.stdout)[-1]) > 0.7

@@ -45,7 +45,9 @@ def test_each_epoch_takes_every_sample_once(undisturbed):
     assert samples[1] != samples[5]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+@pytest.mark.parametrize(
+    "workers", [1, pytest.param(2, marks=pytest.mark.soak), pytest.param(3, marks=pytest.mark.soak), 5]
+)
 def test_the_result_does_not_depend_on_the_world_size(run, undisturbed, workers):
     job = run("trainee", workers).succeed()
     assert set(job.by_step("world_size").values()) == {workers}
@@ -183,7 +185,7 @@ def test_max_restarts_0_fails_at_the_first_failure_and_saves(run):
     assert not (job.folder / "result.pt").exists()
 
 
-@pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=pytest.mark.soak)])
 def test_a_bug_that_fails_one_round_three_times_ends_the_job(run, workers):
     job = run("trainee", workers, "", [fault("raise", "forward", 6, rank=0, repeat=True)]).end_with(1)
     assert [cause for cause, _ in job.failures()] == ["raised"] * 3

@@ -34,7 +34,10 @@ SCRIPT = """
 
 @pytest.mark.parametrize(
     ("rule", "warmup_from", "target"),
-    [("LinearScaling", "previous", lambda size: size / 2), ("SqrtScaling", "base", lambda size: math.sqrt(size / 2))],
+    [
+        ("LinearScaling", "previous", lambda size: size / 2),
+        pytest.param("SqrtScaling", "base", lambda size: math.sqrt(size / 2), marks=pytest.mark.soak),
+    ],
 )
 def test_through_a_kill_a_join_and_a_resume(run, rule, warmup_from, target):
     options = {"rule": rule, "warmup_from": warmup_from}
