@@ -59,7 +59,7 @@ class Connect(NamedTuple):
 
 class CloseGroup(NamedTuple):
     is_broken: bool = False
-    """If so, and this worker's own GPU was the cause, the worker raises that error and ends."""
+    """The group has failed. If this worker's own GPU was the cause, the worker raises that error and ends."""
 
 
 class Commit(NamedTuple):
@@ -72,9 +72,9 @@ class Audit(NamedTuple):
     """Compare checksums of the state with the other members. A difference is a `GroupBroken` with a verdict."""
 
     joining: tuple[int, ...] = ()
-    """These are in a hidden join. If one of them differs, the verdict is that of `CheckCopies`."""
+    """The workers in a hidden join. If one of them differs, the verdict is that of `CheckCopies`."""
     are_ready: bool = True
-    """They have gone through their step. If not, they are left out."""
+    """The joiners have gone through their step. If not, the audit leaves them out."""
 
 
 class CheckCopies(NamedTuple):

@@ -93,7 +93,7 @@ class Cause(StrEnum):
     NOT_STARTED = "not_started"
     NODE_LOST = "node_lost"
     EVICTED = "evicted"
-    """It kept breaking its group, or its state or its arithmetic differed from the others'."""
+    """The worker kept breaking its group, or its state or its arithmetic differed from the others'."""
 
 
 class Outcome(StrEnum):
@@ -131,7 +131,7 @@ class PaceRow(Struct, array_like=True, frozen=True):
 
     worker: int
     share: int
-    """Its micro-batches in the latest step."""
+    """How many micro-batches the member had in the latest step."""
     pace: float | None
     """The seconds that it takes to load and compute a micro-batch. None if it had none."""
     is_slow: bool
@@ -139,9 +139,9 @@ class PaceRow(Struct, array_like=True, frozen=True):
     compute: float
     """All of the script's own code, also outside the inner loop."""
     waiting: float
-    """For slower members."""
+    """The time spent waiting for slower members."""
     communication: float
-    """As far as it did not overlap the computation."""
+    """The communication that did not overlap the computation."""
 
 
 class RosterRow(Struct, frozen=True):
@@ -196,7 +196,7 @@ class Event(Struct, kw_only=True, omit_defaults=True):
     """A traceback or a stack dump."""
     path: str | None = None
     name: str | None = None
-    """Of a checkpoint that the script has named, which a resume ignores."""
+    """The name that the script gave a checkpoint. A resume ignores named checkpoints."""
     seconds: float | None = None
     phases: dict[str, float] | None = None
     """Seconds for each of `PHASES`."""

@@ -35,14 +35,14 @@ class Incident(StrEnum):
 
 class Trigger(Enum):
     ROUND_COMPLETED = auto()
-    """Or it may have been, on a node that was lost before it could say so."""
+    """A round was completed, or may have been on a node that was lost before it could say so."""
     WORKER_LOST = auto()
     ROUND_FAILED = auto()
     SCRIPT_FAILED = auto()
     TOLD_TO_TRAIN = auto()
     TOLD_TO_SAVE = auto()
     SAVE_ENDED = auto()
-    """Even if the write failed, since trying again at once would not help."""
+    """A failed write counts too, since trying again at once would not help."""
     LEAD_DISK_LOST = auto()
     LEAD_LOST_AFTER_LOOP = auto()
     NEXT_LOOP = auto()

@@ -12,7 +12,7 @@ from msgspec import Struct
 from reknit.core.events import Event
 
 WORKER_PROTOCOL = 3
-"""It rises when a tag or a field name here changes, since a replacement worker may run a newer release."""
+"""Raise this when a tag or a field name here changes, since a replacement worker may run a newer release."""
 
 
 class Place(StrEnum):
@@ -125,14 +125,14 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_tainted: bool = False
     """A wrong gradient may have reached every member's weights."""
     sound_after: int = 0
-    """The last step after which all was found well."""
+    """The last step after which the members were found equal."""
     voters: tuple[int, ...] = ()
     newest_voter: int = -1
-    """Of all that the job has had."""
+    """The highest id among the workers that have had a vote in this job."""
     has_checkpoint: bool = True
     """Some member sees one in its folder."""
     is_arithmetic: bool = False
-    """They compared gradients, for `verify_every`, and not states."""
+    """The members compared gradients, for `verify_every`, and not states."""
     may_start_over: bool = False
     """The job is too young to have a checkpoint of a verified step."""
     is_bad_copy: bool = False
@@ -143,10 +143,10 @@ class Holding(Struct, frozen=True):
     """A worker's part in a sharded state."""
 
     held: bytes
-    """A bit for each shard, set if it holds that one."""
+    """A bit for each shard, set if the worker holds that shard."""
     total: int
     fewest_workers: int = 1
-    """That have the memory for all shards, if they are like this one."""
+    """How many workers it takes to hold all shards, if each has as much memory as this one."""
 
     @classmethod
     def of(cls, held: Iterable[int], total: int, fewest_workers: int = 1) -> "Holding":
@@ -159,9 +159,9 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     generation: int = 0
     """The newest generation that the worker has acted on."""
     at: Place | None = None
-    """Where it waits for a directive. None while it works."""
+    """Where the worker waits for a directive. None while it works."""
     label: str = ""
-    """Of the round that it has begun, if any."""
+    """The label of the round that the worker has begun, if any."""
     loop: int = 1
     """The call of `job.steps` that its script has reached. Rounds and steps count from the start of that loop."""
     round: int = 0
@@ -170,17 +170,17 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """Steps completed."""
     holds_state: bool = False
     shards: Holding | None = None
-    """In a sharded job. Its bits count only with `holds_state`."""
+    """The worker's shards, in a sharded job. They count only with `holds_state`."""
     holds_sum: bool = False
-    """It has entered the commit of the next round, and could finish that round alone."""
+    """The worker has entered the commit of the next round, and could finish that round alone."""
     has_committed: bool = False
     """This process has completed a round."""
     is_half_joined: bool = False
-    """Its script has begun a step in a hidden join, and the group has ended before its copy was checked."""
+    """The worker has begun a step in a hidden join, and the group has ended before its copy was checked."""
     lacks_final: bool = False
     """The job has finished this loop, and the worker cannot read that loop's final checkpoint."""
     leaving: bool = False
-    """It was sent a stop signal."""
+    """The worker was sent a stop signal."""
     broken: str | None = None
     """Why its group failed, unless the coordinator ended it."""
     verdict: Verdict | None = None
@@ -188,9 +188,9 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     checkpoint: int | None = None
     """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
     later_checkpoint: int | None = None
-    """The step of one in this worker's folder that was ahead of the job when it joined."""
+    """The step of a checkpoint in this worker's folder that was ahead of the job when the worker joined."""
     rolled_back: tuple[str, ...] = ()
-    """Until it holds the state: the checkpoints that a rollback has set aside in this worker's folder."""
+    """The checkpoints that a rollback has set aside in this worker's folder. Empty once it holds the state."""
     problem: str | None = None
     """After FIND_CHECKPOINT: why no checkpoint is readable. After SAVE: why none was written."""
 
@@ -211,7 +211,7 @@ class Position(Struct, frozen=True, array_like=True):
     allowance_s: float = 0.0
     """What `slow_section` adds to the step timeout."""
     collectives: int = 0
-    """On a GPU: begun, and not yet waited for. Any call that waits for the GPU may be waiting for these."""
+    """How many collectives run on the GPU and have not been waited for. Any wait for the GPU may be for these."""
     label: int = 0
     """A checksum of the label of the round that it works on, or 0."""
 
@@ -228,9 +228,9 @@ class Blame(StrEnum):
     NODE = "node"
     """This worker's script or settings differ from the group's."""
     DEVICE = "device"
-    """Its GPU has had an error, which may have been a one-off."""
+    """The worker's GPU has had an error, which may have been a one-off."""
     UNFIT_DEVICE = "unfit device"
-    """Its GPU has failed the check that comes before training."""
+    """The worker's GPU has failed the check that comes before training."""
 
 
 class Hello(Struct, frozen=True, tag="hello"):
@@ -241,7 +241,7 @@ class Hello(Struct, frozen=True, tag="hello"):
     worker: int
     pid: int
     verifies: bool = False
-    """It has passed `verify_every`."""
+    """The script has given `verify_every` to `reknit.init`."""
 
 
 class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
@@ -319,7 +319,7 @@ ToWorker = Welcome | Directive | StoreEntries | Corrupt
 
 class Scale(Struct, frozen=True, tag="scale"):
     workers: int
-    """On the node that is asked."""
+    """How many workers the node that is asked should run."""
 
 
 class Drain(Struct, frozen=True, tag="drain"):

@@ -35,17 +35,17 @@ class Paces(Struct):
     slow: dict[int, float] = {}
     """The members that have stayed slow, with their paces."""
     periods: list[dict[int, float]] = []
-    """The latest, each with the pace of every member that had a share."""
+    """The latest periods, each with the pace of every member that had a share."""
     totals: dict[int, tuple[float, int]] = {}
     """Each member's seconds and micro-batches in the period that has begun."""
     count: int = 0
-    """Of all periods so far."""
+    """How many periods have ended so far."""
     changed_at: int | None = None
     hold: int = _PERIODS
     """For how many periods the shares stay after a change. It doubles while changes follow each other closely."""
 
     def of(self, members: Sequence[int]) -> tuple[float, ...]:
-        """For a `WorkSplit`."""
+        """The members' paces, as `WorkSplit.paces` takes them. Empty if all are equal."""
         paces = tuple(self.followed.get(member, 1.0) for member in members) if self.followed else ()
         return paces if len(set(paces)) > 1 else ()
 
@@ -92,7 +92,7 @@ class Paces(Struct):
         self.changed_at = self.count
 
     def _recent(self, member: int) -> list[float]:
-        """Empty unless it had a share in every period."""
+        """The member's pace in each of the latest periods. Empty unless it had a share in all of them."""
         paces = [period[member] for period in self.periods if member in period]
         return paces if len(paces) == _PERIODS else []
 

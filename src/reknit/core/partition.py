@@ -187,7 +187,7 @@ class UnorderedTreeSum(Generic[T]):
     def __init__(self, leaves: int, add: Callable[[T, T], T]) -> None:
         self._leaves, self._add, self._missing = leaves, add, set(range(leaves))
         self._waiting: dict[tuple[int, int], T] = {}
-        """By their first leaf and their width."""
+        """The subtrees that wait for their siblings, by their first leaf and their width."""
 
     def push(self, leaf: int, value: T) -> None:
         self._missing.remove(leaf)

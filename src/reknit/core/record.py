@@ -60,20 +60,20 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     cause: Cause
     status: int
-    """As a shell shows it: 128 + n for signal n."""
+    """The exit status as a shell shows it: 128 + n for signal n."""
     summary: str
     """Completes "worker 2 ...", as in "was killed by SIGKILL"."""
     detail: str | None = None
     """The traceback or stack dump, cut to a few kilobytes."""
     signature: str = ""
-    """Of an error: its type and its line, without its message."""
+    """The type and the line of the worker's error, without its message."""
     blame: Blame = Blame.WORKER
     is_secondary: bool = False
     """The traceback is one that the death of a peer would cause."""
     sent_by_supervisor: bool = False
     """The supervisor itself sent the signal."""
     was_asked: bool = False
-    """It had been told to end, so a status of 0 does not mean that its work is done."""
+    """The worker had been told to end, so a status of 0 does not mean that its work is done."""
     onset: int = 0
     """Among the exits on one node, a lower value means that the failure began earlier."""
     unnoticed_s: float = 0.0
@@ -91,13 +91,13 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class WorkerView(Struct, kw_only=True, omit_defaults=True):
     pid: int | None = None
     gpu: str | None = None
-    """As `CUDA_VISIBLE_DEVICES` would name it."""
+    """The worker's GPU, as `CUDA_VISIBLE_DEVICES` would name it."""
     has_called_init: bool = False
-    """It has called `reknit.init`."""
+    """The worker has called `reknit.init`."""
     report: Report = Report()
     position: Position = Position()
     is_held_up: bool = False
-    """The reader of its output is behind, so it may stand still through no fault of its own."""
+    """The reader of the worker's output is behind, so the worker may stand still through no fault of its own."""
     entries: StoreEntries | None = None
     exit: Exit | None = None
 
@@ -120,7 +120,7 @@ class NodeView(Struct, kw_only=True):
     leaving: bool = False
     """The supervisor was told to stop. The others carry on."""
     shutdown_timeout_s: float = 30.0
-    """How long its workers have from then."""
+    """How long the node's workers have to end, once it is leaving."""
     gone: bool = False
     """The supervisor has exited, and this view is its last."""
     stop: JobResult | None = None
@@ -142,7 +142,7 @@ class NodeView(Struct, kw_only=True):
 
 class SaveAnswer(Struct, frozen=True, array_like=True):
     request: int = 0
-    """The last of `NodeView.saves` that it answers."""
+    """The number of the last request to save (`NodeView.saves`) that has been carried out."""
     step: int = 0
     problem: str | None = None
 
@@ -152,9 +152,9 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     address: str
     probe_port: int = 0
     rank: int | None = None
-    """Its place among the nodes that have workers. None while it stands by."""
+    """The node's place among those that have workers. None while it stands by."""
     cut_off: bool = False
-    """It stands by because it cannot reach its peers."""
+    """The node stands by because it cannot reach its peers."""
     closed: list[int] = []
     """Slots that were drained, or retired for their device. One opens again once the node has stopped asking for it."""
     failures: dict[int, int] = {}
@@ -171,9 +171,9 @@ class DesiredState(StrEnum):
 
     WORK = "work"
     RELEASED = "released"
-    """It runs the code after the loop."""
+    """The worker runs the code after the loop."""
     DISMISSED = "dismissed"
-    """It raises from the loop. Its supervisor kills it if it outlasts the shutdown timeout."""
+    """The worker raises from the loop. Its supervisor kills it if it outlasts the shutdown timeout."""
 
 
 class WorkerSpec(Struct, array_like=True):
@@ -189,13 +189,13 @@ class WorkerSpec(Struct, array_like=True):
     pid: int | None = None
     desired: DesiredState = DesiredState.WORK
     breaks: int = 0
-    """The breaks of a group that were charged to it."""
+    """How many breaks of a group were charged to this worker."""
     is_stuck: bool = False
-    """Its supervisor dumps its stack and kills it."""
+    """The supervisor is to dump this worker's stack and kill it."""
     dumps: int = 0
-    """Each time that this rises, its supervisor dumps its stack."""
+    """Each time that this count rises, the supervisor dumps the worker's stack."""
     dismissal: Directive | None = None
-    """In place of the record's."""
+    """What this worker is told when it is dismissed, in place of `Record.dismissal`."""
 
 
 class Failure(Struct, frozen=True):
@@ -212,10 +212,10 @@ class Breaks(Struct):
     round: int = 0
     count: int = 0
     reason: str = ""
-    """Of the last break, like the next two fields."""
+    """The reason for the last break. The next two fields are about that break too."""
     is_deadlock: bool = False
     is_new: bool = False
-    """It has yet to be charged to whoever caused it."""
+    """The break has yet to be charged to whoever caused it."""
     reporters: list[int] = []
     """The workers that saw an error in any of these breaks."""
 
@@ -225,15 +225,15 @@ class Errors(Struct):
 
     count: int = 0
     last: Failure | None = None
-    """Of a replacement that failed before its first step."""
+    """The failure of the last replacement that did not complete a step."""
     of_leads: tuple[str, int] = ("", 0)
     """The signature that the last leads died of, and how many they were."""
     of_others: list[str] = []
     """The latest signatures of members that were not the lead."""
     of_last_lead: tuple[int, Failure] | None = None
-    """The latest lead's, and how many rounds were complete then."""
+    """How many rounds were complete when a lead last died of an error, and that failure."""
     unhealed: Failure | None = None
-    """One at the job's end, in code that nobody runs again."""
+    """A failure at the job's end, in code that nobody runs again."""
 
 
 class Record(Struct, kw_only=True):
@@ -283,19 +283,19 @@ class Record(Struct, kw_only=True):
     resumes: tuple[int, int] = (0, 0)
     """The newest checkpoint from which the job has resumed after a failure, and how often since it got that far."""
     verdict: Verdict | None = None
-    """The last one that was acted on."""
+    """The last verdict that was acted on."""
     blamed_lead: bool = False
     """A lead has been found to differ from the other members."""
     hidden_joiners: list[int] = []
-    """Those of the last join, if it was allowed to be hidden, that have not become members."""
+    """The workers of the last join that have not become members, if that join was allowed to be hidden."""
     hides_joins: bool = True
-    """Until the script has turned out not to bear that."""
+    """Joins may be hidden. This turns False for good once a hidden joiner raises or ends up with a wrong copy."""
     goes_back: bool = False
     """The members were dismissed for wrong arithmetic, and their replacements have yet to start."""
     is_early: bool = True
     """The job has had workers for less than the join timeout."""
     rolled_back: tuple[str, ...] = ()
-    """As in `Directive`."""
+    """The checkpoints that a rollback has set aside on some node."""
     late_checkpoint: int = 0
     """The step of the last checkpoint that the job went to because a late node had it."""
     start_s: float | None = None
@@ -342,12 +342,12 @@ class Update(Struct, frozen=True):
     """What a supervisor learns from the rest of the job, each time it offers its view."""
 
     record: Record | None = None
-    """Not to be changed. It is the same object for as long as the record is the same."""
+    """Callers must not change the record. It is the same object for as long as its content is the same."""
     entries: StoreEntries | None = None
     result: JobResult | None = None
     """This node must end."""
     events: list[Event] = []
-    """Each is given once."""
+    """The events to log. Each event is in only one update."""
     news_from: int = 0
     """The decisions with a lower `seq` were made before this node came."""
     stay: bool = False

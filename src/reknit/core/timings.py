@@ -23,11 +23,11 @@ _EXPOSED_S, _EXPOSED_SHARE, _EXPOSED_PASSES = 0.01, 0.05, 3
 
 
 class Timing(Struct, array_like=True):
-    """One member's. The first two fields are of this pass, and the next three of the time since its last timing."""
+    """One member's times. The first two fields cover this pass, and the next three the time since its last timing."""
 
     micro_batches: int
     share_s: float
-    """Loading and computing them, without any waiting."""
+    """The time to load and compute the micro-batches, without any waiting."""
     elapsed_s: float
     """0 if a fault came in between."""
     data_s: float

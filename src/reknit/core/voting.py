@@ -25,9 +25,9 @@ class Standing(Struct, array_like=True):
     newest_voter: int = -1
     """The youngest worker that it has seen earn a vote, which may be gone by now."""
     last_gradient: int = 0
-    """The last step to which it gave one."""
+    """The last step to which the member gave a gradient."""
     last_further_gradient: int = 0
-    """The last step to which it gave one in a further pass, before which the script may have updated the weights."""
+    """The last step with a gradient in a further pass, before which the script may have updated the weights."""
 
     def complete_pass(self, step: int, *, gave_gradient: bool, is_further: bool = False) -> None:
         self.has_updated = True

@@ -53,9 +53,9 @@ class JobState:
         self._redone = (0, 0.0)
         """The step that ended the last recovery, and the time that was counted for it."""
         self.paces: dict[int, PaceRow] = {}
-        """The latest, by worker."""
+        """Each worker's latest pace."""
         self.checkpoint: Event | None = None
-        """The newest that a resume would load, so not a named one."""
+        """The newest checkpoint that a resume would load, so not a named one."""
         self.latest_events: deque[Event] = deque(maxlen=5)
         self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
 

@@ -121,7 +121,7 @@ class StoreSpec:
 
     @property
     def root(self) -> str:
-        """Of the job's keys."""
+        """The prefix of the job's keys in the store."""
         return f"{self.conf.get('etcd_prefix', '/reknit').rstrip('/')}/{urllib.parse.quote(self.run_id, safe='')}"
 
     @property

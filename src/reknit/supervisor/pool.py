@@ -47,7 +47,7 @@ class WorkerPool:
         self.workers: dict[int, Worker] = {}
         self.exits: dict[int, int] = {}
         self.late_error: Exit | None = None
-        """The first that a worker raised after the job's end was decided, as in a `finally` around the loop."""
+        """The first error that a worker raised after the job's end was decided, as in a `finally` around the loop."""
         self._launch, self._view, self._event_log, self._reporter = launch, view, event_log, reporter
         self._poller, self._clock, self._folder = poller, clock, folder
         self._router = Router(launch, event_log.run_dir, reporter.console)

@@ -34,16 +34,16 @@ class Worker:
         self.id, self.spec, self.added_at = id_, spec, clock.now
         self.view = WorkerView()
         self.running = False
-        """It was handed to the guard, and has not been reaped."""
+        """The worker was handed to the guard, and has not been reaped."""
         self.is_ending = False
-        """It was asked or forced to end, so its exit is expected."""
+        """The worker was asked or forced to end, so its exit is expected."""
         self.is_past_the_loop = False
         self.has_outlived_job = False
-        """It was in the loop, and sound, when the job's end was decided."""
+        """The worker was in the loop, and had not failed, when the job's end was decided."""
         self.verifies = False
         self.channel: Channel | None = None
         self.streams: tuple[Stream, ...] = ()
-        """Its stdout and stderr, while it is running."""
+        """The worker's stdout and stderr, while it is running."""
         self.error_file = folder / f"{id_}.error"
         self.status_file = folder / f"{id_}.status"
         self.stack_file = folder / f"{id_}.stack"

@@ -147,7 +147,7 @@ def _lose(ctx: CoordinatorContext, worker: int, exit: Exit, failure: Failure, *,
 
 
 def _open_incident(ctx: CoordinatorContext, failure: Failure) -> None:
-    """Its failure is the first one, unless that was an exit with status 0."""
+    """An incident keeps its first failure, unless that was an exit with status 0."""
     first = ctx.record.failure
     if not (ctx.in_incident and first and (first.status or not failure.status)):
         ctx.record.failure = failure

@@ -94,7 +94,7 @@ def retry_delay_s(failures: int) -> float:
 
 
 def unusable_slots(node: Node) -> set[int]:
-    """Those that were drained or retired, even if only for a while."""
+    """The slots that were drained or retired, even if only for a while."""
     return {*node.closed, *(slot for slot, failures in node.failures.items() if failures >= TRIES)}
 
 

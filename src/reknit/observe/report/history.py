@@ -92,9 +92,9 @@ class History:
         self.checkpoints: list[tuple[float, Event]] = []
         self.relaunches: list[float] = []
         self.regrouping_s = 0.0
-        """Spent on joins and drains."""
+        """The time spent on joins and drains."""
         self.join_delay_s = 0.0
-        """Of the committed steps' time, what the members waited for joiners."""
+        """How much of the committed steps' time the members waited for joiners."""
         self.now = 0.0
         self.metrics: dict[str, tuple[Curve, Curve]] = {}
         """Filled in by `finish`: each plotted metric in the steps that count, and in the void ones."""

@@ -23,7 +23,7 @@ _MAX_REPLY_BYTES = 1 << 30
 # Without a leader, a member refuses such a request at once. It would otherwise hold it for seven seconds.
 _HEADERS = {"Content-Type": "application/json", "Grpc-Metadata-hasleader": "true"}
 _RENEWALS = 10
-"""In the life of a lease."""
+"""How often a lease is renewed within its time to live."""
 _NEEDS_TOKEN = re.compile("user name is empty|invalid auth token|revision of auth store is old")
 _FROM_EVERY_MEMBER = re.compile("user name is empty|authentication failed|permission denied")
 _HOPELESS = (

@@ -14,7 +14,7 @@ class KeptScript:
         self._path, self._copy = program.source_file(), folder / "script"
         self._text = self._read()
         self.checksums: dict[str, int] = {}
-        """Of the script, and of the modules that this node's workers have imported."""
+        """The checksums of the script, and of the modules that this node's workers have imported."""
         if self._path and self._text is not None and str(self._path.absolute()).isprintable():
             self.checksums = sources.describe(self._path, self._text)
 
