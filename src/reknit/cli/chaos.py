@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from reknit.cli import flags
 from reknit.errors import UsageError
-from reknit.supervisor.chaos import FAULTS, RandomFaults, Replay
+from reknit.supervisor.chaos import FAULTS
+from reknit.supervisor.config import RandomFaults, Replay
 
 _NEEDS = {"chaos_every": "chaos", "chaos_seed": "chaos", "chaos_speed": "chaos_trace", "chaos_time_unit": "chaos_trace"}
 

@@ -54,7 +54,8 @@ class Connection:
         return self.loop
 
     def end_loop(self) -> None:
-        loop, self.loop = self.loop, None
+        loop = self.loop
+        self.loop = None
         if loop is not None:
             loop.close()
             self.worker.forget_tracked()

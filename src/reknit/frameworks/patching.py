@@ -9,7 +9,8 @@ from typing import Any
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """On an instance, this hides a method of its class, and so comes before those of all subclasses."""
-    has_own, before = name in vars(owner), vars(owner).get(name)
+    has_own = name in vars(owner)
+    before = vars(owner).get(name)
     setattr(owner, name, value)
     try:
         yield

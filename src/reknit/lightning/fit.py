@@ -24,9 +24,13 @@ class _Placeholders:
     """What Lightning takes for the training loader."""
 
     def __init__(self, loader: Any) -> None:
-        self.dataset, self.batch_size, self.collate_fn = loader.dataset, loader.batch_size, loader.collate_fn
-        self.sampler, self.batch_sampler = loader.sampler, loader.batch_sampler
-        self.drop_last, self.num_workers = loader.drop_last, loader.num_workers
+        self.dataset = loader.dataset
+        self.batch_size = loader.batch_size
+        self.collate_fn = loader.collate_fn
+        self.sampler = loader.sampler
+        self.batch_sampler = loader.batch_sampler
+        self.drop_last = loader.drop_last
+        self.num_workers = loader.num_workers
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.repeat(internals.PLACEHOLDER)
@@ -35,7 +39,8 @@ class _Placeholders:
 class _CountedPlaceholders(_Placeholders):
     def __init__(self, loader: Any, steps: int) -> None:
         super().__init__(loader)
-        self._loader, self._steps = loader, steps
+        self._loader = loader
+        self._steps = steps
 
     def __iter__(self) -> Iterator[Any]:
         """For a hook that reads `trainer.train_dataloader`. Lightning makes this iterator, but never advances it."""
@@ -52,9 +57,13 @@ class Fit(Bookkeeping):
     def __init__(self, trainer: Any, connection: Connection, set_rank: Callable[[bool], None]) -> None:
         """Make it before the first hook of the fit."""
         refusals.check(trainer)
-        self._trainer, self._connection, self._set_rank, self._undo = trainer, connection, set_rank, ExitStack()
+        self._trainer = trainer
+        self._connection = connection
+        self._set_rank = set_rank
+        self._undo = ExitStack()
         self._undo.callback(connection.end_loop)
-        self._accumulation, self._limit = trainer.accumulate_grad_batches, trainer.limit_train_batches
+        self._accumulation = trainer.accumulate_grad_batches
+        self._limit = trainer.limit_train_batches
         self._count_in_steps()
         self._loader: Any = None
         self._batches: int | None = None
@@ -77,21 +86,25 @@ class Fit(Bookkeeping):
         self._has_open_logs = self._was_lead and not connection.has_state
         for journal in () if self._has_open_logs else self._journals:
             journal.mute()
-        self._start, self._has_ended = Start(), False
+        self._start = Start()
+        self._has_ended = False
         internals.install(trainer, self._undo, self._next_batch, self._finish)
 
     def take_loader(self, loader: Any) -> _Placeholders:
         refusals.FRAMEWORK.refuse(data.find_obstacles(loader) | {"several training loaders": self._loader is not None})
-        self._loader, size = loader, self._connection.reference_world_size
+        self._loader = loader
+        size = self._connection.reference_world_size
         if data.is_stream(loader):
             return _Placeholders(loader)
-        length, limit = len(loader), self._limit
+        length = len(loader)
+        limit = self._limit
         # These are the batches of one rank under DDP. With `drop_last`, it drops those that not every rank would get.
         batches = max(length // size, min(length, 1)) if loader.drop_last else math.ceil(length / size)
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         if length and not batches:
             raise UsageError(f"limit_train_batches={limit} leaves none of the {length} training batches: raise it")
-        self._batches, self._trainer.limit_train_batches = min(batches * size, length), 1.0
+        self._batches = min(batches * size, length)
+        self._trainer.limit_train_batches = 1.0
         return _CountedPlaceholders(loader, math.ceil(batches / self._accumulation))
 
     def start(self) -> None:
@@ -125,7 +138,9 @@ class Fit(Bookkeeping):
             return None, False
         internals.rewind_to_boundary(trainer)
         if self._has_ended:  # The state is that of a finished job, which has now been given more to do.
-            steps, self._has_ended, trainer.should_stop = internals.steps_into_epoch(trainer), False, False
+            steps = internals.steps_into_epoch(trainer)
+            self._has_ended = False
+            trainer.should_stop = False
             internals.place_in_epoch(trainer, trainer.current_epoch - bool(steps), steps, calls_hooks=not steps)
         if self.step.ends_epochs and loop.epoch != trainer.current_epoch:
             refusals.FRAMEWORK.refuse(
@@ -147,7 +162,8 @@ class Fit(Bookkeeping):
         epochs, max_steps = (None if each in (None, -1) else each for each in (trainer.max_epochs, trainer.max_steps))
         if not self.step.ends_epochs:
             last = epochs and start.step + (epochs - start.epoch) * trainer.limit_train_batches - start.steps_into_epoch
-            epochs, max_steps = None, min(filter(None, (last, max_steps)), default=None)
+            epochs = None
+            max_steps = min(filter(None, (last, max_steps)), default=None)
             start = Start(start.step, 0, start.step)
         self._connection.worker.track(tracked)
         return self._connection.begin_loop(
@@ -182,7 +198,9 @@ class Fit(Bookkeeping):
             self._connection.loop.finish()
 
     def _follow_lead(self, is_lead: bool) -> None:
-        trainer, was_lead, self._was_lead = self._trainer, self._was_lead, is_lead
+        trainer = self._trainer
+        was_lead = self._was_lead
+        self._was_lead = is_lead
         self._set_rank(is_lead)
         if is_lead and not self._has_open_logs:
             for journal in self._journals:
@@ -210,7 +228,8 @@ class Fit(Bookkeeping):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        (trainer.should_stop, self._has_ended), self._has_open_logs = state["flags"], False
+        (trainer.should_stop, self._has_ended) = state["flags"]
+        self._has_open_logs = False
         self._results.load_state_dict(state["results"])
         internals.restore(trainer, state)
         for callback in self._callbacks:

@@ -51,7 +51,8 @@ def syncs_batch_norm(trainer: Any) -> bool:
 
 def guard_prepare_data(trainer: Any, guard: Callable[[Callable[[], None], bool], None]) -> None:
     """For the next call only. `guard` is told whether each machine needs its own."""
-    connector, owners = trainer._data_connector, filter(None, (trainer.datamodule, trainer.lightning_module))
+    connector = trainer._data_connector
+    owners = filter(None, (trainer.datamodule, trainer.lightning_module))
     per_node = [each.prepare_data_per_node for each in owners if is_overridden("prepare_data", each)]
 
     def prepare_data() -> None:
@@ -74,7 +75,8 @@ class _Fetcher:
     """Lightning's own would read ahead in a stream, and so pass the boundary of a step too early."""
 
     def __init__(self, batch: Any, is_last: bool) -> None:
-        self._batch, self.done = batch, is_last
+        self._batch = batch
+        self.done = is_last
 
     def __next__(self) -> tuple[Any, int, int]:
         return self._batch, 0, 0
@@ -159,7 +161,8 @@ def steps_into_epoch(trainer: Any) -> int:
 def rewind_to_boundary(trainer: Any) -> None:
     """State may have been taken after Lightning had counted the step's batch as ready."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.total.ready, progress.current.ready = progress.total.completed, progress.current.completed
+    progress.total.ready = progress.total.completed
+    progress.current.ready = progress.current.completed
 
 
 def end_epoch_with_this_batch(trainer: Any) -> None:
@@ -171,7 +174,8 @@ def logged_step(trainer: Any) -> int:
 
 
 def prepare_batch(trainer: Any, batch: Any) -> Any:
-    module, batch = trainer.lightning_module, _nested(trainer, batch)
+    module = trainer.lightning_module
+    batch = _nested(trainer, batch)
     batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
     return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 

@@ -22,7 +22,8 @@ class Journal:
     """Of one logger."""
 
     def __init__(self, logger: Any, undo: ExitStack) -> None:
-        self._logger, self._is_muted = logger, False
+        self._logger = logger
+        self._is_muted = False
         self._last_written: Row | None = None
         self._rows: list[Row] = []
         self._from_step = 0
@@ -43,7 +44,8 @@ class Journal:
         self._held = []
 
     def release(self) -> None:
-        held, self._held = self._held or [], None
+        held = self._held or []
+        self._held = None
         for step, metrics in held:
             self._logger.log_metrics(metrics, step)
 
@@ -51,11 +53,13 @@ class Journal:
         """The lead has written all rows so far. Those of `step` are kept: TensorBoard forgets only whole steps."""
         count = next((at for at, row in enumerate(self._rows) if row[0] == step), len(self._rows))
         self._last_written = self._rows[count - 1] if count else self._last_written
-        self._rows, self._from_step = self._rows[count:], step
+        self._rows = self._rows[count:]
+        self._from_step = step
 
     def take_over(self, *, rewinds: bool) -> None:
         """A fit that has ended must not rewind, since a later one may have logged more."""
-        logger, self._is_muted = self._logger, False
+        logger = self._logger
+        self._is_muted = False
         if isinstance(logger, TensorBoardLogger):
             internals.reopen_tensorboard(logger, self._from_step if rewinds else 0)
         elif isinstance(logger, CSVLogger):
@@ -76,7 +80,8 @@ class Journal:
         return {"version": version, "rows": (self._last_written, rows, self._from_step)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        (self._last_written, self._rows, self._from_step), self._held = state["rows"], None
+        (self._last_written, self._rows, self._from_step) = state["rows"]
+        self._held = None
         if state["version"] is not None:
             internals.set_version(self._logger, state["version"])
 

@@ -46,7 +46,9 @@ class Results:
         calls = [Call(*call) for each in done for call in each]
         for name in dict.fromkeys(call.name for call in calls):
             own = [call for call in calls if call.name == name]
-            settings, size, value = own[0].settings, sum(call.batch_size for call in own), None
+            settings = own[0].settings
+            size = sum(call.batch_size for call in own)
+            value = None
             if values := [call.value for call in own if call.value is not None]:
                 stacked = torch.stack([each if each.is_floating_point() else each.float() for each in values])
                 if settings["reduce_fx"] in ("mean", "avg"):
@@ -79,6 +81,7 @@ class Results:
         self._calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
 
     def _log(self, hook: str, name: str, value: Tensor | None, size: int, settings: dict[str, Any]) -> None:
-        trainer, self._settings[hook, name] = self._trainer, settings
+        trainer = self._trainer
+        self._settings[hook, name] = settings
         logged = trainer.lightning_module.get_submodule(settings["metric_attribute"]) if value is None else value
         self._stock(hook, name, logged, batch_size=size, sync_dist_fn=trainer.strategy.reduce, **settings)

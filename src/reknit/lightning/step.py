@@ -109,4 +109,5 @@ class TrainingStep:
         )
         for parameter in self._module.parameters():
             if (gradient := parameter.grad) is not None:
-                self._gradients[parameter], parameter.grad = gradient if factor == 1 else gradient.mul_(factor), None
+                self._gradients[parameter] = gradient if factor == 1 else gradient.mul_(factor)
+                parameter.grad = None

@@ -129,7 +129,8 @@ class ReknitStrategy(SingleDeviceStrategy):
             exception.reword(refusals.FRAMEWORK.wording)
 
     def teardown(self) -> None:
-        fit, self._fit = self._fit, None
+        fit = self._fit
+        self._fit = None
         if fit:
             fit.close()
         # Lightning would move all state to the CPU, and every worker would have to read the others' shards for that.

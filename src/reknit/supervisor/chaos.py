@@ -9,7 +9,6 @@ import random
 import signal
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from reknit.core.elastic import Change, Fail, Join, Leave
@@ -19,29 +18,17 @@ from reknit.core.membership import WorkerState
 from reknit.core.messages import Action, Corrupt
 from reknit.core.record import DesiredState, NodeView, Record
 from reknit.observe import text
+from reknit.supervisor.config import RandomFaults, Replay
+from reknit.supervisor.event_log import EventLog
+from reknit.supervisor.worker import Worker
 
 if TYPE_CHECKING:
     from reknit.simulate.trace import TimedEvent
-    from reknit.supervisor.event_log import EventLog
-    from reknit.supervisor.worker import Worker
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "term": signal.SIGTERM}
 FAULTS = (*_SIGNALS, "corrupt")
 _TO_OUTVOTE = 2
 _LONGEST_LIKELY_S = 30 * 86400
-
-
-@dataclass(frozen=True)
-class RandomFaults:
-    faults: tuple[str, ...]
-    every_s: float
-    seed: int
-
-
-@dataclass(frozen=True)
-class Replay:
-    trace: Sequence["TimedEvent"]
-    speed: float
 
 
 Timeline = deque[tuple[float, type[Change]]]
@@ -77,7 +64,7 @@ def scale_trace(trace: Sequence["TimedEvent"], slots: int) -> list[Timeline]:
 
 class Chaos:
     def __init__(
-        self, plan: RandomFaults | Replay, view: NodeView, workers: "dict[int, Worker]", event_log: "EventLog"
+        self, plan: RandomFaults | Replay, view: NodeView, workers: dict[int, Worker], event_log: EventLog
     ) -> None:
         self._plan, self._view, self._workers, self._event_log = plan, view, workers, event_log
         self._random = random.Random(plan.seed if isinstance(plan, RandomFaults) else 0)

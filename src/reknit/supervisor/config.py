@@ -1,18 +1,22 @@
 """What one supervisor is asked to run."""
 
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.masking import Masker
 from reknit.rendezvous.config import StoreSpec
-from reknit.supervisor.chaos import RandomFaults, Replay
 from reknit.supervisor.devices import MAX_WORKERS, DevicePlan
 from reknit.supervisor.process.program import Program
+
+if TYPE_CHECKING:
+    from reknit.simulate.trace import TimedEvent
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -23,6 +27,19 @@ class Std(IntFlag):
     NONE = 0
     OUT = 1
     ERR = 2
+
+
+@dataclass(frozen=True)
+class RandomFaults:
+    faults: tuple[str, ...]
+    every_s: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    trace: Sequence["TimedEvent"]
+    speed: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,10 +16,10 @@ from reknit.supervisor.environment import worker_environment
 from reknit.supervisor.event_log import EventLog
 from reknit.supervisor.exits import shell_status
 from reknit.supervisor.freeze_detection import Clock
+from reknit.supervisor.guard_client import GuardClient
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.reporter import ConsoleReporter
 from reknit.supervisor.output.streams import Router, Stream
-from reknit.supervisor.process.guard_client import GuardClient
 from reknit.supervisor.process.kept_script import KeptScript
 from reknit.supervisor.worker import Worker
 from reknit.system.ipc import Channel, Listener

@@ -11,11 +11,11 @@ from reknit.core.record import Exit, WorkerSpec, WorkerView
 from reknit.masking import Masker
 from reknit.supervisor import exits
 from reknit.supervisor.freeze_detection import Clock, FreezeDetector
+from reknit.supervisor.guard_client import GuardClient
 from reknit.supervisor.output import tracebacks
 from reknit.supervisor.output.streams import Stream
 from reknit.supervisor.output.tracebacks import TracebackFilter
 from reknit.supervisor.process.guard import REAP_TIMEOUT_S
-from reknit.supervisor.process.guard_client import GuardClient
 from reknit.supervisor.stack_dump import StackDumps
 from reknit.system import linux
 from reknit.system.ipc import Channel

@@ -25,7 +25,8 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 @contextmanager
 def fork_rng(device: torch.device | None = None) -> Iterator[None]:
     """Leave the generators as they were found."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
         try:
             yield

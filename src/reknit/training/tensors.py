@@ -144,7 +144,8 @@ def empty_in_file(like: Sequence[Tensor], folder: Path | None) -> list[Tensor]:
     with tempfile.NamedTemporaryFile(prefix=".tensors-", dir=folder) as file:
         os.posix_fallocate(file.fileno(), 0, total := sum(sizes) + 1)  # Or a full disk would show as a SIGBUS.
         memory = torch.from_file(file.name, shared=True, size=total, dtype=torch.uint8).numpy()
-    tensors, start = [], 0
+    tensors = []
+    start = 0
     for each, size in zip(like, sizes, strict=True):
         # With a storage of its own, since `torch.save` writes the whole storage behind a view.
         flat = torch.from_numpy(memory[start : start + max(each.nbytes, each.itemsize)]).view(each.dtype)
@@ -155,15 +156,18 @@ def empty_in_file(like: Sequence[Tensor], folder: Path | None) -> list[Tensor]:
 
 def byte_chunks(tensors: Iterable[Tensor], size: int) -> Iterator[list[Tensor]]:
     """Views of the bytes of `tensors`, in lists that each add up to `size` bytes, except for the last."""
-    pieces, room = [], size
+    pieces = []
+    room = size
     for tensor in filter(Tensor.numel, tensors):
         rest = memory_of(tensor).view(torch.uint8)
         while len(rest):
             pieces.append(rest[:room])
-            rest, room = rest[room:], room - len(pieces[-1])
+            rest = rest[room:]
+            room = room - len(pieces[-1])
             if not room:
                 yield pieces
-                pieces, room = [], size
+                pieces = []
+                room = size
     if pieces:
         yield pieces
 

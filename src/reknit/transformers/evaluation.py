@@ -30,7 +30,8 @@ def evaluation_loop(
         with connection.on_every_member():
             return step(*args, **kwargs)
 
-    loader, args = internals.bare_loader(dataloader), trainer.args
+    loader = internals.bare_loader(dataloader)
+    args = trainer.args
     loop = connection.loop
     if not (loop and loop.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)):
         with wrapped(trainer, "prediction_step", on_every_member):
@@ -38,7 +39,8 @@ def evaluation_loop(
 
     only_loss = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
     step, shrink = trainer.prediction_step, trainer.preprocess_logits_for_metrics
-    tallies, latest = internals.TrainerTallies(trainer, connection.worker.device), list[Any]()
+    tallies = internals.TrainerTallies(trainer, connection.worker.device)
+    latest = list[Any]()
 
     def predict(batch: Any) -> tuple[Any, ...]:
         inputs = dict(batch) if "inputs" in args.include_for_metrics else find_batch_size(batch)

@@ -188,7 +188,10 @@ class Replay(DataLoaderStateMixin):
     """Passes for an evaluation's loader. Accelerate trims the last batch's losses by what it learns from this."""
 
     def __init__(self, loader: Any, length: int, batches: Iterator[Any]) -> None:
-        self._loader, self._length, self._batches, self.gradient_state = loader, length, batches, GradientState()
+        self._loader = loader
+        self._length = length
+        self._batches = batches
+        self.gradient_state = GradientState()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

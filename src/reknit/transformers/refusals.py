@@ -31,7 +31,8 @@ def check_arguments(args: Any) -> None:
 
 
 def check(trainer: Any) -> None:
-    args, optimizer = trainer.args, str(trainer.args.optim).lower()
+    args = trainer.args
+    optimizer = str(trainer.args.optim).lower()
     check_arguments(args)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise UsageError(

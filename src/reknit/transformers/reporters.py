@@ -19,7 +19,8 @@ def is_reporter(callback: object) -> bool:
 
 class Reporters:
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
-        self._trainer, self._handler = trainer, trainer.callback_handler
+        self._trainer = trainer
+        self._handler = trainer.callback_handler
         self._all = list(self._handler.callbacks)
         self._reporters = list(filter(is_reporter, self._all))
         self._boards = [each for each in self._reporters if isinstance(each, TensorBoardCallback)]

@@ -42,7 +42,9 @@ class Training(Bookkeeping):
     """The Trainer takes `gradient_accumulation_steps` placeholders for each step. The last one stands for all work."""
 
     def __init__(self, trainer: Any, connection: Connection) -> None:
-        self._trainer, self._args, self._connection = trainer, trainer.args, connection
+        self._trainer = trainer
+        self._args = trainer.args
+        self._connection = connection
         self._worker = worker = connection.worker
         self._undo = ExitStack()
         self._per_step = self._args.gradient_accumulation_steps * connection.reference_world_size
@@ -126,7 +128,8 @@ class Training(Bookkeeping):
         refusals.FRAMEWORK.refuse(data.find_obstacles(loader))
         size, accumulation = self._connection.reference_world_size, self._args.gradient_accumulation_steps
         if data.is_stream(loader):
-            self._batches, self._rank_batches = None, self._args.max_steps * accumulation
+            self._batches = None
+            self._rank_batches = self._args.max_steps * accumulation
             self._tickets = DataLoader(_Endless())
         else:
             # Under DDP, `drop_last` also drops the batches that not every rank would get.
@@ -163,7 +166,8 @@ class Training(Bookkeeping):
         return [*others, self._last], to_device(sum(items), device) if items else None
 
     def _next_step(self) -> bool:
-        trainer, is_first = self._trainer, self._connection.loop is None
+        trainer = self._trainer
+        is_first = self._connection.loop is None
         if is_first:
             self._begin()
         if not self._loop.next_step():
@@ -171,7 +175,8 @@ class Training(Bookkeeping):
             internals.hide_warning_of_an_empty_epoch(self._undo)
             return False
         if self._loop.epoch != self._epoch:
-            self._epoch, self._steps_into_epoch = self._loop.epoch, 0
+            self._epoch = self._loop.epoch
+            self._steps_into_epoch = 0
         if self._is_between_epochs:  # The state is that of a finished job, which has now been given more to do.
             self._is_between_epochs = False
             trainer.control = trainer.callback_handler.on_epoch_begin(self._args, trainer.state, trainer.control)
@@ -183,7 +188,8 @@ class Training(Bookkeeping):
         trainer, state = self._trainer, self._trainer.state
         trainer.callback_handler.train_dataloader = self._prepared
         internals.settle_lazy_attributes(trainer.model)
-        optimizer, own = internals.bare_optimizer(trainer.optimizer), set(trainer.model.parameters())
+        optimizer = internals.bare_optimizer(trainer.optimizer)
+        own = set(trainer.model.parameters())
         tracked = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler, "trainer": self}
         # Such as those of a loss in sentence-transformers.
         if others := [each for group in optimizer.param_groups for each in group["params"] if each not in own]:
@@ -215,7 +221,8 @@ class Training(Bookkeeping):
     def _training_step(self, stock: Stock, model: nn.Module, ticket: Any, num_items_in_batch: Any = None) -> Tensor:
         if ticket is not self._last:
             return self._as_loss(0.0)
-        trainer, count = self._trainer, len(self._counts)
+        trainer = self._trainer
+        count = len(self._counts)
 
         def micro_batch(batch: Any, position: int) -> None:
             with self._watching_numbers():
@@ -229,7 +236,8 @@ class Training(Bookkeeping):
         getattr(trainer.optimizer, "train", lambda: None)()
         with internals.accumulating(trainer, count, self._per_step, backward):
             _, done = self._loop.run_pass(micro_batch, [self._tallies])
-        self._steps_into_epoch, self._ends_epoch = self._steps_into_epoch + 1, done.ends_epoch
+        self._steps_into_epoch = self._steps_into_epoch + 1
+        self._ends_epoch = done.ends_epoch
         return self._as_loss(done.metrics.loss)
 
     def _as_loss(self, loss: float) -> Tensor:
@@ -277,8 +285,11 @@ class Training(Bookkeeping):
 
     def _after_step(self, stock: Stock, running_loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Also after an epoch."""
-        trainer, has_ended_epoch, self._has_ended_epoch = self._trainer, self._has_ended_epoch, False
-        self._running_loss, self._carried_loss = running_loss.add_(self._carried_loss), 0.0
+        trainer = self._trainer
+        has_ended_epoch = self._has_ended_epoch
+        self._has_ended_epoch = False
+        self._running_loss = running_loss.add_(self._carried_loss)
+        self._carried_loss = 0.0
         if self._is_over:
             return
         is_busy = self._agree_on_control()
@@ -313,7 +324,9 @@ class Training(Bookkeeping):
         state.best_model_checkpoint = self._connection.run_on_lead(save, "the Trainer's save", is_a_save=True)
 
     def _follow_lead(self, is_lead: bool) -> None:
-        trainer, was_lead, self._was_lead = self._trainer, self._was_lead, is_lead
+        trainer = self._trainer
+        was_lead = self._was_lead
+        self._was_lead = is_lead
         internals.set_main_process(trainer, is_lead)
         if is_lead and self._loop.has_trained:
             self._reporters.open()
@@ -336,7 +349,8 @@ class Training(Bookkeeping):
         internals.restore(self._trainer, state)
         self._epoch, self._steps_into_epoch, self._first_step, self._is_between_epochs = state["position"]
         self._running_loss.zero_()
-        self._carried_loss, self._reporters.folders = state["running_loss"], state["tensorboard"]
+        self._carried_loss = state["running_loss"]
+        self._reporters.folders = state["tensorboard"]
         self._callbacks.restore(state["callbacks"])
         self._subclass.restore(state["subclass"])
 

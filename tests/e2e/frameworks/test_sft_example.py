@@ -71,7 +71,7 @@ def go_through_faults(run, run_elsewhere, model, method, resumed_on, **environme
 
 
 @on_gpus
-@pytest.mark.parametrize("method", [pytest.param("lora", marks=pytest.mark.soak), "qlora"])
+@pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_the_example_ends_on_the_same_bits_through_faults_and_a_resume(run, run_elsewhere, model, method):
     go_through_faults(run, run_elsewhere, model, method, resumed_on=1)
 

@@ -8,7 +8,8 @@ from reknit.core.events import Event, Kind, StepRow
 from reknit.core.messages import Action, Directive, Position, Report
 from reknit.core.record import NodeView, Record, Settings, WorkerSpec, WorkerView
 from reknit.simulate.trace import TimedEvent
-from reknit.supervisor.chaos import Chaos, RandomFaults, scale_trace
+from reknit.supervisor.chaos import Chaos, scale_trace
+from reknit.supervisor.config import RandomFaults
 from reknit.supervisor.event_log import EventLog
 
 

@@ -62,6 +62,23 @@ def fresh():
     return SimpleNamespace(rows=[], lazy=None, by_key=defaultdict(list), total=0)
 
 
+@pytest.mark.parametrize("groups", [[[1, 1, 1], [2]], [[1], [1], [1, 2]]], ids=["steps", "an evaluation's batches"])
+def test_a_collection_that_begins_with_equal_items_keeps_them_all(groups):
+    owner = fresh()
+    tallies = Tallies(owner, torch.device("cpu"))
+
+    def compute(x):
+        with tallies.set_aside() as done:
+            collect_lazily(owner, x)
+        return done
+
+    # An evaluation computes many batches before it replays the first.
+    computed = (list(map(compute, group)) for group in groups)
+    for done in computed if len(groups) == 2 else list(computed):
+        tallies.add(done)
+    assert owner.lazy == [1, 1, 1, 2]
+
+
 @pytest.mark.parametrize("workers", [1, 2, 3, 4])
 @pytest.mark.parametrize("training_step", STEPS)
 def test_every_member_ends_as_one_process_would(training_step, workers):

@@ -249,7 +249,8 @@ class Loop:
     def detach(self) -> None:
         """Leave the script as it would be without reknit, until it goes on with the loop."""
         self._parts.gradients.refusal = None
-        hooks, self._hooks = self._hooks, None
+        hooks = self._hooks
+        self._hooks = None
         if hooks is not None:
             hooks.close()
 

@@ -78,7 +78,8 @@ class Backlog:
         self._write = write
         self._waits = waits
         self._thread: threading.Thread | None = None
-        self._halting, self._turn = threading.Event(), threading.Lock()
+        self._halting = threading.Event()
+        self._turn = threading.Lock()
 
     @property
     def is_halting(self) -> bool:

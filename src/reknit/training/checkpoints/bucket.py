@@ -125,7 +125,8 @@ class Bucket(Storage):
                 raise TimeoutError(errno.ETIMEDOUT, f"the store has not answered for {timeout_s:g} s{self._remedy}")
             self.on_progress()
         self.on_progress()
-        result, self._remedy = outcome.result(), ""
+        result = outcome.result()
+        self._remedy = ""
         return result
 
     def _as_os_error(self, error: Exception) -> OSError:
@@ -142,7 +143,8 @@ class _Stream(io.RawIOBase):
     """A driver's file, read or written one block at a time."""
 
     def __init__(self, file: Any, request: Callable[[Callable[[], Any], float], Any]) -> None:
-        self._file, self._request = file, request
+        self._file = file
+        self._request = request
         self._block = bytearray()
         self.has_bytes = False
 
@@ -167,7 +169,8 @@ class _Stream(io.RawIOBase):
         return size
 
     def send(self) -> None:
-        block, self._block = self._block, bytearray()
+        block = self._block
+        self._block = bytearray()
         if block:
             self.has_bytes = True
             self._request(lambda: self._file.write(block), _REQUEST_S)

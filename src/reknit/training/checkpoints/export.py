@@ -60,7 +60,8 @@ def _fits(key: object, value: object) -> bool:
 
 def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory. Tied weights are written under each key, so none is missing."""
-    seen, result = set(), {}
+    seen = set()
+    result = {}
     for key, tensor in tensors.items():
         memory = tensor.untyped_storage().data_ptr()
         is_copied = memory in seen or tensor.nbytes != tensor.untyped_storage().nbytes()

@@ -151,7 +151,8 @@ class _Signer:
     """Hashes what is on its way to a file, which is then never read or sought in."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._digest = file, hashlib.sha256()
+        self._file = file
+        self._digest = hashlib.sha256()
         self._held = b""
         """The last two bytes. A zip archive ends with the length of its comment, which `torch.save` leaves at zero."""
         self._error: OSError | None = None
@@ -251,7 +252,8 @@ def _verified(folder: CheckpointFolder, name: str, spool: Path | None) -> Iterat
             file = stack.enter_context(storage.open(name))
             if is_fetched:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".download-", dir=spool))) / name
-                source, file = file, stack.enter_context(MeteredFile(path, "w+", storage.on_progress))
+                source = file
+                file = stack.enter_context(MeteredFile(path, "w+", storage.on_progress))
                 path.unlink()  # So that a killed worker leaves nothing.
                 shutil.copyfileobj(source, file, _PIECE_BYTES)
             _require_whole(file, storage.on_progress)

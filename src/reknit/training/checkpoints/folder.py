@@ -129,7 +129,8 @@ class CheckpointFolder:
             self._lock = lock_folder(Path(str(self)), self._holder[0])
 
     def release(self) -> None:
-        lock, self._lock = self._lock, None
+        lock = self._lock
+        self._lock = None
         if lock is not None:
             lock.close()
 
@@ -144,7 +145,8 @@ class CheckpointFolder:
         sizes = self.storage.sizes(timeout_s)
         files = []
         for match in filter(None, map(_NAME.fullmatch, sizes)):
-            name, file = match[0], match["file"]
+            name = match[0]
+            file = match["file"]
             status = WRITING if match["partial"] else match["status"]
             if status is None and any(sizes.get(f"{file}.{each}") == 0 for each in (WRITING, UNVERIFIED, ROLLED_BACK)):
                 continue
@@ -308,7 +310,8 @@ def checked_name(name: str) -> str:
 
 def _last_sound(files: list[CheckpointFile], progress: dict[str, Any]) -> list[CheckpointFile]:
     """The newest of a verified step, and the newest from before the state was spoiled."""
-    verified, spoiled_in = progress.get("verified"), progress.get("spoiled_in")
+    verified = progress.get("verified")
+    spoiled_in = progress.get("spoiled_in")
     of_verified = [file for file in files if verified is not None and file.id.step <= verified]
     unspoiled = [file for file in files if spoiled_in is not None and file.id.step < spoiled_in]
     return of_verified[:1] + unspoiled[:1]

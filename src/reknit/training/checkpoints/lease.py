@@ -33,7 +33,9 @@ class _Entry(NamedTuple):
 
 class Lease:
     def __init__(self, storage: Storage, job: str, is_lead: Callable[[], bool]) -> None:
-        self._storage, self._job, self._is_lead = storage, re.sub(r"\W", "_", job), is_lead
+        self._storage = storage
+        self._job = re.sub(r"\W", "_", job)
+        self._is_lead = is_lead
         self._term = 1
         self._closed = threading.Event()
         self._keeper = threading.Thread(target=self._keep, name="reknit-lease", daemon=True)

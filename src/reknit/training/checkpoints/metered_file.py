@@ -14,10 +14,13 @@ _SYNC_BYTES = 64 << 20
 class MeteredFile(io.FileIO):
     def __init__(self, path: Path, mode: str, on_progress: Callable[[], None], *, syncs_early: bool = False) -> None:
         super().__init__(path, mode)
-        self._on_progress, self._syncs_early, self._unsynced = on_progress, syncs_early, 0
+        self._on_progress = on_progress
+        self._syncs_early = syncs_early
+        self._unsynced = 0
 
     def write(self, data: Any) -> int:
-        view, done = memoryview(data).cast("B"), 0
+        view = memoryview(data).cast("B")
+        done = 0
         while done < len(view):
             done += (written := super().write(view[done : done + _PIECE_BYTES]))
             self._unsynced += written
@@ -27,7 +30,8 @@ class MeteredFile(io.FileIO):
         return done
 
     def readinto(self, buffer: Any) -> int:
-        view, done = memoryview(buffer).cast("B"), 0
+        view = memoryview(buffer).cast("B")
+        done = 0
         while done < len(view) and (read := super().readinto(view[done : done + _PIECE_BYTES])):
             done += read
             self._on_progress()

@@ -21,9 +21,12 @@ class StagingMemory:
 
     def copy(self, value: Any) -> Any:
         """A copy that shares nothing with `value`, good until the next. Tensors from a GPU go to pinned memory."""
-        spares, self._held, pinned = self._held, defaultdict(list), self._pinned_bytes
+        spares = self._held
+        self._held = defaultdict(list)
+        pinned = self._pinned_bytes
         self._pinned_bytes = 0
-        devices, slabs = set(), _Slabs(lambda: _bytes_on_gpus(value) - pinned)
+        devices = set()
+        slabs = _Slabs(lambda: _bytes_on_gpus(value) - pinned)
 
         def stage(tensor: Tensor) -> Tensor:
             tensor = tensor.detach()
@@ -79,7 +82,8 @@ class _Slabs:
             slab_bytes = 1 << max((size - 1).bit_length(), expected.bit_length() - 1)
             self._free.append(torch.empty(slab_bytes, dtype=torch.uint8, device="cpu", pin_memory=True))
         index = next(index for index, free in enumerate(self._free) if len(free) >= size)
-        memory, self._free[index] = self._free[index][: like.nbytes], self._free[index][size:]
+        memory = self._free[index][: like.nbytes]
+        self._free[index] = self._free[index][size:]
         # With a storage of its own, since `torch.save` writes the whole storage behind a view.
         flat = torch.frombuffer(memory.numpy(), dtype=like.dtype)
         return flat.as_strided(like.shape, strides_when_dense(like))

@@ -102,7 +102,8 @@ class SpotChecks(Observer):
         """A dispute is settled by doing the pass again."""
         members = [standing for standing, _ in reports.values()]
         results = [result for _, each in reports.values() for result in each]
-        earlier, self._disputes = self._disputes, {}
+        earlier = self._disputes
+        self._disputes = {}
         if not earlier:
             self._disputes = dict(itertools.islice(voting.find_disputed(results).items(), _MOST_DISPUTED))
             return not self._disputes

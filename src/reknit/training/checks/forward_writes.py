@@ -77,13 +77,15 @@ class ForwardWrites(Observer):
         self._versions = [parameter._version for parameter in self._parameters.values()]
         is_review = is_review_step(step)
         self._dtypes = {name: each.dtype for name, each in self._parameters.items()} if is_review else {}
-        self._before, self._after_first = LazyChecksums(self._parameters) if is_review else None, None
+        self._before = LazyChecksums(self._parameters) if is_review else None
+        self._after_first = None
         # A joiner's modules set themselves up in its own first step.
         self._attributes_before = self._attributes.take_snapshot() if is_review or not self._has_run else None
 
     def after_micro_batch(self, batch: MicroBatch) -> None:
         if self._after_first is None and not batch.is_extra:
-            self._after_first, self._has_run = LazyChecksums(self._candidates()), True
+            self._after_first = LazyChecksums(self._candidates())
+            self._has_run = True
 
     def report(self, attempt: Attempt) -> Writes:
         """All checksums are begun before any is read, so that they share one wait for the GPU."""

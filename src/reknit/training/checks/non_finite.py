@@ -26,7 +26,8 @@ _REMEDY = "To get past a bad batch, skip optimizer.step() when the norm from cli
 class FiniteWeights(Observer):
     def __init__(self, tracked: TrackedObjects, progress: Progress, warn: WarnOnce) -> None:
         """Make it when the loop starts, before any state is restored."""
-        self._tracked, self._warn = tracked, warn
+        self._tracked = tracked
+        self._warn = warn
         self._progress = progress
         self._meant = {*_find(self._weights()), *_find(self._other_state())}
         """What is not finite from the start, such as a mask of -inf that is kept in a parameter."""
@@ -39,7 +40,8 @@ class FiniteWeights(Observer):
         counted = [(worker, each) for worker, results in shares for each in results if each.weight]
         wrong = [(worker, each) for worker, each in counted if not math.isfinite(each.loss + each.gradient)]
         if step != self._step:  # A further pass adds to what the step's earlier ones have shown.
-            self._suspicion, self._step = None, step
+            self._suspicion = None
+            self._step = step
         if wrong and not self._suspicion:
             worker, first = wrong[0]
             what, value = ("gradient", first.gradient) if math.isfinite(first.loss) else ("loss", first.loss)
@@ -80,7 +82,8 @@ class FiniteWeights(Observer):
 
     def _other_state(self) -> dict[str, Tensor]:
         """An infinite buffer is left alone: masks and observers have those."""
-        index, state = self._tracked.index(), {}
+        index = self._tracked.index()
+        state = {}
         for home, name in index.buffers.items():
             if _can_sum(buffer := getattr(*home)):
                 state[name] = torch.where(buffer.isnan().any(), math.nan, 0.0)

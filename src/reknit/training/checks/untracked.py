@@ -74,7 +74,7 @@ class UntrackedState(Observer):
         tracked = self._tracked.of_type(Optimizer).values()
         for name, wrapper in self._tracked.objects.items():
             for key, inner in getattr(wrapper, "__dict__", {}).items():
-                if not isinstance(inner, Optimizer):
+                if not issubclass(type(inner), Optimizer):
                     continue
                 if inner not in tracked and not self._is_in_state(_some_state(inner.state)):
                     self._warn(
@@ -99,7 +99,8 @@ class UntrackedState(Observer):
             for module, tensors in self._untracked_modules()
             for at, tensor in enumerate(tensors[:: len(tensors) // _SAMPLED_TENSORS + 1])
         }
-        before, self._weights = self._weights, checksums({key: each for key, (_, each) in watched.items()})
+        before = self._weights
+        self._weights = checksums({key: each for key, (_, each) in watched.items()})
         changed = {key[0]: watched[key] for key, now in self._weights.items() if before.get(key, now) != now}
         for module, tensor in changed.values():
             if not self._is_in_state([tensor]):

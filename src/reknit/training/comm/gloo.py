@@ -37,7 +37,10 @@ _QUIET_WAIT_S = 0.005
 class Gloo:
     def __init__(self, store: GroupStore, rank: int, size: int, welcome: Welcome, breaks: int) -> None:
         """Each of the `breaks` before this group doubles the time that connecting may take."""
-        self._store, self._rank, self._size, self._welcome = store, rank, size, welcome
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._welcome = welcome
         self._attempt_timeout_s = (_CONNECT_TIMEOUT_S + size / 10) * 2**breaks
         self.connect_timeout_s: float = 5 * self._attempt_timeout_s
         self._group: Any = None
@@ -46,7 +49,8 @@ class Gloo:
 
     def connect(self) -> None:
         gloo: Any = dist.ProcessGroupGloo
-        options, welcome = gloo._Options(), self._welcome
+        options = gloo._Options()
+        welcome = self._welcome
         if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=interfaces.split(",")[0], lazy_init=False)]
         else:
@@ -93,7 +97,8 @@ class Gloo:
         is_quiet = all(work.is_completed() for work in unfinished)
         if self._group is not None:
             # The thread that drops the last reference waits 10 ms for Gloo's event loop, so it must not be this one.
-            remains, self._group = [unfinished, self._group, self._store], None
+            remains = [unfinished, self._group, self._store]
+            self._group = None
             teardown.discard(remains, once=unfinished)
         return is_quiet
 
@@ -172,7 +177,8 @@ def _belongs(connection: socket.socket, own: bytes, peers: bytes) -> bool:
     if connection.family not in (socket.AF_INET, socket.AF_INET6):
         return False
     try:
-        near, far = connection.getsockname(), connection.getpeername()
+        near = connection.getsockname()
+        far = connection.getpeername()
     except OSError:
         return False
     return _as_stored(connection.family, near) in own or _as_stored(connection.family, far) in peers

@@ -38,8 +38,10 @@ class Group:
     """
 
     def __init__(self, client: Client, directive: Directive, device: torch.device, status: Status) -> None:
-        self.generation, self.members = directive.generation, directive.group
-        self.rank, self.size = directive.group.index(client.worker), len(directive.group)
+        self.generation = directive.generation
+        self.members = directive.group
+        self.rank = directive.group.index(client.worker)
+        self.size = len(directive.group)
         self.device = device
         self.label = ""
         """Of the newest round. Members whose labels differ get an error from `exchange`, and not each other's bytes."""
@@ -49,7 +51,8 @@ class Group:
         self.is_quiet = True
         """After `close`: no collective can still write to its tensors."""
         self._status = status
-        self.welcome, self._breaks = client.welcome, directive.breaks
+        self.welcome = client.welcome
+        self._breaks = directive.breaks
         self._store = GroupStore(client, directive.generation)
         self._backends: dict[torch.device, Backend] = {}
         self._works: list[tuple[Backend, Any]] = []
@@ -88,7 +91,8 @@ class Group:
         self._bundle_transfers()
         for backend in self._backends.values():
             self.is_quiet &= backend.close([work for owner, work in self._works if owner is backend])
-        self._backends, self._works = {}, []
+        self._backends = {}
+        self._works = []
         self._count_device_collectives(0)
 
     @property
@@ -125,7 +129,8 @@ class Group:
         if self.size == 1:
             into.copy_(tensor)
             return None
-        whole, own = _bytes(into), _bytes(tensor)
+        whole = _bytes(into)
+        own = _bytes(tensor)
         return self._start(tensor, lambda group: group._allgather_base(whole, own))
 
     def copy_to(self, tensor: Tensor, source: int, receivers: list[int]) -> None:
@@ -137,7 +142,8 @@ class Group:
         if tensor.is_cuda or len(receivers) == self.size - 1:
             self.broadcast(tensor, source)
             return
-        gloo, data = self._backends[_HOST], [_bytes(tensor)]
+        gloo = self._backends[_HOST]
+        data = [_bytes(tensor)]
         with self._noting_failure():
             if self.rank == source:
                 self._transfers += gloo.start(lambda group: [group.send(data, rank, 0) for rank in receivers])
@@ -183,7 +189,8 @@ class Group:
         self.check()
         if self.size == 1:
             return [value]
-        payload, label = msgspec.msgpack.encode(value), zlib.crc32(f"{self.label}/{topic}".encode())
+        payload = msgspec.msgpack.encode(value)
+        label = zlib.crc32(f"{self.label}/{topic}".encode())
         message = _HEADER.pack(len(payload), label) + payload
         while True:
             parts = self._swap(message[: self._part_size].ljust(self._part_size))
@@ -212,7 +219,9 @@ class Group:
         A full mesh takes one hop, but its messages grow with the square of the size. So a large group goes through
         rank 0, which takes two messages for each member.
         """
-        received, earlier, is_mesh = bytearray(len(part) * self.size), len(self._works), self.size <= _LARGEST_MESH
+        received = bytearray(len(part) * self.size)
+        earlier = len(self._works)
+        is_mesh = self.size <= _LARGEST_MESH
         into = torch.frombuffer(received, dtype=torch.uint8)
         sent = torch.frombuffer(bytearray(part * self.size if is_mesh else part), dtype=torch.uint8)
         if is_mesh:
@@ -244,7 +253,8 @@ class Group:
         self.check()
 
     def _start(self, tensor: Tensor, collective: Collective) -> object:
-        backend, entry = self._backends.get(tensor.device) or self._backends.get(_HOST), None
+        backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
+        entry = None
         if backend is not None and not self.is_broken:
             with self._noting_failure():
                 self._works.append(entry := (backend, backend.start(collective)))

@@ -66,7 +66,10 @@ class Nccl:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
         self.connect_timeout_s = float(os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"])
-        self._store, self._rank, self._size, self._device = store, rank, size, device
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._device = device
         self._uses_all_to_all = uses_all_to_all
         self._group: Any = None
         """Set once it is connected. Until then the connecting thread owns it, and is the one to abort it."""
@@ -124,7 +127,8 @@ class Nccl:
             if work.behind is None and work.work.is_completed():
                 with torch.cuda.stream(self._idle):
                     work.work.wait()
-                work.behind, work.deadline = self._idle.record_event(), time.monotonic() + _CATCH_UP_S
+                work.behind = self._idle.record_event()
+                work.deadline = time.monotonic() + _CATCH_UP_S
         if work.behind is not None and work.behind.query():
             self._require_live()  # An abort ends the kernel too, and leaves garbage.
             return True
@@ -142,7 +146,8 @@ class Nccl:
     def close(self, unfinished: list[Any]) -> bool:
         if self._aborting is not None:
             self._aborting.join()
-            remains, self._group = [self._store, self._group], None
+            remains = [self._store, self._group]
+            self._group = None
             teardown.discard(remains, once=[])  # Destroying it waits for torch's watchdog.
         return True
 

@@ -13,7 +13,8 @@ class GroupStore(Store):
 
     def __init__(self, client: Client, generation: int) -> None:
         super().__init__()
-        self._client, self._generation = client, generation
+        self._client = client
+        self._generation = generation
         self._own: dict[str, bytes] = {}
         self._all: dict[str, bytes] = {}
 

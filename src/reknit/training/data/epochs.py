@@ -30,7 +30,8 @@ class EpochTaker:
     """An object that has `set_epoch`."""
 
     def __init__(self, owner: Any) -> None:
-        self.owner, self.epoch = owner, -1
+        self.owner = owner
+        self.epoch = -1
         self.scripts_call: Call | None = None
         """The last one. Once there is one, the epoch is the script's to set."""
 
@@ -46,7 +47,8 @@ class EpochTaker:
     def noting_calls(self) -> Iterator[None]:
         """The class is patched, since an attribute of the object would go into the script's copies of it."""
         kind = type(self.owner)
-        method, is_own = inspect.getattr_static(kind, "set_epoch", None), "set_epoch" in vars(kind)
+        method = inspect.getattr_static(kind, "set_epoch", None)
+        is_own = "set_epoch" in vars(kind)
         if not inspect.isfunction(method):
             yield
             return
@@ -71,7 +73,8 @@ class Epochs:
 
     def __init__(self, dataset: Any, seed: int, samplers: Sequence[EpochTaker] = ()) -> None:
         """The script's calls on `samplers` are noted and repeated too. They are told the epoch when it is drawn."""
-        self._seed, self._takers = seed, [EpochTaker(each) for each in _find_takers(dataset)]
+        self._seed = seed
+        self._takers = [EpochTaker(each) for each in _find_takers(dataset)]
         self._noted = [*self._takers, *samplers]
         self.scripts_settings: list[tuple[Any, str]] = []
         """The numbers and strings that the script has changed, each as its owner and its name."""
@@ -108,11 +111,13 @@ class Epochs:
         with fork_rng():
             seed_all(derive_seed(self._seed, Purpose.EPOCH, epoch))
             taker.owner.set_epoch(epoch)
-        taker.epoch, taker.scripts_call = epoch, None
+        taker.epoch = epoch
+        taker.scripts_call = None
         # The script may have set the epoch unseen: by an assignment, or with a method that it bound before the loop.
         for attributes, name, value in settings:
             if attributes.get(name) != value:
-                attributes[name], taker.scripts_call = value, ()
+                attributes[name] = value
+                taker.scripts_call = ()
 
 
 def _find_takers(dataset: Any) -> list[Any]:

@@ -78,7 +78,8 @@ class Fetcher:
         return samples
 
     def _read_by_epoch(self, task: FetchTask) -> list[Any]:
-        samples, indices = [], iter(task.indices)
+        samples = []
+        indices = iter(task.indices)
         for span in task.spans:
             part = self._read(task._replace(indices=list(itertools.islice(indices, len(span.positions))), spans=[span]))
             if not isinstance(part, list):

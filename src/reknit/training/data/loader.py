@@ -26,7 +26,9 @@ class Loader(Generic[Task, Result]):
     def __init__(
         self, fetch: Callable[[Task], Result], dataset: Any, processes: Processes, device: torch.device
     ) -> None:
-        self._fetching, self.processes, self._device = _Fetching(fetch, dataset), processes, device
+        self._fetching = _Fetching(fetch, dataset)
+        self.processes = processes
+        self._device = device
         self._tasks = _Tasks()
         self._loader: DataLoader[Result] | None = None
 
@@ -60,7 +62,8 @@ class Loader(Generic[Task, Result]):
 @contextmanager
 def as_only_reader() -> Iterator[None]:
     """Hide this loader process from a dataset that would split itself by `get_worker_info()`."""
-    info, loader_process._worker_info = loader_process._worker_info, None
+    info = loader_process._worker_info
+    loader_process._worker_info = None
     try:
         yield
     finally:
@@ -99,7 +102,8 @@ def _leave_stopping_to_the_parent() -> None:
     """A terminal or a scheduler signals every process of a job, and the parent needs this one to finish its step."""
     if not hasattr(signal, "sigwaitinfo"):
         return
-    parent, signals = os.getppid(), stop_signals()
+    parent = os.getppid()
+    signals = stop_signals()
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     def listen() -> None:

@@ -48,7 +48,8 @@ class MapStyleData:
             self._fetcher, processes = take_apart(data, STEPS)
             self._order = SamplerOrder(data, seed, device, plan.max_batches)
         else:
-            self._fetcher, processes = Fetcher(data, plan.collate_fn), Processes(plan.num_workers)
+            self._fetcher = Fetcher(data, plan.collate_fn)
+            processes = Processes(plan.num_workers)
             self._order = (
                 CustomOrder(plan.order, seed, device) if plan.order else PlainOrder(data, seed, shuffle=plan.shuffle)
             )
@@ -158,7 +159,8 @@ class MapStyleData:
             return self._fetcher(self._order.task(self._pieces(spans, [0])[0], progress.loads_like_torch))
 
     def close(self) -> None:
-        self._results, self._next_up = iter(()), None
+        self._results = iter(())
+        self._next_up = None
         self._loader.close()
 
     def _skip_step(self, progress: Progress) -> None:
@@ -173,7 +175,8 @@ class MapStyleData:
         self._edition = epoch, self.changes.count()
         if self._edition == before:
             return
-        self._results, self._next_up = iter(()), None
+        self._results = iter(())
+        self._next_up = None
         if not (self._keeps_processes and self._edition[1] == before[1]):
             self._loader.close()
         self.changes.epochs.set(epoch)
@@ -201,7 +204,9 @@ class MapStyleData:
             if cursor.epoch > epoch or self.plan.is_complete(done, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
-            pieces, extras, world_size = self._cut(spans, split, rank)[1] | extras, {}, len(split.working.members)
+            pieces = self._cut(spans, split, rank)[1] | extras
+            extras = {}
+            world_size = len(split.working.members)
             yield from (self._order.task(piece, may_batch) for piece in pieces.values())
             if not pieces:
                 yield None

@@ -105,7 +105,8 @@ class BatchPlan:
                 if self.drop_last and left < batch:
                     break
                 taken = 1 if self.schedule else max(left // batch, 1)
-                steps, left = steps + taken, left - taken * batch
+                steps = steps + taken
+                left = left - taken * batch
             if self.is_complete(steps, 0):
                 break
         return steps

@@ -50,7 +50,8 @@ def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
     snapshot = Snapshots(EVERY_STEP)
     before = snapshot(read_attributes(parts))
     try:
-        first, second = fields_of(read()), fields_of(read())
+        first = fields_of(read())
+        second = fields_of(read())
     except Exception:  # Training may never ask for these samples. If it does, it will get this error.
         return Readings({}, {})
     values = read_attributes(parts)

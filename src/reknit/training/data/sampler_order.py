@@ -43,7 +43,8 @@ class Batches:
     """One epoch's."""
 
     def __init__(self, keys: Sequence[Any], edges: list[int], *, is_batched: bool) -> None:
-        self._keys, self._is_batched = keys, is_batched
+        self._keys = keys
+        self._is_batched = is_batched
         self.edges = edges
         """How many samples come before each batch, and lastly how many there are."""
         self.fingerprint = _fingerprint(keys)
@@ -99,7 +100,8 @@ class SamplerOrder(EpochOrder):
                     "Give it a list, or an object whose __iter__ starts an epoch"
                 )
         parts = SamplerParts(self.sampler, self._dataset)
-        self.samplers, self._generators = parts.samplers, parts.generators
+        self.samplers = parts.samplers
+        self._generators = parts.generators
         self.takers = [EpochTaker(each) for each in reversed(self.samplers.values()) if EpochTaker.fits(each)]
         cells = [Cell(each, None, generator_state(each)) for each in self._generators.values()]
         self._first = state_of(itertools.chain(cells, *map(_as_only_replica, self.samplers.values())))
@@ -144,7 +146,8 @@ class SamplerOrder(EpochOrder):
         return self._limited(len(self._of(epoch)))
 
     def foresee_lengths(self, epochs: int) -> Iterator[int]:
-        state, length = self._first, 0
+        state = self._first
+        length = 0
         try:
             for epoch in range(epochs):
                 if not (length and self.is_regular):
@@ -230,7 +233,8 @@ class SamplerOrder(EpochOrder):
 
     def _calls(self, epoch: int) -> list[tuple[EpochTaker, Call]]:
         """A script that passes the step's epoch asks for what reknit does anyway, also for epochs that lie ahead."""
-        automatic, scripts = [], []
+        automatic = []
+        scripts = []
         for taker in self.takers:
             if (call := taker.scripts_call) is None or (call and [*call[0], *call[1].values()] == [self._epoch]):
                 automatic.append((taker, ((epoch,), dict[str, Any]())))
@@ -244,7 +248,8 @@ class SamplerOrder(EpochOrder):
             torch.empty((), dtype=torch.int64, device=self._generator.device).random_(generator=self._generator)
         most_samples = max(_ENDLESS_SAMPLES, _ENDLESS_FACTOR * len(self._dataset))  # type: ignore[arg-type]
         keys: list[Any] = []
-        edges, most_batches = [0], None
+        edges = [0]
+        most_batches = None
         for item in self.sampler:
             if self._is_batched:
                 keys += _indices_in(item)

@@ -14,7 +14,8 @@ _REMEMBERED = 4096
 class Schedule:
     def __init__(self, name: str, fn: Callable[[int], int]) -> None:
         """`name` is that of the argument of `job.steps`."""
-        self.name, self._fn = name, fn
+        self.name = name
+        self._fn = fn
         self.at = lru_cache(maxsize=_REMEMBERED)(self.ask)
         """The first answer for a step, so that what is read ahead for it is what it then takes."""
 

@@ -43,9 +43,11 @@ class SequentialData:
         num_workers: int = 0,
     ) -> None:
         """`seed` is the job's, and `caller` is for messages, as in "job.evaluate"."""
-        self.caller, self._seed = caller, derive_seed(seed, Purpose.EVALUATION)
+        self.caller = caller
+        self._seed = derive_seed(seed, Purpose.EVALUATION)
         if isinstance(dataset, DataLoader):
-            has_size, has_collate_fn = micro_batch_size is not None, collate_fn is not None
+            has_size = micro_batch_size is not None
+            has_collate_fn = collate_fn is not None
             refuse_beside_a_loader(
                 caller, micro_batch_size=has_size, collate_fn=has_collate_fn, num_workers=bool(num_workers)
             )
@@ -57,16 +59,19 @@ class SequentialData:
                 raise UsageError(f"{caller} needs micro_batch_size, the samples in one forward pass, or a DataLoader")
             require_count("micro_batch_size", micro_batch_size)
             require_count("num_workers", num_workers, least=0)
-            fetcher, processes = Fetcher(dataset, collate_fn), Processes(num_workers)
+            fetcher = Fetcher(dataset, collate_fn)
+            processes = Processes(num_workers)
             self._batches = Batches(range(length), [*range(0, length, micro_batch_size), length], is_batched=True)
-        self._dataset, self._loader = fetcher.dataset, Loader(fetcher, fetcher.dataset, processes, device)
+        self._dataset = fetcher.dataset
+        self._loader = Loader(fetcher, fetcher.dataset, processes, device)
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def micro_batches(self, positions: Iterable[int]) -> Iterator[MicroBatch]:
         """Their data is not yet on the device. A new call ends the last one's iterator."""
-        positions, edges = list(positions), self._batches.edges
+        positions = list(positions)
+        edges = self._batches.edges
         tasks = (self._batches.task(0, at, self._seed) for at in positions)
         for at, data in zip(positions, self._loader.start(tasks, self._seed), strict=True):
             yield MicroBatch(at, edges[at + 1] - edges[at], derive_seed(self._seed, Purpose.MICRO_BATCH, at), data)

@@ -46,7 +46,9 @@ class Shards:
             raise UsageError(
                 f"Shards needs its items in a fixed order, such as a sorted list, not a {type(items).__name__}"
             )
-        self.items, self.read, self.with_epoch = list(items), read, bool(with_epoch)
+        self.items = list(items)
+        self.read = read
+        self.with_epoch = bool(with_epoch)
         if not self.items:
             raise UsageError("Shards was given no items")
         if not callable(read):
@@ -55,7 +57,8 @@ class Shards:
 
 def _read_shard(shards: Shards, seed: int, epoch: int, shard: int) -> Iterator[Any]:
     """Seeded for every sample, so that random numbers drawn in `read` are the same wherever it is reopened."""
-    seed, item = derive_seed(seed, Purpose.SAMPLE, epoch, shard), shards.items[shard]
+    seed = derive_seed(seed, Purpose.SAMPLE, epoch, shard)
+    item = shards.items[shard]
     seed_all(seed)
     for offset, sample in enumerate(shards.read(item, epoch) if shards.with_epoch else shards.read(item), start=1):
         yield sample
@@ -64,7 +67,10 @@ def _read_shard(shards: Shards, seed: int, epoch: int, shard: int) -> Iterator[A
 
 class _Lane:
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int, number: int) -> None:
-        self._shards, self._plan, self._seed, self._number = shards, plan, seed, number
+        self._shards = shards
+        self._plan = plan
+        self._seed = seed
+        self._number = number
         self._size = min(plan.micro_batch, plan.batch_size(1, 1) - number * plan.micro_batch)
         self._recent: dict[LaneCursor, tuple[list[Any], LaneCursor]] = {}
         self._open: dict[LaneCursor, Iterator[tuple[list[Any], LaneCursor]]] = {}
@@ -84,7 +90,8 @@ class _Lane:
         """Reads one micro-batch ahead, so that a lane's last one in an epoch is known to be the last."""
         while True:
             samples = self._across_epochs(cursor) if self._plan.wraps else self._in_epoch(cursor)
-            batch, epoch = self._gather(samples), cursor.epoch
+            batch = self._gather(samples)
+            epoch = cursor.epoch
             while following := batch and self._gather(samples):
                 yield [sample for _, sample in batch], following[0][0]
                 batch = following
@@ -105,7 +112,8 @@ class _Lane:
             cursor = LaneCursor(cursor.epoch + 1)
 
     def _in_epoch(self, cursor: LaneCursor) -> Iterator[tuple[LaneCursor, Any]]:
-        epoch, count = cursor.epoch, len(self._shards.items)
+        epoch = cursor.epoch
+        count = len(self._shards.items)
         order = shuffled(self._seed, epoch, count, range(count)) if self._plan.shuffle else list(range(count))
         route = lane_route(order, _lane_count(self._plan), self._number)
         for place in range(cursor.shard, len(route.shards)):
@@ -137,7 +145,9 @@ class _Read(NamedTuple):
 
 class _Fetcher:
     def __init__(self, shards: Shards, plan: BatchPlan, seed: int) -> None:
-        self._shards, self._plan, self._seed = shards, plan, seed
+        self._shards = shards
+        self._plan = plan
+        self._seed = seed
         self._lanes: dict[int, _Lane] = {}
         self._cursors: dict[int, LaneCursor] = {}
 
@@ -191,7 +201,10 @@ class StreamingData:
             )
         if plan.order is not None:
             raise UsageError("order= needs a map-style dataset; a stream reads its shards in a shuffled order")
-        self.plan, self._seed, self._items, self._warn = plan, seed, shards.items, warn
+        self.plan = plan
+        self._seed = seed
+        self._items = shards.items
+        self._warn = warn
         self._device = device
         self._lane_count = _lane_count(plan)
         processes = plan.processes or Processes(plan.num_workers)
@@ -244,7 +257,8 @@ class StreamingData:
         self.changes.begin_reading()
         if self._edition != (edition := (last_epoch, self.changes.count())):
             self.close()  # As with a `DataLoader`, each epoch has new loader processes.
-            self._edition, self._next_up = edition, None
+            self._edition = edition
+            self._next_up = None
         if self._next_up != (progress.step, last_epoch, split.working):
             seed = derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)
             self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch), seed)
@@ -255,7 +269,8 @@ class StreamingData:
             for lane, samples, data, _ in reads
             if samples
         ]
-        positions, lanes = [batch.position for batch in batches], {read.lane: read.after for read in reads}
+        positions = [batch.position for batch in batches]
+        lanes = {read.lane: read.after for read in reads}
         may_accumulate = self.plan.may_accumulate(self._lane_count)
         return Share(assignment, self.plan.batch_size(1, 1), positions, iter(batches), lanes, Outline(), may_accumulate)
 

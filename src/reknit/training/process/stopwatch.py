@@ -15,7 +15,8 @@ class Stopwatch:
     """It tells waiting from work by the positions that the member publishes. Time between two groups is left out."""
 
     def __init__(self) -> None:
-        self._position, self._since = Position(forming=True), time.monotonic()
+        self._position = Position(forming=True)
+        self._since = time.monotonic()
         self._working_s = self._blocked_s = self._data_s = 0.0
         self._share_began_s = 0.0
         self._micro_batches = 0
@@ -28,11 +29,13 @@ class Stopwatch:
             self._blocked_s += now - self._since
         elif not self._position.forming:
             self._working_s += now - self._since
-        self._position, self._since = position, now
+        self._position = position
+        self._since = now
 
     def begin_share(self) -> None:
         self.follow(self._position)
-        self._share_began_s, self._micro_batches = self._working_s, 0
+        self._share_began_s = self._working_s
+        self._micro_batches = 0
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -43,7 +46,8 @@ class Stopwatch:
     def each_loaded(self, micro_batches: Iterator[T]) -> Iterator[T]:
         began = time.monotonic()
         for batch in micro_batches:
-            self._data_s, self._micro_batches = self._data_s + time.monotonic() - began, self._micro_batches + 1
+            self._data_s = self._data_s + time.monotonic() - began
+            self._micro_batches = self._micro_batches + 1
             yield batch
             began = time.monotonic()
 

@@ -45,7 +45,8 @@ class Bucket:
     @cached_property
     def views(self) -> list[Tensor]:
         """One for each parameter, with the strides that autograd would give its gradient."""
-        views, offset = [], 0
+        views = []
+        offset = 0
         for parameter in self.parameters:
             views.append(self.flat.as_strided(parameter.shape, strides_when_dense(parameter), offset))
             offset += _padded(parameter)
@@ -73,17 +74,20 @@ def plan_buckets(specs: Sequence[ParameterSpec], *, tapers: bool = False) -> lis
     for is_optimized in (True, False):
         filling: dict[object, list[int]] = {}
         sizes: Counter[object] = Counter()
-        limit, done = _FIRST_BUCKET_BYTES, 0
+        limit = _FIRST_BUCKET_BYTES
+        done = 0
         total = sum(spec.nbytes for spec in specs if spec.is_optimized == is_optimized)
         for index in reversed(range(len(specs))):
             if (spec := specs[index]).is_optimized == is_optimized:
                 kind = spec.dtype, spec.device
                 filling.setdefault(kind, []).append(index)
-                sizes[kind], done = sizes[kind] + spec.nbytes, done + spec.nbytes
+                sizes[kind] = sizes[kind] + spec.nbytes
+                done = done + spec.nbytes
                 if sizes[kind] >= limit:
                     layout.append(filling.pop(kind))
                     tapered = max(min(done, total - done) // _TAPER, _FIRST_BUCKET_BYTES)
-                    sizes[kind], limit = 0, min(tapered, _BUCKET_BYTES) if tapers else _BUCKET_BYTES
+                    sizes[kind] = 0
+                    limit = min(tapered, _BUCKET_BYTES) if tapers else _BUCKET_BYTES
         layout += filling.values()
     return layout
 

@@ -28,7 +28,8 @@ class _Copy(NamedTuple):
 
 class Buffers:
     def __init__(self, index: ModuleIndex) -> None:
-        self._homes, self.layout_checksum = index.buffers, index.buffers_checksum
+        self._homes = index.buffers
+        self.layout_checksum = index.buffers_checksum
         self._shapes = {name: buffer.shape for name, buffer in self._current().items()}
         self._dtypes = {name: buffer.dtype for name, buffer in self._current().items()}
         self._initial = self._pack()
@@ -60,7 +61,8 @@ class Buffers:
         """Begin to hand out what the first micro-batch of the member of rank `owner` left."""
         if self._first is None or self._first.resized != resized:
             self._resize(resized)
-            self._first, self._is_changed = self._pack(), True
+            self._first = self._pack()
+            self._is_changed = True
         for flat in self._first.flats:
             if flat.numel():
                 group.broadcast(flat, owner)

@@ -55,7 +55,8 @@ class ExactSums:
         """Each member must have one contiguous block of micro-batches, and the blocks must be in rank order."""
         blocks = [range(share[0], share[-1] + 1) if share else range(0) for share in assignment]
         leaves = sum(map(len, blocks))
-        self._leaves, self._spans = leaves, [subtrees(block, leaves) for block in blocks]
+        self._leaves = leaves
+        self._spans = [subtrees(block, leaves) for block in blocks]
         self.plan([], is_early=False)
         for bucket_sum in self._sums.values():
             bucket_sum.begin(blocks[group.rank], leaves)
@@ -85,7 +86,9 @@ class ExactSums:
         """Say which buckets are to be summed next, and whether the backward pass is still going on meanwhile."""
         limit = min(sum(bucket.flat.nbytes for bucket in buckets) // _EARLY_WAVES, _WAVE_BYTES)
         self._waves = deque(_waves(buckets, limit if is_early else _WAVE_BYTES))
-        self._released, self._received, self._stream = {}, [], None
+        self._released = {}
+        self._received = []
+        self._stream = None
         if is_early and (gpus := [bucket.flat.device for bucket in buckets if bucket.flat.is_cuda]):
             self._stream = _side_stream(gpus[0])
         with self._on_stream():
@@ -131,7 +134,8 @@ class ExactSums:
 
     def _swap_subtrees(self, group: Group, bucket: Bucket) -> Tensor:
         """Begin to fetch this member's slice of every subtree. Return where they arrive, one in each row."""
-        (own, filled), widths = self._released.pop(bucket), _widths(group, bucket)
+        (own, filled) = self._released.pop(bucket)
+        widths = _widths(group, bucket)
         if self._stream:
             self._stream.wait_event(filled)
         if len(own) > 1:
@@ -139,7 +143,8 @@ class ExactSums:
             sent = torch.cat([each[rank] for rank in range(group.size) for each in slices])
         else:
             sent = own[0] if own else bucket.flat[:0]
-        counts, width = list(map(len, self._spans)), widths[group.rank]
+        counts = list(map(len, self._spans))
+        width = widths[group.rank]
         into = bucket.flat.new_empty(sum(counts), width)
         group.all_to_all(into.view(-1), sent, [count * width for count in counts], [len(own) * each for each in widths])
         return into
@@ -158,13 +163,16 @@ class _BucketSum:
     def __init__(self, bucket: Bucket) -> None:
         self.spares: list[Tensor] = []
         self._bucket = bucket
-        self._block, self._next_leaf = range(0), 0
+        self._block = range(0)
+        self._next_leaf = 0
         self._tree = TreeSum(0, self._add)
 
     def begin(self, block: range, leaves: int) -> None:
         for _, tensor in self._tree.subtrees:
             self._recycle(tensor)
-        self._block, self._next_leaf, self._tree = block, block.start, TreeSum(leaves, self._add)
+        self._block = block
+        self._next_leaf = block.start
+        self._tree = TreeSum(leaves, self._add)
 
     def absorb(self, leaf: int) -> None:
         self._skip_to(leaf)
@@ -184,7 +192,8 @@ class _BucketSum:
             self._push(self._bucket.flat.new_zeros(()))
 
     def _push(self, value: Tensor) -> None:
-        span, flat = range(self._next_leaf, self._next_leaf + 1), self._bucket.flat
+        span = range(self._next_leaf, self._next_leaf + 1)
+        flat = self._bucket.flat
         if not self._tree.completes_pair(span):
             is_last = span.stop == self._block.stop
             home = flat if is_last else self._take_spare()
@@ -221,7 +230,8 @@ def _waves(buckets: list[Bucket], limit: int) -> Iterator[list[Bucket]]:
     for bucket in buckets:
         if wave and (bucket.flat.is_cpu or size + bucket.flat.nbytes > limit):
             yield wave
-            wave, size = [], 0
+            wave = []
+            size = 0
         wave.append(bucket)
         size += bucket.flat.nbytes
     if wave:

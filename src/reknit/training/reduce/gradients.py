@@ -100,7 +100,9 @@ class Gradients(GradientSum):
 
     def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
         """`max_partial_sums` is as for `ExactSums`."""
-        self._tracked, self._exact, self._max_partial_sums = tracked, exact, max_partial_sums
+        self._tracked = tracked
+        self._exact = exact
+        self._max_partial_sums = max_partial_sums
         self._layout: object = None
         """All that the present buckets were made from."""
         self._buckets: list[Bucket] = []
@@ -133,7 +135,8 @@ class Gradients(GradientSum):
         names = self._tracked.index().parameters
         for parameter in names:
             parameter.grad = None
-        self._held, self._versions = {}, []
+        self._held = {}
+        self._versions = []
         self._update_buckets(names)
         self._put_hooks_last()
         for bucket in self._buckets:
@@ -141,13 +144,18 @@ class Gradients(GradientSum):
         self._eager = 0 if self._sums else self._optimized
         if self._sums:
             self._sums.begin(group, assignment)
-        self._group, self._launched, self._touched, self.has_late_gradient = group, 0, set(), False
+        self._group = group
+        self._launched = 0
+        self._touched = set()
+        self.has_late_gradient = False
         if may_accumulate and self._buckets:
             # A zero_grad() before the first micro-batch harms nothing until a peer is lost and this member gets
             # a second one. With one gradient in place from the start, it is detected in the first step.
-            parameter, view = self._buckets[0].parameters[0], self._buckets[0].views[0]
+            parameter = self._buckets[0].parameters[0]
+            view = self._buckets[0].views[0]
             parameter.grad = view.zero_()
-            self._held, self._versions = {parameter: view}, [(view, view._version)]
+            self._held = {parameter: view}
+            self._versions = [(view, view._version)]
         if self._sums and self.is_link_slow and group.size > 1:
             self._exchange_early(group, assignment, self._sums)
 
@@ -162,8 +170,11 @@ class Gradients(GradientSum):
                 bucket.filled = [False] * len(bucket.parameters)
             self._held = {}
         is_last &= self.inspect is None  # It needs the whole gradient, so the sums then begin only in `flush`.
-        self._in_backward, self._in_last_backward = True, is_last and self.overlaps
-        self._factor, self._position, self._delivered = factor, position, set()
+        self._in_backward = True
+        self._in_last_backward = is_last and self.overlaps
+        self._factor = factor
+        self._position = position
+        self._delivered = set()
         for bucket in self._buckets:
             bucket.awaited = len(bucket.parameters)
         device = self._group.device if self._group else loss.device
@@ -327,7 +338,8 @@ class Gradients(GradientSum):
 
     def _add(self, bucket: Bucket, index: int, gradient: Tensor) -> None:
         """On a GPU many gradients are added together, which saves launches."""
-        parameter, view = bucket.parameters[index], bucket.views[index]
+        parameter = bucket.parameters[index]
+        view = bucket.views[index]
         self._held[parameter] = view
         if view.is_cpu and bucket.filled[index]:
             view.add_(gradient, alpha=self._factor)
@@ -348,7 +360,8 @@ class Gradients(GradientSum):
             kinds.setdefault((parameter.dtype, parameter.device), []).append(parameter)
         for alike in kinds.values():
             add_all([self._held[each] for each in alike], [self._pending[each] for each in alike], self._factor)
-        self._pending, self._pending_bytes = {}, 0
+        self._pending = {}
+        self._pending_bytes = 0
 
     def _launch(self, count: int) -> None:
         while self._group is not None and self._launched < count:

@@ -65,7 +65,9 @@ def unpack(data: bytes, device: torch.device = _HOST) -> Any:
 
 def unpack_all(parts: Iterable[bytes], device: torch.device) -> list[Any]:
     """Tensors that were on a GPU go to `device`, in one copy that the host does not wait for."""
-    values, targets, upload = [], [], bytearray()
+    values = []
+    targets = []
+    upload = bytearray()
     for part in parts:
         structure, contents = msgpack.decode(part, type=tuple[bytes, list[bytearray]])
         _, blanks = unflatten_state(structure)

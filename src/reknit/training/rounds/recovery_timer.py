@@ -38,7 +38,9 @@ class RecoveryTimer:
         """Describe the recovery, unless it was only this worker's start."""
         self._lap("redo")
         phases, is_start = self._phases, self._is_first_group
-        self._phases, self._last, self._is_first_group = dict.fromkeys(phases, 0.0), None, False
+        self._phases = dict.fromkeys(phases, 0.0)
+        self._last = None
+        self._is_first_group = False
         if is_start:
             return None
         seconds = sum(phases.values())

@@ -100,7 +100,8 @@ class Rounds:
     @contextmanager
     def without_calls(self, where: str) -> Iterator[None]:
         """For code of the script's that members do not run alike, and that therefore must not begin a round."""
-        before, self.runs_alone_in = self.runs_alone_in, where
+        before = self.runs_alone_in
+        self.runs_alone_in = where
         try:
             yield
         finally:
@@ -179,7 +180,8 @@ class Rounds:
 
     def _close_group(self) -> None:
         self._state_effects.forget_transfer()
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
             group.close()
 

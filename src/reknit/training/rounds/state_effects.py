@@ -75,7 +75,8 @@ class StateEffects:
             case effects.Transfer():
                 return self._transfer(group(), effect)
             case effects.CopyWeights():
-                left_out, self._left_out = self._left_out, None
+                left_out = self._left_out
+                self._left_out = None
                 if left_out is not None:
                     left_out.copy()
             case effects.Reshard(directive, may_move):

@@ -60,7 +60,9 @@ def copy_state(
     group: Group, state: TrainingState, effect: Transfer, warn: WarnOnce
 ) -> tuple[StateInfo | None, LeftOut | None]:
     """Every member calls this. A joiner gets back the `info` of the source."""
-    transfer, worker, info = _Transfer(group, effect.source, effect.joiners), group.members[group.rank], None
+    transfer = _Transfer(group, effect.source, effect.joiners)
+    worker = group.members[group.rank]
+    info = None
     if worker == effect.source:
         content: dict[str, Any] = state.capture(effect.info) | {
             "settings": state.settings.of_this_run,
@@ -101,7 +103,8 @@ class _Transfer:
     """`send`, `receive` and `stand_by` return this member's tensors for `copy_in_place`, if any are left out."""
 
     def __init__(self, group: Group, source: int, joiners: tuple[int, ...]) -> None:
-        self._group, self._source = group, group.members.index(source)
+        self._group = group
+        self._source = group.members.index(source)
         self._receivers = list(map(group.members.index, joiners))
 
     def send(self, content: dict[str, Any], tracked: TrackedObjects, *, may_hide: bool) -> list[Tensor] | None:
@@ -131,7 +134,8 @@ class _Transfer:
         self._require_same_settings(state.settings, content, warn)
         targets = state.find_own(content)
         own = {at: targets[blank] for at, blank in enumerate(blanks) if blank in targets}
-        equal, plan = self._find_equal(own), self._share("plan", _Plan())
+        equal = self._find_equal(own)
+        plan = self._share("plan", _Plan())
         if not_now := equal.union(plan.later):
             kept = [own.get(at, blank) if at in not_now else blank for at, blank in enumerate(blanks)]
             content, blanks = unflatten_state(structure, kept)
@@ -174,13 +178,15 @@ class _Transfer:
         for topic, pick in (("samples", _sample), ("whole", lambda tensor: tensor)):
             own = checksums({at: pick(tensors[at]) for at in equal})
             sums = self._group.exchange(topic, own, dict[int, int])
-            wanted, held = sums[self._source], [sums[rank] for rank in self._receivers]
+            wanted = sums[self._source]
+            held = [sums[rank] for rank in self._receivers]
             equal = {at for at in equal if at in wanted and all(each.get(at) == wanted[at] for each in held)}
             self._group.note_progress()
         return equal
 
     def _require_same_settings(self, settings: Settings, content: dict[str, Any], warn: WarnOnce) -> None:
-        own, theirs = settings.fixed | settings.of_this_run, content["fixed"] | content["settings"]
+        own = settings.fixed | settings.of_this_run
+        theirs = content["fixed"] | content["settings"]
         there = f"on worker {self._group.members[self._source]}"
         if not (self._group.welcome.is_initial or self._group.welcome.sources):  # Its node is new to the job.
             require_same_code(content["sources"])
@@ -200,9 +206,11 @@ class _Transfer:
         """All members meet after each stretch, so that a slow link is no hang, and no bystander's wait times out."""
         on_host = (memory_of(tensor).cpu() for tensor in tensors if tensor.numel() and not tensor.is_cuda)
         pieces = (piece for flat in on_host for piece in torch.split(flat, _PIECE_BYTES // flat.element_size()))
-        moved, stretch = 0, _PIECE_BYTES
+        moved = 0
+        stretch = _PIECE_BYTES
         while moved < size:
-            began, goal = time.monotonic(), moved + stretch
+            began = time.monotonic()
+            goal = moved + stretch
             while moved < goal and (piece := next(pieces, None)) is not None:
                 self._move(piece, wait=False)
                 moved += piece.nbytes
@@ -211,7 +219,8 @@ class _Transfer:
             # Tensors that are not dense are sent from copies, which add up. So a stretch has a limit.
             wish = min(4 * stretch, _CHUNK_BYTES) if is_quick else max(stretch // 2, _PIECE_BYTES)
             moved_by_rank, wishes = zip(*self._group.exchange("stretch", (moved, wish), tuple[int, int]), strict=True)
-            moved, stretch = moved_by_rank[self._source], min(wishes)
+            moved = moved_by_rank[self._source]
+            stretch = min(wishes)
             self._group.note_progress()
 
     def _move_chunk(self, chunk: Tensor) -> None:

@@ -29,7 +29,8 @@ class Block(NamedTuple):
 
 def slots_of(module: nn.Module, parameters: Iterable[nn.Parameter]) -> list[tuple[Any, str, nn.Parameter]]:
     """Every place in `module` that has one of these parameters."""
-    wanted, registries = set(parameters), (part._parameters for part in module.modules())
+    wanted = set(parameters)
+    registries = (part._parameters for part in module.modules())
     return [(registry, key, each) for registry in registries for key, each in registry.items() if each in wanted]
 
 
@@ -68,7 +69,9 @@ def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str,
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp._fully_shard._fully_shard import fully_shard, get_cls_to_fsdp_cls
 
-    kind, attributes, slots = type(module), set(vars(module)), slots_of(module, parameters)
+    kind = type(module)
+    attributes = set(vars(module))
+    slots = slots_of(module, parameters)
     ignored = set(module.parameters()) - set(parameters)
     stand_ins = {
         each: nn.Parameter(torch.empty(each.shape, dtype=each.dtype, device="meta"), False) for each in parameters
@@ -76,7 +79,8 @@ def _shard(module: nn.Module, parameters: list[nn.Parameter], options: dict[str,
     for registry, key, parameter in slots:
         registry[key] = stand_ins[parameter]
     classes = get_cls_to_fsdp_cls()  # The module is to keep its class, since many cannot take on FSDP2's subclass.
-    before, classes[kind] = classes.get(kind), kind
+    before = classes.get(kind)
+    classes[kind] = kind
     try:
         state = fully_shard.state(fully_shard(module, ignored_params=ignored, **options))  # type: ignore[attr-defined]
     finally:
@@ -100,7 +104,9 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> Callable[[], None]:
     entries = {}
     for entry in group.fsdp_params:
         parameter = entry._module_info.module._parameters[entry._module_info.param_name]
-        entry.sharded_param, entry._sharded_param_data, entries[parameter] = parameter, None, entry
+        entry.sharded_param = parameter
+        entry._sharded_param_data = None
+        entries[parameter] = entry
         entry._post_load_hook_handle.remove()
         entry.init_dtype_attrs(MixedPrecisionPolicy())  # What arrives has been cast already.
         vars(parameter)["_local_tensor"] = None
@@ -143,14 +149,16 @@ def _connect(group: Any, block: Block, undo: ExitStack) -> Callable[[], None]:
         gradients = {}
         for parameter, entry in entries.items():
             if (whole := getattr(entry, "_unsharded_param", None)) is not None and whole.grad is not None:
-                gradients[parameter], whole.grad = whole.grad, None
+                gradients[parameter] = whole.grad
+                whole.grad = None
         post_backward()
         block.take_gradients(gradients)
 
     def reset() -> None:
         watches.clear()
         arrivals.clear()
-        group._all_gather_result, group._training_state = None, TrainingState.IDLE
+        group._all_gather_result = None
+        group._training_state = TrainingState.IDLE
         group._post_forward_indices.clear()
         group._to_sharded()
         for entry in entries.values():

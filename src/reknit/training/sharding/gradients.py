@@ -26,8 +26,11 @@ from reknit.training.tensors import add_all
 
 class ShardedGradients(GradientSum):
     def __init__(self, models: ShardedModels, *, exact: bool) -> None:
-        self._models, self._holdings, self._exact = models, models.holdings, exact
-        models.take_gradients, models.serve_reduce = self._give, self._begin_reduce
+        self._models = models
+        self._holdings = models.holdings
+        self._exact = exact
+        models.take_gradients = self._give
+        models.serve_reduce = self._begin_reduce
         self._group: Group | None = None
         self._layout: object = None
         self._layouts: list[list[Layout]] = []
@@ -54,9 +57,14 @@ class ShardedGradients(GradientSum):
                 lay_out((each for each in unit if each.requires_grad), lambda each: each.dtype, group.size)
                 for unit in units
             ]
-            self._layout, self.layout_checksum = layout, zlib.crc32(bytes(trainable))
-        self._group, self._leaves = group, sum(map(len, assignment))
-        self._given, self._sums, self._results, self._finish_last = set(), {}, {}, lambda: None
+            self._layout = layout
+            self.layout_checksum = zlib.crc32(bytes(trainable))
+        self._group = group
+        self._leaves = sum(map(len, assignment))
+        self._given = set()
+        self._sums = {}
+        self._results = {}
+        self._finish_last = lambda: None
         self._models.begin(group, is_training=True)
 
     def backward(self, loss: Tensor, factor: float, position: int, *, is_last: bool, is_extra: bool) -> Tensor | float:
@@ -81,7 +89,8 @@ class ShardedGradients(GradientSum):
         return b""  # Every member has seen which gradients the others gave.
 
     def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
-        holdings, everyone = self._holdings, range(group.size)
+        holdings = self._holdings
+        everyone = range(group.size)
         given = {holdings.parameters[shard] for shard, _ in self._given}
         receivers = {
             each: holdings.owners[at] if (at := holdings.numbers[each]) in holdings.weights else everyone
@@ -112,7 +121,8 @@ class ShardedGradients(GradientSum):
         return not all(each.norm().isfinite() for each in halves)
 
     def publish(self) -> bool:
-        results, self._results = self._results, {}
+        results = self._results
+        self._results = {}
         for parameter, gradient in results.items():
             parameter.grad = (
                 gradient if isinstance(gradient, ShardedGradient) else torch.empty_like(parameter).copy_(gradient)
@@ -120,14 +130,18 @@ class ShardedGradients(GradientSum):
         return bool(results)
 
     def close(self) -> None:
-        self._group, self._sums, self._results, self._finish_last = None, {}, {}, lambda: None
+        self._group = None
+        self._sums = {}
+        self._results = {}
+        self._finish_last = lambda: None
 
     def _take_rest(self) -> Weights:
         gradients = {}
         for parameter in (each for layout in self._layouts[REST] for each in layout.parameters):
             used = self._models.rest.get(parameter, parameter)
             if used.grad is not None:
-                gradients[parameter], used.grad = used.grad, None
+                gradients[parameter] = used.grad
+                used.grad = None
         return gradients
 
     def _give(self, unit: int, gradients: Weights) -> None:
@@ -137,7 +151,8 @@ class ShardedGradients(GradientSum):
             return  # This is `torch.autograd.grad`.
         if not self._layouts[unit]:
             return
-        numbers, (position, factor) = self._holdings.numbers, self._backward
+        numbers = self._holdings.numbers
+        (position, factor) = self._backward
         for parameter, gradient in gradients.items():
             if gradient.is_sparse:
                 raise UsageError(SPARSE.format(self._holdings.names[numbers[parameter]]))
@@ -147,12 +162,14 @@ class ShardedGradients(GradientSum):
 
     def _begin_reduce(self, asks: list[Ask], gradients: Weights | None = None, factor: float = 1.0) -> None:
         """One sum is under way at a time, beside the gather of the next block."""
-        group, givers = cast(Group, self._group), [ask for ask in asks if ask.given]
+        group = cast(Group, self._group)
+        givers = [ask for ask in asks if ask.given]
         if not givers:
             return
         self._note(givers)
         self._finish_last()
-        rows, begun = {}, []
+        rows = {}
+        begun = []
         for layout in self._layouts[givers[0].unit]:
             rows[layout] = into = torch.empty(len(givers), layout.width, dtype=layout.dtype, device=group.device)
             sent = _weighted(layout, gradients, factor, group.device) if gradients else into.new_empty(0)

@@ -37,8 +37,11 @@ class Holdings:
         device: torch.device,
     ) -> None:
         """Takes the whole state away from the script, and puts guards in its place."""
-        self.optimizers, self._tracked, self._device = optimizers, tracked, device
-        self.parameters, self.names = list(tracked.index().parameters), list(tracked.index().parameters.values())
+        self.optimizers = optimizers
+        self._tracked = tracked
+        self._device = device
+        self.parameters = list(tracked.index().parameters)
+        self.names = list(tracked.index().parameters.values())
         self.numbers: dict[Tensor, int] = {parameter: shard for shard, parameter in enumerate(self.parameters)}
         self.held = set(self.numbers.values())
         self.owners: list[list[int]] = []
@@ -61,7 +64,8 @@ class Holdings:
                 _move_off_meta(weight, device)
             else:
                 weight.held = weight.data
-            weight.on_use, weight.grad = self._use_weight, None
+            weight.on_use = self._use_weight
+            weight.grad = None
             self.hide(weight)
         self.guard_states()
 
@@ -122,7 +126,8 @@ class Holdings:
             for parameter in group["params"]
         }
         for shard in sorted(self._unsettled):
-            parameter, (weight, states, _) = self.parameters[shard], self.content(shard)
+            parameter = self.parameters[shard]
+            (weight, states, _) = self.content(shard)
             if weight is not None:
                 weight = weight.to(parameter.device, parameter.dtype, copy=copy)
             for name, state in states.items():
@@ -158,7 +163,8 @@ class Holdings:
 
     def take_from(self, checkpoint: dict[str, Any], shards: Iterable[int]) -> None:
         """Hold these shards as the checkpoint has them. It loses every shard, and keeps the rest of the state."""
-        saved, states = checkpoint["state"], defaultdict[str, dict[str, Any]](dict)
+        saved = checkpoint["state"]
+        states = defaultdict[str, dict[str, Any]](dict)
         for name in self.optimizers:
             numbers = (number for group in saved[name]["param_groups"] for number in group["params"])
             names = (each for group in checkpoint["parameter_groups"][name] for each in group)
@@ -168,7 +174,8 @@ class Holdings:
         weights = {}
         for shard in self.weights:
             for name, key in self.keys[shard]:
-                weights[shard], saved[name][key] = saved[name][key], None
+                weights[shard] = saved[name][key]
+                saved[name][key] = None
         for shard in shards:
             self.put(shard, Content(weights.get(shard), states[self.names[shard]], is_settled=False))
 

@@ -21,7 +21,8 @@ class Piece(NamedTuple):
 
 class Layout:
     def __init__(self, parameters: list[nn.Parameter], dtype: torch.dtype, world_size: int) -> None:
-        self.parameters, self.dtype = parameters, dtype
+        self.parameters = parameters
+        self.dtype = dtype
         *self._starts, length = itertools.accumulate((_aligned(each.numel()) for each in parameters), initial=0)
         self._shapes = [each.shape for each in parameters]
         self.width = _aligned(max(-(-length // world_size), 1))
@@ -29,7 +30,8 @@ class Layout:
         self.pieces: list[list[Piece]] = [[] for _ in range(world_size)]
         """For each rank."""
         for parameter, start, shape in zip(parameters, self._starts, self._shapes, strict=True):
-            at, stop = start, start + shape.numel()
+            at = start
+            stop = start + shape.numel()
             while at < stop:
                 rank, offset = divmod(at, self.width)
                 size = min(stop - at, self.width - offset)

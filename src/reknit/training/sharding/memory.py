@@ -28,7 +28,10 @@ class Memory:
         self, holdings: Holdings, ratios: dict[str, float], copies: int, device: torch.device, working_bytes: int
     ) -> None:
         """`ratios` has each optimizer's state over its weights. A sharded model's passes need `working_bytes`."""
-        self._holdings, self._ratios, self._copies, self._device = holdings, ratios, copies, device
+        self._holdings = holdings
+        self._ratios = ratios
+        self._copies = copies
+        self._device = device
         whole = (each for shard, each in enumerate(holdings.parameters) if shard not in holdings.weights)
         self._divided = _with_gradients(holdings.weights.values())
         """The slices that serve a sharded model's passes. All members have equal parts of them."""
@@ -60,7 +63,8 @@ class Memory:
         if (peak := self._peak_so_far()) > self._peak:
             sizes = self.sizes()
             beside = peak - sum(sizes[shard] for shard in self._holdings.held) - self._divided // world_size
-            self._beside, self._peak = max(self._beside, beside), peak
+            self._beside = max(self._beside, beside)
+            self._peak = peak
             self.fewest_workers = min(self._count_fewest() or world_size, world_size)  # These have just done it.
 
     def _count_fewest(self) -> int | None:

@@ -68,8 +68,12 @@ def swap(
     targets = [byte_chunks(tensors, per_pair) for tensors in incoming]
     out, into = torch.empty(2, min(longest, per_pair) * group.size, dtype=torch.uint8, device=group.device)
     for _ in range(0, longest, per_pair):
-        sent, received = [next(each, []) for each in sources], [next(each, []) for each in targets]
-        own_sent, own_received, sent[group.rank], received[group.rank] = sent[group.rank], received[group.rank], [], []
+        sent = [next(each, []) for each in sources]
+        received = [next(each, []) for each in targets]
+        own_sent = sent[group.rank]
+        own_received = received[group.rank]
+        sent[group.rank] = []
+        received[group.rank] = []
         _copy([out], _joined(sent))
         sizes, into_sizes = ([sum(map(len, pieces)) for pieces in side] for side in (sent, received))
         group.all_to_all(into[: sum(into_sizes)], out[: sum(sizes)], into_sizes, sizes)
@@ -86,12 +90,15 @@ def _joined(lists: Iterable[list[Tensor]]) -> list[Tensor]:
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Between two runs of bytes that are cut at different places, as far as `sources` goes."""
-    pairs, rest, room = [], iter(targets), torch.empty(0)
+    pairs = []
+    rest = iter(targets)
+    room = torch.empty(0)
     for source in sources:
         while len(source):
             room = room if len(room) else next(rest)
             size = min(len(room), len(source))
             pairs.append((room[:size], source[:size]))
-            room, source = room[size:], source[size:]
+            room = room[size:]
+            source = source[size:]
     if pairs:
         copy_all(*zip(*pairs, strict=True))

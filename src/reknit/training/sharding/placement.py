@@ -88,7 +88,8 @@ class ShardedPlacement(Placement, Observer):
 
     def reshard(self, group: Group, directive: Directive, *, may_move: bool) -> None:
         """A shard is dropped only once all its owners have it."""
-        holdings, sizes = self.holdings, self._memory.sizes()
+        holdings = self.holdings
+        sizes = self._memory.sizes()
         self.note_change()
         if self._parts:
             self._parts.note_members(group.members)

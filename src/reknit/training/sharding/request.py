@@ -78,7 +78,8 @@ class Request:
 
     def sharded_weights(self, tracked: TrackedObjects) -> list[nn.Parameter]:
         """A parameter of no dimension, such as a temperature, stays whole on every member."""
-        names, weights = tracked.index().parameters, []
+        names = tracked.index().parameters
+        weights = []
         for model in self.models:
             for key, parameter in model.named_parameters():
                 if parameter not in names:
@@ -92,7 +93,8 @@ class Request:
 
     def sharded_optimizers(self, tracked: TrackedObjects, weights: Iterable[nn.Parameter]) -> dict[str, Optimizer]:
         """By their tracked names. An optimizer of sharded weights is sharded without being asked."""
-        known, sharded = tracked.of_type(Optimizer), set(weights)
+        known = tracked.of_type(Optimizer)
+        sharded = set(weights)
         if any(each not in known.values() for each in self.optimizers):
             raise UsageError("job.shard got an optimizer that is not tracked: pass it to job.track(...) as well")
         return {
@@ -142,7 +144,8 @@ def _trial(optimizer: Optimizer, device: torch.device, *, steps_both: bool) -> t
     clone = object.__new__(type(optimizer))
     attributes = {key: each for key, each in vars(optimizer).items() if key not in ("step", "state", "param_groups")}
     vars(clone).update({key: {} if key.endswith("_hooks") else copy.copy(each) for key, each in attributes.items()})
-    clone.state, clone.param_groups = defaultdict(dict), [settings | {"params": parameters}]
+    clone.state = defaultdict(dict)
+    clone.param_groups = [settings | {"params": parameters}]
     if isinstance(optimizer, Adagrad):  # In torch 2.11, only its constructor makes its state.
         clone.state |= {each: {"step": torch.zeros(()), "sum": torch.zeros_like(each)} for each in parameters}
     pattern = torch.arange(parameters[0].numel(), dtype=torch.float32).cos().view(_PROBE_SHAPE).to(device)

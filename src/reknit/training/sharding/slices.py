@@ -95,7 +95,10 @@ class ShardedModels:
 
         But in training it goes on with zeros, since no exception can be taken out of the script's inner loop.
         """
-        self._group, self._is_training, self.rest, self._served = group, is_training, {}, lambda: None
+        self._group = group
+        self._is_training = is_training
+        self.rest = {}
+        self._served = lambda: None
         with self.unless_broken():
             self._refresh(group)
             self.rest = self._as_parameters(self._begin_gather(group, REST)())
@@ -103,7 +106,9 @@ class ShardedModels:
     def finish(self) -> None:
         """Call this when this member's share has ended."""
         self._serve(Kind.DONE)
-        self._group, self.rest, self._served = None, {}, lambda: None
+        self._group = None
+        self.rest = {}
+        self._served = lambda: None
 
     @contextmanager
     def sharing(self, group: Group) -> Iterator[None]:
@@ -129,14 +134,16 @@ class ShardedModels:
             with self._computing():
                 yield
         finally:
-            self.rest, self._run_round = {}, None
+            self.rest = {}
+            self._run_round = None
 
     def ask(self, own: Ask) -> list[Ask]:
         """Returns what every member asks for."""
         asks = cast(Group, self._group).exchange("ask", own, Ask)
         wanted = {(each.kind, each.unit): rank for rank, each in enumerate(asks) if each.kind < Kind.PAUSE}
         if len(wanted) > 1:
-            members, verbs = cast(Group, self._group).members, ("needs the weights of", "has the gradient of")
+            members = cast(Group, self._group).members
+            verbs = ("needs the weights of", "has the gradient of")
             deeds = (
                 f"worker {members[at]} {verbs[kind]} {self.units[unit].name}" for (kind, unit), at in wanted.items()
             )
@@ -170,7 +177,8 @@ class ShardedModels:
             if own := [each for each in module.parameters() if homes.get(each) == {module}]:
                 unit = len(self.units)
                 self.units.append(Unit(names[module], own))
-                ask, take = partial(self._ask_for, unit), partial(self._take, unit)
+                ask = partial(self._ask_for, unit)
+                take = partial(self._take, unit)
                 blocks.append(fsdp.Block(module, own, ask, take, partial(self._watch, unit)))
         self.units[REST].parameters.extend(each for each in weights if len(homes[each]) > 1 or None in homes[each])
         return fsdp.apply(model, blocks, options.dtype, self._device, undo)
@@ -271,7 +279,8 @@ class ShardedModels:
         """Have the owners fill every member's slices, unless nothing has changed."""
         if all(group.exchange("slices", bool(self._slices), bool)):
             return
-        self._slices, holdings = [], self.holdings
+        self._slices = []
+        holdings = self.holdings
         layouts = [lay_out(unit.parameters, self._dtypes.__getitem__, group.size) for unit in self.units]
         slices = [
             {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in unit} for unit in layouts

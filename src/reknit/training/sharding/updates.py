@@ -34,7 +34,9 @@ _WAVE_BYTES, _WAVE_BYTES_ON_CPU = 128 << 20, 32 << 20
 class Updates(Observer):
     def __init__(self, holdings: Holdings, member: Member, rounds: Rounds, on_update: Callable[[], None]) -> None:
         self._member = member
-        self._holdings, self._rounds, self._on_update = holdings, rounds, on_update
+        self._holdings = holdings
+        self._rounds = rounds
+        self._on_update = on_update
         self._depth = 0
         """How many calls of `step` are under way, since one may call its parent class's."""
         self._gradients: dict[nn.Parameter, Tensor] = {}
@@ -69,7 +71,8 @@ class Updates(Observer):
 
         def guarded() -> Any:
             self._close()
-            depth, self._depth = self._depth, 0
+            depth = self._depth
+            self._depth = 0
             loss = closure()
             self._depth = depth
             self._open(optimizer)
@@ -112,13 +115,15 @@ class Updates(Observer):
             self._holdings.hide(weight)
         for parameter, gradient in self._gradients.items():
             parameter.grad = gradient
-        self._gradients, self._shown = {}, []
+        self._gradients = {}
+        self._shown = []
         self._holdings.guard_states()
 
     def _share(self, group: Group, shards: list[int]) -> None:
         holdings = self._holdings
         parameters = [holdings.parameters[shard] for shard in shards]
-        is_stranded, self._group = self._group is not None and not self._group.is_quiet, group
+        is_stranded = self._group is not None and not self._group.is_quiet
+        self._group = group
         for parameter in parameters:
             # A collective of the last group may yet write to the old memory.
             if is_stranded or parameter.stride() != strides_when_dense(parameter):

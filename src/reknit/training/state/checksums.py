@@ -55,7 +55,8 @@ class LazyChecksums(Mapping[Key, int]):
         fetched = fetch_bytes([digest for each in due for digests in each._digests.values() for digest in digests])
         sums = (zlib.crc32(digest.numpy().data) for digest in fetched)
         for each in due:
-            digests, each._digests = each._digests, {}
+            digests = each._digests
+            each._digests = {}
             each._sums = {key: _crc(f"{text}{[next(sums) for _ in digests[key]]}") for key, text in each._texts.items()}
             cls._unread.pop(id(each), None)
 

@@ -41,7 +41,8 @@ def first_difference(own: ScriptSettings, other: ScriptSettings, there: str) -> 
     """Describe a setting that differs. `there` says where `other` comes from, as in "in the checkpoint"."""
     for key in own | other:
         if own.get(key) != other.get(key):
-            ours, theirs = own.get(key, "absent")[:300], other.get(key, "absent")[:300]
+            ours = own.get(key, "absent")[:300]
+            theirs = other.get(key, "absent")[:300]
             return f"{_label(key)} is {ours} here, and {theirs} {there}"
     return None
 

@@ -31,7 +31,8 @@ def as_checksum(taken: Fingerprint) -> int:
 def find_changed(before: Fingerprint, after: Fingerprint) -> str | None:
     """The name of an entry or a scheduler that has changed."""
     for name in (name for name in before if before[name] != after[name]):
-        old, new = _entries(name, before[name]), _entries(name, after[name])
+        old = _entries(name, before[name])
+        new = _entries(name, after[name])
         changed = sorted(old.keys() ^ new.keys()) or [key for key in old if old[key] != new[key]]
         if changed:
             return changed[0]

@@ -31,7 +31,8 @@ def bypassed() -> Iterator[None]:
 
     An optimizer then seems to have no state. A weight stands for itself, and loading it changes nothing.
     """
-    before, _thread.is_bypassed = _are_bypassed(), True
+    before = _are_bypassed()
+    _thread.is_bypassed = True
     try:
         yield
     finally:
@@ -85,7 +86,8 @@ class ShardedState(dict[Tensor, Any]):
 
     def __init__(self, held: defaultdict[Tensor, Any], on_use: Callable[[], None]) -> None:
         """`on_use` raises, or makes `held` whole again."""
-        self.held, self.on_use = held, on_use
+        self.held = held
+        self.on_use = on_use
 
 
 def _guard_method(name: str) -> None:
@@ -113,12 +115,14 @@ class ShardedGradient(Tensor):
     @classmethod
     def of(cls, parameter: Tensor, held: Tensor | None, two_norm: Tensor) -> "ShardedGradient":
         gradient = blank_like(parameter, parameter.device).as_subclass(cls)
-        gradient.held, gradient.two_norm = held, two_norm
+        gradient.held = held
+        gradient.two_norm = two_norm
         return gradient
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name = _name_of(func)
+        kwargs = kwargs or {}
         if name in _HARMLESS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)

@@ -104,7 +104,9 @@ def to_devices(state: Any, on_device: list[bool], device: torch.device) -> Any:
 
 def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """`load_state_dict` replaces the optimizer's containers, and casts its state to the parameters' types."""
-    own_list, own_state, saved_groups = optimizer.param_groups, optimizer.state, state.get("param_groups", ())
+    own_list = optimizer.param_groups
+    own_state = optimizer.state
+    saved_groups = state.get("param_groups", ())
     own_groups = list(own_list)
     on_host = {"param_groups": map_tensors(Tensor.cpu, saved_groups)} if saved_groups else {}
     given = state | on_host if on_host else state
@@ -127,7 +129,8 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     # One that loads in its own way may have handed the new containers to an optimizer that it wraps.
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
         own_list[:] = optimizer.param_groups
-        optimizer.param_groups, optimizer.state = own_list, refill(own_state, dict(optimizer.state))
+        optimizer.param_groups = own_list
+        optimizer.state = refill(own_state, dict(optimizer.state))
 
 
 def _as_setting(own: Any, saved: Tensor, taken: set[Tensor]) -> Tensor:

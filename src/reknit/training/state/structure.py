@@ -41,7 +41,9 @@ class _Outline(NamedTuple):
 class Structure:
     def __init__(self, tracked: TrackedObjects, warn: WarnOnce, *, is_saved: bool) -> None:
         """Make it when the loop starts. Without `is_saved`, nothing will ever load this job's state."""
-        self._tracked, self._warn, self._is_saved = tracked, warn, is_saved
+        self._tracked = tracked
+        self._warn = warn
+        self._is_saved = is_saved
         self._initial = _outlines(tracked.index())
         self._signature: object = None
         self._present: dict[str, Any] = {"modules": {}, "groups": tracked.parameter_groups()}
@@ -117,7 +119,8 @@ class Structure:
 
     def _require_repeatable(self, outlines: dict[str, _Outline]) -> None:
         for name in self._initial | outlines:
-            before, now = self._initial.get(name), outlines.get(name)
+            before = self._initial.get(name)
+            now = outlines.get(name)
             if not any(each and each.has_tensors for each in (before, now)):
                 continue
             if before is None or now is None:
@@ -136,7 +139,8 @@ class Structure:
 
     def _conform(self, changed: dict[str, dict[str, Any]]) -> None:
         index = self._tracked.index()
-        present, wanted = _outlines(index), self._initial | {name: _Outline(**each) for name, each in changed.items()}
+        present = _outlines(index)
+        wanted = self._initial | {name: _Outline(**each) for name, each in changed.items()}
         due = [(name, module) for name, module in index.modules if wanted.get(name, present[name]) != present[name]]
         for name, module in due:
             _set_pruning(module, wanted[name].pruned)
@@ -155,7 +159,8 @@ def pruned_keys(module: nn.Module) -> list[str]:
 def _outlines(index: ModuleIndex) -> dict[str, _Outline]:
     outlines = {}
     for name, module in index.modules:
-        pruned, parameters = sorted(pruned_keys(module)), module._parameters.items()
+        pruned = sorted(pruned_keys(module))
+        parameters = module._parameters.items()
         outlines[name] = _Outline(
             type(module).__name__,
             len(module._forward_pre_hooks) + len(module._forward_hooks) - len(pruned),

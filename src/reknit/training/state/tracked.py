@@ -94,7 +94,8 @@ class TrackedObjects:
 
     def parameter_groups(self) -> dict[str, list[list[str]]]:
         """For each optimizer, the names of the parameters in each of its groups."""
-        names, optimizers = self.index().parameters, self.of_type(Optimizer)
+        names = self.index().parameters
+        optimizers = self.of_type(Optimizer)
         for name, optimizer in optimizers.items():
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 if parameter not in names:
@@ -119,7 +120,8 @@ class TrackedObjects:
         for parameter, name in self.index().parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no shape yet: run one forward pass before the loop")
-            facts[f"shape/{name}"], facts[f"dtype/{name}"] = str(tuple(parameter.shape)), str(parameter.dtype)
+            facts[f"shape/{name}"] = str(tuple(parameter.shape))
+            facts[f"dtype/{name}"] = str(parameter.dtype)
         for name, groups in self.parameter_groups().items():
             facts[f"param_groups/{name}"] = str(len(groups))
             facts |= {f"param_group/{index}/{name}": ", ".join(group) for index, group in enumerate(groups)}
@@ -127,7 +129,8 @@ class TrackedObjects:
 
     def capture(self) -> dict[str, Any]:
         """The state, which still shares its tensors with the live objects."""
-        state, numpy_types = {}, {}
+        state = {}
+        numpy_types = {}
         for name, item in self.objects.items():
             state[name], numpy_types[name] = _state_of(item)
         loose = [name for name, item in self.objects.items() if not isinstance(item, nn.Module | Optimizer)]

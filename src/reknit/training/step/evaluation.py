@@ -104,13 +104,15 @@ class Evaluation:
 
     def each_output(self, first_count: int) -> Iterator[Any]:
         """What `fn` returns for each micro-batch. It takes as many rounds as keep the memory bounded."""
-        start, count = 0, first_count
+        start = 0
+        count = first_count
         while start < len(self):
             # After a round, every member knows the same group and the same sizes.
             count = max(count, self._group.size if self._group else 1)
             parts = self._outputs(range(start, min(start + count, len(self))))
             yield from (outputs.unpack(part, self._device) for part in parts)
-            start, count = start + len(parts), min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
+            start = start + len(parts)
+            count = min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
 
     def _outputs(self, among: range) -> list[bytes]:
         kept: dict[int, bytes] = {}

@@ -59,7 +59,8 @@ class Gathers:
         passes.keeps_samples = True
 
         def compute(group: Group) -> bytes:
-            batches, results = [], []
+            batches = []
+            results = []
             with self._placement.sharing(group):
                 for batch in passes.share(group).micro_batches:
                     group.check()
@@ -105,7 +106,8 @@ class Gathers:
             self._warn_if_unlike(gathered[rows.start : rows.stop], own.detach())
         self._spliced = current
         if own.requires_grad:
-            factor, own = self._samples / current.samples, own.view_as(own)
+            factor = self._samples / current.samples
+            own = own.view_as(own)
             own.register_hook(lambda gradient: gradient * factor)  # type: ignore[no-untyped-call]
         return torch.cat([gathered[: rows.start], own, gathered[rows.stop :]])
 
@@ -141,7 +143,8 @@ def _layouts_of(gathered: Any, results: dict[int, Any]) -> Iterator[_Layout]:
         for key in gathered if isinstance(gathered, dict) else range(len(gathered)):
             yield from _layouts_of(gathered[key], {position: each[key] for position, each in results.items()})
     elif isinstance(gathered, Tensor | list):
-        rows, start = {}, 0
+        rows = {}
+        start = 0
         for position, each in results.items():
             has_rows = isinstance(each, list) or (isinstance(each, Tensor) and each.dim())
             rows[position] = range(start, start := start + (len(each) if has_rows else 1))

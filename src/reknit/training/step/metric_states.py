@@ -142,7 +142,9 @@ class RunningMetrics:
 
 
 def _added(metric: Any, key: str, new: Any) -> Any:
-    old, reduce, count = getattr(metric, key), metric._reductions[key], metric._update_count
+    old = getattr(metric, key)
+    reduce = metric._reductions[key]
+    count = metric._update_count
     kind = getattr(reduce, "__name__", "")
     if isinstance(old, list):
         return old + new

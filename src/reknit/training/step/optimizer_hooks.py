@@ -27,7 +27,7 @@ class OptimizerHooks:
         self._optimizers = list(tracked.of_type(Optimizer).values())
         # An optimizer that wraps another, and is not an `Optimizer` itself, is tracked in its stead.
         wrappers = [item for item in tracked.objects.values() if hasattr(item, "step") and hasattr(item, "zero_grad")]
-        self._wrapped = [part for item in wrappers for part in vars(item).values() if isinstance(part, Optimizer)]
+        self._wrapped = [part for item in wrappers for part in vars(item).values() if issubclass(type(part), Optimizer)]
         self._refusal: Message | None = None
         """Why a step would now be a mistake."""
         self._awaits_inner_loop = False
@@ -46,10 +46,13 @@ class OptimizerHooks:
 
     def enter_step(self, refusal: Message) -> None:
         self._unwind()
-        self._refusal, self._awaits_inner_loop, self.has_used_gradients = refusal, True, False
+        self._refusal = refusal
+        self._awaits_inner_loop = True
+        self.has_used_gradients = False
 
     def refuse(self, reason: Message | None) -> None:
-        self._refusal, self._awaits_inner_loop = reason, False
+        self._refusal = reason
+        self._awaits_inner_loop = False
 
     def learning_rate(self) -> float | None:
         rate = self._optimizers[0].param_groups[0].get("lr") if self._optimizers else None
@@ -96,11 +99,14 @@ class OptimizerHooks:
     def _unwind(self) -> None:
         for group, rate in self._rates:
             group["lr"] = rate
-        self._depth, self._rates, self.closure = 0, [], 0
+        self._depth = 0
+        self._rates = []
+        self.closure = 0
 
     def _unwind_on_error(self, optimizer: Optimizer, undo: ExitStack) -> None:
         """torch calls no hook after a `step` that raises, and a scheduler would then build on the scaled rate."""
-        attributes, step = vars(optimizer), optimizer.step
+        attributes = vars(optimizer)
+        step = optimizer.step
         own = {"step": step} if "step" in attributes else {}  # A scheduler puts a wrapper there.
 
         @functools.wraps(getattr(step, "__func__", step))

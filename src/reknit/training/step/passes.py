@@ -150,7 +150,8 @@ class Passes:
             changes.begin_reading()
             share = kept.share._replace(micro_batches=map(_copied, kept.micro_batches))
         else:
-            progress, world_size = self._start or self._progress, self._world_size or self.working
+            progress = self._start or self._progress
+            world_size = self._world_size or self.working
             with self._stopwatch.loading():
                 share = self._source.share(progress, split, group.rank, also, world_size)
             if self.keeps_samples:

@@ -32,14 +32,17 @@ class Replayed(Protocol):
 class Tallies:
     """What is appended to the lists among an object's attributes, and added to the numbers that `sums` names.
 
-    A list that the step itself makes may be a constant or a collection. It is taken for a constant if every micro-batch
-    makes the same. One that replaces a list with other items is an ordinary attribute, and is left alone.
+    A list that the step itself makes may be a constant, or the start of a collection. If every micro-batch makes the
+    same, it is kept once, and the others' copies are added only when a later micro-batch adds to it. A list that
+    replaces one with other items is an ordinary attribute, and is left alone.
     """
 
     def __init__(self, owner: object, device: torch.device, sums: Collection[str] = ()) -> None:
         self._attributes = vars(owner)
         self._device = device
         self._sums = sums
+        self._repeats: dict[Path, tuple[list[Any], int, list[Any]]] = {}
+        """For each list that was kept once: that list, its length then, and the items of the other copies."""
 
     @contextmanager
     def set_aside(self) -> Iterator[dict[Path, tuple[str, Any]]]:
@@ -59,17 +62,36 @@ class Tallies:
 
     def add(self, done: list[dict[Path, tuple[str, Any]]]) -> None:
         for path in dict.fromkeys(path for each in done for path in each):
-            holder, key = self._attributes, path[-1]
+            holder = self._attributes
+            key = path[-1]
             for above in path[:-1]:
                 holder = holder.setdefault(above, {})
             changes = [(each[path][0], codec.decode(each[path][1], self._device)) for each in done if path in each]
             if made := [value for kind, value in changes if kind == "made"]:
-                holder[key] = _merged([holder[key], *made] if holder.get(key) else made)
+                holder[key] = self._merge(path, [holder[key], *made] if holder.get(key) else made)
             for kind, value in changes:
                 if kind == "appended":
-                    holder[key].extend(value)
+                    holder[key] += self._take_repeats(path, holder[key]) + value
                 elif kind == "added":
                     holder[key] = holder.get(key, 0) + value
+
+    def _merge(self, path: Path, made: list[Any]) -> Any:
+        first, *others = made
+        if isinstance(first, dict):
+            for key in dict.fromkeys(key for each in made for key in each):
+                first[key] = self._merge((*path, key), [each[key] for each in made if key in each])
+        elif isinstance(first, list):
+            rest = self._take_repeats(path, first) + [item for each in others for item in each]
+            if len(set(checksums(dict(enumerate(made))).values())) == 1:
+                self._repeats[path] = first, len(first), rest
+            else:
+                first += rest
+        return first
+
+    def _take_repeats(self, path: Path, items: list[Any]) -> list[Any]:
+        """There are none if the script has since emptied or replaced the list."""
+        kept, length, rest = self._repeats.pop(path, (items, 0, []))
+        return rest if kept is items and len(items) == length else []
 
     def _take_back(self, path: Path, holder: dict[Any, Any], value: Any, old: Any, length: int) -> dict[Path, Any]:
         key = path[-1]
@@ -109,13 +131,3 @@ def _has_list(value: Any) -> bool:
     return isinstance(value, list) or (
         isinstance(value, dict) and any(isinstance(each, list) for each in value.values())
     )
-
-
-def _merged(made: list[Any]) -> Any:
-    first = made[0]
-    if isinstance(first, dict):
-        for key in dict.fromkeys(key for each in made for key in each):
-            first[key] = _merged([each[key] for each in made if key in each])
-    elif isinstance(first, list) and len(set(checksums(dict(enumerate(made))).values())) > 1:
-        first += [item for each in made[1:] for item in each]
-    return first

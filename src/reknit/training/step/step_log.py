@@ -45,7 +45,8 @@ class StepLog(Observer):
         self.close()
 
     def close(self) -> None:
-        row, self._row = self._row, None
+        row = self._row
+        self._row = None
         if row is not None:
             self._client.log_step(row)
 
