@@ -11,11 +11,12 @@ from torch.utils.data import TensorDataset
 
 import reknit
 from bench.workers.work import WORK, make_optimizer
+from reknit.training.checks.agreement import Agreement
 from reknit.training.checks.forward_writes import ForwardWrites
+from reknit.training.checks.untracked import UntrackedState
 from reknit.training.checks.usage import UsageChecks
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.state.structure import Structure
-from reknit.training.step import runner
 
 
 class Stopwatch:
@@ -39,8 +40,7 @@ class Stopwatch:
 
 def main() -> None:
     checks = Stopwatch()
-    checks.watch(runner, "_require_agreement")
-    for kind in (UsageChecks, ForwardWrites, DatasetChanges, Structure):
+    for kind in (Agreement, UntrackedState, UsageChecks, ForwardWrites, DatasetChanges, Structure):
         for name in [name for name, each in vars(kind).items() if callable(each) and not name.startswith("_")]:
             checks.watch(kind, name)
 

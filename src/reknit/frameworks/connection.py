@@ -27,7 +27,7 @@ class Connection:
         self.worker = worker
         self.shard = shard
         self.loop: Loop | None = None
-        """From the trainer's first step until `end_loop`."""
+        """The loop exists from the trainer's first step until `end_loop`."""
         noted = self._noted_size()
         self.reference_world_size = int(reference_world_size or noted or worker.client.welcome.first_world_size)
         if worker.folder and not (noted or worker.has_checkpoint()):

@@ -19,7 +19,7 @@ Row = tuple[int | None, dict[str, float]]
 
 
 class Journal:
-    """Of one logger."""
+    """Keeps what one logger is told, until it is known whether this worker should write that."""
 
     def __init__(self, logger: Any, undo: ExitStack) -> None:
         self._logger = logger
@@ -27,7 +27,7 @@ class Journal:
         self._last_written: Row | None = None
         self._rows: list[Row] = []
         self._from_step = 0
-        """None of `_rows` is of an earlier one."""
+        """No row in `_rows` is of an earlier step than this."""
         self._held: list[Row] | None = None
         self._log = logger.log_metrics
         undo.enter_context(wrapped(logger, "log_metrics", self._note))
@@ -40,7 +40,7 @@ class Journal:
             self._is_muted = True
 
     def hold(self) -> None:
-        """Until the job has said where it is. Hooks that run before that may log for a step that is long past."""
+        """Write nothing until the job has said where it is: earlier hooks may log for a step that is long past."""
         self._held = []
 
     def release(self) -> None:

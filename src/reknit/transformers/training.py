@@ -284,7 +284,7 @@ class Training(Bookkeeping):
         return control if self._is_over else stock(args, state, control)
 
     def _after_step(self, stock: Stock, running_loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Also after an epoch."""
+        """The Trainer calls this after an epoch too."""
         trainer = self._trainer
         has_ended_epoch = self._has_ended_epoch
         self._has_ended_epoch = False

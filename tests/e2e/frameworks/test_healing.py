@@ -109,6 +109,21 @@ def test_lightning_heals_and_resumes_at_another_size(run, run_elsewhere):
     assert (run.folder / "prepared").read_text().split() == ["fit", "fit", "fit", "fit", "test"]
 
 
+def test_the_audit_names_a_callbacks_attribute_that_made_the_weights_differ(run):
+    script = """
+        import lightning as L
+        from lit import Classifier, trainer_in
+        from reknit.lightning import ReknitStrategy
+        class Shrinks(L.Callback):
+            def on_before_optimizer_step(self, trainer, module, optimizer):
+                self.factor = 0.5 if trainer.is_global_zero else 1.0
+                module.layers[0].weight.grad.mul_(self.factor)
+        trainer_in(".", [Shrinks()], strategy=ReknitStrategy()).fit(Classifier())
+    """
+    job = run(script, 2, LIGHTNING)
+    assert job.wait() and re.search(r"So does \S*Shrinks\S*\.factor, which may be the cause", job.stderr)
+
+
 @pytest.mark.soak
 def test_a_lead_that_is_killed_after_training_costs_nothing(run, run_elsewhere):
     expected = run_elsewhere.alone("with_trainers", kinds=["trainer"], init=THREE)

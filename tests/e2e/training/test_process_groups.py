@@ -24,17 +24,16 @@ SCRIPT = """
         for step in Faults(job).steps(steps):
             for x in step:
                 {inside}
-        {after}
 """
 
 
-def script(top="", inside="pass", after="", loaders=0):
-    return SCRIPT.format(top=top, after=after, inside=inside, loaders=loaders)
+def script(top="", inside="pass", loaders=0):
+    return SCRIPT.format(top=top, inside=inside, loaders=loaders)
 
 
-@pytest.mark.parametrize(("place", "name"), [("inside", "gather"), ("after", "reduce")])
-def test_a_collective_that_would_stay_local_gets_one_warning(place, name, run):
-    (warning,) = run(script(**{place: f"{name}(x)"}), 2).succeed().events("warning")
+@pytest.mark.parametrize("name", ["gather", "reduce"])
+def test_a_collective_that_would_stay_local_gets_one_warning(name, run):
+    (warning,) = run(script(inside=f"{name}(x)"), 2).succeed().events("warning")
     assert warning["message"].startswith(f"{name} in ")
     assert "covers this worker alone" in warning["message"]
 

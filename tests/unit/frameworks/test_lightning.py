@@ -1,7 +1,9 @@
 """`ReknitStrategy` in a world of one, against stock Lightning accumulating the same batches."""
 
 import csv
+import gc
 import os
+import weakref
 from pathlib import Path
 
 import datasets
@@ -122,6 +124,43 @@ def test_hooks_see_a_batch_and_a_whole_gradient_and_a_step_may_return_none():
     assert_close(ours, theirs)
     assert ours.lightning_module.epoch_means == pytest.approx(theirs.lightning_module.epoch_means, abs=1e-5)
     assert check.checked
+
+
+def test_what_a_hook_is_given_does_not_depend_on_its_code():
+    class Peeks(L.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append(locals()["batch"][0].sum().item())
+
+    seen = []
+    fitted(healed(options={"reference_world_size": 1}, callbacks=[Peeks()]))
+    ours = seen.copy()
+    seen.clear()
+    fitted(trainer_in("stock", callbacks=[Peeks()]))
+    assert ours and ours == seen[::2]
+
+
+def test_an_output_that_cannot_travel_is_named_only_when_a_hook_uses_it():
+    class Returns(Classifier):
+        def training_step(self, batch, index):
+            return {"loss": super().training_step(batch, index), "size": 3, "odd": range(3)}
+
+        def on_train_batch_end(self, outputs, batch, index):
+            assert outputs["size"] == 3
+            if self.global_step == 2:
+                outputs["odd"].count(1)
+
+    trainer = healed()
+    with pytest.raises(reknit.UsageError, match=r"outputs\['odd'\], which cannot be sent"):
+        trainer.fit(Returns())
+    assert trainer.global_step == 2
+
+
+def test_a_deleted_trainer_frees_its_model():
+    trainer = fitted(healed(max_epochs=1))
+    weight = weakref.ref(next(trainer.lightning_module.parameters()))
+    del trainer
+    gc.collect()
+    assert weight() is None
 
 
 def test_metrics_of_every_kind_of_state_cover_the_epoch():

@@ -1,5 +1,8 @@
 """A healed Trainer in a world of one, against the stock Trainer that accumulates the same batches."""
 
+import gc
+import weakref
+
 import datasets
 import pytest
 import torch
@@ -162,6 +165,14 @@ def test_a_second_train_and_predict_work():
     ours, theirs = (trained(trained(make(samples=24))) for make in (healed, stock))
     assert_close(ours, theirs)
     assert (ours.predict(tokens(5, 3)).predictions == theirs.predict(tokens(5, 3)).predictions).all()
+
+
+def test_a_deleted_trainer_frees_its_model():
+    trainer = trained(healed(samples=12, **NO_EXPORTS))
+    weight = weakref.ref(next(trainer.model.parameters()))
+    del trainer
+    gc.collect()
+    assert weight() is None
 
 
 def test_each_resumes_from_the_others_checkpoint():

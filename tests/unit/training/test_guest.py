@@ -89,6 +89,41 @@ def test_a_model_that_the_next_loop_replaces_is_freed(tmp_path):
     assert first() is None
 
 
+LEFT_BEHIND = """
+import gc, signal, sys, threading, torch, reknit
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.modules import module
+from torch.optim import optimizer as optimizers
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+optimizer.step()
+def process():
+    owners = [sys, torch, torch.Tensor, torch.autograd, torch.nn.Module, torch.optim.SGD, c10d, c10d._World]
+    found = {(str(owner), name): each for owner in owners for name, each in vars(owner).items()}
+    hooks = {name: len(each) for owner in (module, optimizers, model, optimizer) for name, each in vars(owner).items()
+             if name.endswith("_hooks") and isinstance(each, dict)}
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    callables = {key: id(each) for key, each in found.items() if callable(each) or isinstance(each, property)}
+    return callables | hooks | handlers | {"frozen": gc.get_freeze_count(), "tracer": sys.gettrace()}
+before = process()
+job = reknit.init()
+job.track(model=model, optimizer=optimizer)
+for step in job.steps(torch.ones(4, 1), global_batch_size=2, micro_batch_size=1):
+    for batch in step:
+        step.backward(model(batch).mean())
+    optimizer.step()
+    during = process()
+after = process()
+assert any(during[key] != each for key, each in before.items())
+print([key for key, each in before.items() if after[key] != each])
+"""
+
+
+def test_after_the_loop_torch_and_python_are_as_they_were():
+    done = subprocess.run([sys.executable, "-c", LEFT_BEHIND], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
+
+
 def test_only_one_module_looks_at_frames_and_none_traces():
     sources = {path.name: path.read_text() for path in Path(reknit.__file__).parent.rglob("*.py")}
     assert [name for name, text in sources.items() if re.search(r"import dis\b|_getframe|f_back", text)] == [

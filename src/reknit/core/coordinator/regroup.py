@@ -192,7 +192,7 @@ def _are_aligned(ctx: CoordinatorContext, holders: list[int]) -> bool:
         deeds = " while ".join(f"worker {n} {_WHAT_IT_DID.get(at, at)}" for at, n in places.items())
         ctx.end_for_misuse(
             f"after {ctx.name_step(reports[holders[0]].step)}, {deeds}. Make such calls and `break` on every member "
-            "alike: decide by step.loss, step.metrics or tracked state, and not under `if job.is_lead`"
+            "alike: decide by what they share, such as the whole step's loss, and never on the lead alone"
         )
     return False
 

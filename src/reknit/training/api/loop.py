@@ -54,7 +54,7 @@ class Loop:
         fixed: Mapping[str, object] | None = None,
         on_lead_change: Callable[[bool], None] | None = None,
     ) -> None:
-        """It trains what `worker` tracks. `fixed` has further settings that a resume must keep.
+        """The loop trains what `worker` tracks. `fixed` has further settings that a resume must keep.
 
         `on_lead_change(is_lead)` is called once this worker has joined, and whenever that changes.
         """
@@ -132,7 +132,7 @@ class Loop:
         self._undo.close()
 
     def first_micro_batch(self) -> Any:
-        """That of the present step, which every member reads for itself. Call this before the step's first pass."""
+        """Every member reads the present step's first micro-batch for itself, before the step's first pass."""
         with fork_rng():
             return self._source.first_micro_batch(self._worker.progress)
 

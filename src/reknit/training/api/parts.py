@@ -44,7 +44,7 @@ from reknit.training.step.upkeep import Audits, PeriodicCheckpoints
 
 
 class Parts:
-    """Only `Loop` sees this."""
+    """The parts of one loop. Only `Loop` holds them all."""
 
     def __init__(self, worker: Worker, source: BatchSource, fixed: Mapping[str, object], undo: ExitStack) -> None:
         """`fixed` has further settings that a resume must keep. `undo` is closed when the loop ends."""

@@ -108,7 +108,7 @@ class Worker:
         self.tracked = TrackedObjects()
         self.initial_weights = InitialWeights(self.tracked)
         self.progress = Progress()
-        """That of the latest loop."""
+        """The progress of the latest loop."""
         self.on_resume: list[Hook] = []
         self.to_shard = Request()
         self.last_holdings: Holdings | None = None

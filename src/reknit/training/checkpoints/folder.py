@@ -141,7 +141,7 @@ class CheckpointFolder:
             Lease(self.storage, *self._holder).require()
 
     def files(self, timeout_s: float | None = None) -> list[CheckpointFile]:
-        """Also those that do not count. `timeout_s` shortens the wait for a URL."""
+        """Every checkpoint file, even one that does not count. `timeout_s` shortens the wait for a URL."""
         sizes = self.storage.sizes(timeout_s)
         files = []
         for match in filter(None, map(_NAME.fullmatch, sizes)):
@@ -156,7 +156,7 @@ class CheckpointFolder:
         return files
 
     def published(self, *, loop: int | None = None, name: str | None = None) -> list[CheckpointFile]:
-        """Those of one name, or those without any. The newest comes first."""
+        """The checkpoints of one name, or those without any name. The newest comes first."""
         files = (file for file in self.files() if not file.status and file.id.name == name)
         return sorted((file for file in files if loop in (None, file.id.loop)), key=lambda file: file.id.age)[::-1]
 

@@ -32,7 +32,7 @@ class InitialWeights:
         self._unchanged |= checksums(chosen)
 
     def forget(self, keys: Iterable[Key]) -> bool:
-        """These will always be saved. Returns whether any would have been left out."""
+        """Always save the weights with these keys. Returns whether any would have been left out."""
         return bool([self._unchanged.pop(key) for key in keys if key in self._unchanged])
 
     def forget_changed(self) -> None:

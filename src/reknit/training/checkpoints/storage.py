@@ -14,7 +14,7 @@ class Storage:
     """Every method raises `OSError` if the disk or the store does. The methods that have a body are a bucket's."""
 
     location: str
-    """As messages show it, without secrets."""
+    """The folder or URL as messages show it, without secrets."""
     is_remote = False
     """It is under a URL, and its files have no local path."""
 

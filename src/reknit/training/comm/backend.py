@@ -24,7 +24,7 @@ class Backend(Protocol):
         """Wait for a moment at most, and return whether the result is in place."""
 
     def is_done(self, work: Any) -> bool:
-        """As `poll`, without waiting at all."""
+        """This asks what `poll` asks, without waiting at all."""
 
     def abort(self) -> None:
         """Begin to end every collective. Any thread may call this, at any time, and it does not block."""

@@ -44,7 +44,7 @@ class Group:
         self.size = len(directive.group)
         self.device = device
         self.label = ""
-        """Of the newest round. Members whose labels differ get an error from `exchange`, and not each other's bytes."""
+        """The newest round's label. If labels differ, `exchange` raises, so that no member misreads another's bytes."""
         self.aborted = False
         self.failure: str | None = None
         """The first error, if it came before the abort."""
@@ -171,7 +171,7 @@ class Group:
         self.exchange("confirm", None, type(None))
 
     def wait_for(self, handles: Iterable[object]) -> None:
-        """As `wait`, but the other collectives go on."""
+        """Wait for these collectives alone, while the others go on."""
         wanted = set(map(id, handles))
         self._works.sort(key=lambda entry: id(entry) in wanted)
         self._finish(sum(id(entry) not in wanted for entry in self._works))

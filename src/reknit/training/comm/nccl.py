@@ -72,7 +72,7 @@ class Nccl:
         self._device = device
         self._uses_all_to_all = uses_all_to_all
         self._group: Any = None
-        """Set once it is connected. Until then the connecting thread owns it, and is the one to abort it."""
+        """The group, once it is connected. Until then the connecting thread owns it, and is the one to abort it."""
         self._is_aborted = False
         self._aborting: threading.Thread | None = None
         self._handing_over = threading.Lock()

@@ -40,7 +40,7 @@ _NUMBERS_OF_WORKERS = ("num_replicas", "world_size", "num_processes")
 
 
 class Batches:
-    """One epoch's."""
+    """The batches of one epoch."""
 
     def __init__(self, keys: Sequence[Any], edges: list[int], *, is_batched: bool) -> None:
         self._keys = keys
@@ -201,7 +201,7 @@ class SamplerOrder(EpochOrder):
         return min(batches, self._max_batches or batches)
 
     def _catch_up(self, epoch: int, generators: dict[str, str]) -> State:
-        """On a joiner or in a resume. Only a sampler that needs it goes through the earlier epochs."""
+        """Bring a joiner or a resumed job to `epoch`. A sampler goes through the earlier epochs only if it must."""
         carried = state_of(
             Cell(each, None, generators[path]) for path, each in self._generators.items() if path in generators
         )

@@ -39,7 +39,7 @@ class SamplerParts:
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
         self.samplers: dict[str, Any] = {}
-        """Each comes before those that it wraps."""
+        """Each sampler comes before the samplers that it wraps."""
         self.generators: dict[str, Any] = {}
         self._containers: list[Any] = []
 

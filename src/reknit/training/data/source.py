@@ -16,7 +16,7 @@ Extras = Callable[[Assignment], list[int]]
 
 class MicroBatch(NamedTuple):
     position: int
-    """Its place among the step's micro-batches."""
+    """The micro-batch's place in the step."""
     samples: int
     seed: int
     """The seed for the script's work on it."""

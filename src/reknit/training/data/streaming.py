@@ -247,7 +247,7 @@ class StreamingData:
         return self.plan.max_partial_sums(min_workers, self.plan.batch_size(1, 1))
 
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
-        """Not known until every lane has been read."""
+        """The answer is not known until every lane has been read."""
         return None
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:

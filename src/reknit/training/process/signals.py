@@ -13,13 +13,13 @@ _ALWAYS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP, signal.
 
 
 def stop_signals() -> set[signal.Signals]:
-    """With those of `--signals-to-handle`."""
+    """The signals that ask for a stop, including those of `--signals-to-handle`."""
     chosen = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").split(",")
     return {*_ALWAYS, *(number for number in signal.Signals if number.name in chosen)}
 
 
 class StopSignals:
-    """In force only during the loop. A handler that the script installed earlier is still called."""
+    """Handles stop signals during the loop alone. A handler that the script installed earlier is still called."""
 
     def __init__(self) -> None:
         self.received: int | None = None

@@ -21,7 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 class _Copy(NamedTuple):
     flats: list[Tensor]
-    """One for each dtype and device."""
+    """There is one flat tensor for each dtype and device."""
     resized: Shapes
     """The shapes that are not the step's initial ones."""
 

@@ -214,7 +214,7 @@ class _BucketSum:
 
 
 def _widths(group: Group, bucket: Bucket) -> list[int]:
-    """Of the slice that each member finishes."""
+    """The width of the slice that each member finishes."""
     return [len(part) for part in block_partition(range(group.size), len(bucket.flat)).values()]
 
 

@@ -116,7 +116,7 @@ class Gradients(GradientSum):
         self._sums: ExactSums | None = None
         self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None
-        """Set from `begin` to `flush`."""
+        """The group is set from `begin` to `flush`."""
         self._in_backward = self._in_last_backward = self._backward_failed = False
         self._correction = self._factor = 1.0
         """What the present backward pass's gradients are multiplied by."""

@@ -194,7 +194,7 @@ class Resume:
 
 
 def _settings(tracked: TrackedObjects, *, as_built: bool) -> dict[str, str]:
-    """Of optimizers and schedulers. A scheduler has already changed the rate with which its optimizer was built."""
+    """The settings of optimizers and schedulers. A scheduler has already changed its optimizer's first rate."""
     roots: dict[str, Any] = {}
     for name, optimizer in tracked.of_type(Optimizer).items():
         for number, group in enumerate(optimizer.param_groups):

@@ -241,7 +241,7 @@ class _Sum:
 
 
 def _weighted(layout: Layout, gradients: Weights, factor: float, device: torch.device) -> Tensor:
-    """With the same operations as `Gradients` uses. Where there is no gradient, the result is never read."""
+    """Apply `factor` exactly as `Gradients` does. Where there is no gradient, the result is never read."""
     flat = torch.empty(layout.length, dtype=layout.dtype, device=device)
     pairs = [(view, gradients[each].to(view)) for each, view in layout.views(flat).items() if each in gradients]
     if flat.is_cpu:

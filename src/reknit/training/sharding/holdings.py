@@ -23,7 +23,7 @@ from reknit.wording import Message
 class Content(NamedTuple):
     weight: Tensor | None
     states: dict[str, Any]
-    """By the tracked name of the optimizer."""
+    """Each optimizer's state, by its tracked name."""
     is_settled: bool
     """If not, it is still in a mapped file, on the host, or of another dtype, and its owners will copy it."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _ALIGNMENT = 32
-"""In elements. Kernels round in the same way wherever a tensor begins only if that is on a cache line."""
+"""A number of elements. Kernels round alike only for tensors that begin on a cache line."""
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Layout:
         self.width = _aligned(max(-(-length // world_size), 1))
         self.length = self.width * world_size
         self.pieces: list[list[Piece]] = [[] for _ in range(world_size)]
-        """For each rank."""
+        """The pieces that each rank owns."""
         for parameter, start, shape in zip(parameters, self._starts, self._shapes, strict=True):
             at = start
             stop = start + shape.numel()

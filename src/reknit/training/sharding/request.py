@@ -92,7 +92,7 @@ class Request:
         return weights
 
     def sharded_optimizers(self, tracked: TrackedObjects, weights: Iterable[nn.Parameter]) -> dict[str, Optimizer]:
-        """By their tracked names. An optimizer of sharded weights is sharded without being asked."""
+        """The keys are tracked names. An optimizer of sharded weights is sharded without being asked."""
         known = tracked.of_type(Optimizer)
         sharded = set(weights)
         if any(each not in known.values() for each in self.optimizers):

@@ -62,7 +62,7 @@ class LazyChecksums(Mapping[Key, int]):
 
 
 def checksums(values: Mapping[Key, Any]) -> dict[Key, int]:
-    """Of each whole value. They take one wait for the GPU in all. Other objects count by their type alone."""
+    """A checksum of each whole value, for one wait for the GPU in all. Other objects count by their type alone."""
     return dict(LazyChecksums(values))
 
 

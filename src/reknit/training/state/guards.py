@@ -45,7 +45,7 @@ def weight_of(parameter: Tensor) -> Tensor | None:
 
 
 def state_of(optimizer: Optimizer) -> dict[Tensor, Any]:
-    """As much as this worker has."""
+    """As much of the optimizer's state as this worker has."""
     return optimizer.state.held if isinstance(optimizer.state, ShardedState) else optimizer.state
 
 

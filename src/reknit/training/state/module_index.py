@@ -10,7 +10,7 @@ from torch import nn
 class ModuleIndex:
     def __init__(self, roots: dict[str, nn.Module]) -> None:
         self.parameters: dict[nn.Parameter, str] = {}
-        """Each once, under its first name."""
+        """Each parameter is here once, under its first name."""
         for name, root in roots.items():
             for key, parameter in root.named_parameters(prefix=name):
                 self.parameters.setdefault(parameter, plain(key))

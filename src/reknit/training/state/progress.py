@@ -15,7 +15,7 @@ class LaneCursor(NamedTuple):
     shard: int = 0
     """Among the shards of the lane's route in that epoch."""
     offset: int = 0
-    """Among all the samples of that shard."""
+    """The position among all the samples of that shard."""
 
 
 class Progress(Struct, kw_only=True):
@@ -42,7 +42,7 @@ class Progress(Struct, kw_only=True):
     """The step after which a buffer or an optimizer's state was first found not to be finite, if it still is."""
     ramp: Ramp | None = None
     weight_per_sample: float = 1.0
-    """In the last step. It keeps gradients near their final size before the step's weight is known."""
+    """The last step's value, which keeps gradients near their final size before a step's weight is known."""
     further_weights: dict[int, float] = {}
     """The same for a step's further passes, by their number from 1."""
     broke_out: tuple[int | None, int | None] | None = None

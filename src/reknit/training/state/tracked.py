@@ -31,7 +31,7 @@ class Bookkeeping:
     """The base of a tracked object in which members may differ, such as a framework's log with its timings."""
 
     carriers: Sequence[Carrier] = ()
-    """Those whose attributes are in its `state_dict`."""
+    """The carriers whose attributes are in this object's `state_dict`."""
 
 
 class TrackedObjects:

@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     """What two scripts must have in common for one to take the other's state."""
 
     fixed: ScriptSettings
-    """These must be the same in every resume."""
+    """The settings that must be the same in every resume."""
     of_this_run: ScriptSettings
     """These need only be the same among the members of one run."""
     data_fingerprint: dict[str, Any]

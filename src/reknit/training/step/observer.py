@@ -1,6 +1,6 @@
 """The one interface through which checks and recorders watch a step.
 
-To add one, subclass `Observer`, and list it in `api.observers`.
+To add one, subclass `Observer`, and list it in `_observers` of `api/parts.py`.
 """
 
 from dataclasses import dataclass, field
@@ -92,7 +92,7 @@ class Observer:
         return True
 
     def judge_sum(self, attempt: Attempt, metrics: RoundMetrics) -> bool:
-        """As `judge`, once the gradients have been summed."""
+        """The gradients have been summed. The answer means what that of `judge` does."""
         return True
 
     def after_commit(self, attempt: Attempt, committed: Committed) -> None:

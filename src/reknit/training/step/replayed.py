@@ -123,7 +123,7 @@ class Tallies:
 
 
 def _begins_with(new: list[Any], old: list[Any]) -> bool:
-    """As after `self.rows = self.rows + [row]`."""
+    """Whether `new` only adds to `old`, as after `self.rows = self.rows + [row]`."""
     return 0 < len(old) <= len(new) and all(map(operator.is_, old, new))
 
 
