@@ -32,6 +32,12 @@ def test_a_frozen_worker_is_killed_and_replaced(launch):
     assert (psutil.pid_exists(survivor), psutil.pid_exists(frozen)) == (True, False)
 
 
+def test_a_worker_that_is_slow_to_shut_down_has_not_hung(launch):
+    slow = "import atexit\natexit.register(time.sleep, 2.5)\n"
+    job = launch("--step-timeout 1", slow + connected(""))
+    assert job.wait() == 0 and not job.events("worker_stuck")
+
+
 def test_a_late_write_to_an_earlier_groups_store_does_not_replace_the_present_one(tmp_path):
     worker = Worker(0, WorkerSpec("a", 0, 0, 1, is_initial=True), tmp_path, None, SimpleNamespace(now=0), Masker())
     for generation in (4, 5, 4):

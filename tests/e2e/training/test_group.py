@@ -122,7 +122,7 @@ def test_members_in_rounds_with_different_labels_do_not_get_each_others_bytes(fo
 
 def test_forming_ends_when_the_generation_does(pool):
     client, _ = links(2)
-    group = Group(client, client.directive, CPU)
+    group = Group(client, client.directive, CPU, STATUS)
     forming = pool.submit(group.connect)
     with client.changed:
         client.directive = Directive(generation=2, action=Action.REPORT)

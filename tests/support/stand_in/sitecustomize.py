@@ -24,3 +24,5 @@ class _Torch(SourceFileLoader):
 
 
 sys.meta_path.insert(0, _Torch)
+if PathFinder.find_spec("triton"):  # It comes with torch's CUDA builds, and its kernels need a real driver.
+    sys.modules["triton"] = None

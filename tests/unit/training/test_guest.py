@@ -99,7 +99,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 optimizer.step()
 def process():
     owners = [sys, torch, torch.Tensor, torch.autograd, torch.nn.Module, torch.optim.SGD, c10d, c10d._World]
-    found = {(str(owner), name): each for owner in owners for name, each in vars(owner).items()}
+    found = {(owner.__name__, name): each for owner in owners for name, each in vars(owner).items()}
     hooks = {name: len(each) for owner in (module, optimizers, model, optimizer) for name, each in vars(owner).items()
              if name.endswith("_hooks") and isinstance(each, dict)}
     handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
@@ -108,7 +108,7 @@ def process():
 before = process()
 job = reknit.init()
 job.track(model=model, optimizer=optimizer)
-for step in job.steps(torch.ones(4, 1), global_batch_size=2, micro_batch_size=1):
+for step in job.steps(torch.ones(4, 1), global_batch_size=2, micro_batch_size=1, epochs=1):
     for batch in step:
         step.backward(model(batch).mean())
     optimizer.step()

@@ -46,6 +46,8 @@ from reknit.training.failpoints import Failpoint
 from reknit.training.process.crashes import CrashReporter, exit_at_once
 
 _HANDSHAKE_TIMEOUT_S = 600.0
+_EXIT_S = 60.0
+"""How long Python may take to shut down, beyond the step timeout. With torch's CUDA builds it takes seconds."""
 _STEP_BATCH_S = 0.25
 """Committed steps are sent in batches at this interval, so that the supervisor is not woken for every step."""
 
@@ -172,6 +174,7 @@ class SupervisorClient:
     def _send_goodbye(self) -> None:
         if os.getpid() == self._pid:
             self.crashes.report_uncaught()
+            self._status.position = replace(self._status.position, allowance_s=_EXIT_S)
             self.send(Goodbye(self.crashes.describe_caught()))
 
 
