@@ -256,8 +256,10 @@ class Group:
         backend = self._backends.get(tensor.device) or self._backends.get(_HOST)
         entry = None
         if backend is not None and not self.is_broken:
-            with self._noting_failure():
+            try:
                 self._works.append(entry := (backend, backend.start(collective)))
+            except RuntimeError as error:
+                self.fail(in_brief(error))
             if tensor.is_cuda:
                 self._count_device_collectives(self._device_collectives + 1)
         return entry
@@ -270,10 +272,12 @@ class Group:
         with self._status.waiting():
             while len(self._works) > first:
                 backend, work = self._works[first]
-                with self._noting_failure():
+                try:
                     if not self.failure and backend.poll(work):
                         del self._works[first]
                         continue
+                except RuntimeError as error:
+                    self.fail(in_brief(error))
                 self.check()
 
     def _bundle_transfers(self) -> None:
@@ -291,8 +295,7 @@ class Group:
         try:
             yield
         except kind as error:
-            if not self.is_broken:
-                self.failure = in_brief(error)
+            self.fail(in_brief(error))
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -122,6 +122,8 @@ class Buffers:
         return list(kinds.values())
 
     def _pack(self) -> _Copy:
+        if not self._homes:
+            return _Copy([], {})
         flats = [torch.cat([buffer.reshape(-1) for buffer in kind.values()]) for kind in self._by_kind()]
         return _Copy(flats, self._find_resized())
 
@@ -134,6 +136,8 @@ class Buffers:
         return views
 
     def _unpack(self, copy: _Copy) -> None:
+        if not self._homes:
+            return
         self._resize(copy.resized)
         views = self._views(copy)
         for kind in self._by_kind():
