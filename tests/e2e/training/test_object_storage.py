@@ -109,7 +109,7 @@ def test_training_goes_on_while_the_store_hangs_in_an_upload(server, url, monkey
     output = []
 
     def hang():
-        monkeypatch.setattr(bucket, "_REQUEST_S", 0.5)
+        monkeypatch.setattr(bucket, "_BLOCK_REQUEST_S", 0.5)
         monkeypatch.setattr(bucket, "_SMALL_REQUEST_S", 0.5)
         server.process.send_signal(signal.SIGSTOP)
 
@@ -208,7 +208,7 @@ def test_a_store_that_is_killed_in_an_upload_gets_the_checkpoint_when_it_is_back
     script = with_ballast(Script(url, checkpoint_every=2))
 
     def kill():
-        monkeypatch.setattr(bucket, "_REQUEST_S", 0.5)
+        monkeypatch.setattr(bucket, "_BLOCK_REQUEST_S", 0.5)
         monkeypatch.setattr(bucket, "_SMALL_REQUEST_S", 0.5)
         assert any(url.endswith(key.partition("/")[0]) for key in server.uploads())
         server.kill()

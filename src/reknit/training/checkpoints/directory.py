@@ -6,7 +6,7 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -57,7 +57,7 @@ class Directory(Storage):
         return MeteredFile(self.path / name, "r", self.on_progress)
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
+    def create(self, name: str, size: int = 0) -> Iterator[BinaryIO]:
         """Except in a bucket, the file gets its name only once it is whole."""
         self.path.mkdir(parents=True, exist_ok=True)
         if self.is_bucket:
@@ -79,16 +79,18 @@ class Directory(Storage):
                 partial.unlink()
 
     @contextlib.contextmanager
-    def publish(self, name: str, require_claim: Callable[[], None]) -> Iterator[BinaryIO]:
-        with super().publish(name, require_claim) if self.is_bucket else self.create(name) as file:
+    def publish(self, name: str, size: int, require_claim: Callable[[], None]) -> Iterator[BinaryIO]:
+        with super().publish(name, size, require_claim) if self.is_bucket else self.create(name) as file:
             yield file
             require_claim()
 
-    def hide(self, name: str, status: str) -> None:
+    def hide(self, names: Sequence[str], status: str) -> None:
         if self.is_bucket:
-            super().hide(name, status)
-        else:
-            self._rename(name, f"{name}.{status}")
+            super().hide(names, status)
+            return
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # Another member may have been quicker.
+                self._rename(name, f"{name}.{status}")
 
     def unpublished(self, names: Iterable[str]) -> list[str]:
         """On a disk this asks for each file by its name, since a network file system's listing may be old."""

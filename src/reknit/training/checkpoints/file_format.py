@@ -35,6 +35,7 @@ from reknit.training.checkpoints.initial_weights import Key, describe_left_out
 from reknit.training.checkpoints.metered_file import MeteredFile
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.compatibility import from_format_1
+from reknit.training.tensors import is_plain, tensors_in
 
 T = TypeVar("T")
 
@@ -185,7 +186,7 @@ class _Signer:
 
 
 def _publish(folder: CheckpointFolder, name: str, content: dict[str, Any], failpoint: Failpoint) -> None:
-    with folder.write_file(name) as file:
+    with folder.write_file(name, sum(tensor.nbytes for tensor in tensors_in(content) if is_plain(tensor))) as file:
         signer = _Signer(file)
         torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
         failpoints.reach(failpoint)

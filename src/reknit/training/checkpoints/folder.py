@@ -178,7 +178,7 @@ class CheckpointFolder:
         return Path(self.path_of(f".{topic}-{word}")).exists()
 
     def write_note(self, topic: str, word: str) -> None:
-        self.storage.touch(note := f".{topic}-{word}")
+        self.storage.touch([note := f".{topic}-{word}"])
         for name in self.storage.sizes():
             if name.startswith(f".{topic}-") and not name.startswith(f"{note}.") and name != note:
                 self.storage.remove(name)
@@ -198,10 +198,10 @@ class CheckpointFolder:
         """Use it in a `with`."""
         return self.storage.open(checked_name(name))
 
-    def write_file(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        """Publish the bytes that the block writes, whole or not at all."""
+    def write_file(self, name: str, size: int = 0) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Publish the bytes that the block writes, whole or not at all. `size` says roughly how many they are."""
         self.require_claim()
-        return self.storage.publish(checked_name(name), self.require_claim)
+        return self.storage.publish(checked_name(name), size, self.require_claim)
 
     def free_id(self, id: CheckpointId) -> CheckpointId | None:
         """A bucket cannot replace a file in one move. None means that this named one is there already."""
@@ -225,7 +225,8 @@ class CheckpointFolder:
             doomed = self.published(name=written.name)[1:]
         else:
             older = [file for file in self.published(loop=written.loop) if file.id.age <= written.age]
-            doomed = [file for file in older[keep:] if file not in _last_sound(older, progress)]
+            sound = _last_sound(older, progress)
+            doomed = [file for file in older[keep:] if file not in sound]
         for file in doomed:
             with contextlib.suppress(OSError):
                 self.storage.remove(file.file_name)
@@ -245,15 +246,16 @@ class CheckpointFolder:
 
     def set_aside(self, loop: int, after: int, status: str) -> list[str]:
         """Hide the checkpoints of later steps and loops, named ones too. Returns the files that now mark them."""
-        self.require_claim()
         later = [file for file in self.files() if not file.status and (file.id.loop, file.id.step) > (loop, after)]
-        paths = []
+        return self.hide(later, status)
+
+    def hide(self, files: Iterable[CheckpointFile], status: str) -> list[str]:
+        """Returns the files that now mark these."""
+        self.require_claim()
         # The newest go first, so that what is left at any moment is the past of one job.
-        for file in sorted(later, key=lambda file: (file.id.loop, file.id.step), reverse=True):
-            with contextlib.suppress(FileNotFoundError):  # Every member does this.
-                self.storage.hide(file.file_name, status)
-                paths.append(self.path_of(f"{file.file_name}.{status}"))
-        return paths
+        names = [file.file_name for file in sorted(files, key=lambda file: (file.id.loop, file.id.step), reverse=True)]
+        self.storage.hide(names, status)
+        return [self.path_of(f"{name}.{status}") for name in names]
 
     def rolled_back(self) -> tuple[str, ...]:
         """The names of those that a rollback has set aside, and of which another machine's disk may have copies."""
@@ -264,9 +266,9 @@ class CheckpointFolder:
 
     def mark_rolled_back(self, names: Iterable[str]) -> None:
         """Also where there is no such file, since the marks keep later checkpoints from getting the same names."""
-        for name in filter(_NAME.fullmatch, names):
+        if marks := [f"{name}.{ROLLED_BACK}" for name in filter(_NAME.fullmatch, names)]:
             with contextlib.suppress(OSError):
-                self.storage.touch(f"{name}.{ROLLED_BACK}")
+                self.storage.touch(marks)
 
     def _parts(self) -> Iterator[tuple[CheckpointId, str, str, int]]:
         """For each file of a part: its checkpoint, the part, and the file's name and size."""

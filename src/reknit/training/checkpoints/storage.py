@@ -4,7 +4,7 @@ A bucket cannot rename. There an empty file such as `NAME.writing` hides the fil
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 WRITING = "writing"
@@ -33,8 +33,8 @@ class Storage:
     def open(self, name: str) -> BinaryIO:
         raise NotImplementedError
 
-    def create(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
-        """Write a file from start to end."""
+    def create(self, name: str, size: int = 0) -> contextlib.AbstractContextManager[BinaryIO]:
+        """Write a file from start to end. `size` says roughly how large it will be."""
         raise NotImplementedError
 
     def remove(self, name: str) -> None:
@@ -45,24 +45,26 @@ class Storage:
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def publish(self, name: str, require_claim: Callable[[], None]) -> Iterator[BinaryIO]:
+    def publish(self, name: str, size: int, require_claim: Callable[[], None]) -> Iterator[BinaryIO]:
         """The bytes that the block writes appear whole or not at all, and only while the job still holds the folder."""
-        self.touch(marker := f"{name}.{WRITING}")
-        with self.create(name) as file:
+        self.touch([marker := f"{name}.{WRITING}"])
+        with self.create(name, size) as file:
             yield file
             require_claim()
         require_claim()
         self.remove(marker)
 
-    def hide(self, name: str, status: str) -> None:
-        """Afterwards there is a file `name.status`, and `name` no longer counts."""
-        self.touch(f"{name}.{status}")
+    def hide(self, names: Sequence[str], status: str) -> None:
+        """Afterwards there is a file `name.status` for each, and `name` no longer counts."""
+        self.touch(f"{name}.{status}" for name in names)
 
     def unpublished(self, names: Iterable[str]) -> list[str]:
         sizes = self.sizes()
         return [name for name in names if name not in sizes or f"{name}.{WRITING}" in sizes]
 
-    def touch(self, name: str) -> None:
-        if name not in self.sizes():
+    def touch(self, names: Iterable[str]) -> None:
+        """Make an empty file for each name that has no file."""
+        present = self.sizes()
+        for name in (name for name in names if name not in present):
             with self.create(name):
                 pass
