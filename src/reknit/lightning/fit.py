@@ -232,10 +232,10 @@ class Fit(Bookkeeping):
         self._has_open_logs = False
         self._results.load_state_dict(state["results"])
         internals.restore(trainer, state)
-        for callback in self._callbacks:
-            if own := state["callbacks"].get(callback.state_key):
-                internals.load_callback(callback, own)
-        self._attributes.restore(state["attributes"])
+        with self._attributes.restoring(state["attributes"]):
+            for callback in self._callbacks:
+                if own := state["callbacks"].get(callback.state_key):
+                    internals.load_callback(callback, own)
         if state["datamodule"]:
             trainer.datamodule.load_state_dict(state["datamodule"])
         for journal, own in zip(self._journals, state["loggers"], strict=False):

@@ -62,7 +62,9 @@ class TrainingStep:
         self._arguments = training_step, index
         loop = cast(Loop, self._connection.loop)
         with self.around_pass():
-            outputs, done = loop.run_pass(partial(self._micro_batch, loop, training_step, index), self._replayed)
+            outputs, done = loop.map_micro_batches(
+                partial(self._micro_batch, loop, training_step, index), self._replayed
+            )
         if done.ends_epoch and self.ends_epochs:
             internals.end_epoch_with_this_batch(self._trainer)
         losses = sum(has_loss for has_loss, _, _ in outputs)

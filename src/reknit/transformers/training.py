@@ -235,7 +235,7 @@ class Training(Bookkeeping):
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
         with internals.accumulating(trainer, count, self._per_step, backward):
-            _, done = self._loop.run_pass(micro_batch, [self._tallies])
+            _, done = self._loop.map_micro_batches(micro_batch, [self._tallies])
         self._steps_into_epoch = self._steps_into_epoch + 1
         self._ends_epoch = done.ends_epoch
         return self._as_loss(done.metrics.loss)
@@ -346,13 +346,12 @@ class Training(Bookkeeping):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        internals.restore(self._trainer, state)
+        with self._callbacks.restoring(state["callbacks"]), self._subclass.restoring(state["subclass"]):
+            internals.restore(self._trainer, state)
         self._epoch, self._steps_into_epoch, self._first_step, self._is_between_epochs = state["position"]
         self._running_loss.zero_()
         self._carried_loss = state["running_loss"]
         self._reporters.folders = state["tensorboard"]
-        self._callbacks.restore(state["callbacks"])
-        self._subclass.restore(state["subclass"])
 
 
 def _ticket(name: str, tokens: int, real_tokens: int) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import enum
 import functools
 import logging
 import random
+import sys
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -20,6 +21,7 @@ from torch import nn
 import reknit
 from reknit.training.state import codec
 from reknit.training.state.callback_attributes import CallbackAttributes
+from reknit.training.state.objects import is_helper
 from reknit.training.state.serialize import find_unloadable, flatten_state, unflatten_state
 
 
@@ -78,7 +80,7 @@ GENERATORS = {
 }
 
 
-def carry(build, on_train_begin=lambda callback: None, later=lambda callback: None, build_there=None):
+def carry(build, on_train_begin=lambda callback: None, later=lambda callback: None, build_there=None, load=id):
     """Returns a member's callback, and that of a joiner, which has only begun to train, and the joiner's warnings."""
     here, there, warnings = build(), (build_there or build)(), []
     sender, receiver = (
@@ -88,7 +90,8 @@ def carry(build, on_train_begin=lambda callback: None, later=lambda callback: No
     on_train_begin(here)
     on_train_begin(there)
     later(here)
-    receiver.restore(sent(sender.capture()))
+    with receiver.restoring(sent(sender.capture())):
+        load(there)
     return here, there, warnings
 
 
@@ -124,6 +127,83 @@ def test_a_container_is_refilled_for_the_sake_of_its_other_names_and_its_factory
     assert there.losses is there.history["train"] and there.losses == [0.5] and there.history["new"] == [0]
 
 
+def test_what_a_load_state_dict_sets_is_not_taken_back():
+    assert carry(lambda: Plain(run="own"), load=setting(run="the job's"))[1].run == "the job's"
+
+
+def test_a_tracked_object_in_the_dataset_keeps_its_loaded_state(tmp_path):
+    class Weights(Plain):
+        def state_dict(self):
+            return {"values": list(self.values)}
+
+        def load_state_dict(self, state):
+            self.values = state["values"]
+
+    class Data(list):
+        pass
+
+    for last in (3, 5):
+        data = Data(range(100))
+        data.weights = Weights(values=[1] * 100)
+        job = reknit.init(checkpoint_dir=tmp_path)
+        job.track(weights=data.weights)
+        for step in job.steps(data, global_batch_size=2, micro_batch_size=2, max_steps=last):
+            list(step)
+            data.weights.values[step.number] = 0
+    assert data.weights.values[:7] == [1, 0, 0, 0, 0, 0, 1]
+
+
+class Record(dict):
+    pass
+
+
+@pytest.mark.parametrize("make", [Record, lambda: defaultdict(lambda: 7)], ids=["class", "factory"])
+def test_a_dict_that_is_made_anew_when_training_begins_keeps_what_cannot_travel(make):
+    here, there, _ = carry(
+        lambda: Plain(seen=make()), lambda each: setting(seen=make())(each), lambda each: each.seen.update(a=1)
+    )
+    assert (type(there.seen), there.seen) == (type(here.seen), {"a": 1})
+    assert getattr(there.seen, "default_factory", lambda: 7)() == 7
+
+
+def test_what_a_helper_has_not_changed_stays_the_scripts():
+    def build(value):
+        return Plain(probe=Plain(images=torch.full((3,), value), teacher=nn.Linear(1, 1, bias=False)))
+
+    here, there, _ = carry(lambda: build(1), build_there=lambda: build(2))
+    assert there.probe.images.tolist() == [2, 2, 2] and there.probe.teacher.weight != here.probe.teacher.weight
+
+
+def test_a_helpers_flag_stays_behind_with_the_file_that_it_has_opened():
+    def write(callback):
+        vars(callback.log).update(file=sys.stdout, is_open=True, lines=1)
+
+    _, there, _ = carry(lambda: Plain(log=Plain(file=None, is_open=False)), later=write)
+    assert vars(there.log) == {"file": None, "is_open": False, "lines": 1}
+
+
+def test_helpers_are_found_in_long_and_nested_containers():
+    def train(callback):
+        callback.many[-1].count = callback.nested["a"][0].count = 3
+
+    _, there, _ = carry(lambda: Plain(many=[Plain() for _ in range(99)], nested={"a": [Plain()]}), later=train)
+    assert there.many[-1].count == there.nested["a"][0].count == 3
+
+
+def test_a_library_that_runs_from_a_checkout_has_no_helpers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.state", types.SimpleNamespace(__file__=__file__))
+    assert not is_helper(type("TrainerState", (), {"__module__": "transformers.state"})())
+
+
+def test_a_dict_of_format_2_is_not_taken_for_an_encoded_value():
+    callback = Plain(losses={})
+    with CallbackAttributes([callback], nn.Identity(), torch.device("cpu"), print).restoring(
+        {("Plain#1", "losses"): {"generator": [0.5]}}
+    ):
+        pass
+    assert callback.losses == {"generator": [0.5]}
+
+
 def test_a_factory_that_cannot_travel_is_named_when_it_is_needed():
     _, there, _ = carry(Plain, later=setting(counts=defaultdict(lambda: 1, a=2)))
     assert there.counts["a"] == 2
@@ -140,6 +220,7 @@ def test_helper_objects_and_generators_are_followed(kind):
 
     def train(callback):
         callback.helpers[0].average.count += 3
+        callback.helpers[0].average.module.weight.data += 1
         callback.made = make()
         draw(callback.made), draw(callback.helpers[0].generator)
 

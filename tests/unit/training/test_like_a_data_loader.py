@@ -282,7 +282,7 @@ def test_a_change_in_every_step_is_right_and_is_said_to_be_slow(capsys):
     seen = read(lambda: Numbers(24), above=above, epochs=1, num_workers=1)
     assert [samples[0] // 100 for samples in seen] == [1, 2, 3, 4, 5, 6]
     (warning,) = warnings_in(capsys)
-    assert "changes the dataset in every step" in warning
+    assert "changes dataset.offset in every step" in warning
 
 
 class OnlyBatches:

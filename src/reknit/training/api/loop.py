@@ -8,7 +8,7 @@
 Between two passes, every member may make a shared call: `gather`, `evaluation`, `exchange` or `run_on_lead`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -150,7 +150,7 @@ class Loop:
     def micro_batches(self) -> Iterator[MicroBatch]:
         """A pass over the step. A fault makes it yield a new share. Afterwards, `committed` has the outcome."""
         self.attach()
-        for batch in self._run_pass():
+        for batch in self._noting_outcome(self._parts.runner.run_pass()):
             yield batch
             if self.is_closed:
                 raise UsageError("the loop has ended, so this step cannot go on")
@@ -167,7 +167,7 @@ class Loop:
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
         return self._gathers.splice(gathered, own, self._parts.runner.computing("step.splice").result)
 
-    def run_pass(self, fn: Callable[[Any, int], T], replayed: Sequence[Replayed]) -> tuple[list[T], Committed]:
+    def map_micro_batches(self, fn: Callable[[Any, int], T], replayed: Sequence[Replayed]) -> tuple[list[T], Committed]:
         """A pass in which `fn(batch, position)` calls `backward`. Returns what it gave for every micro-batch.
 
         The batch is as the loader gave it, since each framework has its own way to move it to the device.
@@ -176,7 +176,7 @@ class Loop:
             with ExitStack() as stack:
                 done = [stack.enter_context(each.set_aside()) for each in replayed]
                 output = fn(batch.data, batch.position)
-            self._parts.runner.computing("run_pass").result.output = outputs.capture(
+            self._parts.runner.computing("map_micro_batches").result.output = outputs.capture(
                 [output, *done], "the training step"
             )
         committed = cast(Committed, self.committed)
@@ -303,8 +303,8 @@ class Loop:
         for observer in self._parts.observers:
             observer.enter_step(self.passes.step)
 
-    def _run_pass(self) -> Iterator[MicroBatch]:
-        self.committed = yield from self._parts.runner.run_pass()
+    def _noting_outcome(self, batches: Generator[MicroBatch, None, Committed]) -> Iterator[MicroBatch]:
+        self.committed = yield from batches
 
     def _leave_step(self) -> None:
         step = self.passes.step

@@ -60,6 +60,8 @@ class DatasetChanges(Carrier):
         self._changed: dict[Key, None] = {}
         self._is_reading = False
         self._count = 0
+        self.latest: list[str] = []
+        """The attributes that the script has changed most recently."""
 
     @property
     def is_as_at_start(self) -> bool:
@@ -72,6 +74,7 @@ class DatasetChanges(Carrier):
             values = self.read()
             changed = find_changed(self._seen, self.snapshot(values))
             self._changed |= dict.fromkeys(changed)
+            self.latest = [".".join(key) for key in changed] or self.latest
             has_called = repr(self.epochs.scripts_calls()) != self._calls
             if has_called or any(type(values[key]) not in GENERATORS for key in changed):
                 self._note_change()
@@ -161,11 +164,13 @@ class DatasetChanges(Carrier):
             "set_epoch": [() if find_unloadable(call, "") else call for call in calls],
         }
 
-    def restore(self, captured: dict[str, Any]) -> None:
+    @contextmanager
+    def restoring(self, captured: dict[str, Any]) -> Iterator[None]:
         self.count()
         self._is_reading = True  # What follows is not the script's doing.
-        self.epochs.repeat(captured["set_epoch"])
-        super().restore(saved := captured["attributes"])
+        with super().restoring(saved := captured["attributes"]):
+            yield
+            self.epochs.repeat(captured["set_epoch"])
         self._changed = dict.fromkeys(saved["values" if "values" in saved else "keys"])  # Format 2 has the second.
         self._note_change()
 

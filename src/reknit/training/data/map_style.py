@@ -22,7 +22,7 @@ from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng
 from reknit.training.state.progress import LaneCursor, Progress
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.warn import WarnOnce
+from reknit.training.warn import WarnOnce, some_of
 
 _PROBED_SAMPLES = 8
 _RESTARTS_IN_A_ROW = 4
@@ -191,8 +191,10 @@ class MapStyleData:
         self._restarts.append(step)
         if len(self._restarts) == _RESTARTS_IN_A_ROW and step - self._restarts[0] < _RESTARTS_IN_A_ROW:
             self._warn(
-                "the script changes the dataset in every step, and the loader processes are started again each time "
-                "so that they see it. That is slow: change it less often, or pass num_workers=0"
+                f"the script changes {some_of(self.changes.latest or ['the dataset'])} in every step, and the loader "
+                "processes are started again each time so that they see it. That is slow: change it less often, keep "
+                "it out of the dataset, or pass num_workers=0",
+                topic="loader restarts",
             )
 
     def _tasks(

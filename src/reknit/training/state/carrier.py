@@ -11,10 +11,13 @@ resume may give such an object other settings. Each subclass says which objects 
 import copy
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from reknit.training.state import codec, loading
 from reknit.training.state.objects import Key, Owners, home_of, is_helper, read_attributes
@@ -25,6 +28,7 @@ from reknit.training.warn import WarnOnce
 Values = dict[Key, Any]
 
 MAX_HELPERS = 256
+_STANDARD = ("builtins", "collections")
 _SMALL = 256
 """Containers with at most this many items are copied at the start, and followed into."""
 
@@ -62,6 +66,7 @@ class Carrier:
         changed = self.changed()
         encoded = {}
         refused = set()
+        set_up = set()
         for (path, name), value in changed.items():
             try:
                 encoded[path, name] = codec.encode(value)
@@ -74,32 +79,33 @@ class Carrier:
                         "them, keep them as tensors, numbers or strings",
                         topic="attributes",
                     )
+                elif "." in path:  # A helper that has opened a file notes that in a flag, which must stay behind too.
+                    set_up.add(path)
         return {
             # An object's attributes may belong together, as a cache and its length do. So all go, or none.
-            "values": {key: each for key, each in encoded.items() if key[0] not in refused},
+            "values": {
+                key: each
+                for key, each in encoded.items()
+                if key[0] not in refused and not (key[0] in set_up and type(each) is bool)
+            },
             "originals": self._find_originals(changed),
             "deleted": [key for key in self._at_start if key[0] in owners and _is_absent(owners[key[0]], key[1])],
         }
 
-    def restore(self, captured: dict[str, Any]) -> None:
-        """What this worker has changed itself goes back to its first value, unless `captured` has another.
+    @contextmanager
+    def restoring(self, captured: dict[str, Any]) -> Iterator[None]:
+        """Load the objects' own `state_dict`s in this block, so that what those set is not taken back.
 
-        A joiner has run the hooks of the start of training, and perhaps the code above an inner loop. What those have
-        set may since have returned to its first value in the job.
+        First, what this worker has changed itself goes back to its first value. A joiner has run the hooks of the start
+        of training, and what those have set may since have returned to its first value in the job.
         """
+        saved = self._decode(captured)
+        changed = self.changed().items()
+        own = {key: each for key, each in changed if key in self._first_values and key not in saved and _is_small(each)}
+        self._assign({key: copy.deepcopy(self._first_values[key]) for key in own}, self._find_originals(own))
+        yield
+        self._assign(saved, captured["originals"])
         owners = self.owners()
-        own = {key: each for key, each in self.changed().items() if key in self._first_values and _is_small(each)}
-        saved = {key: copy.deepcopy(self._first_values[key]) for key in own} | self._decode(captured)
-        originals = {*self._find_originals(own), *captured["originals"]}
-        for (path, name), value in loading.refill(self.read(), saved, originals).items():
-            if path in owners:
-                home_of(owners[path], name)[name] = value
-            elif path.rpartition(".")[0] in owners:
-                self._warn(
-                    f"{path} was made during training, so this worker lacks it and its state. If training depends on "
-                    "it, make it before training",
-                    topic=path,
-                )
         for path, name in captured["deleted"]:
             if path in owners:
                 home_of(owners[path], name).pop(name, None)
@@ -112,6 +118,19 @@ class Carrier:
         """All that `capture` would carry, by name."""
         return {".".join(key): each for key, each in Carrier.capture(self)["values"].items()}
 
+    def _assign(self, values: Values, originals: Collection[str]) -> None:
+        owners = self.owners()
+        own = self.read()
+        for (path, name), value in loading.refill(dict(own), values, set(originals)).items():
+            if path in owners:
+                home_of(owners[path], name)[name] = _with_class_of(own.get((path, name)), value)
+            elif path.rpartition(".")[0] in owners:
+                self._warn(
+                    f"{path} was made during training, so this worker lacks it and its state. If training depends on "
+                    "it, make it before training",
+                    topic=path,
+                )
+
     def _find_originals(self, values: Values) -> list[str]:
         """The places that the script has not given another object. It may know those by other names."""
         found = loading.find_identities(values, _SMALL)
@@ -123,11 +142,18 @@ class Carrier:
         # Checkpoint format 2 has the values in a list, and their types beside it.
         values = to_numpy(captured["state"], captured["numpy_types"])
         values = loading.to_devices(values, captured["on_device"], self._device)
-        kinds = {"array": codec.ARRAY, "deque": codec.DEQUE}
+        kinds: dict[str, Callable[[Any], Any]] = {"array": Tensor.numpy, "deque": lambda given: deque(*given)}
         entries = zip(captured["keys"], values, captured["kinds"], strict=True)
-        return {
-            key: codec.decode({kinds[kind]: value}, self._device) if kind else value for key, value, kind in entries
-        }
+        return {key: kinds[kind](value) if kind else value for key, value, kind in entries}
+
+
+def _with_class_of(own: Any, value: Any) -> Any:
+    """The codec cannot carry a dict's own class, or a factory that is a function. This worker's dict supplies them."""
+    has_own_class = type(value) is dict and isinstance(own, dict) and type(own).__module__ not in _STANDARD
+    if own is not value and (has_own_class or (codec.lacks_factory(value) and isinstance(own, defaultdict))):
+        with suppress(Exception):  # A class of the script's may raise anything when it is copied.
+            return loading.refill(copy.copy(own), value)
+    return value
 
 
 def _is_small(value: Any, depth: int = 5) -> bool:

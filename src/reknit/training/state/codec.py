@@ -55,6 +55,10 @@ def decode(value: Any, device: torch.device = _HOST) -> Any:
     return {key: decode(item, device) for key, item in value.items()}
 
 
+def lacks_factory(decoded: Any) -> bool:
+    return isinstance(decoded, defaultdict) and decoded.default_factory is _unknown_factory
+
+
 def find_class(qualified: tuple[str, str], base: type) -> Any:
     """The loaded subclass of `base` that has this module and name, or None."""
     module, name = qualified

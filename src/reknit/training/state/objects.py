@@ -32,6 +32,8 @@ _OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data",
 """torch's bookkeeping, and that of Hugging Face: a mode that `train` sets, a model card's timings, and a saved copy."""
 _OF_OPTIMIZERS = frozenset(["state", "param_groups", "defaults", "step"])
 _CONFIGURATION = re.compile(r"(config|configuration|cfg|namespace|args|arguments|options|params|settings)$", re.I)
+_LIBRARIES = ("accelerate", "lightning", "peft", "sentence_transformers", "torch", "transformers", "trl")
+"""These are not the project's own, even where they run from a checkout."""
 _NO_HELPERS = (nn.Module, Optimizer, LRScheduler, GradScaler, Dataset, DataLoader, type)
 
 
@@ -56,12 +58,14 @@ def walk(
 
 
 def find_owners(roots: Mapping[str, Any], is_owner: Callable[[Any], bool], limit: int) -> Owners:
-    """The nearest `limit` of those that lie beyond the roots, as attributes or in a list or a dict."""
+    """The nearest `limit` of those that lie beyond the roots, as attributes or in lists and dicts."""
 
-    def follows(value: Any) -> bool:
-        return any(map(is_owner, _items(value, _SEARCHED_ITEMS))) if _is_collection(value) else is_owner(value)
+    def follows(value: Any, depth: int = 2) -> bool:
+        if not _is_collection(value):
+            return is_owner(value)
+        return depth > 0 and any(follows(each, depth - 1) for each in _items(value, _SEARCHED_ITEMS))
 
-    found = ((path, each) for path, each in walk(roots, follows, _SEARCHED_ITEMS) if path not in roots)
+    found = ((path, each) for path, each in walk(roots, follows, limit) if path not in roots)
     return dict(itertools.islice(((path, each) for path, each in found if not _is_collection(each)), limit))
 
 
@@ -125,6 +129,8 @@ def _is_helper_class(kind: type) -> bool:
 
 
 def _is_own_module(name: str) -> bool:
+    if name.partition(".")[0] in _LIBRARIES:
+        return False
     return name == "__main__" or sources.is_own(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
 
 

@@ -5,6 +5,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -146,11 +147,12 @@ class TrainingState:
 
     def _restore_objects(self, content: dict[str, Any]) -> None:
         self.structure.restore(content.get("structure", {}))
-        self.tracked.restore(content, self._device)
-        self._after_load()
-        for key, carrier in self._carriers.items():
-            if key in content:  # Checkpoint format 1 has none.
-                carrier.restore(content[key])
+        with ExitStack() as carried:
+            for key, carrier in reversed(self._carriers.items()):
+                if key in content:  # Checkpoint format 1 has none.
+                    carried.enter_context(carrier.restoring(content[key]))
+            self.tracked.restore(content, self._device)
+            self._after_load()
 
 
 def assign(target: msgspec.Struct, source: msgspec.Struct) -> None:
