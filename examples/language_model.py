@@ -1,6 +1,6 @@
 """A byte-level language model on a text file, with validation and early stopping.
 
-A resume may have other --epochs and another --lr.
+With `reknit run --allow changes`, a resume may have other --epochs and another --lr.
 
 reknit run --nproc-per-node 4 examples/language_model.py book.txt
 """
@@ -65,14 +65,6 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, cosine)
 best = {"loss": float("inf"), "epoch": 0}
 job.track(model=model, optimizer=optimizer, scheduler=scheduler, best=best)
-
-
-@job.on_resume
-def follow_the_flags() -> None:
-    """The checkpoint has the rates of the last launch. Put in those that this launch would have at this step."""
-    scheduler.base_lrs = [args.lr]
-    optimizer.param_groups[0]["lr"] = args.lr * cosine(scheduler.last_epoch)
-
 
 for step in steps:
     for batch in step:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from bench.measures import (
+    bucket,
     checkpoint,
     checks,
     emulated,
@@ -45,6 +46,7 @@ MEASURES: dict[str, Callable[..., Iterator[Row]]] = {
     "memory": memory.memory,
     "memory-sharded": memory.sharded,
     "checkpoint": checkpoint.checkpoint,
+    "bucket": bucket.rates,
     "workers": growth.workers,
     "fixed-costs": growth.fixed_costs,
     "gpu": gpu.step_and_kill,

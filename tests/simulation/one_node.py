@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from reknit.core import effects
 from reknit.core.coordinator.rules import Coordinator
+from reknit.core.debt import ORDINARY
 from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.events import Cause, Outcome
 from reknit.core.member import Dismissed, Member
@@ -26,7 +27,6 @@ STEPS = 6
 EVALUATES_BEFORE = {3}
 """Steps whose code calls `evaluate` above the inner loop."""
 EVALUATES_AFTER = {2, 3, 6}
-CHECKPOINT_EVERY = 4
 ROUNDS = ["step 1", "step 2", "after 2", "before 3", "step 3", "after 3", "step 4", "step 5", "step 6", "after 6"]
 
 
@@ -42,6 +42,7 @@ class World:
         self.connections = {}
         self.broken_generations = set()
         self.checkpoint = None
+        self.checkpoint_every = 4
         self.save_problem = None
         self.leads = {}
         self.any_round_completed = False
@@ -73,6 +74,7 @@ class Worker:
         self.history, self.flaw, self.is_tainted = (), None, False
         self.copy = None
         """In a hidden join: "missing", and then "bad" or None."""
+        self.published = {}
         self.has_failed_unseen = False
         self.will_err = False
         self.standing = Standing(number)
@@ -153,21 +155,34 @@ class Worker:
             self.attempts += 1
             yield
             yield from work()
-            is_due = (member.step + 1) % CHECKPOINT_EVERY == 0 or member.due is Maintenance.CHECKPOINT
             self.position = member.update_position(waiting=True).position
-            wish = Maintenance.CHECKPOINT if is_due and self.is_lead else Maintenance(not self.standing.has_vote)
+            statement, is_due = self._state_the_debt() if self.is_lead and name.startswith("step") else (None, False)
+            wish = Maintenance.CHECKPOINT if is_due else Maintenance(not self.standing.has_vote)
             try:
-                dues, flaws = zip(*(yield from self._collective(name, (wish, self.flaw))), strict=True)
+                answers = yield from self._collective(name, (wish, self.flaw, statement))
             except GroupBroken as error:
                 yield from self._run(member.drop_group(error))
                 continue
+            dues, flaws, statements = zip(*answers, strict=True)
             if (yield from self._run(member.commit())):
+                for statement in filter(None, statements):
+                    member.debt = member.debt.after(member.step + 1, statement)
                 self.world.stats["finished alone"] += self.connection is None
                 self.completions += 1
                 self.history += ((name, generation),)
                 self.is_tainted |= place is Place.STEP and any(flaws)
                 self.world.check_completed(self)
                 return Maintenance(max(dues))
+
+    def _state_the_debt(self):
+        """What the lead tells the others in a step, and whether it asks for a checkpoint after that."""
+        debt, step = self.member.debt, self.member.step + 1
+        statement = debt.statement(step, self.world.checkpoint_every, 1.0, self.published)
+        return statement, debt.after(step, statement).calls_for_a_save(self.step_in_hand)
+
+    @property
+    def step_in_hand(self):
+        return self.published.get(ORDINARY)
 
     def _run(self, protocol):
         result = None
@@ -212,15 +227,16 @@ class Worker:
             case effects.CopyWeights():
                 yield from self._copy_weights()
             case effects.FindCheckpoint():
-                return world.checkpoint and world.checkpoint[0].step, None
+                return effects.Found(world.checkpoint and world.checkpoint[0].step)
             case effects.LoadCheckpoint():
                 self.copy = None
                 return self._load(*world.checkpoint)
-            case effects.SaveCheckpoint(info, version):
+            case effects.SaveCheckpoint(info):
                 yield
                 if world.save_problem:
                     return world.save_problem
-                self._save(info._replace(due=Maintenance.NOTHING), version)
+                self._save(effects.StateInfo(*info[:3]))
+                self.published[ORDINARY] = info.step
         return None
 
     def _transfer(self, source, joiners, info, may_hide):
@@ -310,7 +326,7 @@ class Worker:
         self.world.stats["caught up"] += info.mid_step
         return info
 
-    def _save(self, info, version):
+    def _save(self, info):
         self.world.checkpoint = self._state(info)
 
 

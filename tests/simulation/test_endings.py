@@ -7,6 +7,7 @@ from simulation.story import Story
 
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Blame
+from reknit.core.record import Exit
 
 
 def after_step(job, number):
@@ -33,11 +34,14 @@ def fail_every_replacement(job, *, after, seconds):
     return times
 
 
-def test_members_that_all_exit_with_0_have_finished_even_if_no_restart_is_allowed():
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_members_that_all_exit_with_0_have_finished_if_the_lead_has_saved_their_last_step(has_saved):
     job = Story(workers=2, max_restarts=0)
     after_step(job, 1)
+    job[0].exit = Exit(cause=Cause.EXITED, status=0, summary="exited", has_saved=has_saved)
     job[0].end(0), job[1].end(0)
-    assert job.run_to_the_end().status == 0
+    assert job.run_to_the_end().status == (not has_saved)
+    assert job.record.saved_at_exit == [0] * has_saved
 
 
 def test_but_not_if_the_last_of_them_raises():

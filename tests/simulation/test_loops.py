@@ -89,7 +89,7 @@ class StagedWorker(Worker):
         checkpoint = self.world.checkpoints.get(self.member.loop)
         match effect:
             case effects.FindCheckpoint():
-                return checkpoint and checkpoint[0].step, None
+                return effects.Found(checkpoint and checkpoint[0].step)
             case effects.LoadCheckpoint():
                 return self._load(*checkpoint)
             case effects.CopyFinals():
@@ -97,7 +97,7 @@ class StagedWorker(Worker):
                 return None
         return (yield from super()._perform(effect))
 
-    def _save(self, info, version):
+    def _save(self, info):
         assert info.round % len(IN_A_STEP) == info.mid_step, "the state was taken in the middle of a step"
         self.world.checkpoints[self.member.loop] = self._state(StateInfo(*info[:3]))
 

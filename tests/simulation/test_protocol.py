@@ -9,14 +9,17 @@ from typing import get_args
 import pytest
 from simulation.one_node import ROUNDS, STEPS, Simulation
 
-from reknit.core.effects import CheckCopies, CopyFinals, CopyWeights, Effect, Reshard
+from reknit.core.effects import CheckCopies, CopyFinals, CopyNamed, CopyWeights, Effect, LoadShards, Reshard
 from reknit.core.events import Cause, Kind, Outcome
 from reknit.core.messages import Action
 from reknit.core.phases import ProtocolError
 
 PLANNED = ["grow", "drain", "signal"]
 EVERYTHING = [*PLANNED, "kill", "kill", "kill_lead", "kill_all", "break", "sicken", "stop", "raise"]
-CAUSES = "no checkpoint|3 times|had not yet saved|3 leads in a row|raised ValueError.* No other worker has done"
+CAUSES = (
+    "no checkpoint|3 times|had not yet saved|was stopped, and the steps since|3 leads in a row"
+    "|raised ValueError.* No other worker has done"
+)
 
 
 def schedules(count, kinds, most, **options):
@@ -53,7 +56,8 @@ def test_every_schedule_ends_and_keeps_the_promises():
             assert re.search(CAUSES, result.reason), result.reason
     assert set(outcomes) == set(Outcome)
     assert set(fired) == set(EVERYTHING)
-    in_one_loop = {*get_args(Effect), *Action} - {CopyFinals, Action.COPY, Reshard, CheckCopies, CopyWeights}
+    elsewhere = {CopyFinals, CopyNamed, Action.COPY, Reshard, LoadShards, CheckCopies, CopyWeights}
+    in_one_loop = {*get_args(Effect), *Action} - elsewhere
     assert {*in_one_loop, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
 
 

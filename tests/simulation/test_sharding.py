@@ -34,6 +34,8 @@ class ShardedWorker(Worker):
     def __init__(self, world, number):
         super().__init__(world, number)
         self.shards = {shard: [] for shard in ALL}
+        self.read = {}
+        """The shards that it has read from a checkpoint, and holds once it has the rest of the state."""
         self._report_shards()
 
     def _report_shards(self):
@@ -44,6 +46,12 @@ class ShardedWorker(Worker):
             case effects.Reshard(directive, may_move):
                 yield from self._reshard(directive, may_move)
                 result = None
+            case effects.LoadShards(directive):
+                yield from self._collective("parts read")
+                _, history, *_ = self.world.checkpoint
+                rank, size = directive.group.index(self.number), len(directive.group)
+                self.read = {shard: steps_in(history) for shard in sorted(ALL)[rank::size]}
+                result = self._load(*self.world.checkpoint) if directive.source == self.number else None
             case effects.SaveCheckpoint():
                 parts = yield from self._collective("parts", {at: list(each) for at, each in self.shards.items()})
                 assert {shard for part in parts for shard in part} == ALL, "a checkpoint lacks a shard"
@@ -51,10 +59,12 @@ class ShardedWorker(Worker):
                 result = (yield from super()._perform(effect)) if self.is_lead else None
             case _:
                 result = yield from super()._perform(effect)
-        if isinstance(effect, effects.Transfer) and result.info:
-            self.shards = {}
-        elif isinstance(effect, effects.LoadCheckpoint):
-            self.shards = {shard: steps_in(self.history) for shard in ALL}
+        if (isinstance(effect, effects.Transfer) and result.info) or (
+            isinstance(effect, effects.LoadShards) and result
+        ):
+            self.shards, self.read = self.read, {}
+        elif isinstance(effect, effects.CloseGroup):
+            self.read = {}
         self._report_shards()
         return result
 

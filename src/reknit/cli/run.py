@@ -11,6 +11,7 @@ from typing import Any
 from reknit.cli import Parser, chaos, flags, idle_flags
 from reknit.core.record import Settings
 from reknit.errors import UsageError
+from reknit.recipe import parse_allow
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
 from reknit.supervisor.devices import plan_devices
@@ -164,6 +165,7 @@ class _CommandLine:
             "run every 2 s; once it exits with 0, this node leaves as on SIGTERM",
             type=flags.command,
         )
+        own("--allow", "NAME[,NAME]", "changes: resume or join with another command, data or settings", action="append")
         # Exits are noticed as they happen, which is within any interval.
         torchrun("--monitor-interval", "TIME", argparse.SUPPRESS, type=flags.duration_or_zero)
         # No node waits for the others' exit at a barrier.
@@ -247,6 +249,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         shares_output=not one_machine and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1",
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
+        allow=parse_allow(options.allow or ()),
         warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init, workers=plan.size),
     )
 

@@ -6,6 +6,7 @@ Each docstring says what the worker sends back, if anything. Effects that involv
 from enum import IntEnum
 from typing import NamedTuple
 
+from reknit.core.debt import Debt
 from reknit.core.messages import Directive, Position, Report, Verdict
 
 
@@ -35,6 +36,7 @@ class StateInfo(NamedTuple):
     mid_step: bool = False
     """The script had already run the code above the next step's inner loop."""
     due: Maintenance = Maintenance.NOTHING
+    debt: Debt = Debt()
 
 
 class Publish(NamedTuple):
@@ -111,24 +113,45 @@ class Reshard(NamedTuple):
 
 
 class FindCheckpoint(NamedTuple):
-    """Returns the step of the newest valid checkpoint, and why there is none if the folder has only damaged ones."""
+    """Returns `Found`."""
+
+
+class Found(NamedTuple):
+    step: int | None = None
+    """That of the newest valid checkpoint."""
+    problem: str | None = None
+    """Why the job must not start afresh, although there is none."""
+    has_other_command: bool = False
 
 
 class LoadCheckpoint(NamedTuple):
     """Load the checkpoint that was found. Returns its `StateInfo`."""
 
 
+class LoadShards(NamedTuple):
+    """The same in a sharded job, where every member reads some parts. Only the source gets the `StateInfo` back."""
+
+    directive: Directive
+
+
 class SaveCheckpoint(NamedTuple):
-    """Returns why the write failed, or None. It is for the lead, and in a sharded job for all members together."""
+    """It is for those that write, and in a sharded job for all members together.
+
+    Unless it is in the `background`, it also writes the named checkpoints that are owed, and returns any problem.
+    """
 
     info: StateInfo
-    version: int
     background: bool
     is_final: bool = False
+    is_urgent: bool = False
 
 
 class CopyFinals(NamedTuple):
     """Take part in copying the final checkpoints of finished loops to the members that cannot read them."""
+
+
+class CopyNamed(NamedTuple):
+    """Take part in copying the named checkpoints to the members' disks that lack them."""
 
 
 class Recovered(NamedTuple):
@@ -149,7 +172,9 @@ Effect = (
     | Reshard
     | FindCheckpoint
     | LoadCheckpoint
+    | LoadShards
     | SaveCheckpoint
     | CopyFinals
+    | CopyNamed
     | Recovered
 )

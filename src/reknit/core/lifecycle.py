@@ -22,6 +22,8 @@ class SaveStatus(StrEnum):
     NEEDED = "needed"
     """Stale, and at risk: the script itself failed, or the last save is gone. A lone member saves before it trains."""
     CURRENT = "current"
+    FAILED = "failed"
+    """Trying again at once would not help, but the job must before it ends."""
 
 
 class Incident(StrEnum):
@@ -41,8 +43,8 @@ class Trigger(Enum):
     SCRIPT_FAILED = auto()
     TOLD_TO_TRAIN = auto()
     TOLD_TO_SAVE = auto()
-    SAVE_ENDED = auto()
-    """A failed write counts too, since trying again at once would not help."""
+    SAVED = auto()
+    SAVE_FAILED = auto()
     LEAD_DISK_LOST = auto()
     LEAD_LOST_AFTER_LOOP = auto()
     NEXT_LOOP = auto()
@@ -55,10 +57,10 @@ TRANSITIONS: dict[Trigger, dict[StrEnum, StrEnum]] = {
     Trigger.WORKER_LOST: {Incident.NONE: Incident.OPEN},
     Trigger.ROUND_FAILED: {Incident.OPEN: Incident.COUNTED},
     Trigger.SCRIPT_FAILED: {SaveStatus.STALE: SaveStatus.NEEDED},
-    Trigger.TOLD_TO_TRAIN: _CLOSE_INCIDENT
-    | {SaveStatus.NEEDED: SaveStatus.STALE, SaveStatus.CURRENT: SaveStatus.STALE},
+    Trigger.TOLD_TO_TRAIN: _CLOSE_INCIDENT | dict.fromkeys(SaveStatus, SaveStatus.STALE),
     Trigger.TOLD_TO_SAVE: _CLOSE_INCIDENT,
-    Trigger.SAVE_ENDED: {SaveStatus.STALE: SaveStatus.CURRENT, SaveStatus.NEEDED: SaveStatus.CURRENT},
+    Trigger.SAVED: dict.fromkeys(SaveStatus, SaveStatus.CURRENT),
+    Trigger.SAVE_FAILED: {SaveStatus.STALE: SaveStatus.FAILED, SaveStatus.NEEDED: SaveStatus.FAILED},
     Trigger.LEAD_DISK_LOST: {SaveStatus.CURRENT: SaveStatus.NEEDED},
     Trigger.LEAD_LOST_AFTER_LOOP: {
         Phase.FRESH: Phase.RERUN,

@@ -35,7 +35,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from reknit.core import effects
-from reknit.core.effects import GroupBroken, Maintenance, StateInfo
+from reknit.core.debt import Debt
+from reknit.core.effects import Found, GroupBroken, Maintenance, StateInfo
 from reknit.core.messages import Action, Directive, Holding, Place, Position, Report, Verdict
 from reknit.core.phases import Commits, Group, Join, Phases, ProtocolError, Round, State, Trigger, advance
 
@@ -66,7 +67,11 @@ class Member:
         self.shards: Holding | None = None
         """Input: the shards that the worker holds, in a sharded job."""
         self.keeps_copy = False
-        """Input: this worker writes a second copy of each checkpoint, since its folder is not the lead's."""
+        """Input: this worker writes a copy of each checkpoint, since its folder is not the lead's."""
+        self.run = ""
+        """Input: the id of the run whose state the worker has."""
+        self.last_loop = 0
+        """Input: the last loop of which the worker has found a checkpoint."""
         self.later_checkpoint: int | None = None
         """Input: the step of a checkpoint in this worker's folder that was ahead of the job when the worker joined."""
         self.rolled_back: tuple[str, ...] = ()
@@ -81,11 +86,14 @@ class Member:
         self.step = 0
         """The rounds and steps that the loop has completed, including those before this worker joined."""
         self.due = Maintenance.NOTHING
+        self.debt = Debt()
         self.joining: tuple[int, ...] = ()
         """The group's workers that are in a hidden join."""
+        self.lead = worker
+        """The lead of the last group that was formed."""
         self.version = 0
         """The membership version of the last group that was formed."""
-        self._generation = 0
+        self.generation = 0
         """The generation of the last directive that was acted on."""
         self._failure: str | None = None
         """Why the last group broke, unless the coordinator ended it."""
@@ -112,8 +120,8 @@ class Member:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
             try:
                 yield from self._audit()
-                if self.due is Maintenance.CHECKPOINT and self._writes_checkpoints:
-                    yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), self.version, background=True)
+                if self.due is Maintenance.CHECKPOINT and self.writes_checkpoints:
+                    yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), background=True)
             except GroupBroken as error:
                 yield from self.drop_group(error)
                 continue
@@ -185,7 +193,7 @@ class Member:
         """A further loop begins as a job does: no worker holds its state until one is chosen as the source."""
         self._fire(Trigger.NEXT_LOOP)
         self.loop = loop
-        self._generation = 0
+        self.generation = 0
         self._set_progress(StateInfo())
         self.later_checkpoint = None
         yield self.update_position(place=Place.OUTSIDE, step=0)
@@ -210,7 +218,7 @@ class Member:
         return self.phases.group is not Group.NONE
 
     @property
-    def _writes_checkpoints(self) -> bool:
+    def writes_checkpoints(self) -> bool:
         return self.is_lead or (self.keeps_copy and self.holds_state) or self.shards is not None
 
     def _forget_round(self) -> None:
@@ -222,7 +230,7 @@ class Member:
             self.position = replace(self.position, label=0)
 
     def _ensure_group(self, place: Place) -> Effects[None]:
-        if self._has_group and self.directive.ends_group(self._generation):
+        if self._has_group and self.directive.ends_group(self.generation):
             yield from self.drop_group(GroupBroken())
         pauses_here = self.phases.group is Group.PAUSING and not (place.is_within_step or self.joining)
         if pauses_here or not self._has_group:
@@ -230,11 +238,12 @@ class Member:
 
     def _follow_directives(self, place: Place) -> Effects[Directive]:
         """Report, and do as the coordinator says, until a directive lets the script go on. Returns that directive."""
-        checkpoint = problem = None
+        answer = Found()
         while True:
-            directive = yield from self._report_and_wait(self._reported_place(place), checkpoint, problem)
-            checkpoint = problem = None
-            self._generation = directive.generation
+            directive = yield from self._report_and_wait(self._reported_place(place), answer)
+            answer = Found()
+            self.debt = self.debt.paid_through(directive.saved_step)
+            self.generation = directive.generation
             self._fire(Trigger.GROUP_LEFT)
             if self.holds_state:
                 self._end_join()
@@ -252,13 +261,13 @@ class Member:
                 case Action.REPORT if directive.advance and self._reported_place(place) is Place.BOUNDARY:
                     break  # The script runs on to the next round, where the others are waiting.
                 case Action.FIND_CHECKPOINT if self.worker in directive.searchers:
-                    checkpoint, problem = yield effects.FindCheckpoint()
+                    answer = yield effects.FindCheckpoint()
                 case Action.TRAIN:
                     if (yield from self._form_group(directive, place)) and not directive.leaving:
                         return directive
                 case Action.SAVE:
-                    if (yield from self._form_group(directive, place)) and self._writes_checkpoints:
-                        problem = yield from self._save(directive, place)
+                    if (yield from self._form_group(directive, place)):
+                        answer = Found(problem=(yield from self._save(directive, place)))
                 case Action.COPY:
                     if (yield from self._copy_finals(directive)) and self.phases.state is State.LACKS_FINAL:
                         break
@@ -270,11 +279,11 @@ class Member:
         yield self.update_position(forming=False)
         return directive
 
-    def _report_and_wait(self, place: Place, checkpoint: int | None, problem: str | None) -> Effects[Directive]:
+    def _report_and_wait(self, place: Place, answer: Found) -> Effects[Directive]:
         yield self.update_position(place=place, waiting=True, forming=True)
         sent = None
         while sent is None or not self._is_for_me(directive := self.directive):
-            report = self._report(place, checkpoint, problem)  # A stop signal during the wait changes the report.
+            report = self._report(place, answer)  # A stop signal during the wait changes the report.
             yield effects.Wait() if report == sent else report
             sent = report
         yield self.update_position(waiting=False)
@@ -284,7 +293,7 @@ class Member:
         if directive.action is Action.RELEASE and directive.loop < self.loop:
             return False  # The last loop's release stays in force until every worker has reached the next loop.
         is_personal = directive.action in (Action.RELEASE, Action.DISMISS) and not directive.group
-        return is_personal or (directive.generation > self._generation and self.worker in directive.group)
+        return is_personal or (directive.generation > self.generation and self.worker in directive.group)
 
     def _is_behind(self, directive: Directive) -> bool:
         """Whether a round stands that this worker has not completed."""
@@ -298,12 +307,16 @@ class Member:
 
     def _form_group(self, directive: Directive, place: Place) -> Effects[bool]:
         """Connect, copy the state to the joiners, and check the copies. Returns whether the group is ready."""
-        if directive.source == self.worker and not self.holds_state:
+        loads_together = directive.restore and self.shards is not None
+        if directive.source == self.worker and not (self.holds_state or loads_together):
             self._take_state((yield effects.LoadCheckpoint()) if directive.restore else StateInfo(step=self.step))
             yield self._report(None)
         try:
             yield self.update_position(waiting=True)
             yield effects.Connect(directive)
+            if loads_together and (info := (yield effects.LoadShards(directive))):
+                self._take_state(info)
+                yield self._report(None)
             if directive.joiners and self.loop > 1:
                 yield effects.CopyFinals()  # Final checkpoints must outlive the machine that wrote them.
             if directive.source is not None and directive.joiners:
@@ -315,6 +328,7 @@ class Member:
         except GroupBroken as error:
             yield from self.drop_group(error)
             return False
+        self.lead = self.worker if directive.lead is None else directive.lead
         self.rank = directive.group.index(self.worker)
         self.world_size = len(directive.group)
         self.is_lead = directive.lead == self.worker
@@ -370,9 +384,12 @@ class Member:
     def _save(self, directive: Directive, place: Place) -> Effects[str | None]:
         problem = None
         try:
-            problem = yield effects.SaveCheckpoint(
-                self._info(place), self.version, background=False, is_final=directive.is_final
-            )
+            if self.writes_checkpoints:
+                problem = yield effects.SaveCheckpoint(
+                    self._info(place), background=False, is_final=directive.is_final, is_urgent=directive.is_urgent
+                )
+            if directive.spans_nodes:  # A disk may have come, or failed, while a named checkpoint was being written.
+                yield effects.CopyNamed()
         except GroupBroken as error:
             yield from self.drop_group(error)
         return problem
@@ -404,9 +421,10 @@ class Member:
         self.round = info.round
         self.step = info.step
         self.due = info.due
+        self.debt = info.debt
 
     def _info(self, place: Place) -> StateInfo:
-        return StateInfo(self.round, self.step, self._reported_place(place) is Place.STEP, self.due)
+        return StateInfo(self.round, self.step, self._reported_place(place) is Place.STEP, self.due, self.debt)
 
     def _reported_place(self, place: Place) -> Place:
         """Where this worker's state is, which may not be where its script is."""
@@ -414,11 +432,11 @@ class Member:
             return Place.OUTSIDE
         return Place.STEP if place is Place.BOUNDARY and self.mid_step else place
 
-    def _report(self, place: Place | None, checkpoint: int | None = None, problem: str | None = None) -> effects.Send:
+    def _report(self, place: Place | None, answer: Found = Found()) -> effects.Send:  # noqa: B008 (it is a tuple)
         """`place` is where the worker waits for a directive, or None if it does not."""
         return effects.Send(
             Report(
-                generation=self._generation,
+                generation=self.generation,
                 at=place,
                 label=self.label,
                 loop=self.loop,
@@ -433,9 +451,13 @@ class Member:
                 leaving=self.is_leaving,
                 broken=self._failure,
                 verdict=self._verdict,
-                checkpoint=checkpoint,
+                unpaid=self.debt.named,
+                run=self.run if self.holds_state else "",
+                last_loop=self.last_loop,
+                checkpoint=answer.step,
+                has_other_command=answer.has_other_command,
                 later_checkpoint=self.later_checkpoint,
                 rolled_back=() if self.holds_state else self.rolled_back,
-                problem=problem,
+                problem=answer.problem,
             )
         )

@@ -9,9 +9,10 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from reknit.core.debt import Named
 from reknit.core.events import Event
 
-WORKER_PROTOCOL = 3
+WORKER_PROTOCOL = 4
 """Raise this when a tag or a field name here changes, since a replacement worker may run a newer release."""
 
 
@@ -95,12 +96,18 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     spans_nodes: bool = False
     rolled_back: tuple[str, ...] = ()
     """The checkpoints that a rollback has set aside on some node. No other node's copy of them counts."""
+    run: str = ""
+    """The id of the run, once the job has had state. No other run's checkpoint counts."""
+    saved_step: int = 0
+    """The last step of this loop that a SAVE has published."""
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
     """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it."""
     is_final: bool = False
     """SAVE: the job cannot train on, so a write that fails is worth trying again."""
+    is_urgent: bool = False
+    """SAVE: the job or a member is being stopped, so the save does not queue behind an earlier write."""
     pause: bool = False
     """TRAIN: report before the next step. The one field that changes within a generation."""
     loop: int = 1
@@ -185,8 +192,16 @@ class Report(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="report"
     """Why its group failed, unless the coordinator ended it."""
     verdict: Verdict | None = None
     """Why its group gave up, if it did so on purpose."""
+    unpaid: tuple[Named, ...] = ()
+    """The named checkpoints that the job owes."""
+    run: str = ""
+    """The id of the run whose state the worker holds."""
+    last_loop: int = 0
+    """The last loop of which the worker has found a checkpoint."""
     checkpoint: int | None = None
     """After FIND_CHECKPOINT: the step of the newest valid checkpoint."""
+    has_other_command: bool = False
+    """That checkpoint was written under another command than this worker's."""
     later_checkpoint: int | None = None
     """The step of a checkpoint in this worker's folder that was ahead of the job when the worker joined."""
     rolled_back: tuple[str, ...] = ()
@@ -242,6 +257,9 @@ class Hello(Struct, frozen=True, tag="hello"):
     pid: int
     verifies: bool = False
     """The script has given `verify_every` to `reknit.init`."""
+    allows_changes: bool = False
+    checkpoint_dir: str = ""
+    """The script's, as an absolute path or a masked URL. It is empty for the default."""
 
 
 class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
@@ -270,6 +288,15 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     """A checksum of each of the project's source files, as this node's earlier workers had it."""
     final_steps: list[int] = []
     """The last step of each loop that the job has left behind. The worker passes through those."""
+    shutdown_timeout_s: float | None = None
+    command: list[str] | None = None
+    """The command, as a recipe has it. A notebook has none."""
+    allow: list[str] = []
+    """The words of `--allow`."""
+    run: str = ""
+    """As in a directive."""
+    checkpoint_dir: str = ""
+    """That of the first `Hello` on this machine."""
 
 
 class StoreEntries(Struct, frozen=True, tag="store_entries"):
@@ -301,6 +328,27 @@ class Goodbye(Struct, frozen=True, tag="goodbye"):
 
     handled: Crash | None = None
     """The error that the script was handling when it called `sys.exit`. It has printed that itself."""
+    has_saved: bool = False
+    """If the script has left a loop unfinished, its last step is in a checkpoint, or in an `Unpublished` one."""
+
+
+class Claimed(Struct, frozen=True, tag="claimed"):
+    """Worker to supervisor: the job has locked this folder, and must keep it while no worker is alive."""
+
+    folder: str
+
+
+class Unpublished(Struct, frozen=True, tag="unpublished"):
+    """Worker to supervisor, at its exit: files that count only if the job ends with every worker's status 0."""
+
+    folder: str
+    """The temporary folder that has the files."""
+    command: list[str]
+    """The program that publishes them."""
+    stdin: bytes
+    environment: dict[str, bytes]
+    events: list[Event]
+    """For the log, once the program has succeeded."""
 
 
 class Sources(Struct, frozen=True, tag="sources"):
@@ -313,7 +361,7 @@ class Corrupt(Struct, frozen=True, tag="corrupt"):
     """Supervisor to worker, for `--chaos corrupt`: flip a bit of every gradient from now on."""
 
 
-FromWorker = Hello | Report | StoreEntries | LogEvent | Crash | Goodbye | Sources
+FromWorker = Hello | Report | StoreEntries | LogEvent | Crash | Goodbye | Sources | Claimed | Unpublished
 ToWorker = Welcome | Directive | StoreEntries | Corrupt
 
 

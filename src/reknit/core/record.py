@@ -79,6 +79,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unnoticed_s: float = 0.0
     is_after_script: bool = False
     """The interpreter was already shutting down."""
+    has_saved: bool = False
+    """As in `Goodbye`."""
 
     @property
     def is_error(self) -> bool:
@@ -94,6 +96,7 @@ class WorkerView(Struct, kw_only=True, omit_defaults=True):
     """The worker's GPU, as `CUDA_VISIBLE_DEVICES` would name it."""
     has_called_init: bool = False
     """The worker has called `reknit.init`."""
+    allows_changes: bool = False
     report: Report = Report()
     position: Position = Position()
     is_held_up: bool = False
@@ -108,6 +111,8 @@ class NodeView(Struct, kw_only=True):
     name: str
     address: str
     protocol: int = NODE_PROTOCOL
+    command: list[str] = []
+    """The workers' command, as a recipe has it."""
     rank: int | None = None
     """`--node-rank`, where it was given."""
     beat: int = 0
@@ -245,6 +250,10 @@ class Record(Struct, kw_only=True):
     """The node that runs the coordinator."""
     writer: str = ""
     """The token under which this record is stored. No two writes have the same."""
+    command: list[str] | None = None
+    """The command of the job's first node."""
+    run: str = ""
+    """The id of the run whose state the job has. A run outlasts a launch, and has the id of the job that began it."""
 
     nodes: dict[str, Node] = {}
     refused: dict[str, JobResult] = {}
@@ -271,6 +280,12 @@ class Record(Struct, kw_only=True):
     """The call of `job.steps` that the job is at."""
     final_steps: list[int] = []
     """The last step of each loop that is complete."""
+    last_loop: int = 0
+    """The last loop of which a checkpoint has been found. The script must get that far."""
+    saved_step: int = 0
+    """The last step of this loop that a SAVE has published."""
+    saved_at_exit: list[int] = []
+    """The members of the last group that have exited from inside the loop with status 0 and their last step saved."""
 
     directive: Directive = Directive(generation=0, action=Action.REPORT)
     lifecycle: Lifecycle = Lifecycle()

@@ -14,6 +14,7 @@ from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.frameworks.data import plan_for
 from reknit.frameworks.wording import Framework
+from reknit.masking import mask
 from reknit.training.api import Loop, Settings, Start, Worker, fork_rng
 
 T = TypeVar("T")
@@ -42,22 +43,31 @@ class Connection:
         return not self.worker.loops_begun and (is_late or self.worker.has_checkpoint())
 
     def begin_loop(
-        self, loader: DataLoader[Any], start: Start, on_lead_change: Callable[[bool], None], **plan: Any
+        self,
+        loader: DataLoader[Any],
+        start: Start,
+        trainer: Mapping[str, object],
+        on_lead_change: Callable[[bool], None],
+        **plan: Any,
     ) -> Loop:
-        """The worker tracks the trainer's `model` and `optimizer` by now. `plan` has the settings of a `BatchPlan`."""
+        """The worker tracks the trainer's `model` and `optimizer` by now. `plan` has the settings of a `BatchPlan`.
+
+        `trainer` has the framework's settings that bear on the result. Only plain values count.
+        """
         worker = self.worker
         if self.shard:
             worker.to_shard.add(worker.tracked.objects[self.shard])
         source = worker.make_source(*plan_for(loader, **plan))
         fixed = {"reference_world_size": self.reference_world_size}
-        self.loop = Loop(worker, source, start=start, fixed=fixed, on_lead_change=on_lead_change)
+        recipe = {name: mask(repr(each)) for name, each in trainer.items() if _is_plain(each)}
+        self.loop = Loop(worker, source, start=start, fixed=fixed, trainer=recipe, on_lead_change=on_lead_change)
         return self.loop
 
     def end_loop(self) -> None:
         loop = self.loop
         self.loop = None
         if loop is not None:
-            loop.close()
+            loop.abandon()
             self.worker.forget_tracked()
 
     def exchange(self, value: T, call: str) -> list[T]:
@@ -131,6 +141,12 @@ def connect(
             _shared[:] = [_Shared(Worker(Settings(**defaults | options), framework.wording, _UNDERSTOOD), options)]
     _shared[0].worker.warn.wording = framework.wording
     return Connection(_shared[0].worker, reference_world_size, shard)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return type(value) in (bool, int, float, str, type(None))
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ _REMEDIES = {
     ),
     **dict.fromkeys(("new-parameter", "untracked-parameter"), "Make it a part of the model"),
     "changed-in-a-pass": "Change it between two steps, in a callback",
-    "changed-settings": "To train with the new ones, start a new job in another run folder, from {checkpoint}",
+    "changed-settings": "To train with the new settings, start a new job in another run folder, from {checkpoint}",
     "differing-setting": "If training depends on it, change it alike on every member",
     "epoch-reset": "To number the epochs yourself, call set_epoch in a callback at the start of each epoch",
     "local-collective": "A loss that gathers other workers' samples sees one batch here: make that larger",

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -18,6 +19,8 @@ from reknit.lightning.loggers import Journal, show_progress_bar
 from reknit.lightning.results import Results
 from reknit.lightning.step import TrainingStep
 from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start
+
+_OF_THE_MACHINE = re.compile(r"workers|gpus?\b|devices?\b|nodes|(local|global|node)_rank|pin_memory|log_|time|resume")
 
 
 class _Placeholders:
@@ -169,6 +172,7 @@ class Fit(Bookkeeping):
         return self._connection.begin_loop(
             self._loader,
             start,
+            self._recipe(),
             self._follow_lead,
             micro_batches_per_step=self._accumulation * self._connection.reference_world_size,
             has_epochs=self.step.ends_epochs,
@@ -176,6 +180,18 @@ class Fit(Bookkeeping):
             max_steps=max_steps,
             max_batches=self._batches,
         )
+
+    def _recipe(self) -> dict[str, object]:
+        """Of the hyperparameters only the numbers count, since a string is often the path of this launch's output."""
+        trainer = self._trainer
+        names = ("max_epochs", "max_steps", "gradient_clip_val", "precision")
+        recipe = {name: getattr(trainer, name) for name in names}
+        recipe |= {"accumulate_grad_batches": self._accumulation, "limit_train_batches": self._limit}
+        recipe |= {"batch_size": self._loader.batch_size}
+        numbers = (
+            (name, each) for name, each in trainer.lightning_module.hparams.items() if isinstance(each, int | float)
+        )
+        return recipe | {f"hparams.{name}": each for name, each in numbers if not _OF_THE_MACHINE.search(str(name))}
 
     @contextmanager
     def _confirming_logs(self) -> Iterator[None]:

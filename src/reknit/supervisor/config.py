@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from reknit.core.record import Settings
 from reknit.errors import UsageError
 from reknit.masking import Masker
+from reknit.recipe import command_of
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.devices import MAX_WORKERS, DevicePlan
 from reknit.supervisor.process.program import Program
@@ -82,6 +83,9 @@ class LaunchConfig:
     live_view: bool = False
     """Whether a live panel takes over the terminal, once the job turns out to heal."""
     chaos: RandomFaults | Replay | None = None
+    allow: frozenset[str] = frozenset()
+    command: list[str] | None = None
+    """For the run's recipe, if that is not to be taken from `program`."""
     warnings: tuple[str, ...] = ()
     """About flags that have no effect."""
 
@@ -109,6 +113,10 @@ class LaunchConfig:
         """The most workers that `reknit scale` may ask of this machine. GPUs are shared only on request."""
         may_share = self.backend != "auto" and self.settings.max_workers is not None
         return MAX_WORKERS if may_share or not self.devices.gpus else max(len(self.devices.gpus), self.devices.size)
+
+    @cached_property
+    def recipe_command(self) -> list[str]:
+        return self.command or command_of(self.program.target, self.program.arguments)
 
     @cached_property
     def mask(self) -> Masker:

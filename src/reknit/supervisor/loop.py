@@ -98,6 +98,7 @@ class _Supervisor:
             id=secrets.token_hex(4),
             name=launch.node_name or _as_utf8(socket.gethostname().partition(".")[0]),
             address=self._session.address,
+            command=launch.recipe_command,
             rank=launch.store.node_rank,
             slots=list(range(launch.devices.size)),
             attempt=0,
@@ -147,6 +148,8 @@ class _Supervisor:
         except UsageError as error:
             self._result = JobResult(Outcome.FAILED, EXIT_USAGE, _as_utf8(str(error)))
         survivors = self._pool.end_guard()
+        if self._record and self._result and self._result.outcome is Outcome.FINISHED:
+            self._result = self._pool.checkpoints.publish(self._record.saved_at_exit) or self._result
         result = self._final_result(survivors)
         if self._chaos:
             self._chaos.log_summary()

@@ -8,9 +8,20 @@ from typing import Any
 
 from reknit.core.events import Cause, Event, Kind
 from reknit.core.lifecycle import Phase
-from reknit.core.messages import WORKER_PROTOCOL, FromWorker, Hello, LogEvent, Sources, StoreEntries, Welcome
+from reknit.core.messages import (
+    WORKER_PROTOCOL,
+    Claimed,
+    FromWorker,
+    Hello,
+    LogEvent,
+    Sources,
+    StoreEntries,
+    Unpublished,
+    Welcome,
+)
 from reknit.core.record import DesiredState, Exit, NodeView, Record
 from reknit.errors import UsageError
+from reknit.supervisor.checkpoints import CheckpointKeeper
 from reknit.supervisor.config import LaunchConfig, Std
 from reknit.supervisor.environment import worker_environment
 from reknit.supervisor.event_log import EventLog
@@ -50,6 +61,7 @@ class WorkerPool:
         """The first error that a worker raised after the job's end was decided, as in a `finally` around the loop."""
         self._launch, self._view, self._event_log, self._reporter = launch, view, event_log, reporter
         self._poller, self._clock, self._folder = poller, clock, folder
+        self.checkpoints = CheckpointKeeper(event_log)
         self._router = Router(launch, event_log.run_dir, reporter.console)
         self._record: Record | None = None
         self._dying_checked_at = 0.0
@@ -153,6 +165,7 @@ class WorkerPool:
         return survivors
 
     def close(self) -> None:
+        self.checkpoints.close()
         for worker in self.workers.values():
             self._clean_up(worker)
         for channel in list(self._channels):
@@ -257,6 +270,10 @@ class WorkerPool:
                     break
             elif isinstance(message, LogEvent):
                 self._event_log.log_from_worker(message.event, worker.id)
+            elif isinstance(message, Claimed):
+                self.checkpoints.hold(message.folder, self._record.job if self._record else "")
+            elif isinstance(message, Unpublished):
+                self.checkpoints.keep(worker.id, message)
             elif isinstance(message, Sources):
                 self._script.checksums = message.checksums | self._script.checksums
                 self._has_sources = True
@@ -287,6 +304,11 @@ class WorkerPool:
             has_trained=record.lifecycle.phase is not Phase.FRESH,
             first_world_size=record.first_world_size,
             sources=self._script.checksums if self._has_sources or worker.spec.is_initial else {},
+            shutdown_timeout_s=self._launch.shutdown_timeout_s,
+            command=self._launch.recipe_command,
+            allow=sorted(self._launch.allow),
+            run=record.run,
+            checkpoint_dir=self.checkpoints.first_location(hello.checkpoint_dir),
         )
         worker.handshake(channel, hello, welcome)
         return worker

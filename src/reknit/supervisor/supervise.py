@@ -14,6 +14,7 @@ from reknit.coordinates import coordinates
 from reknit.core.events import Outcome
 from reknit.core.record import Settings
 from reknit.errors import ReknitError, UsageError
+from reknit.recipe import own_command
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor import loop
 from reknit.supervisor.config import LaunchConfig
@@ -78,6 +79,7 @@ def supervise(
         store=StoreSpec(),
         run_dir=None if run_dir is None else Path(run_dir),
         timeout_s=timeout_s,
+        command=own_command(),
     )
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError, ValueError):

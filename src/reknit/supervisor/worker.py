@@ -9,6 +9,7 @@ from reknit.core.events import Cause
 from reknit.core.messages import Crash, Directive, FromWorker, Goodbye, Hello, Place, Report, StoreEntries, Welcome
 from reknit.core.record import Exit, WorkerSpec, WorkerView
 from reknit.masking import Masker
+from reknit.recipe import CHANGES
 from reknit.supervisor import exits
 from reknit.supervisor.freeze_detection import Clock, FreezeDetector
 from reknit.supervisor.guard_client import GuardClient
@@ -65,6 +66,7 @@ class Worker:
         self._stacks: StackDumps | None = None
         self._dumps = 0
         self._handled: Crash | None = None
+        self._has_saved = False
         self._directive: Directive | None = None
         self._entries: StoreEntries | None = None
 
@@ -77,6 +79,7 @@ class Worker:
         self.channel, self._script_pid, self.verifies = channel, hello.pid, hello.verifies
         self._status, self._stacks = SharedStatus(self.status_file), StackDumps(self.stack_file)
         self.view.has_called_init = self._sends_heartbeats = True
+        self.view.allows_changes = hello.allows_changes or CHANGES in welcome.allow
         self._stderr.enabled = False  # From now on a fatal exception arrives as a message, not through stderr.
         self.streams[1].release()
         channel.send(welcome)
@@ -93,7 +96,9 @@ class Worker:
                 if message.generation >= (self.view.entries or self.view.report).generation:
                     self.view.entries = message
             case Goodbye():
-                self._sends_heartbeats, self._handled = False, message.handled
+                self._sends_heartbeats = False
+                self._handled = message.handled
+                self._has_saved = message.has_saved
             case Crash():
                 self.traceback = self._mask(message.traceback.rstrip())
                 self._set_exit(exits.crashed(message, self._mask))
@@ -261,6 +266,7 @@ class Worker:
                 detail=self.traceback and tracebacks.shorten(self.traceback),
                 sent_by_supervisor=ending.status - 128 in self._signals_sent,
                 is_after_script=self.view.has_called_init and not self._sends_heartbeats,
+                has_saved=self._has_saved,
                 was_asked=self._asked_at is not None,
                 onset=ending.onset or round(1e6 * (self._clock.now - ending.unnoticed_s)),
             )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +30,12 @@ SUMS = ("_total_train_tokens", "accum_loss_components")
 """The running totals of TRL and of sentence-transformers."""
 OPAQUE = (AcceleratedScheduler,)
 """A callback may refer to these, but their state travels in another way."""
+_NO_RECIPE = re.compile(
+    r"^(_|(ddp|debug|deepspeed|disable|do|fsdp|hub|include|log|logging|push|report|resume|run|save|skip|torch)(_|$))"
+    r"|^(dataloader_(?!drop_last)|accelerator|parallelism|trackio|project|local_rank|use_cpu|no_cuda|use_mps|use_cache)"
+    r"|eval|(_dir|_path|_token|_num_proc|_init_kwargs)$|gradient_checkpointing|best_model|greater_is|cache|offload"
+)
+"""Where things go, what is logged and evaluated, and how the same result is computed on this machine."""
 _COUNTERS = (
     *("current_flos", "_total_loss_scalar", "_globalstep_last_logged"),
     *("_initial_global_step", "_initial_num_input_tokens_seen", "initial_num_input_tokens_seen_for_session"),
@@ -158,6 +165,12 @@ class TrainerTallies(Tallies):
         for metrics in getattr(self._trainer, "_metrics", {}).values():
             if metrics.get("num_tokens"):
                 metrics["num_tokens"] = [self._trainer._total_train_tokens]
+
+
+def recipe_of(arguments: Any) -> dict[str, object]:
+    """The `TrainingArguments` that bear on the weights. A subclass's own are among them, unless their names say not."""
+    values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(arguments)}
+    return {name: getattr(each, "value", each) for name, each in values.items() if not _NO_RECIPE.search(name)}
 
 
 def own_attributes(trainer: Any) -> set[str]:

@@ -195,14 +195,14 @@ def test_a_branch_on_a_side_stream_gives_the_same_weights(run, exact, shard):
 @on_gpus
 def test_a_save_that_training_waits_for_takes_no_second_copy_of_the_state(run):
     code = """
-from reknit.training.checkpoints.backlog import Backlog
-write_now = Backlog.write_now
-def note_memory(backlog, **options):
-    for name, entry in backlog.entries.items():
-        weights = entry.content["state"]["model"].values()
-        print("saves", name, "from pinned memory:", all(each.is_pinned() for each in weights))
-    write_now(backlog, **options)
-Backlog.write_now = note_memory
+from reknit.training.checkpoints.writer import Writer
+write_now = Writer.write_now
+def note_memory(writer, **options):
+    for entry in (each for each in writer.unwritten.values() if each.stall_s is None):
+        weights = entry.main["state"]["model"].values()
+        print("saves", entry.id.name, "from pinned memory:", all(each.is_pinned() for each in weights))
+    return write_now(writer, **options)
+Writer.write_now = note_memory
 """
     options = {"init": {"checkpoint_every": 7, "checkpoint_dir": "saved"}, "after init": code, "best": 15}
     job = run.alone("gpu_trainee", **options).succeed()

@@ -44,7 +44,13 @@ def test_the_language_model_learns_and_follows_new_flags_in_a_resume(launch):
     assert losses[2] < losses[0] < 5
     assert "bytes.weight" in torch.load(launch.folder / "language_model.pt", weights_only=True)
     done = job.events("released")[0]["step"]
-    job = launch(f"{FLAGS} --run-dir run", ROOT / "examples/language_model.py", *arguments, "--epochs=4", "--lr=1e-3")
+    job = launch(
+        f"{FLAGS} --run-dir run --allow changes",
+        ROOT / "examples/language_model.py",
+        *arguments,
+        "--epochs=4",
+        "--lr=1e-3",
+    )
     rows = [row for event in job.succeed().events("steps") for row in event["steps"]][done:]
     cosine = [(1 + math.cos(math.pi * at / (done * 4 // 3))) / 2 for at in range(done, done * 4 // 3)]
     assert [row[6] for row in rows] == pytest.approx([1e-3 * each for each in cosine]) and not job.warnings
@@ -129,7 +135,7 @@ def test_the_rollback_guide_keeps_the_best_model_and_skips_steps(launch):
     launch(f"{FLAGS} --run-dir runs/a", script).succeed()
     before = reknit.load_checkpoint(run, "best")
     assert cli.main(["checkpoint", "rollback", str(run), "22"]) == 0
-    job = launch(f"{FLAGS} --run-dir runs/a", script, 23, 24).succeed()
+    job = launch(f"{FLAGS} --run-dir runs/a --allow changes", script, 23, 24).succeed()
     assert "resuming from the checkpoint of step 20" in job.stderr
     best = reknit.load_checkpoint(run, "best")
     assert before["best"] != best["best"] == reknit.load_checkpoint(run)["best"]
@@ -141,7 +147,7 @@ def test_the_rollback_guide_keeps_the_best_model_and_skips_steps(launch):
 def test_the_checkpoint_guide_resumes_on_more_workers_and_loads_the_result(launch):
     train, load = copy_scripts(launch, "docs/how-to/checkpoint-and-resume.md")
     launch(f"{FLAGS} --run-dir runs/a", train, 50).succeed()
-    resumed = launch(f"{THREE_WORKERS} --run-dir runs/a", train, 80).succeed()
+    resumed = launch(f"{THREE_WORKERS} --run-dir runs/a --allow changes", train, 80).succeed()
     assert numbers(r"step (\d+)", resumed) == [60, 70, 80]
     _, newest = sorted(launch.folder.glob("runs/a/checkpoints/*.pt"))
     bias = torch.load(newest, weights_only=True)["state"]["model"]["bias"]

@@ -52,7 +52,10 @@ def test_a_job_on_etcd_has_no_single_point_of_failure(job, reference, tmp_path):
         d.kill()
         job.trains([a, b], 3)
 
-        wider, larger = job.start("e", HEAL, "", "--width 17"), job.start("f", HEAL, "", "--batch 48")
+        wider, larger = (
+            job.start(name, HEAL, "--allow changes", each)
+            for name, each in zip("ef", ["--width 17", "--batch 48"], strict=True)
+        )
         for node in (wider, larger):
             node.exits(2)
         assert re.search(r"17.* here, and .*16.* on worker", wider.events(Kind.JOB_ENDED)[-1].message)

@@ -135,6 +135,51 @@ def test_training_goes_on_while_the_store_hangs_in_an_upload(server, url, monkey
     assert steps_at(url) == [12]
 
 
+def test_several_blocks_travel_at_once_in_bounded_memory(url, monkeypatch):
+    monkeypatch.setattr(bucket, "IN_FLIGHT", 3)
+    folder, content = CheckpointFolder(url), {"state": torch.arange(7 * PART_BYTES // 8)}
+    files, lock, counts = folder.storage._files, threading.Lock(), {"now": 0}
+
+    def counting(name, call, is_block):
+        meeting = threading.Barrier(3)
+        first = iter(range(3))
+
+        def counted(*arguments, **options):
+            if not is_block(*arguments):
+                return call(*arguments, **options)
+            with lock:
+                counts["now"] += 1
+                counts[name] = max(counts.get(name, 0), counts["now"])
+            if next(first, None) is not None:
+                meeting.wait(30)
+            try:
+                return call(*arguments, **options)
+            finally:
+                with lock:
+                    counts["now"] -= 1
+
+        monkeypatch.setattr(files, name, counted)
+
+    counting("call_s3", files.call_s3, lambda method: method == "upload_part")
+    counting("cat_file", files.cat_file, lambda path: True)
+    file_format.write(folder, CheckpointId(1, 1), content, keep=1)
+    assert file_format.read_newest(folder, folder.published(), print)[1]["state"].equal(content["state"])
+    assert counts == {"now": 0, "call_s3": 3, "cat_file": 3}
+
+
+def test_a_stop_does_not_queue_behind_an_older_upload(url, monkeypatch):
+    script, has_begun = Script(url, checkpoint_every=2), threading.Event()
+
+    def never_end():
+        has_begun.set()
+        script.job._loop._parts.writer.folder.storage._request(threading.Event().wait, 1000)
+
+    on_save(monkeypatch, never_end)
+    with pytest.raises(reknit.Stopped):
+        script.train(9, lambda number: number == 3 and has_begun.wait(60) and os.kill(os.getpid(), signal.SIGTERM))
+    assert [(file.id.step, file.status) for file in CheckpointFolder(url).files()] == [(4, None)]
+
+
 def test_a_second_job_is_kept_out_and_one_that_was_taken_for_dead_can_do_no_harm(url, monkeypatch):
     monkeypatch.setattr(lease, "_BEAT_S", 0.05)
     monkeypatch.setattr(lease, "_EXPIRY_BEATS", 1000)

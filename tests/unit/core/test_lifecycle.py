@@ -25,8 +25,8 @@ def test_the_phase_never_goes_back(history, trigger):
 
 @given(HISTORIES)
 def test_a_checkpoint_is_current_only_if_nobody_has_been_told_to_train_since(history):
-    last = [trigger for trigger in history if trigger in (Trigger.SAVE_ENDED, Trigger.TOLD_TO_TRAIN)][-1:]
-    assert after(*history).checkpoint is not SaveStatus.CURRENT or last == [Trigger.SAVE_ENDED]
+    last = [trigger for trigger in history if trigger in (Trigger.SAVED, Trigger.TOLD_TO_TRAIN)][-1:]
+    assert after(*history).checkpoint is not SaveStatus.CURRENT or last == [Trigger.SAVED]
 
 
 def test_workers_that_are_lost_together_are_one_incident():

@@ -305,14 +305,16 @@ def test_a_finished_job_trains_no_more_until_it_is_given_more(limit):
         def on_train_epoch_start(self):
             self.layers[0].bias.data += self.current_epoch
 
-    def launch(folder, **settings):
+    def launch(folder, allow=(), **settings):
         relaunch()
-        return fitted(healed(folder, {"checkpoint_dir": f"{folder}/run"}, **settings), Steady())
+        return fitted(healed(folder, {"checkpoint_dir": f"{folder}/run", "allow": allow}, **settings), Steady())
 
     rows = logged(first := launch("healed", **limit))
     assert_close(again := launch("healed", **limit), first, 0)
     assert logged(again) == rows
-    assert_close(launch("healed"), launch("other"), 0)
+    with pytest.raises(reknit.UsageError, match=r"another recipe: max_"):
+        launch("healed")
+    assert_close(launch("healed", {"changes"}), launch("other"), 0)
 
 
 @pytest.mark.parametrize(("limit", "steps"), [(1.0, 6), (4, 4)])

@@ -34,7 +34,7 @@ def with_the_trainer(folder, steps, bits, **options):
     arguments = {"max_steps": steps, "optim": "paged_adamw_8bit", "lr_scheduler_type": "constant"}
     arguments |= {"save_strategy": "no", "load_best_model_at_end": False}
     trainer = hf_trainers.build("trainer", folder, given={"model": model}, **arguments)
-    heal(trainer, exact=True, checkpoint_dir=f"{folder}/checkpoints", **options).evaluate()
+    heal(trainer, exact=True, checkpoint_dir=f"{folder}/checkpoints", allow={"changes"}, **options).evaluate()
     assert trainer.train().global_step == steps
     return checksum(model.state_dict())
 
@@ -65,7 +65,7 @@ class Adapted(L.LightningModule):
 def with_lightning(folder, epochs):
     connection._shared.clear()
     torch.manual_seed(0)
-    module, strategy = Adapted(), ReknitStrategy(exact=True, checkpoint_dir=folder)
+    module, strategy = Adapted(), ReknitStrategy(exact=True, checkpoint_dir=folder, allow={"changes"})
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = L.Trainer(strategy=strategy, max_epochs=epochs, **quiet)
     trainer.fit(module, DataLoader(DATA, 8), DataLoader(DATA, 8))
@@ -82,5 +82,6 @@ def test_a_callback_may_hold_a_quantized_model():
     source, joiner = transformers.TrainerCallback(), transformers.TrainerCallback()
     source.teacher, joiner.teacher = low_bit.build("nf4"), low_bit.build("nf4", base_seed=1)
     sender, receiver = (CallbackAttributes([each], nn.Identity(), DATA.device, print) for each in (source, joiner))
-    receiver.restore(sender.capture())
+    with receiver.restoring(sender.capture()):
+        pass
     assert joiner.teacher(DATA).equal(source.teacher(DATA))

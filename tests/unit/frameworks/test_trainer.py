@@ -208,17 +208,23 @@ def test_a_finished_job_trains_no_more_until_it_is_given_more_epochs(capsys):
         def on_epoch_begin(self, args, state, control, **kwargs):
             self.begun += 1
 
-    def launch(epochs, folder="run", **arguments):
+    def launch(epochs, folder="run", allow=(), **arguments):
         relaunch()
         arguments |= {"lr_scheduler_type": "constant", "eval_strategy": "epoch", "given": {"callbacks": [Epochs()]}}
-        return trained(healed(options={"checkpoint_dir": folder}, num_train_epochs=epochs, **NO_EXPORTS, **arguments))
+        return trained(
+            healed(
+                options={"checkpoint_dir": folder, "allow": allow}, num_train_epochs=epochs, **NO_EXPORTS, **arguments
+            )
+        )
 
     assert history(launch(1)) == history(launch(1))
-    longer, expected = launch(2, learning_rate=0.5), launch(2, "other")
+    with pytest.raises(reknit.UsageError, match=r"num_train_epochs is 2, and was 1\. .*heal allow="):
+        launch(2, logging_steps=3)
+    longer, expected = launch(2, allow={"changes"}), launch(2, "other")
     assert_close(longer, expected, 0)
     assert longer.pop_callback(Epochs).begun == 2
-    errors = capsys.readouterr().err
-    assert "is 0.5, and was 0.01" in errors and "resume_from_checkpoint" in errors and "job." not in errors
+    assert launch(3, allow={"changes"}, learning_rate=0.5).lr_scheduler.get_last_lr() == [0.5, 0.5]
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_with_peft_a_checkpoint_lacks_the_base_but_has_what_is_random():

@@ -14,6 +14,7 @@ from support.small_job import Script, steps_in
 import reknit
 from reknit.training.checkpoints import file_format
 from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId
+from reknit.training.process import client
 from reknit.training.state.compatibility import first_difference, from_format_1
 
 FORMATS = Path(__file__).parents[2] / "support/formats/checkpoint"
@@ -216,6 +217,13 @@ def test_a_checkpoint_of_format_1_still_refuses_other_settings(tmp_path):
         Script(tmp_path, seed=1).train(9)
 
 
+def test_marking_a_rollback_lists_the_folder_once(tmp_path, monkeypatch):
+    folder, listings = CheckpointFolder(tmp_path), []
+    monkeypatch.setattr(folder.storage, "sizes", lambda *_: listings.append(1) or {})
+    folder.mark_rolled_back(CheckpointId(step, 1).file_name for step in range(50))
+    assert (len(listings), len(list(tmp_path.glob("*.rolled-back")))) == (1, 50)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 1), {"format": file_format.FORMAT + 1}, keep=1)
     with pytest.raises(reknit.CheckpointError, match="upgrade reknit"):
@@ -237,8 +245,9 @@ def test_an_evicted_lead_cannot_replace_or_delete_a_newer_checkpoint(tmp_path):
         ("stream", [48, 20, 14, 15, 49, 21, 22, 24, 16, 17, 23, 25]),
     ],
 )
-def test_every_format_still_resumes_in_its_own_data_order(tmp_path, version, kind, next_samples):
+def test_every_format_still_resumes_in_its_own_data_order(tmp_path, monkeypatch, version, kind, next_samples):
     shutil.copytree(FORMATS / str(version) / kind, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(client, "own_command", lambda: ["train.py"])
     saved = reknit.load_checkpoint(tmp_path)
     resumed = Script(tmp_path, stream=kind == "stream").train(9)
     assert resumed.trained == [8, 9]
@@ -257,9 +266,11 @@ def test_a_url_that_went_through_pathlib_is_refused(tmp_path, monkeypatch, is_ab
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("version", ["2", "3"])
 @pytest.mark.parametrize("level", [None, "optimizer", "model"])
-def test_a_stored_checkpoint_in_three_parts_resumes(tmp_path, level):
-    shutil.copytree(FORMATS / "2" / "sharded", tmp_path, dirs_exist_ok=True)
+def test_a_stored_checkpoint_in_three_parts_resumes(tmp_path, monkeypatch, level, version):
+    shutil.copytree(FORMATS / version / "sharded", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(client, "own_command", lambda: ["train.py"])
     resumed = Script(tmp_path)
     if level:
         resumed.job.shard(getattr(resumed, level))

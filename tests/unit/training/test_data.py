@@ -58,15 +58,21 @@ def test_a_resume_refuses_another_order_of_the_epoch_in_hand(tmp_path):
     assert flat(take(range(9), order=lambda epoch: list(range(9)), max_steps=2, **options)) == [2, 3]
 
 
-def test_a_resume_refuses_shards_in_another_order_but_lets_them_move(tmp_path):
-    def resume(paths, steps):
+def test_a_resume_refuses_shards_in_another_order_and_lets_them_move_if_that_is_allowed(tmp_path):
+    def resume(paths, steps, **init):
         shards = reknit.Shards(paths, lambda path: range(9))
-        return take(shards, {"checkpoint_dir": tmp_path}, global_batch_size=2, micro_batch_size=2, max_steps=steps)
+        return take(
+            shards, {"checkpoint_dir": tmp_path} | init, global_batch_size=2, micro_batch_size=2, max_steps=steps
+        )
 
     resume(["/old/a", "/old/b"], 1)
     with pytest.raises(reknit.UsageError, match="the shards' names, in their order"):
         resume(["/old/b", "/old/a"], 2)
-    assert flat(resume([tmp_path / "a", "s3://new/b?token=1"], 2)) == [2, 3]
+    moved = [tmp_path / "a", "s3://new/b?token=1"]
+    with pytest.raises(reknit.UsageError, match="the list of shards differs"):
+        resume(moved, 2)
+    assert flat(resume(moved, 2, allow={"changes"})) == [2, 3]
+    assert flat(resume([tmp_path / "a", "s3://new/b?token=2"], 3)) == [4, 5]
 
 
 def split_among_loader_processes(start):
@@ -198,7 +204,7 @@ def test_resuming_at_the_billionth_sample_reads_nothing_before_it(tmp_path):
     file_format.write(CheckpointFolder(tmp_path), CheckpointId(1, 99), content, keep=1)
     steps = take(Huge(), {"checkpoint_dir": tmp_path}, max_steps=2, **options)
     assert flat(steps) == shuffled(0, 0, 5 * 10**9, range(10**9, 10**9 + 4))
-    assert Huge.reads == 8
+    assert Huge.reads == 2 * (4 + 16), "each launch reads its step, and 8 samples twice for the fingerprint"
 
 
 def shards_of(sizes):

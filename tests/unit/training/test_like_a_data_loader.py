@@ -372,8 +372,7 @@ def test_other_randomness_in_a_stream_is_not(samples, count, capsys):
 
 
 @pytest.mark.parametrize("kind", [list, lambda order: Subset(Noise(40), order)])
-def test_a_resume_with_the_samples_in_another_order_gets_a_warning(kind, tmp_path, capsys):
+def test_a_resume_with_the_samples_in_another_order_is_refused(kind, tmp_path):
     orders = iter([range(40), range(40), range(39, -1, -1)])
-    read(lambda: kind(list(next(orders))), folder=tmp_path, stops=[1, 2], max_steps=3)
-    (warning,) = warnings_in(capsys)
-    assert "not those of the run that wrote the checkpoint" in warning
+    with pytest.raises(reknit.UsageError, match=r"step-000000002.*the data has changed"):
+        read(lambda: kind(list(next(orders))), folder=tmp_path, stops=[1, 2], max_steps=3)

@@ -38,8 +38,11 @@ def test_a_named_checkpoint_replaces_only_its_namesake_and_a_resume_ignores_it(t
 
     (tmp_path / "step-000000005-v1.pt").unlink()
     assert train(tmp_path, 3, {2: ["best"]}).trained == [1, 2, 3]
-    assert step_of(tmp_path, "best") == 2, "the namesake of the lower step is the newer one"
-    assert len(list(tmp_path.glob("best.*"))) == 1
+    assert step_of(tmp_path, "best") == 2
+    assert [name for name in files_in(tmp_path) if name.endswith(".other-run")] == [
+        "best.step-000000004-v0.pt.other-run",
+        "first.step-000000001-v0.pt.other-run",
+    ], "a fresh start deletes nothing"
 
 
 def test_an_evicted_lead_cannot_replace_a_newer_namesake(tmp_path):

@@ -11,7 +11,7 @@ from reknit.training.data.same_data import listings_of, read_twice, require_same
 
 
 def fingerprint(read, order=range(8), dataset=None):
-    return read_twice(lambda: [read(index) for index in order], dataset).fingerprint({})
+    return read_twice(lambda: [read(index) for index in order], dataset).fingerprint({}, {})
 
 
 def compare(sample, *, reversed_on_one=False, seed=0):

@@ -178,35 +178,6 @@ def test_on_resume_sets_a_new_schedule_and_runs_only_after_a_load(tmp_path, caps
     assert warnings_in(capsys) == []
 
 
-def test_settings_that_a_resume_discards_are_named_with_both_values_each_time(tmp_path, capsys):
-    train(tmp_path, 4)
-    for steps in (6, 8):
-        train(tmp_path, steps, 0.02)
-        (warning,) = warnings_in(capsys)
-        assert "optimizer.param_groups[0]['lr'] is 0.02, and was 0.1" in warning
-        assert f"scheduler.T_max is {steps}, and was 4" in warning and "job.on_resume" in warning
-
-
-@pytest.mark.parametrize(
-    ("schedule", "named"),
-    [
-        (lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda at: (at + 1) / steps), None),
-        (lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20), None),
-        (lambda optimizer, steps: lr_scheduler.MultiStepLR(optimizer, [steps - 1]), "scheduler.milestones"),
-        (
-            lambda optimizer, steps: lr_scheduler.SequentialLR(
-                optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, steps)], [2]
-            ),
-            "scheduler._schedulers[1]['T_max'] is 6, and was 4",
-        ),
-    ],
-)
-def test_only_settings_that_the_checkpoint_overrides_are_named(tmp_path, capsys, schedule, named):
-    train(tmp_path, 4, schedule=schedule)
-    train(tmp_path, 6, schedule=schedule)
-    assert [named in line for line in warnings_in(capsys)] == [True] * bool(named)
-
-
 def test_a_checkpoint_of_format_1_is_compared_too(tmp_path, capsys):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     script = Script(tmp_path)

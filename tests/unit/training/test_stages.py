@@ -80,7 +80,7 @@ def test_two_stages_train_as_plain_pytorch_does_through_a_resume(tmp_path, capsy
 
 def test_only_the_last_loop_can_be_extended_and_only_its_load_runs_the_hooks(tmp_path):
     in_reknit(tmp_path, (3, 2), [])
-    with pytest.raises(UsageError, match=r"loop 1 ended after step 3.*rollback DIR 3 --loop 1"):
+    with pytest.raises(UsageError, match=r"loop 1 has its newest checkpoint at step 3.*rollback DIR 3 --loop 1"):
         in_reknit(tmp_path, (5, 2), [])
     calls = []
     assert_same(in_reknit(tmp_path, (3, 4), [], on_resume=lambda: calls.append(1)), in_plain_pytorch((3, 4)))

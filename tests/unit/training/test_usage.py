@@ -190,7 +190,7 @@ def test_an_untracked_scheduler_gets_one_warning(it, capsys, is_tracked):
 def test_a_wrapper_that_ends_the_loop_gets_a_warning(it, capsys):
     for step in itertools.islice(it.steps(), 2):
         train(it, step)
-    assert "no final checkpoint" in capsys.readouterr().err
+    assert "islice or zip ended the loop" in capsys.readouterr().err
 
 
 def test_an_error_in_another_for_statement_is_not_taken_for_such_a_wrapper(it, capsys):

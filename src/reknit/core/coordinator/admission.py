@@ -5,7 +5,8 @@ from collections import Counter
 from reknit.core.coordinator import failures, restart
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind
-from reknit.core.record import Node
+from reknit.core.record import EXIT_USAGE, Failure, Node
+from reknit.recipe import compare_commands
 
 
 def admit(ctx: CoordinatorContext) -> None:
@@ -14,9 +15,23 @@ def admit(ctx: CoordinatorContext) -> None:
     for view in ctx.views.values():
         if view.id in record.nodes or view.id in record.refused or view.leaving or view.gone:
             continue
+        record.command = view.command if record.command is None else record.command
         record.nodes[view.id] = Node(name=view.name, address=view.address, probe_port=view.probe_port)
         if ctx.settings.max_nodes > 1:
             ctx.log(Kind.NODE_JOINED, f"node {view.name} ({view.address}) has arrived", node=view.name)
+
+
+def refuse_other_commands(ctx: CoordinatorContext) -> None:
+    """Call this before any group forms. Scripts that do not heal may differ between nodes, as under torchrun."""
+    record = ctx.record
+    for view in [view for view in ctx.views.values() if view.id in record.nodes and view.command != record.command]:
+        if any(worker.has_called_init and not worker.allows_changes for worker in view.workers.values()):
+            difference = compare_commands(view.command, record.command or [])
+            reason = (
+                f"it may belong to another job, since its command has {difference}. Give each job an --rdzv-id of its "
+                "own. If the difference is meant, launch this node with --allow changes"
+            )
+            failures.expel(ctx, view.id, "was refused", EXIT_USAGE, Failure(EXIT_USAGE, reason, None))
 
 
 def evict_silent(ctx: CoordinatorContext) -> None:

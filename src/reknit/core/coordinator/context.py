@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from reknit.core.events import Event, Kind, Outcome, count
-from reknit.core.lifecycle import Incident, Trigger
+from reknit.core.lifecycle import Incident, Phase, SaveStatus, Trigger
 from reknit.core.messages import Action, Directive, Fault, Place, Report
 from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
@@ -129,7 +129,12 @@ class CoordinatorContext:
         """Issue the next directive."""
         record = self.record
         generation, version = record.directive.generation + 1, record.membership.version
-        fields |= {"version": version, "rolled_back": record.rolled_back}
+        fields |= {
+            "version": version,
+            "rolled_back": record.rolled_back,
+            "run": record.run,
+            "saved_step": record.saved_step,
+        }
         record.directive = Directive(generation=generation, action=action, group=tuple(group), **fields)
 
     def remove_worker(self, worker: int) -> None:
@@ -156,6 +161,11 @@ class CoordinatorContext:
     def end(self, result: JobResult) -> None:
         """End the job now."""
         record = self.record
+        is_unsaved = record.lifecycle.phase is Phase.TRAINED and record.lifecycle.checkpoint is not SaveStatus.CURRENT
+        is_a_stop = result == record.pending_result and result.outcome is Outcome.STOPPED  # A signal's status is not 0.
+        if is_a_stop and is_unsaved and self.in_incident and (failure := record.failure):
+            reason = f"{failure.reason}. The job was stopped, and the steps since its newest checkpoint are lost."
+            result = JobResult(Outcome.FAILED, failure.status or EXIT_FAILED, reason, failure.detail)
         if result.outcome is not Outcome.FAILED and (errors := record.errors.count):
             result = replace(result, reason=f"{result.reason}; {count(errors, 'worker')} lost to errors on the way")
         record.result = result

@@ -42,8 +42,9 @@ def finish_save(ctx: CoordinatorContext) -> None:
         record.nodes[node].saved = SaveAnswer(ctx.views[node].saves, report.step, report.problem)
     if record.lifecycle.checkpoint is SaveStatus.CURRENT:
         return
-    ctx.fire(Trigger.SAVE_ENDED)
+    ctx.fire(Trigger.SAVE_FAILED if report.problem else Trigger.SAVED)
     if not report.problem:
+        record.saved_step = report.step
         return
     if record.pending_result and record.pending_result.outcome is Outcome.FAILED:
         ctx.end(replace(record.pending_result, reason=f"{record.pending_result.reason} Also, {report.problem}"))
@@ -94,5 +95,11 @@ def after_release(ctx: CoordinatorContext) -> None:
     is_success = record.pending_result.outcome is Outcome.FINISHED
     if is_success and any(ctx.view(worker).exit is None for worker in released):
         return  # `hangs.watch_stalls` has the deadline.
+    if is_success and record.loop < record.last_loop:
+        reason = (
+            f"the script has ended after loop {record.loop}, but this run has got as far as loop {record.last_loop}, "
+            "so the result is not the run's. Every launch must begin every loop, even one that is finished"
+        )
+        record.pending_result = JobResult(Outcome.FAILED, EXIT_FAILED, reason)
     failure = record.errors.unhealed if is_success else None
     ctx.end(as_result(failure, "No other worker has done that work.") if failure else record.pending_result)

@@ -94,6 +94,8 @@ def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit, *, is_alone
     """Without `is_alone`, the other members are about to go too."""
     record, spec, view = ctx.record, ctx.record.workers[worker], ctx.view(worker)
     failure = _describe(ctx, worker, exit)
+    if exit.has_saved and not exit.status:
+        record.saved_at_exit.append(worker)
     if exit.blame in (Blame.JOB, Blame.NODE):
         holders = record.workers.keys() & {*record.membership.members, record.directive.source}
         is_joiner = bool(holders) and worker not in holders and not view.report.holds_state

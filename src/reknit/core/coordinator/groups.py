@@ -4,10 +4,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from reknit.core.coordinator import debts
 from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.coordinator.scheduling import TRIES
 from reknit.core.events import Kind, count
 from reknit.core.lifecycle import Trigger
+from reknit.core.membership import WorkerState
 from reknit.core.messages import Action
 
 
@@ -26,6 +28,8 @@ def train(
     # In the first group the lead may be a joiner, so `--lead-rank` applies even if another worker has the checkpoint.
     if record.lead not in (holders if record.membership.size else group):
         record.lead = holders[0]
+    if debts.go_back_if_lost(ctx, holders):
+        return
     source = record.lead if record.lead in holders else holders[0]
     report = ctx.report(source)
     step = report.checkpoint if restore else report.step
@@ -45,8 +49,10 @@ def save(ctx: CoordinatorContext, holders: list[int], reason: str, *, is_final: 
     record = ctx.record
     step = ctx.report(holders[0]).step
     lasting = [worker for worker in holders if not ctx.is_leaving(record.workers[worker].node)]
-    if lasting and record.lead not in lasting:
+    if lasting and record.lead not in lasting and not debts.unpaid(ctx, holders):
         record.lead = lasting[0]  # The checkpoint belongs on a disk that stays.
+    if debts.go_back_if_lost(ctx, holders):
+        return
     cannot_meet = record.breaks.count >= TRIES and record.directive.action is Action.REPORT
     if cannot_meet and ctx.is_sharded(holders) and (result := record.pending_result):
         ctx.end(replace(result, reason=f"{result.reason}. No member can save a sharded state alone"))
@@ -56,13 +62,15 @@ def save(ctx: CoordinatorContext, holders: list[int], reason: str, *, is_final: 
         for worker in set(holders) - {record.lead}:
             ctx.dismiss(worker)
         holders = [record.lead]
-    _form(ctx, Action.SAVE, holders, is_final=is_final)
+    is_leaving = any(record.membership.states.get(worker) is WorkerState.LEAVING for worker in holders)
+    _form(ctx, Action.SAVE, holders, is_final=is_final, is_urgent=is_leaving or record.pending_result is not None)
     ctx.log(Kind.SAVING, f"saving {ctx.name_step(step)}: {reason}", step=step, worker=record.lead)
 
 
 def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: Any) -> None:
     record = ctx.record
     ctx.fire(Trigger.TOLD_TO_TRAIN if action is Action.TRAIN else Trigger.TOLD_TO_SAVE)
+    record.saved_at_exit = []
     # A group that was formed only to save has no NCCL, so it cannot be kept for training.
     can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
     keeps_group = can_train and record.directive.group == tuple(group)

@@ -47,7 +47,7 @@ def needing_finals(ctx: CoordinatorContext) -> list[int]:
 
 
 def copy_finals(ctx: CoordinatorContext, workers: list[int]) -> None:
-    ctx.direct(Action.COPY, sorted(workers))
+    ctx.direct(Action.COPY, sorted(workers), spans_nodes=True)
     ctx.log(Kind.REGROUPING, "copying the final checkpoints of earlier loops to the workers that cannot read them")
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from reknit.core.coordinator import (
     broken_groups,
+    debts,
     ending,
     failures,
     groups,
@@ -77,6 +78,8 @@ def _admit_joiners(ctx: CoordinatorContext) -> None:
     record = ctx.record
     for worker in ctx.group():
         spec, report = record.workers[worker], ctx.report(worker)
+        record.run = report.run or record.run
+        record.last_loop = max(record.last_loop, report.last_loop)
         if report.round:
             ctx.fire(Trigger.ROUND_COMPLETED)
         if report.holds_state and not record.membership.is_member(worker):
@@ -208,8 +211,8 @@ def _within_a_step(ctx: CoordinatorContext, holders: list[int]) -> None:
 
 def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int]) -> None:
     """Here, and only here, members come and go."""
-    checkpoint = ctx.record.lifecycle.checkpoint
     staying = [worker for worker in holders if worker not in leavers]
+    leaving = leavers.intersection(holders)
     joiners = _ready_joiners(ctx, leavers, set(holders))
     shortage = shortage_among(ctx, staying + joiners)
     is_asked_to_save = ending.asking_to_save(ctx) and ctx.report(holders[0]).round
@@ -217,20 +220,28 @@ def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int
         loops.copy_finals(ctx, holders + needy)
     elif is_asked_to_save and staying:
         groups.save(ctx, holders, "`reknit checkpoint save` asks for it", is_final=False)
-    elif sharding.must_hand_over(ctx, leaving := leavers.intersection(holders), staying + joiners):
+    elif leaving and debts.unpaid(ctx, holders) and ctx.record.lifecycle.checkpoint is not SaveStatus.FAILED:
+        groups.save(ctx, holders, "a member is leaving, and a named checkpoint is still unwritten", is_final=False)
+    elif sharding.must_hand_over(ctx, leaving, staying + joiners):
         groups.train(ctx, holders, joiners, leaving=tuple(sorted(leaving)))
     elif not staying and not shortage:
         groups.train(ctx, holders, joiners)  # A handover: the last holders leave once the joiners have the state.
-    elif checkpoint is not SaveStatus.CURRENT and (shortage or (checkpoint is SaveStatus.NEEDED and len(staying) == 1)):
+    elif _should_save(ctx.record.lifecycle.checkpoint, len(staying), is_short=bool(shortage)):
         reason = f"too few members are left ({shortage})" if shortage else "the last member may fail as well"
         groups.save(ctx, holders, reason if staying else "every member is leaving", is_final=not staying)
     elif staying or not _awaits_successor(ctx, holders, leavers):
-        for worker in leavers.intersection(holders):
+        for worker in leaving:
             ctx.dismiss(worker)
         if shortage:
             scheduling.wait_for_more(ctx, shortage)
         else:
             groups.train(ctx, staying, joiners, may_hide_join=bool(joiners) and _may_hide_join(ctx, staying))
+
+
+def _should_save(status: SaveStatus, staying: int, *, is_short: bool) -> bool:
+    if status is SaveStatus.FAILED:
+        return not staying
+    return status is not SaveStatus.CURRENT and (is_short or (status is SaveStatus.NEEDED and staying == 1))
 
 
 def _may_hide_join(ctx: CoordinatorContext, holders: list[int]) -> bool:

@@ -10,6 +10,7 @@ to the present state, whatever changed:
 - `verdicts`: what follows when its members turn out to differ
 - `sharding`: what is different when each holds only a part of the state
 - `startup` and `ending`: where its state comes from when nobody has it, and how it is saved and released
+- `debts`: what follows when a named checkpoint cannot be written
 - `loops`: how it goes on to a further loop, and how late workers get past the finished ones
 
 `offline` has the rules by which a node acts alone, while it cannot reach the coordinator's store.
@@ -66,6 +67,7 @@ class Coordinator:
             spec.pid = view.pid or spec.pid
             record.healing |= view.has_called_init
         admission.admit(ctx)
+        admission.refuse_other_commands(ctx)
         admission.evict_silent(ctx)
         for node in ctx.views.values():
             if node.stop and node.id in record.nodes and not _is_moot(node, record):

@@ -9,6 +9,14 @@ from reknit.core.lifecycle import Phase
 from reknit.core.messages import Action
 from reknit.core.record import EXIT_FAILED, JobResult
 
+_EXITED = JobResult(Outcome.FINISHED, 0, "the script has exited from inside the loop")
+_EXITED_UNSAVED = JobResult(
+    Outcome.FAILED,
+    EXIT_FAILED,
+    "the script has exited from inside the loop, and its last step is not saved, as happens with os._exit. End the "
+    "loop with `break` or job.end_loop() first",
+)
+
 
 def find_state(ctx: CoordinatorContext) -> None:
     """Take the newest checkpoint, or start afresh if that loses nothing."""
@@ -21,7 +29,7 @@ def find_state(ctx: CoordinatorContext) -> None:
     if record.pending_result:
         ctx.end(record.pending_result)
     elif ctx.in_incident and record.failure and record.failure.status == 0:
-        ctx.end(JobResult(Outcome.FINISHED, 0, "the script has exited from inside the loop"))
+        ctx.end(_EXITED if record.lead in record.saved_at_exit else _EXITED_UNSAVED)
     elif not workers and not any(map(ctx.is_leaving, record.nodes)) and _has_no_usable_slot(ctx):
         idle = JobResult(Outcome.FINISHED, 0, "every worker has finished")
         ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
@@ -49,6 +57,7 @@ def take_later_checkpoint(ctx: CoordinatorContext) -> None:
         return
     offers = {worker: ctx.report(worker).later_checkpoint or 0 for worker in ctx.group()}
     if offers and (step := max(offers.values())) > record.late_checkpoint:
+        record.run = ""
         record.late_checkpoint, node = step, record.workers[max(offers, key=offers.__getitem__)].node
         message = f"node {record.nodes[node].name} came late with the checkpoint of {ctx.name_step(step)}"
         ctx.log(Kind.WARNING, f"{message}, so all workers are replaced, and resume from that")
@@ -75,8 +84,9 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     found = {worker: step for worker in workers if (step := ctx.report(worker).checkpoint) is not None}
     problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
     lead = record.lead if record.lead is not None and record.lead in workers else workers[0]
+    record.saved_step = 0
     if found:
-        source = max(found, key=lambda worker: (found[worker], worker == lead))
+        source = max(found, key=lambda each: (not ctx.report(each).has_other_command, found[each], each == lead))
         if _count_resume(ctx, found[source]):
             ctx.log(Kind.RESUMED, f"resuming from the checkpoint of {ctx.name_step(found[source])}", step=found[source])
             record.errors.of_last_lead = None

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
@@ -37,6 +37,7 @@ def init(
     keep_checkpoints: int = 3,
     verify_every: int | None = None,
     save_frozen: bool = True,
+    allow: Collection[str] = (),
 ) -> "Job":
     """Join the job that launched this process, or make a world of one, and seed torch, NumPy and `random`.
 
@@ -45,6 +46,7 @@ def init(
     It may be a URL such as `s3://bucket/run`. `checkpoint_every` is a number of steps or a time. With `verify_every`,
     members check each other's arithmetic in every such step, which needs `exact`. Without `save_frozen`, checkpoints
     leave out the parameters that are still as they were at `job.track`, and a resume takes those from the script.
+    `allow={"changes"}` accepts a resume with another command, other data or other optimizer settings.
     """
     settings = Settings(
         seed=seed,
@@ -54,6 +56,7 @@ def init(
         keep_checkpoints=keep_checkpoints,
         verify_every=verify_every,
         save_frozen=save_frozen,
+        allow=allow,
     )
     return Job(Worker(settings))
 

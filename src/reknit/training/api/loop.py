@@ -10,16 +10,22 @@ Between two passes, every member may make a shared call: `gather`, `evaluation`,
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from reknit.core.effects import StateInfo
+from reknit.core.messages import Action
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import CheckpointError, UsageError
+from reknit.training.api.last_step import noting_a_clean_exit
 from reknit.training.api.parts import Parts
 from reknit.training.api.worker import Worker
+from reknit.training.checkpoints.staging import StagingMemory
+from reknit.training.checkpoints.writer import Unwritten
 from reknit.training.checks import process_groups
 from reknit.training.comm import nccl
 from reknit.training.data.sequential import SequentialData
@@ -52,10 +58,12 @@ class Loop:
         *,
         start: Start = Start(),  # noqa: B008 (it is a tuple)
         fixed: Mapping[str, object] | None = None,
+        trainer: Mapping[str, str] | None = None,
         on_lead_change: Callable[[bool], None] | None = None,
     ) -> None:
         """The loop trains what `worker` tracks. `fixed` has further settings that a resume must keep.
 
+        `trainer` has a framework's settings that bear on the result, which may change only with `--allow changes`.
         `on_lead_change(is_lead)` is called once this worker has joined, and whenever that changes.
         """
         self.is_closed = False
@@ -71,7 +79,7 @@ class Loop:
         self._hooks: ExitStack | None = None
         with ExitStack() as undo:
             worker.begin_loop(undo)
-            self._parts = parts = Parts(worker, source, fixed or {}, undo)
+            self._parts = parts = Parts(worker, source, fixed or {}, trainer or {}, undo)
             undo.callback(self.detach)
             parts.optimizers.on_closure = parts.calls.open_for_closure
             self._undo = undo.pop_all()
@@ -80,6 +88,9 @@ class Loop:
         self.epoch = 0
         """The epoch of the present step's first sample."""
         self._gathers = self._new_gathers()
+        self._is_left_on_purpose = False
+        if worker.last_step:
+            worker.last_step.watch(partial(self.abandon, is_a_break=True))
 
     # From step to step.
 
@@ -126,10 +137,25 @@ class Loop:
             self._end()
         self._noting_lead(None)
 
-    def close(self) -> None:
-        """Undo all that the loop has installed. Without `finish` or a last `next_step`, the loop is abandoned."""
+    def step_out(self, *, is_a_break: bool) -> None:
+        """The script is outside the loop, and may or may not come back to it."""
+        if self.is_attached and not self.is_closed:
+            self._is_left_on_purpose |= is_a_break
+            self._take_last_step(is_a_break=is_a_break)
+            self.detach()
+
+    def abandon(self, *, is_a_break: bool = False) -> None:
+        """The script has left for good, without `finish`. If it goes on to exit with 0, its last step is saved."""
+        if self.is_closed:
+            return
+        self._parts.rounds.close()  # The other members need not wait while this one copies its state.
+        self.step_out(is_a_break=is_a_break)
         self.is_closed = True
         self._undo.close()
+        if last_step := self._worker.last_step:
+            last_step.at_exit = None
+            if not self._worker.is_launched:
+                last_step.save()
 
     def first_micro_batch(self) -> Any:
         """Every member reads the present step's first micro-batch for itself, before the step's first pass."""
@@ -240,11 +266,16 @@ class Loop:
 
     def attach(self) -> None:
         if self._hooks is None:
+            self._is_left_on_purpose = False
+            if self._worker.last_step:
+                self._worker.last_step.forget()
             self._hooks = hooks = ExitStack()
             hooks.callback(self._worker.signals.uninstall)
             self._worker.signals.install()
             self._parts.optimizers.install(hooks)
             self._source.changes.epochs.install(hooks)
+            if self._worker.last_step and not self._worker.is_launched:
+                hooks.enter_context(noting_a_clean_exit(partial(setattr, self, "_is_left_on_purpose", True)))
 
     def detach(self) -> None:
         """Leave the script as it would be without reknit, until it goes on with the loop."""
@@ -258,12 +289,13 @@ class Loop:
         """For a worker that has started late: if the job has left this loop behind, take on its final state."""
         worker, parts = self._worker, self._parts
         loop = worker.loops_begun
-        if loop > len(final_steps := worker.client.welcome.final_steps) or parts.resume is None:
+        if loop > len(final_steps := worker.client.welcome.final_steps) or parts.checkpoints is None:
             return False
         step = final_steps[loop - 1]
-        if not parts.resume.load_final(step):
+        load_final = partial(parts.checkpoints.resume.load_final, step, worker.client.welcome.run)
+        if not load_final():
             parts.rounds.follow(worker.member.fetch_finals())
-            if not parts.resume.load_final(step):
+            if not load_final():
                 raise CheckpointError(
                     f"this worker needs the final checkpoint of loop {loop}, of step {step}, to run the code between "
                     "the loops. Neither it nor any other worker can read that. Put it back into the checkpoint folder"
@@ -334,7 +366,37 @@ class Loop:
         self._parts.placement.complete(worker.progress.step)
         seed_all(derive_seed(worker.next_seed, Purpose.AFTER_LOOP), worker.device)
         worker.loops_completed += 1
-        self.close()
+        self._close()
+
+    def _close(self) -> None:
+        self.is_closed = True
+        self._undo.close()
+        if self._worker.last_step:
+            self._worker.last_step.close()
+
+    def _take_last_step(self, *, is_a_break: bool) -> None:
+        worker, passes, checkpoints = self._worker, self.passes, self._parts.checkpoints
+        may_count = worker.is_launched or self._is_left_on_purpose
+        is_member = worker.member.holds_state and worker.client.directive.action is not Action.DISMISS
+        if not (worker.last_step and worker.last_step.at_exit and checkpoints and may_count and is_member):
+            return
+        mid_step = not passes.count and (self.is_in_pass or passes.is_open or worker.member.mid_step)
+        info = StateInfo(worker.member.round, worker.progress.step, mid_step)
+
+        def copy(staging: StagingMemory) -> list[Unwritten]:
+            if not worker.member.writes_checkpoints:
+                return []
+            self._parts.before_save(True)
+            if self.is_in_pass and passes.buffers:
+                passes.buffers.rewind()
+            broke_out = worker.progress.broke_out
+            worker.progress.broke_out = self._source.plan.limits if is_a_break and not mid_step else broke_out
+            try:
+                return checkpoints.saver.take_alone(info, list(self.calls.requested), staging)
+            finally:
+                worker.progress.broke_out = broke_out
+
+        worker.last_step.take(copy)
 
     def _new_gathers(self) -> Gathers:
         return Gathers(self._parts.rounds, self.passes, self._parts.placement, self._worker.device, self._worker.warn)
@@ -352,7 +414,7 @@ class Loop:
         try:
             yield
         except BaseException:
-            self.close()
+            self._close()
             raise
 
 

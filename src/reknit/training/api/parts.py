@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 
 from reknit.errors import UsageError
+from reknit.recipe import CHANGES
 from reknit.training.api.worker import Worker
 from reknit.training.checkpoints.backlog import StorageWaits
 from reknit.training.checkpoints.reader import Reader
-from reknit.training.checkpoints.schedule import Schedule
-from reknit.training.checkpoints.writer import SaveRequest, Writer
+from reknit.training.checkpoints.writer import Writer
 from reknit.training.checks.agreement import Agreement
 from reknit.training.checks.arithmetic import SpotChecks
 from reknit.training.checks.determinism import DeterministicKernels
@@ -22,16 +22,19 @@ from reknit.training.data.source import BatchSource
 from reknit.training.process.client import SupervisorClient
 from reknit.training.reduce.gradients import Gradients, GradientSum
 from reknit.training.rounds.audit import Auditor
+from reknit.training.rounds.folders import Folders
 from reknit.training.rounds.placement import Placement
 from reknit.training.rounds.recovery_timer import RecoveryTimer
 from reknit.training.rounds.resume import Resume
 from reknit.training.rounds.rounds import Rounds
-from reknit.training.rounds.state_effects import StateEffects
+from reknit.training.rounds.saving import Saver
+from reknit.training.rounds.state_effects import Checkpoints, StateEffects
 from reknit.training.sharding.filling import Filling
 from reknit.training.sharding.gradients import ShardedGradients
 from reknit.training.sharding.placement import ShardedPlacement
 from reknit.training.sharding.updates import Updates
-from reknit.training.state.training_state import Settings, TrainingState
+from reknit.training.state.recipe import Recipe
+from reknit.training.state.training_state import Terms, TrainingState
 from reknit.training.step.calls import SharedCalls
 from reknit.training.step.observer import Observer
 from reknit.training.step.optimizer_hooks import OptimizerHooks
@@ -46,8 +49,15 @@ from reknit.training.step.upkeep import Audits, PeriodicCheckpoints
 class Parts:
     """The parts of one loop. Only `Loop` holds them all."""
 
-    def __init__(self, worker: Worker, source: BatchSource, fixed: Mapping[str, object], undo: ExitStack) -> None:
-        """`fixed` has further settings that a resume must keep. `undo` is closed when the loop ends."""
+    def __init__(
+        self,
+        worker: Worker,
+        source: BatchSource,
+        fixed: Mapping[str, object],
+        trainer: Mapping[str, str],
+        undo: ExitStack,
+    ) -> None:
+        """`fixed` and `trainer` are as for `Loop`. `undo` is closed when the loop ends."""
         member, client, device, warn, settings = (
             worker.member,
             worker.client,
@@ -63,29 +73,17 @@ class Parts:
         if folder := worker.folder:
             waits = StorageWaits(folder, worker.status.update)
             reader = Reader(folder, worker.loops_begun, waits, warn)
-            self.writer = Writer(
-                folder, worker.loops_begun, settings.keep_checkpoints, worker.initial_weights, waits, client.log_event
-            )
+            timeout_s = client.welcome.shutdown_timeout_s
+            self.writer = Writer(folder, settings.keep_checkpoints, waits, client.log_event, timeout_s)
             undo.callback(self.writer.close)
         sharded = self._shard(reader, undo) if worker.to_shard.optimizers or worker.to_shard.models else None
-        self.placement = sharded or Placement(self.writer)
+        self.placement = sharded or Placement()
 
-        # With no supervisor there will be no second worker with which to compare samples.
-        data_fingerprint = source.open(worker.tracked, may_read=worker.is_launched)
+        # Without a folder there will be neither a second worker nor a resume with which to compare samples.
+        data_fingerprint = source.open(worker.tracked, may_read=folder is not None)
         undo.callback(source.close)
-        self.state = self._begin_state(fixed, data_fingerprint)
-        self.resume = None
-        if reader and self.writer:
-            self.resume = Resume(
-                reader,
-                self.writer,
-                self.state,
-                self.placement,
-                worker.on_resume,
-                source.plan,
-                warn,
-                exact=settings.exact,
-            )
+        self.state = self._begin_state(fixed, trainer, data_fingerprint)
+        self.checkpoints = self._checkpoints(reader, self.writer) if reader and self.writer else None
 
         self.auditor = Auditor(self.state, self.placement, member.worker, worker.has_checkpoint, warn)
         self._timer = RecoveryTimer()
@@ -95,9 +93,9 @@ class Parts:
             self.state,
             self.placement,
             self.auditor,
-            self.resume,
+            self.checkpoints,
             warn,
-            before_save=self._before_save,
+            before_save=self.before_save,
             exact=settings.exact,
             may_hide_joins=not settings.verify_every,  # A step can be verified only if every member computes.
         )
@@ -153,19 +151,41 @@ class Parts:
                 exact=settings.exact,
             ),
         ]
-        if self.writer:
-            observers.append(PeriodicCheckpoints(member, Schedule(settings.checkpoint_every, self.writer)))
+        if self.checkpoints:
+            observers.append(PeriodicCheckpoints(member, self.checkpoints.saver, settings.checkpoint_every))
         if every := settings.verify_every:
             observers.append(
-                SpotChecks(every, client, state.progress, self.passes, gradients, self.auditor, self.writer, warn)
+                SpotChecks(
+                    every, client, state.progress, self.passes, gradients, self.auditor, self._set_aside_after, warn
+                )
             )
         if settings.exact and worker.device.type == "cuda":
             observers.append(DeterministicKernels(warn))
         return observers
 
-    def _before_save(self, request: SaveRequest) -> None:
+    def _checkpoints(self, reader: Reader, writer: Writer) -> Checkpoints:
+        worker, member = self._worker, self._worker.member
+        saver = Saver(member, self.state, self.placement, writer, worker.initial_weights, worker.job)
+        resume = Resume(
+            member,
+            reader,
+            saver,
+            self.state,
+            self.placement,
+            worker.on_resume,
+            self._source.plan,
+            worker.warn,
+            exact=worker.settings.exact,
+        )
+        return Checkpoints(saver, resume, Folders(reader.folder, member))
+
+    def before_save(self, is_final: bool) -> None:
         for observer in self.observers:
-            observer.before_save(request)
+            observer.before_save(is_final)
+
+    def _set_aside_after(self, step: int) -> None:
+        if self.writer:
+            self.writer.set_aside(self._worker.member.loop, after=step)
 
     def _shard(self, reader: Reader | None, undo: ExitStack) -> ShardedPlacement:
         worker = self._worker
@@ -177,7 +197,6 @@ class Parts:
             worker.tracked,
             worker.member,
             worker.client,
-            self.writer,
             reader,
             filling,
             worker.device,
@@ -188,7 +207,9 @@ class Parts:
             worker.warn("save_frozen=False does not apply to a sharded model, whose checkpoints have all its weights")
         return sharded
 
-    def _begin_state(self, fixed: Mapping[str, object], data_fingerprint: dict[str, object]) -> TrainingState:
+    def _begin_state(
+        self, fixed: Mapping[str, object], trainer: Mapping[str, str], data_fingerprint: dict[str, object]
+    ) -> TrainingState:
         worker, source = self._worker, self._source
         fixed = {"seed": worker.next_seed, **fixed, **source.describe(), **worker.tracked.describe()}
         of_this_run: dict[str, object] = {
@@ -197,12 +218,14 @@ class Parts:
             "device_type": worker.device.type,
         }
         of_this_run |= source.plan.describe() | self.placement.describe()
-        settings = Settings(_as_text(fixed), _as_text(of_this_run), data_fingerprint)
+        terms = Terms(_as_text(fixed), _as_text(of_this_run), data_fingerprint, CHANGES in worker.allowed)
+        recipe = Recipe.of(worker.tracked, worker.job, worker.client.welcome.command, trainer, source.plan.limits)
         return TrainingState(
             worker.tracked,
             worker.progress,
             source.changes,
-            settings,
+            terms,
+            recipe,
             device=worker.device,
             spool=self._spool,
             warn=worker.warn,

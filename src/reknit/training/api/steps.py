@@ -17,8 +17,8 @@ from reknit.training.step.observer import Committed
 from reknit.training.tensors import to_device
 
 _CUT_SHORT = (
-    "a wrapper such as islice or zip ended the loop, so there is no final checkpoint, and a joiner would count its "
-    "steps differently. Give job.steps max_steps instead, or call job.end_loop()"
+    "a wrapper such as islice or zip ended the loop. A joiner or a resume would count its steps differently. Give "
+    "job.steps max_steps instead, or call job.end_loop()"
 )
 
 
@@ -56,9 +56,9 @@ class Steps:
         self._is_begun = True
         return _StepIterator(self._run(), self._step_out)
 
-    def _step_out(self) -> None:
+    def _step_out(self, is_a_break: bool) -> None:
         if self._loop is not None:
-            self._loop.detach()
+            self._loop.step_out(is_a_break=is_a_break)
 
     def _run(self) -> Generator["Step", None, None]:
         worker = self._worker
@@ -67,6 +67,7 @@ class Steps:
         self._loop = loop = Loop(worker, self._source)
         self._on_loop(loop)
         statement = None
+        is_cut_short = False
         try:
             while loop.next_step():
                 statement = frames.find_for_statement()
@@ -77,12 +78,12 @@ class Steps:
                     loop.finish()
                 except BaseException as error:
                     worker.client.fail_at_break(error)
-            elif statement is not None and frames.find_for_statement() == statement:
+            elif is_cut_short := statement is not None and frames.find_for_statement() == statement:
                 worker.warn(_CUT_SHORT)
         finally:
             self._loop = None
             self._on_loop(None)
-            loop.close()
+            loop.abandon(is_a_break=is_cut_short)
 
 
 class _StepIterator:
@@ -91,7 +92,7 @@ class _StepIterator:
     So each `for` statement gets a generator of its own, whose end shows that the script is outside the loop.
     """
 
-    def __init__(self, steps: Generator["Step", None, None], on_leave: Callable[[], None]) -> None:
+    def __init__(self, steps: Generator["Step", None, None], on_leave: Callable[[bool], None]) -> None:
         self._steps = steps
         self._on_leave = on_leave
         self.close = steps.close
@@ -103,8 +104,8 @@ class _StepIterator:
         try:
             for step in self._steps:  # noqa: UP028 (`yield from` would close the steps too)
                 yield step
-        finally:
-            self._on_leave()
+        except GeneratorExit:
+            self._on_leave(frames.is_closed_by_break())
 
 
 class Step:

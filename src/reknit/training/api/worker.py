@@ -1,5 +1,6 @@
 """This process as a worker of a job: what it sets up at its start, and what outlasts a loop."""
 
+import atexit
 import multiprocessing
 import operator
 import os
@@ -20,10 +21,13 @@ import torch
 from reknit.coordinates import Coordinates, coordinates
 from reknit.core.effects import Publish
 from reknit.core.member import Member
+from reknit.core.messages import Claimed
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import FolderError, UsageError
 from reknit.masking import mask_url
+from reknit.recipe import CHANGES, parse_allow
+from reknit.training.api.last_step import LastStep
 from reknit.training.checkpoints.folder import CheckpointFolder
 from reknit.training.checkpoints.initial_weights import InitialWeights
 from reknit.training.checks import process_groups
@@ -60,11 +64,13 @@ class Settings:
     keep_checkpoints: int = 3
     verify_every: int | None = None
     save_frozen: bool = True
+    allow: Collection[str] = ()
 
     def __post_init__(self) -> None:
         require_count("seed", self.seed, least=0)
         self.seed = operator.index(self.seed)
         self.exact = bool(self.exact)
+        self.allow = parse_allow(self.allow or ())
         require_count("keep_checkpoints", self.keep_checkpoints)
         if not isinstance(self.checkpoint_every, timedelta):
             require_count("checkpoint_every, if it is not a timedelta,", self.checkpoint_every)
@@ -95,10 +101,15 @@ class Worker:
         self.signals = StopSignals()
         self.warn = WarnOnce(self.client.log_event, lambda: self.member.step, wording)
 
+        self.job = given.job if given else uuid.uuid4().hex
+        """The id of this launch."""
+        self.allowed = {*settings.allow, *self.client.welcome.allow}
         location = None if is_child else settings.checkpoint_dir
         if location is None and given:
             location = Path(self.client.welcome.run_dir) / "checkpoints"
-        self.folder = None if location is None else self._claim(location, given.job if given else _LOCAL_JOB_ID)
+        holder = given.job if given else _LOCAL_JOB_ID
+        self.folder = None if location is None else self._claim(location, holder)
+        self.last_step = self.folder and LastStep(self.client, self.folder, holder, settings.keep_checkpoints)
         self.member.rolled_back = self.folder.rolled_back() if self.folder else ()
         torch.manual_seed(settings.seed)
         np.random.seed(settings.seed % 2**32)
@@ -107,7 +118,7 @@ class Worker:
 
         self.tracked = TrackedObjects()
         self.initial_weights = InitialWeights(self.tracked)
-        self.progress = Progress()
+        self.progress = Progress(run=self.job)
         """The progress of the latest loop."""
         self.on_resume: list[Hook] = []
         self.to_shard = Request()
@@ -192,11 +203,11 @@ class Worker:
         self.is_in_loop = True
         undo.callback(setattr, self, "is_in_loop", False)
         undo.push(self._until_loop_ends)
-        if self.folder:
+        if self.folder and not self.is_launched:  # A notebook has no end, so it holds the folder only while it trains.
             self.folder.reclaim()
             undo.callback(self.folder.release)
         self.initial_weights.forget_changed()
-        self.progress = Progress(loads_like_torch=True, version_base=self.progress.version_base)
+        self.progress = Progress(loads_like_torch=True, run=self.progress.run, version_base=self.progress.version_base)
         if not is_first:
             self.tracked.drop_outdated(self._earlier_objects)
             self.status.stopwatch.is_disturbed = True
@@ -225,6 +236,10 @@ class Worker:
             if not self.is_launched:
                 exit_as_the_launcher_would(error)
             raise
+        if self.is_launched:
+            atexit.register(folder.release)
+            if not folder.storage.is_bucket:
+                self.client.send(Claimed(str(folder)))
         return folder
 
     def _set_up_device(self) -> None:
@@ -243,7 +258,20 @@ def _connect(given: Coordinates, settings: Settings) -> tuple[Client, Member, to
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
     # The supervisor hands out GPUs without knowing whether this build of torch can use one.
     device = torch.device(given.device if torch.backends.cuda.is_built() else "cpu")  # type: ignore[no-untyped-call]
-    _clients.append(client := SupervisorClient(given, verifies=settings.verify_every is not None))
+    location = _normalized(settings.checkpoint_dir)
+    client = SupervisorClient(
+        given,
+        verifies=settings.verify_every is not None,
+        allows_changes=CHANGES in settings.allow,
+        checkpoint_dir=location,
+    )
+    _clients.append(client)
+    if location != (first := client.welcome.checkpoint_dir):
+        raise FolderError(
+            f"checkpoint_dir is {location or 'the default'} here, and {first or 'the default'} on another worker of "
+            "this machine, so the checkpoints would be scattered. Give an absolute path that is the same in every "
+            "worker and launch. A relative one follows the working directory, which Hydra changes each time"
+        )
     if client.welcome.backend == "nccl" and not (device.type == "cuda" and torch.distributed.is_nccl_available()):
         raise UsageError(f"--backend nccl needs a GPU and a build of torch with NCCL; this worker has {device}")
     if device.type == "cpu":
@@ -251,6 +279,12 @@ def _connect(given: Coordinates, settings: Settings) -> tuple[Client, Member, to
         tuning.keep_freed_memory()
     is_lead = client.welcome.is_initial and given.rank == given.lead_rank
     return client, Member(given.worker, given.rank, given.world_size, is_lead), device
+
+
+def _normalized(location: str | os.PathLike[str] | None) -> str:
+    text = "" if location is None else os.fspath(location).removeprefix("file://").removeprefix("local://")
+    shown = mask_url(text) if "://" in text or location is None else os.path.realpath(text)
+    return shown.encode(errors="backslashreplace").decode()
 
 
 def _stand_alone() -> tuple[Client, Member, torch.device]:

@@ -1,12 +1,13 @@
-"""Checkpoints that are yet to be published, the thread that keeps trying, and how training waits for that."""
+"""The thread that writes checkpoints while training goes on, and how training waits for a disk or a store."""
 
+import errno
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 from reknit.errors import CheckpointError
-from reknit.training.checkpoints.folder import CheckpointFolder, CheckpointId, root_cause
+from reknit.training.checkpoints.folder import CheckpointFolder, root_cause
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ class StorageWaits:
 
     def __init__(self, folder: CheckpointFolder, on_progress: Callable[[], None]) -> None:
         """Make it in the thread that trains."""
+        self.is_given_up: Callable[[], bool] = lambda: False
+        """Whether the background thread's present write is no longer wanted. That write then fails at once."""
         self._folder = folder
         self._on_progress = on_progress
         self._training_thread = threading.current_thread()
@@ -29,10 +32,13 @@ class StorageWaits:
         folder.storage.on_progress = self.note
 
     def note(self) -> None:
-        if threading.current_thread() is self._training_thread:
+        thread = threading.current_thread()
+        if thread is self._training_thread:
             self._on_progress()
-        else:
+        elif thread.name == Backlog.THREAD_NAME:
             self._has_advanced.set()
+            if self.is_given_up():
+                raise OSError(errno.ECANCELED, "a newer checkpoint takes its place")
 
     def join(self, thread: threading.Thread) -> None:
         while thread.is_alive():
@@ -45,6 +51,12 @@ class StorageWaits:
         for _ in range(round(seconds / _TICK_S)):
             time.sleep(_TICK_S)
             self._on_progress()
+
+    def repeat(self, attempt: Callable[[], bool], *, insists: bool) -> None:
+        """Make one attempt, or with `insists` a few, until one succeeds."""
+        pauses_s = list(_FINAL_PAUSES_S if insists else ())
+        while not attempt() and pauses_s:
+            self.pause(pauses_s.pop(0))
 
     def insist(self, action: Callable[[], T]) -> T:
         """Give a store a few tries."""
@@ -60,22 +72,15 @@ class StorageWaits:
             self.pause(pauses_s.pop(0))
 
 
-class Unwritten(NamedTuple):
-    id: CheckpointId
-    content: dict[str, Any]
-    stall_s: float | None = None
-    """How long training waited for its copy."""
-    is_retried: bool = True
-
-
 class Backlog:
-    def __init__(self, write: Callable[[Unwritten], bool], waits: StorageWaits) -> None:
-        """`write` makes one try, and returns whether it succeeded."""
-        self.entries: dict[str | None, Unwritten] = {}
-        """The newest of each name. Touch this only after `halt`."""
+    """Repeats an attempt in a thread, with growing pauses, until it succeeds."""
+
+    THREAD_NAME = "reknit-checkpoint"
+
+    def __init__(self, attempt: Callable[[], bool], waits: StorageWaits) -> None:
         self.is_busy = False
-        """Whether the thread is in the middle of a try."""
-        self._write = write
+        """Whether the thread is in the middle of an attempt."""
+        self._attempt = attempt
         self._waits = waits
         self._thread: threading.Thread | None = None
         self._halting = threading.Event()
@@ -86,38 +91,27 @@ class Backlog:
         return self._halting.is_set() or not threading.main_thread().is_alive()
 
     def pause(self, seconds: float) -> None:
-        """For a write that waits for something. `halt` cuts this short."""
+        """For an attempt that waits for something. `halt` cuts this short."""
         self._halting.wait(seconds)
 
-    def write_all(self) -> None:
-        """Try each entry once, in the caller's thread."""
-        for name, entry in list(self.entries.items()):
-            if self._write(entry) or not entry.is_retried:
-                del self.entries[name]
-
-    def write_now(self, *, insists: bool) -> None:
-        self.write_all()
-        for pause_s in _FINAL_PAUSES_S if insists else ():
-            if self.entries:
-                self._waits.pause(pause_s)
-                self.write_all()
-
     def start(self) -> None:
-        if self.entries:
+        """This does nothing if the thread has not been halted."""
+        if self._thread is None:
             self._halting.clear()
             self.is_busy = True
-            self._thread = threading.Thread(target=self._run, name="reknit-checkpoint")
+            self._thread = threading.Thread(target=self._run, name=self.THREAD_NAME)
             self._thread.start()
 
     def halt_if_idle(self) -> bool:
-        """If this returns True, `halt` will not have to wait."""
         with self._turn:
-            if not self.is_busy:
-                self._halting.set()
-            return not self.is_busy
+            if self.is_busy:
+                return False
+            self._halting.set()
+        self.halt()
+        return True
 
     def halt(self) -> None:
-        """Wait for the try that is under way, and allow no other until `start`."""
+        """Wait for the attempt that is under way, and allow no other until `start`."""
         self._halting.set()
         if self._thread is not None:
             self._waits.join(self._thread)
@@ -127,10 +121,10 @@ class Backlog:
         pause_s = _FIRST_PAUSE_S
         while self.is_busy:
             try:
-                self.write_all()
+                is_done = self._attempt()
             finally:
                 self.is_busy = False
-            if self.entries and not self._halting.wait(pause_s) and threading.main_thread().is_alive():
+            if not is_done and not self._halting.wait(pause_s) and threading.main_thread().is_alive():
                 with self._turn:
                     self.is_busy = not self._halting.is_set()
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)

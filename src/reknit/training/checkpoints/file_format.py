@@ -16,7 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import torch
 
@@ -31,7 +31,7 @@ from reknit.training.checkpoints.folder import (
     require_name,
     root_cause,
 )
-from reknit.training.checkpoints.initial_weights import Key, describe_left_out
+from reknit.training.checkpoints.initial_weights import describe_left_out
 from reknit.training.checkpoints.metered_file import MeteredFile
 from reknit.training.failpoints import Failpoint
 from reknit.training.state.compatibility import from_format_1
@@ -46,20 +46,8 @@ _COMMENT_SIZE = len(_MARK) + 64
 _PIECE_BYTES = 1 << 20
 
 
-class _Damaged(CheckpointError):
+class Damaged(CheckpointError):
     """Reading it again would not help."""
-
-
-class Parts(NamedTuple):
-    files: list[str]
-    keys: list[Key]
-    """The keys of the weights that are in those files."""
-
-    def list_in(self, content: dict[str, Any]) -> dict[str, Any]:
-        for name, key in self.keys:
-            if key in content["state"][name]:
-                content["state"][name][key] = None  # It keeps its place in the order.
-        return content | {"parts": self.files}
 
 
 def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> dict[str, Any]:
@@ -96,7 +84,7 @@ def read_any(
         if name is not None:
             raise CheckpointError(f"{path} is not a folder, so it has no checkpoint named {name!r}")
         return mask_url(text), _read_whole(CheckpointFolder(parent), file_name, None, is_mapped=is_mapped)
-    except (OSError, _Damaged) as error:
+    except (OSError, Damaged) as error:
         raise CheckpointError(f"cannot load {path}: {root_cause(error)}") from None
 
 
@@ -107,7 +95,7 @@ def find_newest(folder: CheckpointFolder, files: list[CheckpointFile], warn: Cal
         with _verified(folder, name, None):
             pass
 
-    return _first_whole(folder, files, warn, verify)[0]
+    return first_whole(folder, files, warn, verify)[0]
 
 
 def read_newest(
@@ -119,13 +107,19 @@ def read_newest(
     is_mapped: bool = False,
 ) -> tuple[CheckpointFile, dict[str, Any]]:
     """The first of `files` that is whole. Under a URL, or given `spool`, it is fetched once, to a temporary file."""
-    return _first_whole(folder, files, warn, lambda name: _read_whole(folder, name, spool, is_mapped=is_mapped))
+    return first_whole(folder, files, warn, lambda name: _read_whole(folder, name, spool, is_mapped=is_mapped))
 
 
 def read(path: Path, on_progress: Callable[[], None] = lambda: None) -> dict[str, Any]:
     """Without a look at its checksum, or at any parts."""
     with MeteredFile(path, "r", on_progress) as file:
         return _parse(file, str(path))
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """As `read`, but the tensors are only mapped, so this is quick."""
+    with path.open("rb") as file:
+        return _parse(file, str(path), is_mapped=True)
 
 
 def write(folder: CheckpointFolder, id: CheckpointId, content: dict[str, Any], keep: int) -> str:
@@ -146,6 +140,15 @@ def write_part(folder: CheckpointFolder, content: dict[str, Any]) -> None:
     """`content` has its name as "part"."""
     with _writing(folder, content["part"]):
         _publish(folder, content["part"], content, Failpoint.SAVE_PART)
+
+
+def write_to(path: Path, content: dict[str, Any]) -> None:
+    """For a file that is published later."""
+    try:
+        with path.open("wb") as file:
+            _sign(file, content, Failpoint.SAVE)
+    except RuntimeError as error:
+        raise CheckpointError(f"could not write {path}: {root_cause(error)}") from error
 
 
 class _Signer:
@@ -187,10 +190,14 @@ class _Signer:
 
 def _publish(folder: CheckpointFolder, name: str, content: dict[str, Any], failpoint: Failpoint) -> None:
     with folder.write_file(name, sum(tensor.nbytes for tensor in tensors_in(content) if is_plain(tensor))) as file:
-        signer = _Signer(file)
-        torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
-        failpoints.reach(failpoint)
-        signer.sign()
+        _sign(file, content, failpoint)
+
+
+def _sign(file: BinaryIO, content: dict[str, Any], failpoint: Failpoint) -> None:
+    signer = _Signer(file)
+    torch.save({"format": FORMAT, **content}, cast(BinaryIO, signer))
+    failpoints.reach(failpoint)
+    signer.sign()
 
 
 @contextlib.contextmanager
@@ -201,14 +208,14 @@ def _writing(folder: CheckpointFolder, name: str) -> Iterator[None]:
         raise CheckpointError(f"could not write the checkpoint {folder.path_of(name)}: {root_cause(error)}") from error
 
 
-def _first_whole(
+def first_whole(
     folder: CheckpointFolder, files: list[CheckpointFile], warn: Callable[[str], None], read: Callable[[str], T]
 ) -> tuple[CheckpointFile, T]:
     damaged = []
     for found in files:
         try:
             content = read(found.file_name)
-        except _Damaged as damage:
+        except Damaged as damage:
             damaged.append(f"{folder.path_of(found.file_name)}: {damage}")
             continue
         for description in damaged:
@@ -219,29 +226,41 @@ def _first_whole(
     )
 
 
-def _read_whole(folder: CheckpointFolder, name: str, spool: Path | None, *, is_mapped: bool = False) -> dict[str, Any]:
+def read_main(folder: CheckpointFolder, name: str, spool: Path | None, *, is_mapped: bool) -> dict[str, Any]:
+    """Without the parts that it may list."""
     with _verified(folder, name, spool) as file:
         content = _parse(file, folder.path_of(name), is_mapped=is_mapped)
-    for part in content.get("parts", ()):
-        try:
-            with _verified(folder, checked_name(part), spool) as file:
-                found = _parse(file, folder.path_of(part), is_mapped=True)
-            if found.get("part") != part:
-                raise _Damaged("it belongs to another checkpoint")
-        except _Damaged as damage:
-            raise _Damaged(f"its part {part}: {damage}") from None
-        _merge(content["state"], found["state"])
     if "part" in content:
         raise CheckpointError(f"{folder.path_of(name)} is only a part of a sharded checkpoint: give its folder")
     return content
 
 
-def _merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
+def read_part(folder: CheckpointFolder, part: str, spool: Path | None) -> dict[str, Any]:
+    """The part's state, mapped into memory."""
+    try:
+        with _verified(folder, checked_name(part), spool) as file:
+            found = _parse(file, folder.path_of(part), is_mapped=True)
+        if found.get("part") != part:
+            raise Damaged("it belongs to another checkpoint")
+    except Damaged as damage:
+        raise Damaged(f"its part {part}: {damage}") from None
+    state: dict[str, Any] = found["state"]
+    return state
+
+
+def merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
     for key, value in part.items():
         if isinstance(state.get(key), dict):
-            _merge(state[key], value)
+            merge(state[key], value)
         else:
             state[key] = value
+
+
+def _read_whole(folder: CheckpointFolder, name: str, spool: Path | None, *, is_mapped: bool = False) -> dict[str, Any]:
+    content = read_main(folder, name, spool, is_mapped=is_mapped)
+    for part in content.get("parts", ()):
+        merge(content["state"], read_part(folder, part, spool))
+    return content
 
 
 @contextlib.contextmanager
@@ -266,7 +285,7 @@ def _verified(folder: CheckpointFolder, name: str, spool: Path | None) -> Iterat
                 ) from None
             if is_fetched and not isinstance(error, FileNotFoundError):
                 raise  # A store that is down says nothing about the file.
-            raise _Damaged(root_cause(error)) from None
+            raise Damaged(root_cause(error)) from None
         file.seek(0)
         yield file
 
@@ -280,9 +299,9 @@ def _require_whole(file: BinaryIO, on_progress: Callable[[], None]) -> None:
         left -= len(piece)
         on_progress()
     if not (comment := file.read()).startswith(_MARK):
-        raise _Damaged("it is cut short, or was not written by reknit")
+        raise Damaged("it is cut short, or was not written by reknit")
     if comment != _MARK + digest.hexdigest().encode():
-        raise _Damaged("it does not match its checksum")
+        raise Damaged("it does not match its checksum")
 
 
 def _parse(file: BinaryIO, path: str, *, is_mapped: bool = False) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,11 +19,16 @@ from reknit.training.checkpoints.lease import Lease
 from reknit.training.checkpoints.storage import WRITING
 
 WORD = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
-UNVERIFIED, ROLLED_BACK = "unverified", "rolled-back"
+UNVERIFIED = "unverified"
+ROLLED_BACK = "rolled-back"
+OTHER_RUN = "other-run"
+EXIT_SPOOL = ".last-step-"
+"""Begins the name of a temporary folder for the files of a worker that exits."""
+_STATUSES = (WRITING, UNVERIFIED, ROLLED_BACK, OTHER_RUN)
 
 _NAME = re.compile(
     rf"(?P<file>(?:(?P<name>{WORD})\.)?(?:loop(?P<loop>\d+)-)?step-(?P<step>\d+)-v(?P<version>\d+)\.pt)"
-    rf"(?:\.(?P<status>{WRITING}|{UNVERIFIED}|{ROLLED_BACK})|\.\w+\.(?P<partial>partial))?"
+    rf"(?:\.(?P<status>{'|'.join(_STATUSES)})|\.\w+\.(?P<partial>partial))?"
 )
 _PART = re.compile(rf"(?P<part>(?P<file>.+\.pt)\.[0-9a-f]{{8}}\.part)(?:\.{WRITING}|\.\w+\.partial)?")
 _TRIAL_BYTES = 8192
@@ -42,7 +48,7 @@ class CheckpointId(NamedTuple):
         return f"{prefix}step-{self.step:09d}-v{self.version}.pt"
 
     def part_name(self, token: str) -> str:
-        """With a new `token` for each, the parts of two tries at one checkpoint cannot be mixed up."""
+        """With another `token` for each try at a checkpoint, the parts of two tries cannot be mixed up."""
         return f"{self.file_name}.{token}.part"
 
     @property
@@ -82,9 +88,13 @@ class CheckpointFolder:
     def at_or_in(cls, location: str | os.PathLike[str]) -> "CheckpointFolder":
         """`location` may also be a run folder."""
         outer = cls(location)
-        unmasked = outer.storage.url if isinstance(outer.storage, Bucket) else outer.storage.location
-        inner = cls(f"{unmasked}/checkpoints")
+        inner = cls(f"{outer.location}/checkpoints")
         return inner if not outer.files() and inner.storage.sizes() else outer
+
+    @property
+    def location(self) -> str:
+        """The folder's path or URL, with its secrets."""
+        return self.storage.url if isinstance(self.storage, Bucket) else self.storage.location
 
     @property
     def identity(self) -> str:
@@ -111,6 +121,8 @@ class CheckpointFolder:
                 with self.storage.create(trial := f".trial-{secrets.token_hex(4)}") as file:
                     file.write(bytes(_TRIAL_BYTES))
                 self.storage.remove(trial)
+                for left in () if self.storage.is_bucket else self.spool.glob(f"{EXIT_SPOOL}*"):
+                    shutil.rmtree(left, ignore_errors=True)  # A supervisor was killed before it could.
         except OSError as error:
             self.release()
             advice = ". Check that the bucket exists, and that the keys may list, read, write and delete in it"
@@ -148,7 +160,7 @@ class CheckpointFolder:
             name = match[0]
             file = match["file"]
             status = WRITING if match["partial"] else match["status"]
-            if status is None and any(sizes.get(f"{file}.{each}") == 0 for each in (WRITING, UNVERIFIED, ROLLED_BACK)):
+            if status is None and any(sizes.get(f"{file}.{each}") == 0 for each in _STATUSES):
                 continue
             if match["status"] and not sizes[name] and file in sizes:
                 name = file

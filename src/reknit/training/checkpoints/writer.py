@@ -1,108 +1,93 @@
-"""Writes the checkpoints of one loop, in the background where it can."""
+"""Writes this member's files of one loop's checkpoints, and keeps trying those that fail. `rounds.saving` drives it."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from reknit.core.effects import StateInfo
+from reknit.core.debt import ORDINARY
 from reknit.core.events import Event, Kind
 from reknit.errors import CheckpointError, FolderError
 from reknit.training.checkpoints import file_format
-from reknit.training.checkpoints.backlog import Backlog, StorageWaits, Unwritten
-from reknit.training.checkpoints.file_format import Parts
+from reknit.training.checkpoints.backlog import Backlog, StorageWaits
 from reknit.training.checkpoints.folder import UNVERIFIED, CheckpointFolder, CheckpointId
-from reknit.training.checkpoints.initial_weights import InitialWeights
-from reknit.training.checkpoints.staging import StagingMemory
-from reknit.training.state.training_state import TrainingState
 
-_LOOK_S, _LOOK_FOR_PARTS_S = 1.0, 0.025
+_LOOK_S = 1.0
+_MOMENT_S = 1.0
+_LOOK_FOR_PARTS_S = 0.025
 
 
-class SaveRequest(NamedTuple):
-    state: TrainingState
-    info: StateInfo
-    version: int
-    names: Sequence[str | None] = ()
-    """The checkpoints that the script has asked for, of which None is an ordinary one. Empty if reknit asks."""
-    background: bool = False
-    is_final: bool = False
-    parts: Parts | None = None
-    """In a sharded job, what the members write beside the lead's file."""
+@dataclass(eq=False)
+class Unwritten:
+    """This member's files of one checkpoint. Each becomes None once it is published."""
 
-    @property
-    def names_in_order(self) -> list[str | None]:
-        """Named ones go first: a resume from the ordinary one would not come by this step again."""
-        return sorted(set(self.names), key=lambda name: (name is None, name))
+    id: CheckpointId
+    main: dict[str, Any] | None
+    part: dict[str, Any] | None
+    moment: object
+    """Identifies the state that the files hold."""
+    stall_s: float | None = None
+    """How long training waited for the copy, if it does not wait for the write."""
+    may_lack_a_part: bool = False
+    """Another member may never write its part, so this one does not wait for that."""
+    problem: str | None = None
 
     @property
-    def moment(self) -> object:
-        """Identifies the state that is to be saved."""
-        return self.info.round, self.info.mid_step, self.state.progress.broke_out
+    def name(self) -> str:
+        return self.id.name or ORDINARY
 
 
 class Writer:
     def __init__(
         self,
         folder: CheckpointFolder,
-        loop: int,
         keep: int,
-        initial_weights: InitialWeights,
         waits: StorageWaits,
         log_event: Callable[[Event], None],
+        shutdown_timeout_s: float | None,
     ) -> None:
         """The job has claimed `folder`."""
         self.folder = folder
-        self.waits = waits
-        self.is_overdue = False
-        """A checkpoint has been put off, or lost, so another is due as soon as it can be written."""
-        self._loop = loop
-        self._keep = keep
-        self._initial_weights = initial_weights
+        self.keep = keep
+        self.published: dict[str, int] = {}
+        """For each name, the step of the last checkpoint that this member has published."""
+        self.unwritten: dict[str, Unwritten] = {}
+        """The newest checkpoint of each name that is not published yet. Change this only after `wait`."""
+        self._waits = waits
         self._log_event = log_event
+        self._shutdown_timeout_s = shutdown_timeout_s
         self._in_bucket = folder.storage.is_bucket
-        self._backlog = Backlog(self._write, waits)
-        self._staging = StagingMemory()
-        self._newest: str | None = None
-        """The name of the last checkpoint that this worker has written or loaded."""
-        self._saved_moment: object = None
-        self._problems: dict[str | None, str] = {}
-        """For each name, why its last checkpoint was not written."""
-        self._has_lost_a_writer = False
+        self._backlog = Backlog(self._write_in_background, waits)
+        self._current: Unwritten | None = None
+        """The checkpoint that is being written."""
+        self._newest: tuple[str, object] | None = None
+        """The file name and the moment of the last ordinary checkpoint that this worker has written or loaded."""
+        self._warned: dict[str, str] = {}
         self._looked_at = time.monotonic()
+        self._deadline = math.inf
+        waits.is_given_up = self._is_given_up
 
     @property
     def is_uploading(self) -> bool:
         return self._in_bucket and self._backlog.is_busy
 
-    def save(self, request: SaveRequest) -> str | None:
-        """Returns why a checkpoint has failed, as far as is known yet.
+    @property
+    def step_in_hand(self) -> int | None:
+        """The step of the newest ordinary checkpoint that this member has published, or still expects to."""
+        entry = self.unwritten.get(ORDINARY)
+        return entry.id.step if entry and entry.main and not entry.may_lack_a_part else self.published.get(ORDINARY)
 
-        In the background it is written from a copy, and training waits only for the copying. On a disk it also waits
-        for the write before. In a bucket it does not, and this one falls due again when that has ended.
-        """
-        if request.names:
-            self._save_for_the_script(request)
-        elif self.make_ready(request):
-            self._save_for_the_job(request)
-        return next(iter(self._problems.copy().values()), None)
-
-    def make_ready(self, request: SaveRequest) -> bool:
-        """Wait for the write that is under way, or return False if the request is put off in its stead."""
-        self.is_overdue = request.background and self._in_bucket and not self._backlog.halt_if_idle()
-        if not self.is_overdue:
-            self.wait()
-        return not self.is_overdue
-
-    def has_saved(self, request: SaveRequest) -> bool:
+    def has_saved(self, moment: object) -> bool:
         """Whether the newest checkpoint holds this very state."""
-        is_there = self._newest is not None and (self._in_bucket or not self.folder.storage.unpublished([self._newest]))
-        return request.moment == self._saved_moment and is_there and None not in self._problems
+        newest = self._newest
+        return newest is not None and newest[1] == moment and (self._in_bucket or self._is_there(newest[0]))
 
-    def note_loaded(self, file_name: str, request: SaveRequest) -> None:
-        """The job has resumed from this file, so `request` would only write it again."""
-        self._newest = file_name
-        self._saved_moment = request.moment
+    def note_loaded(self, file_name: str, moment: object) -> None:
+        """The job has resumed from this file, so it need not save that moment again."""
+        self._newest = file_name, moment
 
     def has_lost_newest(self, step: int) -> bool:
         """This looks at a disk only now and then, and never at a bucket, which may keep it waiting."""
@@ -111,124 +96,144 @@ class Writer:
         self._looked_at = time.monotonic()
         with suppress(FolderError):  # The next checkpoint will report it.
             self.folder.require_claim()
-        if self._newest is None or not self.folder.storage.unpublished([self._newest]):
+        if self._newest is None or self._is_there(self._newest[0]):
             return False
-        self.warn(f"the checkpoint {self.folder}/{self._newest} has been deleted, so another is written now", step)
+        self.warn(f"the checkpoint {self.folder}/{self._newest[0]} has been deleted, so another is written now", step)
         self._newest = None
         return True
 
+    def wait(self, *, is_urgent: bool = False) -> None:
+        """Wait for the write that is under way. No other begins until `go_on`.
+
+        If it `is_urgent`, an ordinary checkpoint gets only a moment, and then its write fails.
+        """
+        self._deadline = time.monotonic() + _MOMENT_S if is_urgent else math.inf
+        self._backlog.halt()
+        self._deadline = math.inf
+
+    def halt_if_idle(self) -> bool:
+        return self._backlog.halt_if_idle()
+
+    def go_on(self) -> None:
+        """Write what is unwritten in the background."""
+        if self.unwritten:
+            self._backlog.start()
+
     def stop_waiting_for_parts(self) -> None:
-        """A member has gone. If its part of the newest checkpoint is missing, another falls due."""
-        self._has_lost_a_writer = True
+        if entry := self.unwritten.get(ORDINARY):
+            entry.may_lack_a_part = True
 
-    def id_of(self, request: SaveRequest, name: str | None = None) -> CheckpointId:
-        return CheckpointId(request.info.step, request.state.progress.version_base + request.version, self._loop, name)
+    def finish_waiting_for_parts(self) -> None:
+        """`wait` has cut short the lead's wait for the parts, and by now every member has tried to write its own."""
+        if (entry := self.unwritten.get(ORDINARY)) and entry.main and not entry.problem:
+            self._write(entry)
 
-    def set_aside(self, *, after: int) -> None:
+    def write_now(self, *, only_parts: bool, insists: bool, is_last_chance: bool = False) -> str | None:
+        """Write all but the ordinary checkpoint that is for the background. Returns why that has failed, if it has."""
+        due = [entry for entry in self.unwritten.values() if entry.stall_s is None]
+        self._waits.repeat(partial(self._write_all, due, only_parts, is_last_chance), insists=insists)
+        left = [entry for entry in due if entry.part or (entry.main and not only_parts)]
+        return next((entry.problem for entry in left if entry.problem), None)
+
+    def set_aside(self, loop: int, *, after: int) -> None:
         """Hide the checkpoints of later steps, since a wrong gradient may have gone into them."""
         self.wait()
-        for name in [name for name, entry in self._backlog.entries.items() if entry.id.step > after]:
-            del self._backlog.entries[name]
-            self._problems.pop(name, None)
-        for path in self.waits.insist(lambda: self.folder.set_aside(self._loop, after, UNVERIFIED)):
+        self.unwritten = {name: entry for name, entry in self.unwritten.items() if entry.id.step <= after}
+        for path in self._waits.insist(lambda: self.folder.set_aside(loop, after, UNVERIFIED)):
             self.warn(f"a wrong gradient may have gone into a checkpoint, which is now set aside: {path}")
-        self._backlog.start()
-
-    def wait(self) -> None:
-        """Wait for the write that is under way. Retries stop until the next save."""
-        self._backlog.halt()
+        self.go_on()
 
     def close(self) -> None:
+        """A named checkpoint gets one more try. What is still unwritten is the job's debt, and not this worker's."""
         self.wait()
-        self._backlog.entries.pop(None, None)
-        self._backlog.write_all()
-        for name, entry in self._backlog.entries.items():
-            self.warn(f"the checkpoint {name!r} of step {entry.id.step} is lost: {self._problems[name]}")
-        self._backlog.entries.clear()
+        self.unwritten.pop(ORDINARY, None)
+        self.write_now(only_parts=False, insists=False)
+        self.unwritten.clear()
 
     def warn(self, message: str, step: int | None = None) -> None:
-        self._log_event(Event(kind=Kind.WARNING, message=message, loop=self._loop, step=step))
+        self._log_event(Event(kind=Kind.WARNING, message=message, step=step))
 
-    def _save_for_the_job(self, request: SaveRequest) -> None:
+    def _is_given_up(self) -> bool:
+        return self._current is not None and not self._current.id.name and time.monotonic() > self._deadline
+
+    def _is_there(self, file_name: str) -> bool:
+        return not self.folder.storage.unpublished([file_name])
+
+    def _write_in_background(self) -> bool:
+        try:
+            return self._write_all(list(self.unwritten.values()), only_parts=False, is_last_chance=False)
+        finally:
+            self._current = None
+
+    def _write_all(self, entries: Iterable[Unwritten], only_parts: bool, is_last_chance: bool) -> bool:
+        """A resume from an ordinary checkpoint would not come by a named one's step again, so it waits behind that."""
+        is_done = True
+        for entry in sorted(entries, key=lambda entry: (entry.id.step, not entry.id.name, entry.name)):
+            if not self._write(entry, only_part=only_parts):
+                is_done = False
+                if entry.id.name and not is_last_chance:
+                    break
+        return is_done
+
+    def _write(self, entry: Unwritten, *, only_part: bool = False) -> bool:
+        """Returns whether there is no need to try again."""
+        self._current = entry
         began = time.monotonic()
-        entries = self._backlog.entries
-        # The script's own initial state is not worth a file, which would bind the folder to a mistaken first try.
-        # But shards that have been dealt out are whole nowhere else.
-        is_worth_a_file = request.info.round or request.state.progress.broke_out or request.parts
-        if is_worth_a_file and not self.has_saved(request):
-            self._has_lost_a_writer = False
-            content = self._capture(request)
-            if request.background:
-                content = self._staging.copy(content)
-                entries[None] = Unwritten(self.id_of(request), content, time.monotonic() - began, self._in_bucket)
-            else:
-                entries[None] = Unwritten(self.id_of(request), self._staging.lend(content))
-            self._saved_moment = request.moment
-        if not request.background:
-            self._backlog.write_now(insists=request.is_final)
-            entries.pop(None, None)  # It may share its tensors with the live objects.
-        self._backlog.start()
+        try:
+            if entry.part:
+                file_format.write_part(self.folder, entry.part)
+                entry.part = None
+            if entry.main and not only_part:
+                if missing := self._await_parts(entry, entry.main.get("parts", ())):
+                    entry.problem = entry.problem if entry.stall_s else f"the part {missing[0]} is missing"
+                    if not entry.may_lack_a_part:
+                        return False
+                else:
+                    self._note_published(entry, file_format.write(self.folder, entry.id, entry.main, self.keep), began)
+                entry.main = None
+        except (CheckpointError, FolderError, OSError) as error:
+            entry.problem = str(error)
+            if self._warned.get(entry.name) != entry.problem and not self._is_given_up():
+                self._warned[entry.name] = entry.problem
+                self.warn(f"{error}. Earlier checkpoints are kept", entry.id.step)
+            return False
+        if not entry.main:
+            self.unwritten.pop(entry.name, None)
+        return True
 
-    def _save_for_the_script(self, request: SaveRequest) -> None:
-        """What still fails after a few tries is retried in the background, from a copy, and at the final save."""
-        self.wait()
-        entries = self._backlog.entries
-        was_failing = bool(entries)
-        staging = StagingMemory() if was_failing else self._staging  # An unwritten checkpoint may be in its memory.
-        content = staging.lend(self._capture(request))
-        for name in request.names_in_order:
-            entries.pop(name, None)
-            entries[name] = Unwritten(self.id_of(request, name), content)
-        if None in request.names:
-            self._saved_moment = request.moment
-            self.is_overdue = False
-        self._backlog.write_now(insists=not was_failing)
-        if failed := [name for name in entries if name in request.names]:
-            copy = StagingMemory().copy(content)
-            entries.update({name: entries[name]._replace(content=copy) for name in failed})
-            self.warn(
-                f"the checkpoint that the script asked for in step {request.info.step} is not saved yet. "
-                "Training goes on, while the lead keeps a copy and keeps trying",
-                request.info.step,
-            )
-        self._backlog.start()
-
-    def _capture(self, request: SaveRequest) -> dict[str, Any]:
-        content = self._initial_weights.leave_out(request.state.capture(request.info))
-        return request.parts.list_in(content) if request.parts else content
-
-    def _await_parts(self, names: list[str]) -> list[str]:
+    def _await_parts(self, entry: Unwritten, names: Collection[str]) -> list[str]:
         """Returns the parts that have not come. This has no deadline, since the next save or regroup ends it."""
-        while True:
-            is_last_look = self._backlog.is_halting or self._has_lost_a_writer
+        while names:
+            is_last_look = self._backlog.is_halting or entry.may_lack_a_part
             if not (missing := self.folder.storage.unpublished(names)) or is_last_look:
                 return missing
             self._backlog.pause(_LOOK_S if self._in_bucket else _LOOK_FOR_PARTS_S)
+        return []
 
-    def _write(self, entry: Unwritten) -> bool:
-        began = time.monotonic()
-        id = entry.id
-        try:
-            if (parts := entry.content.get("parts")) and (missing := self._await_parts(parts)):
-                if self._has_lost_a_writer and entry.stall_s is not None:
-                    self._saved_moment = None
-                    self.is_overdue = True
-                    return True
-                raise CheckpointError(f"the checkpoint of step {id.step} lacks its part {missing[0]}")
-            file_name = file_format.write(self.folder, id, entry.content, self._keep)
-        except (CheckpointError, FolderError, OSError) as error:
-            if self._problems.get(id.name) != str(error):
-                self.warn(f"{error}. Earlier checkpoints are kept", id.step)
-            self._problems[id.name] = str(error)
-            return False
-        self._problems.pop(id.name, None)
-        if id.name is None:
-            self._newest = file_name
+    def _note_published(self, entry: Unwritten, file_name: str, began: float) -> None:
+        write_s = time.monotonic() - began
+        self.published[entry.name] = entry.id.step
+        self._warned.pop(entry.name, None)
+        if not entry.id.name:
+            self._newest = file_name, entry.moment
             self.folder.has_seen_any = True
-        path = self.folder.path_of(file_name)
-        seconds = time.monotonic() - began if entry.stall_s is None else entry.stall_s
-        where: dict[str, Any] = {"loop": id.loop, "step": id.step, "name": id.name, "path": path}
         self._log_event(
-            Event(kind=Kind.CHECKPOINT, message=f"saved step {id.step} to {path}", seconds=seconds, **where)
+            saved_event(self.folder, entry.id, file_name, write_s if entry.stall_s is None else entry.stall_s)
         )
-        return True
+        if self._shutdown_timeout_s and (total_s := write_s + (entry.stall_s or 0)) > self._shutdown_timeout_s:
+            self.warn(
+                f"a checkpoint takes {total_s:.1f} s to save, but a job that is stopped is killed after "
+                f"{self._shutdown_timeout_s:g} s, and would lose the steps since its last checkpoint. Raise "
+                "--shutdown-timeout, and the notice that the scheduler gives. If that is fixed, use a faster "
+                "checkpoint_dir, save less with save_frozen=False, or lower checkpoint_every",
+                entry.id.step,
+            )
+            self._shutdown_timeout_s = None
+
+
+def saved_event(folder: CheckpointFolder, id: CheckpointId, file_name: str, seconds: float) -> Event:
+    path = folder.path_of(file_name)
+    message = f"saved step {id.step} to {path}"
+    return Event(
+        kind=Kind.CHECKPOINT, message=message, seconds=seconds, loop=id.loop, step=id.step, name=id.name, path=path
+    )

@@ -5,7 +5,7 @@ A member computes its extra micro-batch last, so a fault that begins in the midd
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from reknit.core.effects import GroupBroken, Maintenance
 from reknit.core.messages import Verdict
 from reknit.core.partition import Assignment
 from reknit.core.voting import Result, Standing
-from reknit.training.checkpoints.writer import SaveRequest, Writer
 from reknit.training.comm.group import Group
 from reknit.training.data.source import MicroBatch
 from reknit.training.process.client import Client
@@ -43,7 +42,7 @@ class SpotChecks(Observer):
         passes: Passes,
         gradients: GradientSum,
         auditor: Auditor,
-        writer: Writer | None,
+        set_aside_after: Callable[[int], None],
         warn: WarnOnce,
     ) -> None:
         self._every = every
@@ -52,7 +51,7 @@ class SpotChecks(Observer):
         self._passes = passes
         self._gradients = gradients
         self._auditor = auditor
-        self._writer = writer
+        self._set_aside_after = set_aside_after
         self._warn = warn
         self._is_due = False
         self._step = self._rank = self._generation = 0
@@ -123,9 +122,10 @@ class SpotChecks(Observer):
         if self._is_due:
             self._progress.verified = self._step
 
-    def before_save(self, request: SaveRequest) -> None:
-        if request.is_final and (verified := self._progress.verified) is not None and verified < request.info.step:
-            self._warn(f"the job ends with steps {verified + 1} to {request.info.step} not verified by verify_every")
+    def before_save(self, is_final: bool) -> None:
+        step = self._progress.step
+        if is_final and (verified := self._progress.verified) is not None and verified < step:
+            self._warn(f"the job ends with steps {verified + 1} to {step} not verified by verify_every")
 
     def _note_gradient(self, position: int, buckets: list[Tensor]) -> None:
         if self._client.is_corrupt and buckets:
@@ -137,8 +137,8 @@ class SpotChecks(Observer):
         verified = self._progress.verified or 0
         suspects = [member for member in members if member.worker in odd or not odd]
         is_tainted = any(member.last_gradient > verified for member in suspects)
-        if is_tainted and self._writer:
-            self._writer.set_aside(after=verified)
+        if is_tainted:
+            self._set_aside_after(verified)
         names = " and ".join(f"worker {member.worker}" for member in suspects)
         seen = f"in step {self._step}, {names} computed"
         if odd:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from reknit.errors import NonFiniteError
-from reknit.training.checkpoints.writer import SaveRequest
 from reknit.training.state import guards
 from reknit.training.state.progress import Progress
 from reknit.training.state.tracked import TrackedObjects
@@ -54,7 +53,7 @@ class FiniteWeights(Observer):
         if self._suspicion:
             self._require_finite()
 
-    def before_save(self, request: SaveRequest) -> None:
+    def before_save(self, is_final: bool) -> None:
         self._require_finite()
 
     def _require_finite(self) -> None:

@@ -16,7 +16,7 @@ from reknit.training.data.from_loader import take_apart
 from reknit.training.data.loader import Loader
 from reknit.training.data.orders import CustomOrder, EpochOrder, PlainOrder
 from reknit.training.data.plan import BatchPlan, Processes
-from reknit.training.data.same_data import Listings, Readings, listings_of, spread, warn_if_listings_differ
+from reknit.training.data.same_data import Listings, Readings, columns_of, listings_of, spread, warn_if_listings_differ
 from reknit.training.data.sampler_order import SamplerOrder
 from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng
@@ -81,12 +81,13 @@ class MapStyleData:
         self._fetcher.epochs = self._order.dataset_epochs = self.changes.epochs
         readings = Readings({}, {})
         listings = listings_of(self._dataset)
+        columns = columns_of(self._dataset) if may_read else {}
         with self.changes.reading(), fork_rng():
             self.changes.set_first_epoch()
             if may_read:
                 probe = ProbeTask(spread(len(self._dataset), _PROBED_SAMPLES))
                 readings = next(self._loader.start(iter([probe]), self._seed))
-        return readings.fingerprint(listings)
+        return readings.fingerprint(listings, columns)
 
     def describe(self) -> dict[str, object]:
         return {"dataset_length": self._length, "data_order": self._order.name}

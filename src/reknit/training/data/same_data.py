@@ -5,6 +5,7 @@ fields that came out the same both times count as evidence.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from reknit.errors import UsageError
 from reknit.training.data.parts import find_parts
 from reknit.training.rng import GENERATORS
 from reknit.training.state.checksums import checksum, checksums
-from reknit.training.state.objects import read_attributes
+from reknit.training.state.objects import attributes_of, read_attributes
 from reknit.training.state.snapshots import EVERY_STEP, Snapshots
 from reknit.training.tensors import is_plain
 from reknit.training.warn import WarnOnce, some_of
@@ -27,6 +28,8 @@ Listings = dict[str, int]
 """A checksum of each list that has an entry for every sample, such as file names or a `Subset`'s indices."""
 
 _LISTED = 16
+_COLUMN_ROWS = 4096
+_COLUMN_BYTES = 16 << 20
 _REMEDY = (
     "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
     "and give random_split a seeded generator or call it once the generators are seeded"
@@ -39,10 +42,10 @@ class Readings(NamedTuple):
     may_keep_noise: bool = False
     """The dataset may have drawn random numbers of its own for the first, and kept them for the second."""
 
-    def fingerprint(self, listings: Listings) -> dict[str, Any]:
-        """What workers and runs compare."""
+    def fingerprint(self, listings: Listings, columns: Listings) -> dict[str, Any]:
+        """What workers and runs compare. Only runs compare the `columns`."""
         samples = {key: values for key, values in self.first.items() if self.second.get(key) == values}
-        return {"samples": samples, "may_keep_noise": self.may_keep_noise, "listings": listings}
+        return {"samples": samples, "may_keep_noise": self.may_keep_noise, "listings": listings, "columns": columns}
 
 
 def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
@@ -68,7 +71,9 @@ def fields_of(samples: list[Any]) -> Fields:
     for sample in samples:
         is_record = isinstance(sample, tuple) or (isinstance(sample, list) and len(sample) <= _LISTED)
         parts = sample if isinstance(sample, Mapping) else dict(enumerate(sample if is_record else [sample]))
-        for key, value in checksums({str(key): _without_folder(part) for key, part in parts.items()}).items():
+        values = {str(key): _without_folder(part) for key, part in parts.items()}
+        values |= {name: each for key, part in parts.items() for name, each in _hidden_in(str(key), part)}
+        for key, value in checksums(values).items():
             fields.setdefault(key, []).append(value)
     return fields
 
@@ -79,6 +84,25 @@ def listings_of(dataset: Any) -> Listings:
         name: checksum([_without_folder(items[at]) for at in spread(len(items), _LISTED)])
         for name, items in _listings(dataset)
     }
+
+
+def columns_of(dataset: Any) -> Listings:
+    """A closer look than `listings_of`, at what is surely data: torch's own datasets, and flat lists such as labels."""
+    found = {name: items for name, items in _listings(dataset) if "cache" not in name.lower() and _is_flat(items)}
+    for name, part in find_parts(dataset=dataset).items():
+        if isinstance(part, TensorDataset):
+            found |= {f"{name}.tensors[{at}]": each for at, each in enumerate(part.tensors) if is_plain(each)}
+    if type(dataset) in (Tensor, np.ndarray):
+        found["the dataset"] = dataset
+    return checksums({name: _some_rows(items) for name, items in found.items()})
+
+
+def find_change(own: dict[str, Any], saved: dict[str, Any]) -> str | None:
+    """Compare the fingerprints of two launches. Noise may agree twice by chance in one sample, but hardly in two."""
+    for key, values in own["samples"].items():
+        if sum(map(int.__ne__, values, saved["samples"].get(key, values))) >= min(2, len(values)):
+            return f"the field {key} of its samples differs"
+    return next((f"{name} differs" for name in _differing(own["columns"], saved["columns"])), None)
 
 
 def require_repeatable(readings: Readings, warn: WarnOnce) -> None:
@@ -125,7 +149,7 @@ def require_same(own: dict[str, Any], other: dict[str, Any], there: str, warn: W
 
 
 def warn_if_changed(own: dict[str, Any], saved: dict[str, Any], warn: WarnOnce) -> None:
-    """The user may have corrected the data on purpose, so a resume is never refused."""
+    """For a checkpoint from before format 3, which has no recipe to refuse a resume by."""
     differing, is_identified = _compare_samples(own["samples"], saved["samples"])
     if not is_identified and (differing or _differing(own["listings"], saved["listings"])):
         warn(
@@ -172,6 +196,40 @@ def _listings(dataset: Any) -> Iterator[tuple[str, Any]]:
         # A list with gaps is a cache, which each worker fills in its own way.
         if is_listing and len(items) == length > 0 and all(items[at] is not None for at in spread(length, _LISTED)):
             yield name, items
+
+
+def _hidden_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What a checksum of `_without_folder(value)` would miss: a text with a slash, and the contents of an object."""
+    if isinstance(value, str) and "/" in value and not _is_a_place(value):
+        yield f"{key} (as text)", value
+    elif hasattr(type(value), "__array_interface__") and not isinstance(value, np.ndarray | np.generic):
+        yield f"{key} (as an array)", np.asarray(value)
+    elif not isinstance(value, Tensor | np.ndarray | Mapping):
+        yield from ((f"{key}.{name}", _portable(each)) for name, each in attributes_of(value))
+
+
+def _is_flat(items: Any) -> bool:
+    if isinstance(items, list | tuple):
+        return True
+    return items.ndim == 1 and "int" in str(items.dtype)  # An array of floats may be a cache that is still empty.
+
+
+def _some_rows(items: Any) -> Any:
+    if isinstance(items, list | tuple):
+        fields = items[0] if type(items[0]) is tuple else items[:1]
+        count = _COLUMN_ROWS if all(isinstance(each, int | float | str | np.generic) for each in fields) else _LISTED
+        return [_portable(items[at]) for at in spread(len(items), count)]
+    return items[:: max(1, items.nbytes // _COLUMN_BYTES)]
+
+
+def _portable(value: Any) -> Any:
+    if type(value) in (list, tuple) and len(value) <= _LISTED:
+        return list(map(_portable, value))
+    return _without_folder(value) if _is_a_place(value) else value
+
+
+def _is_a_place(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and bool(re.match(r"/|\w+://", value)))
 
 
 def _without_folder(value: Any) -> Any:

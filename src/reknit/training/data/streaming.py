@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 from reknit.core.partition import WorkSplit
 from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuffled
 from reknit.errors import UsageError
+from reknit.masking import mask_url
 from reknit.training.data.changes import DatasetChanges
 from reknit.training.data.loader import Loader, as_only_reader
 from reknit.training.data.outline import Outline
@@ -24,6 +25,7 @@ from reknit.training.data.plan import BatchPlan, Processes
 from reknit.training.data.same_data import Readings, read_twice, require_repeatable
 from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng, seed_all
+from reknit.training.state.checksums import checksum
 from reknit.training.state.progress import LaneCursor, Progress
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import WarnOnce
@@ -226,7 +228,12 @@ class StreamingData:
             with fork_rng():
                 readings = next(self._loader.start(iter([_ProbeTask()]), self._seed))
         require_repeatable(readings, self._warn)
-        return readings.fingerprint({})
+        # A query is left out, so that a signed URL may be renewed. Other objects count by their type alone.
+        names = [
+            mask_url(str(each).partition("?")[0]) if isinstance(each, str | os.PathLike) else each
+            for each in self._items
+        ]
+        return readings.fingerprint({}, {"the list of shards": checksum(names)})
 
     def describe(self) -> dict[str, object]:
         facts: dict[str, object] = {
@@ -235,7 +242,7 @@ class StreamingData:
             "data_order": "shuffled" if self.plan.shuffle else "sequential",
         }
         if all(isinstance(item, str | os.PathLike | int) for item in self._items):
-            # Without folders and queries, so that the data may move and a signed URL may be renewed.
+            # Without folders and queries, so that the data may move with `--allow changes`.
             names = [str(item).partition("?")[0].rstrip("/").rpartition("/")[2] for item in self._items]
             facts["shard_names"] = zlib.crc32(ascii(names).encode())
         return facts

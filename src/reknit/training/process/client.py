@@ -38,6 +38,7 @@ from reknit.core.messages import (
 from reknit.core.record import NodeView, Record, Settings, WorkerView
 from reknit.errors import CheckpointError, ReplicaError, Stopped, UsageError
 from reknit.masking import Masker
+from reknit.recipe import own_command
 from reknit.system import sources
 from reknit.system.ipc import Connection
 from reknit.system.shared_status import STACK_SIGNAL, SharedStatus
@@ -55,7 +56,14 @@ _STEP_BATCH_S = 0.25
 class SupervisorClient:
     """Receives directives and sends heartbeats in its own thread, whatever the script is doing."""
 
-    def __init__(self, coordinates: Coordinates, *, verifies: bool = False) -> None:
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        *,
+        verifies: bool = False,
+        allows_changes: bool = False,
+        checkpoint_dir: str = "",
+    ) -> None:
         self.worker = coordinates.worker
         self.directive = Directive(generation=0, action=Action.REPORT)
         self.entries = StoreEntries(0, {})
@@ -65,13 +73,18 @@ class SupervisorClient:
         self.total_steps: int | None = None
         self.is_corrupt = False
         """`--chaos corrupt` has chosen this worker."""
+        self.has_saved = True
+        """As in `Goodbye`."""
         self._loop = 1
         self._sources: dict[str, int] = {}
         self._pid = os.getpid()
         self._steps: deque[StepRow] = deque()
         self._sending = threading.Lock()
         self._connection = Connection(socket.socket(socket.AF_UNIX))
-        self.welcome = self._handshake(coordinates, verifies)
+        self.welcome = self._handshake(
+            coordinates,
+            Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid, verifies, allows_changes, checkpoint_dir),
+        )
         self._status = SharedStatus(Path(self.welcome.status_file))
         self._status.beat()
         self._stack_file = Path(self.welcome.stack_file).open("w")  # noqa: SIM115 (open until the process ends)
@@ -112,6 +125,15 @@ class SupervisorClient:
         self._send_goodbye()
         exit_at_once(error)
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether an exception is ending the script."""
+        return self.crashes.has_reported or hasattr(sys, "last_value")
+
+    def fail_if_successful(self, error: Exception) -> None:
+        """The script's status is not known yet. If it is 0, the job fails for want of `has_saved`."""
+        self.log_event(Event(kind=Kind.WARNING, message=str(error)))
+
     def raise_late_error(self) -> None:
         """There is none, since `fail_at_break` ends the worker."""
 
@@ -121,11 +143,11 @@ class SupervisorClient:
             self._sources = checksums
             self.send(Sources(checksums))
 
-    def _handshake(self, coordinates: Coordinates, verifies: bool) -> Welcome:
+    def _handshake(self, coordinates: Coordinates, hello: Hello) -> Welcome:
         self._connection.socket.settimeout(_HANDSHAKE_TIMEOUT_S)
         try:
             self._connection.socket.connect(coordinates.control)
-            self.send(Hello(WORKER_PROTOCOL, coordinates.job, self.worker, self._pid, verifies))
+            self.send(hello)
             welcome: Welcome = self._connection.receive(Welcome, _HANDSHAKE_TIMEOUT_S)
         except OSError as error:
             raise UsageError(
@@ -175,7 +197,7 @@ class SupervisorClient:
         if os.getpid() == self._pid:
             self.crashes.report_uncaught()
             self._status.position = replace(self._status.position, allowance_s=_EXIT_S)
-            self.send(Goodbye(self.crashes.describe_caught()))
+            self.send(Goodbye(self.crashes.describe_caught(), self.has_saved))
 
 
 class LocalClient:
@@ -188,6 +210,7 @@ class LocalClient:
         self.on_new_generation: Callable[[], None] = lambda: None
         self.total_steps: int | None = None
         self.is_corrupt = False
+        self.has_saved = True
         self._late_error: BaseException | None = None
         self.welcome = Welcome(
             is_initial=True,
@@ -197,6 +220,7 @@ class LocalClient:
             address="",
             backend="gloo",
             heartbeat_timeout_s=0.0,
+            command=own_command(),
         )
         self.begin_loop(1)
 
@@ -239,6 +263,15 @@ class LocalClient:
         print("reknit: the loop failed at its `break`:", *traceback.format_exception_only(error), file=sys.stderr)
         self._late_error = error
         atexit.register(self._exit_if_unseen)
+
+    @property
+    def has_failed(self) -> bool:
+        return hasattr(sys, "last_value")
+
+    def fail_if_successful(self, error: Exception) -> None:
+        self.fail_at_break(error)
+        if not threading.main_thread().is_alive():
+            self._exit_if_unseen()
 
     def raise_late_error(self) -> None:
         if (error := self._late_error) is not None:

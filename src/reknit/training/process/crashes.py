@@ -32,7 +32,7 @@ class CrashReporter:
         self._send = send
         self._pid = os.getpid()
         self._reporting = threading.Lock()
-        self._has_reported = False
+        self.has_reported = False
         self._print_exception = sys.excepthook
         sys.excepthook = self._hook
         errors.watchers.append(self._note)
@@ -54,8 +54,8 @@ class CrashReporter:
 
     def report(self, error: BaseException) -> None:
         with self._reporting:
-            if not self._has_reported:
-                self._has_reported = True
+            if not self.has_reported:
+                self.has_reported = True
                 message = traceback.format_exception_only(error)[0]
                 for phrase, hint in self.hints.items():
                     if phrase in message:

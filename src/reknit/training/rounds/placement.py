@@ -2,17 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from reknit.core.messages import Directive, Holding
-from reknit.training.checkpoints.writer import SaveRequest, Writer
+from reknit.training.checkpoints.initial_weights import Key
+from reknit.training.checkpoints.reader import Checkpoint
 from reknit.training.comm.group import Group
+from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.tensors import map_distinct
 
 RunRound = Callable[[str, Callable[[Group], Any]], Any]
 """Runs some work as a round of its own, with a label."""
+
+
+class Part(NamedTuple):
+    """One member's part of a sharded checkpoint."""
+
+    state: dict[str, Any]
+    keys: list[Key]
+    """The keys of the weights that are in any member's part."""
 
 
 class Placement:
@@ -21,9 +31,6 @@ class Placement:
     is_sharded = False
     computes_in_step = False
     """The members go through their micro-batches together, since each needs the others for its weights."""
-
-    def __init__(self, writer: Writer | None) -> None:
-        self._writer = writer
 
     def describe(self) -> dict[str, object]:
         """What must be alike on all members."""
@@ -44,9 +51,16 @@ class Placement:
     def shard_checksums(self) -> dict[str, int]:
         return {}
 
-    def save(self, group: Group, request: SaveRequest) -> str | None:
-        """Every member that writes checkpoints calls this. Returns why one has failed, if one has."""
-        return self._writer.save(request) if self._writer else None
+    def capture_part(self, rank: int) -> Part | None:
+        """The result shares its tensors with the live objects."""
+        return None
+
+    def read_together(self, group: Group, source: int, fixed: ScriptSettings) -> Checkpoint | None:
+        """Every member of a sharded job calls this for a resume. The worker `source` gets the checkpoint to load."""
+        raise NotImplementedError
+
+    def forget_read(self) -> None:
+        """The group has ended, so what was read together will not be used."""
 
     def take_shards(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Returns the rest of the checkpoint, for the tracked objects to load."""

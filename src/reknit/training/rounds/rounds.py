@@ -114,6 +114,7 @@ class Rounds:
         while True:
             member.directive, member.is_leaving = self._inputs()
             member.shards = self._state_effects.holding()
+            member.run = self._state_effects.progress.run
             try:
                 effect = protocol.throw(result) if isinstance(result, GroupBroken) else protocol.send(result)
             except StopIteration as stop:
@@ -168,10 +169,9 @@ class Rounds:
             self._group = group = Group(self._client, directive, self._device, self._status)
             self._abort_outdated()
             group.connect()
-            self._state_effects.compare_folders(group, directive)
             if directive.action is Action.TRAIN:
                 group.connect_device(uses_all_to_all=self._state_effects.needs_all_to_all)
-        self._state_effects.choose_second_writer(directive)
+        self._state_effects.note_group(self._group, directive)
 
     def _connected(self) -> Group:
         if self._group is None:

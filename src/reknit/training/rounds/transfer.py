@@ -30,7 +30,7 @@ from reknit.training.state.compatibility import first_difference
 from reknit.training.state.loading import keeps_tensors
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.tracked import TrackedObjects
-from reknit.training.state.training_state import Settings, TrainingState, assign
+from reknit.training.state.training_state import TrainingState, assign
 from reknit.training.tensors import byte_chunks, copy_all, identity, is_plain, memory_of, strides_when_dense, tensors_in
 from reknit.training.warn import WarnOnce
 
@@ -65,8 +65,8 @@ def copy_state(
     info = None
     if worker == effect.source:
         content: dict[str, Any] = state.capture(effect.info) | {
-            "settings": state.settings.of_this_run,
-            "due": int(effect.info.due),
+            "settings": state.terms.of_this_run,
+            "info": msgpack.encode(effect.info),
             "sources": sources.note_imported() | group.welcome.sources,
             "timings": msgpack.encode(state.timings),
         }
@@ -74,7 +74,8 @@ def copy_state(
     elif worker in effect.joiners:
         content, later = transfer.receive(state, warn)
         # On a CPU the number of threads changes the bits of an update, and replicas must not drift.
-        info = state.restore(content, same_threads=group.device.type == "cpu")
+        state.restore(content, same_threads=group.device.type == "cpu")
+        info = msgpack.decode(content["info"], type=StateInfo)
         assign(state.timings, msgpack.decode(content["timings"], type=Timings))
     else:
         later = transfer.stand_by()
@@ -131,7 +132,7 @@ class _Transfer:
         structure = bytearray(self._share("structure", 0))
         self._move(torch.frombuffer(structure, dtype=torch.uint8), wait=True)
         content, blanks = unflatten_state(structure)
-        self._require_same_settings(state.settings, content, warn)
+        self._require_same_settings(state, content, warn)
         targets = state.find_own(content)
         own = {at: targets[blank] for at, blank in enumerate(blanks) if blank in targets}
         equal = self._find_equal(own)
@@ -184,9 +185,13 @@ class _Transfer:
             self._group.note_progress()
         return equal
 
-    def _require_same_settings(self, settings: Settings, content: dict[str, Any], warn: WarnOnce) -> None:
+    def _require_same_settings(self, state: TrainingState, content: dict[str, Any], warn: WarnOnce) -> None:
+        settings = state.terms
         own = settings.fixed | settings.of_this_run
         theirs = content["fixed"] | content["settings"]
+        if not settings.allows_changes:
+            own |= state.recipe.trainer
+            theirs |= content["recipe"]["trainer"]
         there = f"on worker {self._group.members[self._source]}"
         if not (self._group.welcome.is_initial or self._group.welcome.sources):  # Its node is new to the job.
             require_same_code(content["sources"])

@@ -179,6 +179,24 @@ class Holdings:
         for shard in shards:
             self.put(shard, Content(weights.get(shard), states[self.names[shard]], is_settled=False))
 
+    def lacks_every_shard(self, checkpoint: dict[str, Any]) -> bool:
+        """Whether a checkpoint's main file has nothing of what is sharded here. Each shard is then whole in a part."""
+        saved = checkpoint["state"]
+        weights = (saved[name].get(key, 0) for shard in self.weights for name, key in self.keys[shard])
+        return all(each is None for each in weights) and not any(saved[name]["state"] for name in self.optimizers)
+
+    def take_out(self, state: dict[str, Any], groups: dict[str, list[list[str]]]) -> dict[int, Content]:
+        """Remove the shards from the `state` of some parts. `groups` has the checkpoint's parameter groups."""
+        shards = {name: shard for shard, name in enumerate(self.names)}
+        states = defaultdict[int, dict[str, Any]](dict)
+        for name in self.optimizers:
+            parameters = [each for group in groups[name] for each in group]
+            for number, entries in state.pop(name, {}).get("state", {}).items():
+                states[shards[parameters[number]]][name] = entries
+        keys = ((shard, name, key) for shard in self.weights for name, key in self.keys[shard])
+        weights = {shard: state[name].pop(key) for shard, name, key in keys if key in state.get(name, ())}
+        return {shard: Content(weights.get(shard), states[shard], is_settled=False) for shard in {*weights, *states}}
+
     @contextmanager
     def lent(self, others: dict[int, Content]) -> Iterator[None]:
         """Meanwhile the script sees the whole state, for which `others` has the rest. It must not change it."""

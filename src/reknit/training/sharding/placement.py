@@ -13,20 +13,20 @@ from reknit.core.events import Event, Kind, count
 from reknit.core.member import Member
 from reknit.core.messages import Action, Directive, Holding
 from reknit.errors import CheckpointError, UsageError
-from reknit.training.checkpoints.reader import Reader
-from reknit.training.checkpoints.writer import SaveRequest, Writer
+from reknit.training.checkpoints.reader import Checkpoint, Reader
 from reknit.training.comm.group import Group
 from reknit.training.process.client import Client, LocalClient
-from reknit.training.rounds.placement import Placement, RunRound
+from reknit.training.rounds.placement import Part, Placement, RunRound
 from reknit.training.sharding import moving
 from reknit.training.sharding.filling import Filling
 from reknit.training.sharding.holdings import Holdings
+from reknit.training.sharding.loading import GroupLoad
 from reknit.training.sharding.memory import Memory
 from reknit.training.sharding.request import Request, probe
-from reknit.training.sharding.saving import PartWriter
 from reknit.training.sharding.slices import ShardedModels
 from reknit.training.state import guards
 from reknit.training.state.checksums import checksums
+from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.step.observer import Observer
 from reknit.training.tensors import empty_in_file
@@ -42,14 +42,12 @@ class ShardedPlacement(Placement, Observer):
         tracked: TrackedObjects,
         member: Member,
         client: Client,
-        writer: Writer | None,
         reader: Reader | None,
         filling: Filling,
         device: torch.device,
         undo: ExitStack,
     ) -> None:
         """Make it when the loop starts, before any state is restored. This worker then holds every shard."""
-        super().__init__(writer)
         self._request = request
         self._copies = request.copies or 1
         self._tracked = tracked
@@ -61,6 +59,7 @@ class ShardedPlacement(Placement, Observer):
         self._has_stepped = False
         self._announced: int | None = None
         self._final_step: int | None = None
+        self._load: GroupLoad | None = None
         weights = request.sharded_weights(tracked)
         optimizers = request.sharded_optimizers(tracked, weights)
         ratios = {name: probe(optimizer, device) for name, optimizer in optimizers.items()}
@@ -74,9 +73,6 @@ class ShardedPlacement(Placement, Observer):
             self.holdings, ratios, self._copies, device, self.models.working_bytes if self.models else 0
         )
         self._require_room()
-        self._parts = writer and PartWriter(writer, self.holdings, self._memory.sizes, member)
-        if self._parts:
-            undo.callback(self._parts.close)
 
     def describe(self) -> dict[str, object]:
         blocks = [(len(options.blocks), options.dtype) for options in self._request.models.values()]
@@ -91,10 +87,6 @@ class ShardedPlacement(Placement, Observer):
         holdings = self.holdings
         sizes = self._memory.sizes()
         self.note_change()
-        if self._parts:
-            self._parts.note_members(group.members)
-            if directive.source is not None and directive.joiners and directive.spans_nodes:
-                self._parts.require_shared_folder(group, group.members.index(directive.source))
         for model, options in self._request.models.items():
             self._filling.fill(model, options, holdings)
         ranks = (rank for rank, worker in enumerate(group.members) if worker not in directive.leaving)
@@ -121,17 +113,31 @@ class ShardedPlacement(Placement, Observer):
 
     def drop_shards(self) -> None:
         self.holdings.drop(self.holdings.held)
+        self._keep_read_shards()
 
     def shard_checksums(self) -> dict[str, int]:
         holdings = self.holdings
         weights = {shard: guards.weight_of(holdings.parameters[shard]) for shard in holdings.held}
         return checksums({holdings.names[at]: (each, holdings.content(at).states) for at, each in weights.items()})
 
-    def save(self, group: Group, request: SaveRequest) -> str | None:
-        return self._parts.save(group, request) if self._parts else None
+    def capture_part(self, rank: int) -> Part:
+        holdings = self.holdings
+        writers = placement.choose_one(self._memory.sizes(), holdings.owners)
+        keys = [key for shard in holdings.in_parts() for key in holdings.keys[shard]]
+        return Part(holdings.capture(shard for shard, writer in enumerate(writers) if writer == rank), keys)
+
+    def read_together(self, group: Group, source: int, fixed: ScriptSettings) -> Checkpoint | None:
+        if self._reader is None:
+            raise CheckpointError("told to resume, but this worker has no checkpoint folder")
+        self._load = GroupLoad(group, group.members.index(source), self._reader, self.holdings)
+        return self._load.run(fixed)
+
+    def forget_read(self) -> None:
+        self._load = None
 
     def take_shards(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         self.holdings.take_from(checkpoint, range(len(self.holdings.parameters)))
+        self._keep_read_shards()
         return checkpoint
 
     def after_load(self) -> None:
@@ -178,6 +184,13 @@ class ShardedPlacement(Placement, Observer):
         """The weights, or their owners, have changed."""
         if self.models:
             self.models.forget_slices()
+
+    def _keep_read_shards(self) -> None:
+        if self._load:
+            self.holdings.drop(self._load.elsewhere)
+            for shard, content in self._load.own.items():
+                self.holdings.put(shard, content)
+        self.forget_read()
 
     def _require_room(self) -> None:
         fewest = self._memory.fewest_workers

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from reknit.core.sampling import Cursor
 from reknit.core.scaling import Ramp
+from reknit.training.state.recipe import OLDER_RUN
 
 
 class LaneCursor(NamedTuple):
@@ -47,5 +48,7 @@ class Progress(Struct, kw_only=True):
     """The same for a step's further passes, by their number from 1."""
     broke_out: tuple[int | None, int | None] | None = None
     """`epochs` and `max_steps`, if the script ended the job with a `break`."""
+    run: str = OLDER_RUN
+    """The id of the run, which is that of the job that began it."""
     version_base: int = 0
     """Is added to the version in a checkpoint's name, so that it rises from run to run."""

@@ -1,6 +1,6 @@
 """A loop's whole state as one nested dict: the tracked objects, what is carried, the progress, and the settings.
 
-`rounds.transfer` sends that dict to joiners, and `checkpoints.writer` writes it to a file.
+`rounds.transfer` sends that dict to joiners, and `rounds.saving` puts it into checkpoints.
 """
 
 import tempfile
@@ -13,12 +13,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from reknit.core.effects import Maintenance, StateInfo
+from reknit.core.effects import StateInfo
 from reknit.core.timings import Timings
 from reknit.training.state.carrier import Carrier
 from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.module_attributes import ModuleAttributes
 from reknit.training.state.progress import Progress
+from reknit.training.state.recipe import Recipe, optimizer_settings
 from reknit.training.state.serialize import flatten_state, unflatten_state
 from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import Bookkeeping, TrackedObjects
@@ -28,7 +29,7 @@ from reknit.training.warn import WarnOnce
 _SPOOL_BYTES = 32 << 20
 
 
-class Settings(NamedTuple):
+class Terms(NamedTuple):
     """What two scripts must have in common for one to take the other's state."""
 
     fixed: ScriptSettings
@@ -36,6 +37,7 @@ class Settings(NamedTuple):
     of_this_run: ScriptSettings
     """These need only be the same among the members of one run."""
     data_fingerprint: dict[str, Any]
+    allows_changes: bool
 
 
 class TrainingState:
@@ -44,7 +46,8 @@ class TrainingState:
         tracked: TrackedObjects,
         progress: Progress,
         dataset: Carrier,
-        settings: Settings,
+        terms: Terms,
+        recipe: Recipe,
         *,
         device: torch.device,
         spool: Path | None,
@@ -60,10 +63,11 @@ class TrainingState:
         tracked.begin()
         self.tracked = tracked
         self.progress = progress
-        self.settings = settings
+        self.terms = terms
+        self.recipe = recipe
         self.structure = Structure(tracked, warn, is_saved=spool is not None)
         self.attributes = ModuleAttributes(tracked, device, warn)
-        self.built_with: dict[str, str] = {}
+        self.built_with = optimizer_settings(tracked, as_built=True)
         """The settings that the script gave its optimizers and schedulers when the loop first began."""
         self.lead_results: list[bytes] = []
         """The results of shared calls above this step's inner loop. A joiner at that loop runs them again."""
@@ -81,25 +85,28 @@ class TrainingState:
         return self.tracked.capture() | {
             **{key: carrier.capture() for key, carrier in self._carriers.items()},
             "structure": self.structure.capture(),
-            "data_fingerprint": self.settings.data_fingerprint,
+            "data_fingerprint": self.terms.data_fingerprint,
             "progress": msgspec.json.decode(msgspec.json.encode(self.progress)),
             "round": info.round,
             "mid_step": info.mid_step,
             "lead_results": list(self.lead_results) if info.mid_step else [],
-            "fixed": self.settings.fixed,
+            "fixed": self.terms.fixed,
+            "recipe": msgspec.to_builtins(self.recipe),
             "built_with": self.built_with,
             "threads": torch.get_num_threads(),
         }
 
     def restore(self, content: dict[str, Any], *, same_threads: bool) -> StateInfo:
         self.keep_for_inner_loop(content)
-        self.built_with = content.get("built_with", {})
+        if "recipe" in content:
+            self.recipe = msgspec.convert(content["recipe"], Recipe)
+            self.built_with = content["built_with"]
         self.lead_results = content.get("lead_results", [])
         self._restore_objects(content)
         assign(self.progress, msgspec.convert(content["progress"], Progress, str_keys=True))
         if same_threads and content["threads"] != torch.get_num_threads():
             torch.set_num_threads(content["threads"])
-        return StateInfo(content["round"], self.progress.step, content["mid_step"], Maintenance(content.get("due", 0)))
+        return StateInfo(content["round"], self.progress.step, content["mid_step"])
 
     def carried_settings(self) -> dict[str, Any]:
         """The carried numbers and strings that members must agree on, by name."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from reknit.core.debt import ORDINARY
 from reknit.core.member import Member
 from reknit.core.messages import Place
 from reknit.errors import UsageError
@@ -43,7 +44,7 @@ class SharedCalls:
         self._state_effects = state_effects
         self._placement = placement
         self._device = device
-        self._names: dict[str | None, None] = {}
+        self.requested: dict[str, None] = {}
         """The checkpoints that this step has asked for."""
         self._replayed = 0
 
@@ -53,15 +54,16 @@ class SharedCalls:
 
     def request_checkpoint(self, name: str | None) -> None:
         self._require_below_inner_loop("job.checkpoint")
-        self._names[name] = None
+        self.requested[name or ORDINARY] = None
 
     def save_requested(self) -> None:
         """Call this at the step's end."""
-        names = list(self._names)
-        self._names = {}
+        names = list(self.requested)
+        self.requested = {}
         if calls := [f"job.checkpoint({name!r})" if name else "job.checkpoint()" for name in names]:
             label = f"called {' and '.join(calls)}"
-            self._rounds.run(label, lambda group: self._state_effects.save_for_the_script(group, names))
+            owed = self._rounds.run(label, lambda group: self._state_effects.save_for_the_script(group, names))
+            self._member.debt = self._member.debt.after_request(self._member.step, names, owed)
 
     def open_for_closure(self) -> None:
         """Open the step with an empty round, since state cannot be copied in the middle of an `optimizer.step`."""

@@ -60,7 +60,7 @@ class Evaluation:
         self._data = data
         self._fn = fn
         self._peers = peers
-        self._placement = peers.placement if peers else Placement(None)
+        self._placement = peers.placement if peers else Placement()
         self._tracked = tracked
         self._status = status
         self._device = device

@@ -10,7 +10,6 @@ from torch.amp.grad_scaler import GradScaler
 
 from reknit.core.effects import Maintenance
 from reknit.core.partition import Assignment
-from reknit.training.checkpoints.writer import SaveRequest
 from reknit.training.comm.group import Group
 from reknit.training.data.source import MicroBatch, Share
 from reknit.training.reduce.buffers import Buffers
@@ -101,7 +100,7 @@ class Observer:
     def leave_step(self, step: int) -> None:
         """The script has run the code below its inner loop."""
 
-    def before_save(self, request: SaveRequest) -> None:
+    def before_save(self, is_final: bool) -> None:
         """This member is about to write a checkpoint. An error keeps it from that."""
 
     def close(self) -> None:

@@ -79,6 +79,8 @@ class Passes:
         """The size of the world when the step was opened."""
         self._start: Progress | None = None
         """The progress before the first pass, which moves the job's own on."""
+        self.buffers: Buffers | None = None
+        """Those of the latest round."""
         self._kept: _Kept | None = None
         self._last_draw = -1
         self._last_closure = 0
@@ -91,7 +93,8 @@ class Passes:
     def enter_inner_loop(self) -> Buffers:
         """Call this before any of the step's rounds. Returns the buffers that each micro-batch starts from."""
         self._state.enter_inner_loop()
-        return Buffers(self._state.tracked.index())
+        self.buffers = Buffers(self._state.tracked.index())
+        return self.buffers
 
     @property
     def is_open(self) -> bool:

@@ -1,9 +1,13 @@
 """Asks for an audit or a checkpoint after a step, when one is due."""
 
+import time
+from datetime import timedelta
+
+from reknit.core.debt import Statement
 from reknit.core.effects import Maintenance
 from reknit.core.member import Member
-from reknit.training.checkpoints.schedule import Schedule
 from reknit.training.rounds.audit import Auditor
+from reknit.training.rounds.saving import Saver
 from reknit.training.step.observer import Attempt, Committed, Observer
 
 
@@ -22,16 +26,42 @@ class Audits(Observer):
 
 
 class PeriodicCheckpoints(Observer):
-    def __init__(self, member: Member, schedule: Schedule) -> None:
+    """Keeps the job's `Debt` from step to step."""
+
+    report_type = Statement | None
+
+    def __init__(self, member: Member, saver: Saver, every: int | timedelta) -> None:
         self._member = member
-        self._schedule = schedule
+        self._saver = saver
+        self._every = every
+        self._statement: Statement | None = None
+        self._last_step_at = self._this_step_at = time.monotonic()
+        self._has_lost_newest = False
 
     def maintenance_after(self, step: int) -> Maintenance:
-        """An earlier checkpoint is still due if a failure got in its way."""
-        member = self._member
-        is_due = member.is_lead and (self._schedule.is_due(step) or member.due is Maintenance.CHECKPOINT)
-        return Maintenance.CHECKPOINT if is_due else Maintenance.NOTHING
+        """Training does not wait for a bucket, so there a checkpoint stays owed until the last upload has ended."""
+        member, writer = self._member, self._saver.writer
+        self._this_step_at = time.monotonic()
+        self._statement = None
+        self._saver.follow_debt()
+        if not member.is_lead:
+            return Maintenance.NOTHING
+        passed_s = self._this_step_at - self._last_step_at
+        self._has_lost_newest |= writer.has_lost_newest(step)
+        every = 1 if self._has_lost_newest else self._every
+        self._statement = member.debt.statement(step, every, passed_s, writer.published)
+        is_due = member.debt.after(step, self._statement).calls_for_a_save(writer.step_in_hand)
+        return Maintenance.CHECKPOINT if is_due and not writer.is_uploading else Maintenance.NOTHING
+
+    def report(self, attempt: Attempt) -> Statement | None:
+        return None if attempt.is_further else self._statement
+
+    def judge(self, attempt: Attempt, reports: dict[int, Statement | None]) -> bool:
+        self._statement = reports[self._member.lead]
+        return True
 
     def after_commit(self, attempt: Attempt, committed: Committed) -> None:
-        if self._member.due is Maintenance.CHECKPOINT and not attempt.is_further:
-            self._schedule.restart_clock()
+        if self._statement:
+            self._member.debt = self._member.debt.after(attempt.step, self._statement)
+            self._last_step_at = self._this_step_at
+            self._has_lost_newest = False
