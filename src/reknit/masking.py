@@ -27,6 +27,12 @@ def mask(text: str) -> str:
     return _hide(text, _in_message(text))
 
 
+def mask_setting(name: str, value: object) -> str:
+    """The `repr` of a setting, which is a secret if its name says so."""
+    is_secret = isinstance(value, str) and _names_a_secret(name)
+    return "***" if is_secret else mask(repr(value))
+
+
 class Masker:
     """Does what `mask` does, and also hides a command's own secrets where a message quotes them with no name."""
 

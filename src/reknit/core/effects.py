@@ -26,6 +26,8 @@ class Maintenance(IntEnum):
     AUDIT = 1
     CHECKPOINT = 2
     """An audit, and then a checkpoint."""
+    COPIES = 3
+    """Both, and a named checkpoint that was paid late goes to the disks that have come since its step."""
 
 
 class StateInfo(NamedTuple):

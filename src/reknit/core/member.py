@@ -120,7 +120,9 @@ class Member:
                 return  # Without a group, or with mid-step state, the others have already begun the next round.
             try:
                 yield from self._audit()
-                if self.due is Maintenance.CHECKPOINT and self.writes_checkpoints:
+                if self.due is Maintenance.COPIES:
+                    yield effects.CopyNamed()
+                if self.due >= Maintenance.CHECKPOINT and self.writes_checkpoints:
                     yield effects.SaveCheckpoint(self._info(Place.BOUNDARY), background=True)
             except GroupBroken as error:
                 yield from self.drop_group(error)

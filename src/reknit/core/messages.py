@@ -342,12 +342,12 @@ class Unpublished(Struct, frozen=True, tag="unpublished"):
     """Worker to supervisor, at its exit: files that count only if the job ends with every worker's status 0."""
 
     folder: str
-    """The temporary folder that has the files."""
-    command: list[str]
+    """The temporary folder for the files. It is announced while empty, in case the worker is killed as it writes."""
+    command: list[str] = []
     """The program that publishes them."""
-    stdin: bytes
-    environment: dict[str, bytes]
-    events: list[Event]
+    stdin: bytes = b""
+    environment: dict[str, bytes] = {}
+    events: list[Event] = []
     """For the log, once the program has succeeded."""
 
 

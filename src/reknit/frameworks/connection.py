@@ -14,7 +14,7 @@ from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.frameworks.data import plan_for
 from reknit.frameworks.wording import Framework
-from reknit.masking import mask
+from reknit.masking import mask_setting
 from reknit.training.api import Loop, Settings, Start, Worker, fork_rng
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Connection:
             worker.to_shard.add(worker.tracked.objects[self.shard])
         source = worker.make_source(*plan_for(loader, **plan))
         fixed = {"reference_world_size": self.reference_world_size}
-        recipe = {name: mask(repr(each)) for name, each in trainer.items() if _is_plain(each)}
+        recipe = {name: mask_setting(name, each) for name, each in trainer.items() if _is_plain(each)}
         self.loop = Loop(worker, source, start=start, fixed=fixed, trainer=recipe, on_lead_change=on_lead_change)
         return self.loop
 

@@ -20,7 +20,10 @@ from reknit.lightning.results import Results
 from reknit.lightning.step import TrainingStep
 from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start
 
-_OF_THE_MACHINE = re.compile(r"workers|gpus?\b|devices?\b|nodes|(local|global|node)_rank|pin_memory|log_|time|resume")
+_OF_THE_MACHINE = re.compile(
+    r"(^|_)(workers|gpus?|devices?|(local|global|node)_rank|pin_memory|log_(every|freq|interval|steps)|max_time|resume)(_|$)"
+    r"|^(num_nodes|nnodes|time(stamp|out)?)$"
+)
 
 
 class _Placeholders:

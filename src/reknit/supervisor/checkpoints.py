@@ -38,7 +38,7 @@ class CheckpointKeeper:
 
     def publish(self, workers: Collection[int]) -> JobResult | None:
         """These workers have ended the job with status 0. Returns the job's result if publishing their files fails."""
-        due = {worker: files for worker, files in self._unpublished.items() if worker in workers}
+        due = {worker: files for worker, files in self._unpublished.items() if worker in workers and files.command}
         with ThreadPoolExecutor(len(due) or 1) as threads:  # A sharded checkpoint waits for all its parts.
             problems = list(filter(None, threads.map(_run, due.values())))
         if problems:

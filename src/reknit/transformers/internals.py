@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ OPAQUE = (AcceleratedScheduler,)
 _NO_RECIPE = re.compile(
     r"^(_|(ddp|debug|deepspeed|disable|do|fsdp|hub|include|log|logging|push|report|resume|run|save|skip|torch)(_|$))"
     r"|^(dataloader_(?!drop_last)|accelerator|parallelism|trackio|project|local_rank|use_cpu|no_cuda|use_mps|use_cache)"
-    r"|eval|(_dir|_path|_token|_num_proc|_init_kwargs)$|gradient_checkpointing|best_model|greater_is|cache|offload"
+    r"|(_dir|_path|_token|_num_proc|_init_kwargs)$"
+    r"|(^|_)(eval(uation)?|gradient_checkpointing|best_model|greater_is|cache|offload(ing)?)(_|$)"
 )
 """Where things go, what is logged and evaluated, and how the same result is computed on this machine."""
 _COUNTERS = (
@@ -167,10 +169,11 @@ class TrainerTallies(Tallies):
                 metrics["num_tokens"] = [self._trainer._total_train_tokens]
 
 
-def recipe_of(arguments: Any) -> dict[str, object]:
+def recipe_of(arguments: Any, model: nn.Module) -> dict[str, object]:
     """The `TrainingArguments` that bear on the weights. A subclass's own are among them, unless their names say not."""
     values = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(arguments)}
-    return {name: getattr(each, "value", each) for name, each in values.items() if not _NO_RECIPE.search(name)}
+    recipe = {name: getattr(each, "value", each) for name, each in values.items() if not _NO_RECIPE.search(name)}
+    return recipe | {"the base model": PurePath(str(getattr(model, "name_or_path", ""))).name}
 
 
 def own_attributes(trainer: Any) -> set[str]:

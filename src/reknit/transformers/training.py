@@ -203,7 +203,7 @@ class Training(Bookkeeping):
         self._connection.begin_loop(
             self._loader,
             Start(state.global_step, self._epoch, self._steps_into_epoch),
-            internals.recipe_of(self._args),
+            internals.recipe_of(self._args, trainer.model),
             self._follow_lead,
             micro_batches_per_step=self._per_step,
             has_epochs=True,

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import torch
 from support.jobs import fault
 from support.saved import checked
 
@@ -94,12 +95,15 @@ LEAVES = """
     [
         ("numbered", "break", 0),
         ("enumerate(job.steps(range(9), global_batch_size=2, micro_batch_size=1))", "sys.exit(0)", 0),
+        ("numbered", "exit()", 0),
         pytest.param("numbered", "1 / 0", 1, marks=pytest.mark.soak),
     ],
 )
 def test_plain_python_saves_its_last_step_too(run, steps, leave, status):
     run.alone(LEAVES.format(steps=steps, leave=leave)).end_with(status)
     assert [path.name[:14] for path in run.folder.glob("saved/*.pt")] == ["step-000000003"] * (not status)
+    saved = [torch.load(path, weights_only=True) for path in run.folder.glob("saved/*.pt")]
+    assert all(bool(each["progress"]["broke_out"]) == (leave == "break") for each in saved)
 
 
 def test_a_job_that_gets_no_chance_to_save_does_not_exit_with_0(run):

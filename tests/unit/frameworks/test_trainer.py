@@ -223,7 +223,9 @@ def test_a_finished_job_trains_no_more_until_it_is_given_more_epochs(capsys):
     longer, expected = launch(2, allow={"changes"}), launch(2, "other")
     assert_close(longer, expected, 0)
     assert longer.pop_callback(Epochs).begun == 2
-    assert launch(3, allow={"changes"}, learning_rate=0.5).lr_scheduler.get_last_lr() == [0.5, 0.5]
+    faster = launch(3, allow={"changes"}, learning_rate=0.5, logging_steps=1)
+    assert faster.lr_scheduler.base_lrs == [0.5, 0.5]
+    assert [row["learning_rate"] for row in faster.state.log_history if "learning_rate" in row][-2:] == [0.5, 0.5]
     assert "warning" not in capsys.readouterr().err
 
 

@@ -41,7 +41,7 @@ def train(folder, steps, *, optimizer=adamw, schedule=None, below=None, frozen=F
     model[0].requires_grad_(not frozen)
     parts = {"model": model, "optimizer": optimizer(model.parameters())}
     parts |= {"scheduler": schedule(parts["optimizer"])} if schedule else {}
-    job.track(**parts)
+    job.track(**parts | {"scheduler": {}} | parts["scheduler"].parts if schedule is InTurn else parts)
     if hook:
         job.on_resume(lambda: hook(parts["optimizer"].param_groups[0]))
     for step in job.steps(DATA, global_batch_size=4, micro_batch_size=4, max_steps=steps):
@@ -124,6 +124,8 @@ class Image:
 DATASETS = {
     "every label": lambda changed: Computed(lambda at: (at, (at + changed) % 2)),
     "one label": lambda changed: TensorDataset(torch.arange(64), (torch.arange(64) == 13) * changed),
+    "one target": lambda changed: TensorDataset(torch.ones(64) + 0.01 * (torch.arange(64) == 13) * changed),
+    "every target": lambda changed: Computed(lambda at: (at, at + 0.01 * changed)),
     "one row of a list": lambda changed: [(at, changed * (at == 13)) for at in range(64)],
     "a text before a slash": lambda changed: Computed(lambda at: {"id": at, "text": f"{changed} and/or"}),
     "an object's field": lambda changed: Computed(lambda at: Example(str(at), changed)),
@@ -178,17 +180,111 @@ def test_a_new_rate_and_schedule_go_on_as_if_they_had_always_been(tmp_path, caps
     assert warnings_in(capsys) == []
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_a_rate_that_the_job_has_lowered_keeps_its_share_of_the_new_one(tmp_path, by_hand):
-    def halve(group, number):
-        group["lr"] /= 2
+def halve(group, number):
+    group["lr"] /= 2
 
-    lowering = (
-        {"below": halve} if by_hand else {"schedule": lambda each: lr_scheduler.ReduceLROnPlateau(each, patience=0)}
-    )
-    train(tmp_path, 3, **lowering)
-    new = lowering | {"optimizer": lambda each: adamw(each, 0.5)}
-    assert rates(tmp_path, 5, **new, **ALLOW) == pytest.approx(rates(None, 5, **new)[3:])
+
+class InTurn:
+    """A warm-up and then a decay, which the loop steps one after the other."""
+
+    def __init__(self, optimizer):
+        self.warm_up = lr_scheduler.LambdaLR(optimizer, lambda at: min(1, (at + 1) / 2))
+        self.decay = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        self.parts = {"warm_up": self.warm_up, "decay": self.decay}
+
+    def step(self):
+        (self.warm_up if self.warm_up.last_epoch < 1 else self.decay).step()
+
+
+class LikeTimm:
+    def __init__(self, optimizer):
+        self.optimizer, self.base_values, self.done = optimizer, [optimizer.param_groups[0]["lr"]], 0
+
+    def step(self):
+        self.done += 1
+        self.optimizer.param_groups[0]["lr"] = self.base_values[0] / (1 + self.done)
+
+    def state_dict(self):
+        return {"base_values": self.base_values, "done": self.done}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Wrapped(torch.optim.Optimizer):
+    """As Accelerate's optimizer is."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    param_groups = property(lambda self: self.optimizer.param_groups)
+    state = property(lambda self: self.optimizer.state)
+    _opt_called = True
+
+
+def after_an_earlier_loop(parameters, rate=0.1):
+    return adamw([{"params": parameters, "initial_lr": 1.0}], rate)
+
+
+LOWERINGS = {
+    "by hand": {"below": halve},
+    "on a plateau": {"schedule": lambda each: lr_scheduler.ReduceLROnPlateau(each, patience=0)},
+    "by hand and by a scheduler": {"below": halve, "schedule": lambda each: lr_scheduler.ExponentialLR(each, 0.9)},
+    "by two schedulers in turn": {"schedule": InTurn},
+    "by a scheduler that is not torch's": {"schedule": LikeTimm},
+    "through a wrapper": {"schedule": lambda each: lr_scheduler.LambdaLR(Wrapped(each), lambda at: 1 / (1 + at))},
+    "after an earlier loop": {
+        "optimizer": after_an_earlier_loop,
+        "schedule": lambda each: lr_scheduler.StepLR(each, 2),
+    },
+}
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+@pytest.mark.parametrize("kind", LOWERINGS)
+def test_a_rate_that_the_job_has_lowered_keeps_its_share_of_the_new_one(tmp_path, command, kind, rate):
+    command("old")
+    train(tmp_path, 3, **(old := LOWERINGS[kind]))
+    command("new")
+    new = old | {"optimizer": lambda each: old.get("optimizer", adamw)(each, rate)}
+    assert rates(tmp_path, 6, **new, **ALLOW) == pytest.approx(rates(None, 6, **new)[3:])
+
+
+def test_a_new_schedule_is_refused_if_the_loop_has_had_a_hand_in_the_rate(tmp_path):
+    train(tmp_path, 3, below=halve, schedule=SCHEDULES["cosine"](4))
+    with pytest.raises(UsageError, match=r"scheduler\.T_max has changed in a way that has no plain meaning"):
+        train(tmp_path, 5, below=halve, schedule=SCHEDULES["cosine"](8), **ALLOW)
+
+
+class KeepsItsNoise(Computed):
+    def __init__(self):
+        self.noise, self.is_loaded = {}, [False] * 64
+
+    def __getitem__(self, index):
+        self.is_loaded[index] = True
+        return index, self.noise.setdefault(index, np.random.default_rng().random())
+
+
+class Records(Computed):
+    def __init__(self, root):
+        super().__init__(int)
+        self.records = [{"image": f"/{root}/{at}.png"} for at in range(64)]
+
+
+SAME_DATASETS = {
+    "rounded otherwise": lambda launch: TensorDataset(torch.linspace(1, 2, 64).mul(1 + 2e-7 * launch)),
+    "with noise that it keeps": lambda launch: KeepsItsNoise(),
+    "in another folder": Records,
+}
+
+
+@pytest.mark.parametrize("kind", SAME_DATASETS)
+def test_the_same_data_resumes(tmp_path, kind):
+    for launch in (0, 1):
+        job, data = reknit.init(checkpoint_dir=tmp_path), SAME_DATASETS[kind](launch)
+        batch = {"global_batch_size": 16, "micro_batch_size": 16, "collate_fn": len}
+        trained = [list(step) for steps in (2, 1 + launch) for step in job.steps(data, max_steps=steps, **batch)]
+    assert len(trained) == 1
 
 
 @pytest.mark.parametrize(

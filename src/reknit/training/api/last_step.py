@@ -7,15 +7,17 @@ them. Plain `python` has no supervisor, and publishes at once where it has seen 
 """
 
 import atexit
+import builtins
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
@@ -27,22 +29,26 @@ from reknit.training.checkpoints.staging import StagingMemory
 from reknit.training.checkpoints.writer import Unwritten, saved_event
 from reknit.training.process.client import Client, SupervisorClient
 
+_SYS_EXIT = sys.exit
+"""A script may have imported this by its name."""
+
 
 @contextmanager
 def noting_a_clean_exit(note: Callable[[], None]) -> Iterator[None]:
-    """For plain `python`, where nobody else learns the exit status. `note` is called by `sys.exit(0)` in this block."""
-    stock = sys.exit
+    """For plain `python`, where nobody else learns the exit status. `note` is called by `exit(0)` in this block."""
 
-    def exit(status: Any = None, /) -> NoReturn:
+    def exit(stock: Callable[[Any], None], status: Any = None, /) -> None:
         if status in (None, 0):
             note()
         stock(status)
 
-    sys.exit = exit
-    try:
+    with ExitStack() as undo:
+        for module in (sys, builtins, sys.modules["__main__"]):
+            for name in vars(module).keys() & {"exit", "quit"}:
+                if (stock := getattr(module, name)) is _SYS_EXIT or module is not sys.modules["__main__"]:
+                    undo.callback(setattr, module, name, stock)
+                    setattr(module, name, partial(exit, stock))
         yield
-    finally:
-        sys.exit = stock
 
 
 class LastStep:
@@ -118,6 +124,8 @@ class LastStep:
     def _spool(self, entries: list[Unwritten]) -> Unpublished:
         """This starts no thread, which Python may refuse at its exit."""
         spool = Path(tempfile.mkdtemp(prefix=EXIT_SPOOL, dir=self._folder.spool))
+        if isinstance(self._client, SupervisorClient):
+            self._client.send(Unpublished(str(spool)))
         checkpoints = []
         try:
             for entry in entries:

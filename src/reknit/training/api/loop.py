@@ -30,6 +30,7 @@ from reknit.training.checks import process_groups
 from reknit.training.comm import nccl
 from reknit.training.data.sequential import SequentialData
 from reknit.training.data.source import BatchSource, MicroBatch, count_steps
+from reknit.training.process.frames import ForStatement
 from reknit.training.process.same_code import require_same_code
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs, transfer
@@ -71,6 +72,8 @@ class Loop:
         """This stays False in a worker that has found the loop finished."""
         self.committed: Committed | None = None
         """The present step's latest pass."""
+        self.statement: ForStatement | None = None
+        """The script's own statement that drives this loop, if it has one."""
         self._worker = worker
         self._source = source
         self._start = start
@@ -90,7 +93,7 @@ class Loop:
         self._gathers = self._new_gathers()
         self._is_left_on_purpose = False
         if worker.last_step:
-            worker.last_step.watch(partial(self.abandon, is_a_break=True))
+            worker.last_step.watch(self._leave_at_exit)
 
     # From step to step.
 
@@ -373,6 +376,9 @@ class Loop:
         self._undo.close()
         if self._worker.last_step:
             self._worker.last_step.close()
+
+    def _leave_at_exit(self) -> None:
+        self.abandon(is_a_break=not (self.statement and self.statement.has_ended_the_script))
 
     def _take_last_step(self, *, is_a_break: bool) -> None:
         worker, passes, checkpoints = self._worker, self.passes, self._parts.checkpoints

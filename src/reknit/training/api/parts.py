@@ -152,7 +152,8 @@ class Parts:
             ),
         ]
         if self.checkpoints:
-            observers.append(PeriodicCheckpoints(member, self.checkpoints.saver, settings.checkpoint_every))
+            saver, _, folders = self.checkpoints
+            observers.append(PeriodicCheckpoints(member, saver, folders, settings.checkpoint_every))
         if every := settings.verify_every:
             observers.append(
                 SpotChecks(

@@ -66,11 +66,10 @@ class Steps:
             self._source = worker.make_source(self._data, self._source.plan)
         self._loop = loop = Loop(worker, self._source)
         self._on_loop(loop)
-        statement = None
         is_cut_short = False
         try:
             while loop.next_step():
-                statement = frames.find_for_statement()
+                loop.statement = frames.find_for_statement()
                 yield Step(loop, worker.device)
         except GeneratorExit:
             if frames.is_closed_by_break():
@@ -78,7 +77,7 @@ class Steps:
                     loop.finish()
                 except BaseException as error:
                     worker.client.fail_at_break(error)
-            elif is_cut_short := statement is not None and frames.find_for_statement() == statement:
+            elif is_cut_short := loop.statement is not None and frames.find_for_statement() == loop.statement:
                 worker.warn(_CUT_SHORT)
         finally:
             self._loop = None

@@ -16,7 +16,15 @@ from reknit.training.data.from_loader import take_apart
 from reknit.training.data.loader import Loader
 from reknit.training.data.orders import CustomOrder, EpochOrder, PlainOrder
 from reknit.training.data.plan import BatchPlan, Processes
-from reknit.training.data.same_data import Listings, Readings, columns_of, listings_of, spread, warn_if_listings_differ
+from reknit.training.data.same_data import (
+    Listings,
+    Readings,
+    columns_of,
+    listings_of,
+    spread,
+    warn_if_listings_differ,
+    without_caches,
+)
 from reknit.training.data.sampler_order import SamplerOrder
 from reknit.training.data.source import Extras, MicroBatch, Share
 from reknit.training.rng import fork_rng
@@ -87,6 +95,7 @@ class MapStyleData:
             if may_read:
                 probe = ProbeTask(spread(len(self._dataset), _PROBED_SAMPLES))
                 readings = next(self._loader.start(iter([probe]), self._seed))
+                columns = without_caches(self._dataset, columns, has_changed=readings.may_keep_noise)
         return readings.fingerprint(listings, columns)
 
     def describe(self) -> dict[str, object]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
@@ -27,6 +28,10 @@ Fields = dict[str, list[int]]
 Listings = dict[str, int]
 """A checksum of each list that has an entry for every sample, such as file names or a `Subset`'s indices."""
 
+Columns = dict[str, int | list[float]]
+"""A checksum of each, or a `_sketch` if it has floating-point numbers."""
+
+_ROUNDING = 1e-6
 _LISTED = 16
 _COLUMN_ROWS = 4096
 _COLUMN_BYTES = 16 << 20
@@ -34,6 +39,7 @@ _REMEDY = (
     "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
     "and give random_split a seeded generator or call it once the generators are seeded"
 )
+_caches: set[tuple[type, str]] = set()
 
 
 class Readings(NamedTuple):
@@ -41,10 +47,13 @@ class Readings(NamedTuple):
     second: Fields
     may_keep_noise: bool = False
     """The dataset may have drawn random numbers of its own for the first, and kept them for the second."""
+    sketches: Columns = {}  # noqa: RUF012 (it is a tuple)
+    """Of the fields that are floating-point numbers."""
 
-    def fingerprint(self, listings: Listings, columns: Listings) -> dict[str, Any]:
+    def fingerprint(self, listings: Listings, columns: Columns) -> dict[str, Any]:
         """What workers and runs compare. Only runs compare the `columns`."""
         samples = {key: values for key, values in self.first.items() if self.second.get(key) == values}
+        columns = columns | {_field(key): each for key, each in self.sketches.items() if key in samples}
         return {"samples": samples, "may_keep_noise": self.may_keep_noise, "listings": listings, "columns": columns}
 
 
@@ -53,13 +62,17 @@ def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
     snapshot = Snapshots(EVERY_STEP)
     before = snapshot(read_attributes(parts))
     try:
-        first = fields_of(read())
+        first = fields_of(samples := read())
         second = fields_of(read())
     except Exception:  # Training may never ask for these samples. If it does, it will get this error.
         return Readings({}, {})
     values = read_attributes(parts)
     has_generator = any(isinstance(value, GENERATORS) for value in values.values())
-    return Readings(first, second, has_generator or snapshot(values) != before)
+    floats: dict[str, list[Any]] = {}
+    for key, value in (item for sample in samples for item in _parts_of(sample).items() if _is_float(item[1])):
+        floats.setdefault(key, []).append(value)
+    sketches: Columns = {key: _sketch(each) for key, each in floats.items()}
+    return Readings(first, second, has_generator or snapshot(values) != before, sketches)
 
 
 def spread(length: int, count: int) -> range:
@@ -69,10 +82,9 @@ def spread(length: int, count: int) -> range:
 def fields_of(samples: list[Any]) -> Fields:
     fields: Fields = {}
     for sample in samples:
-        is_record = isinstance(sample, tuple) or (isinstance(sample, list) and len(sample) <= _LISTED)
-        parts = sample if isinstance(sample, Mapping) else dict(enumerate(sample if is_record else [sample]))
-        values = {str(key): _without_folder(part) for key, part in parts.items()}
-        values |= {name: each for key, part in parts.items() for name, each in _hidden_in(str(key), part)}
+        parts = _parts_of(sample)
+        values = {key: _without_folder(part) for key, part in parts.items()}
+        values |= {name: each for key, part in parts.items() for name, each in _hidden_in(key, part)}
         for key, value in checksums(values).items():
             fields.setdefault(key, []).append(value)
     return fields
@@ -86,7 +98,7 @@ def listings_of(dataset: Any) -> Listings:
     }
 
 
-def columns_of(dataset: Any) -> Listings:
+def columns_of(dataset: Any) -> Columns:
     """A closer look than `listings_of`, at what is surely data: torch's own datasets, and flat lists such as labels."""
     found = {name: items for name, items in _listings(dataset) if "cache" not in name.lower() and _is_flat(items)}
     for name, part in find_parts(dataset=dataset).items():
@@ -94,20 +106,34 @@ def columns_of(dataset: Any) -> Listings:
             found |= {f"{name}.tensors[{at}]": each for at, each in enumerate(part.tensors) if is_plain(each)}
     if type(dataset) in (Tensor, np.ndarray):
         found["the dataset"] = dataset
-    return checksums({name: _some_rows(items) for name, items in found.items()})
+    rows = {name: _some_rows(items) for name, items in found.items()}
+    return {name: _sketch([each]) if _is_float(each) else checksum(each) for name, each in rows.items()}
+
+
+def without_caches(dataset: Any, before: Columns, *, has_changed: bool) -> Columns:
+    """Leave out the columns that reading has changed, now or in an earlier loop."""
+    if has_changed:
+        _caches.update((type(dataset), name) for name, each in columns_of(dataset).items() if before.get(name) != each)
+    return {name: each for name, each in before.items() if (type(dataset), name) not in _caches}
 
 
 def find_change(own: dict[str, Any], saved: dict[str, Any]) -> str | None:
     """Compare the fingerprints of two launches. Noise may agree twice by chance in one sample, but hardly in two."""
-    for key, values in own["samples"].items():
-        if sum(map(int.__ne__, values, saved["samples"].get(key, values))) >= min(2, len(values)):
-            return f"the field {key} of its samples differs"
-    return next((f"{name} differs" for name in _differing(own["columns"], saved["columns"])), None)
+    fields = {_field(key): key for key in own["samples"]}
+    changed = {name for name, each in own["columns"].items() if not _is_alike(each, saved["columns"].get(name, each))}
+    for name, key in fields.items():
+        values = own["samples"][key]
+        is_other = sum(map(int.__ne__, values, saved["samples"].get(key, values))) >= min(2, len(values))
+        if is_other and name not in own["columns"]:
+            changed.add(name)
+        elif not is_other or (name in own["columns"] and (own["may_keep_noise"] or saved["may_keep_noise"])):
+            changed.discard(name)
+    return f"{min(changed)} differs" if changed else None
 
 
 def require_repeatable(readings: Readings, warn: WarnOnce) -> None:
     """Given two readings of the start of one shard."""
-    first, second, _ = readings
+    first, second = readings[:2]
     if first == second or any(second.get(key) == values and _is_distinct(values) for key, values in first.items()):
         return
     if first and not second:
@@ -198,6 +224,36 @@ def _listings(dataset: Any) -> Iterator[tuple[str, Any]]:
             yield name, items
 
 
+def _parts_of(sample: Any) -> dict[str, Any]:
+    is_record = isinstance(sample, tuple) or (isinstance(sample, list) and len(sample) <= _LISTED)
+    parts = sample if isinstance(sample, Mapping) else dict(enumerate(sample if is_record else [sample]))
+    return {str(key): part for key, part in parts.items()}
+
+
+def _field(key: str) -> str:
+    return f"the field {key} of its samples"
+
+
+def _is_float(value: Any) -> bool:
+    if type(value) is Tensor:
+        return value.is_floating_point() and is_plain(value) and not value.is_nested
+    return isinstance(value, float | np.floating) or (type(value) is np.ndarray and value.dtype.kind == "f")
+
+
+def _sketch(values: list[Any]) -> list[float]:
+    """The norm, and a few weighted sums. Another number of threads, or another processor, hardly changes these."""
+    tensors = (each.detach().cpu() if isinstance(each, Tensor) else torch.from_numpy(np.array(each)) for each in values)
+    flat = torch.cat([each.flatten().double() for each in tensors]).nan_to_num(0.5, 1.5, -1.5)
+    places = torch.arange(len(flat), dtype=torch.float64)
+    return [float(flat.norm()), *(float(flat @ (places * pace + 1).sin()) for pace in (1.0, 2.3, 3.7))]
+
+
+def _is_alike(own: int | list[float], saved: int | list[float]) -> bool:
+    if isinstance(own, int) or isinstance(saved, int):
+        return own == saved or type(own) is not type(saved)
+    return all(abs(first - second) <= _ROUNDING * own[0] for first, second in zip(own, saved, strict=True))
+
+
 def _hidden_in(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """What a checksum of `_without_folder(value)` would miss: a text with a slash, and the contents of an object."""
     if isinstance(value, str) and "/" in value and not _is_a_place(value):
@@ -223,6 +279,8 @@ def _some_rows(items: Any) -> Any:
 
 
 def _portable(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _portable(each) for key, each in value.items()}
     if type(value) in (list, tuple) and len(value) <= _LISTED:
         return list(map(_portable, value))
     return _without_folder(value) if _is_a_place(value) else value

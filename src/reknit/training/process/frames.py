@@ -24,6 +24,23 @@ class Caller(NamedTuple):
         return _names_in(self.code)
 
 
+class ForStatement(NamedTuple):
+    code: CodeType
+    start: int
+    frame: FrameType | None
+    """Only a module's frame is kept, since a function's would keep its variables alive."""
+
+    @property
+    def end(self) -> int:
+        return int(next(each.argval for each in dis.get_instructions(self.code) if each.offset == self.start))
+
+    @property
+    def has_ended_the_script(self) -> bool:
+        """At the exit: whether the script has stopped in this statement's body, and so has not left it by a `break`."""
+        frame = self.frame
+        return frame is not None and self.start < frame.f_lasti < self.end and "RETURN" not in _instruction_of(frame)
+
+
 def is_closed_by_break() -> bool:
     """Call this from a generator that is being closed.
 
@@ -40,7 +57,7 @@ def is_closed_by_break() -> bool:
     return False
 
 
-def find_for_statement() -> tuple[CodeType, int] | None:
+def find_for_statement() -> ForStatement | None:
     """Call this from a generator. Returns the `for` statement that is resuming or closing it, if one is.
 
     If the statement that takes a generator's items also closes it, an iterator around it has run out.
@@ -51,7 +68,7 @@ def find_for_statement() -> tuple[CodeType, int] | None:
         frame = frame.f_back
     if frame is None or _instruction_of(frame) != "FOR_ITER":
         return None
-    return frame.f_code, frame.f_lasti
+    return ForStatement(frame.f_code, frame.f_lasti, None if frame.f_code.co_flags & inspect.CO_OPTIMIZED else frame)
 
 
 def callers(count: int) -> Iterator[Caller]:

@@ -1,5 +1,6 @@
 """Compares a checkpoint's recipe with the script's, and with `--allow changes` makes the script's take effect."""
 
+import ast
 import copy
 import itertools
 import warnings
@@ -7,17 +8,25 @@ from numbers import Real
 from typing import Any
 
 import msgspec
-from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from reknit.recipe import compare_commands
 from reknit.training.data import same_data
-from reknit.training.state.recipe import Recipe, as_text, group_key
+from reknit.training.state.recipe import FIRST_RATE, Recipe, as_text, group_key, numbers_in, small_buffer_sums
+from reknit.training.state.schedulers import is_scheduler_of
 from reknit.training.state.training_state import TrainingState
 from reknit.training.warn import some_of
 
 _SHOWN = 4
+_NO_RATE = ("0", "0.0", "None")
+_PROPORTIONAL = (
+    *(lr_scheduler.ConstantLR, lr_scheduler.ExponentialLR, lr_scheduler.LambdaLR, lr_scheduler.LinearLR),
+    *(lr_scheduler.MultiplicativeLR, lr_scheduler.MultiStepLR, lr_scheduler.PolynomialLR, lr_scheduler.StepLR),
+    *(lr_scheduler.CosineAnnealingLR, lr_scheduler.CosineAnnealingWarmRestarts),
+)
+"""Without an `eta_min`, twice the first rate gives twice the rate in every step."""
 
 
 class Changes:
@@ -39,7 +48,11 @@ class Changes:
         self.command = compare_commands(own.command, saved.command) if own.command and saved.command else ""
         fingerprints = state.terms.data_fingerprint, content.get("data_fingerprint", {})
         self.data = same_data.find_change(*fingerprints) if self.has_recipe else None
+        self.kept_buffers: list[str] = []
+        """The buffers that the script now builds with other values. They may be random, so they stay as they were."""
         self._replays: list[tuple[LRScheduler, int]] = []
+        self._in_charge: list[LambdaLR] = []
+        """Those that have set the present rate. Their settings are inside a function, which may have changed."""
 
     @property
     def settings(self) -> list[str]:
@@ -77,22 +90,8 @@ class Changes:
         content["frozen"] = sorted(set(content["frozen"]).difference(self.frozen) | frozen)
         unclear = []
         for name, optimizer in self._tracked.of_type(Optimizer).items():
-            schedulers = {
-                key: each
-                for key, each in self._tracked.of_type(LRScheduler).items()
-                if getattr(each, "optimizer", None) is optimizer
-            }
-            groups = content["state"][name].get("param_groups", [])
-            is_replayed = self._plan_replay(name, schedulers, content["state"])
-            for number, (own, saved) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
-                unclear += self._edit_group(name, number, own, saved, is_replayed=is_replayed)
-            for key, scheduler in () if is_replayed else schedulers.items():
-                changed = [each for each in self.settings if each.startswith(f"{key}.")]
-                if isinstance(scheduler, ReduceLROnPlateau) and key not in self.classes:
-                    own_state = scheduler.state_dict()
-                    content["state"][key] |= {at: own_state[at] for at in own_state if f"{key}.{at}" in changed}
-                else:
-                    unclear += changed + [key] * (key in self.classes)
+            unclear += self._edit_optimizer(name, optimizer, content["state"])
+        self._edit_others(content["state"])
         return unclear
 
     def replay_schedules(self) -> None:
@@ -101,27 +100,66 @@ class Changes:
             for done in range(max((steps for _, steps in self._replays), default=0)):
                 for scheduler in (scheduler for scheduler, steps in self._replays if done < steps):
                     scheduler.step()
+            for scheduler in self._in_charge:
+                scheduler.last_epoch -= 1
+                scheduler._step_count -= 1
+                scheduler.step()
 
-    def _plan_replay(self, name: str, schedulers: dict[str, LRScheduler], state: dict[str, Any]) -> bool:
-        """Returns whether this optimizer's schedulers start again as they were built, and step up to the present."""
-        prefixes = tuple(f"{key}." for key in schedulers)
-        has_changed = (
-            any(key.startswith(prefixes) or (key.startswith(f"{name}.") and "['lr']" in key) for key in self.settings)
-            or any(key in self.classes for key in schedulers)
-            or any(isinstance(each, LambdaLR) for each in schedulers.values())  # Its settings are inside a function.
-        )
+    def _edit_optimizer(self, name: str, optimizer: Optimizer, state: dict[str, Any]) -> list[str]:
+        """A new rate scales the old one, which keeps what the loop has done to it. A new schedule is replayed."""
+        found = self._tracked.of_type(LRScheduler).items()
+        schedulers = {key: each for key, each in found if key in state and is_scheduler_of(each, optimizer)}
+        groups = state[name].get("param_groups", [])
+        changed = [each for each in self.settings if each.startswith(tuple(f"{key}." for key in schedulers))]
+        changed = [each for each in changed if not each.endswith(".base_lrs") or "[" in each]
+        changed += [key for key in schedulers if key in self.classes]
+        for key, plateau in schedulers.items():
+            if isinstance(plateau, ReduceLROnPlateau) and key not in self.classes:
+                own = {at: each for at, each in plateau.state_dict().items() if f"{key}.{at}" in changed}
+                state[key] |= own
+                changed = [each for each in changed if each.removeprefix(f"{key}.") not in own]
+        rates = [each for each in self.settings if each.startswith(f"{name}.") and "['lr" in each]
+        is_replayed = bool(changed or (rates and not all(map(_is_proportional, schedulers.values()))))
+        if is_replayed and not self._plan_replay(schedulers, state, groups):
+            return changed or rates
+        if not is_replayed:
+            self._scale_schedules(schedulers, state, groups)
+        pairs = enumerate(zip(optimizer.param_groups, groups, strict=False))
+        return [each for at, (own, saved) in pairs for each in self._edit_group(name, at, own, saved, is_replayed)]
+
+    def _plan_replay(self, schedulers: dict[str, LRScheduler], state: dict[str, Any], groups: list[Any]) -> bool:
+        """Have the schedulers start again as they were built. Returns False unless they alone have made the rate."""
         steps = {key: _position(state[key]) - _position(each.state_dict()) for key, each in schedulers.items()}
-        needs_a_metric = any(isinstance(each, ReduceLROnPlateau) for each in schedulers.values())
-        is_plain = not needs_a_metric and all(type(each) is int and each >= 0 for each in steps.values())
-        if not (schedulers and has_changed and is_plain):
+        moved = [key for key in schedulers if steps[key]]
+        needs_a_metric = any(isinstance(schedulers[key], ReduceLROnPlateau) for key in moved)
+        are_counted = all(type(each) is int and each >= 0 for each in steps.values())
+        go_together = are_counted and len({steps[key] for key in moved}) < 2
+        has_set_the_rate = not moved or any(_has_set_the_rate(state[key], groups) for key in moved)
+        has_kept_its_base = all(
+            self.first.get(f"{key}.base_lrs") in (None, as_text(state[key].get("base_lrs"))) for key in moved
+        )
+        if needs_a_metric or not (go_together and has_set_the_rate and has_kept_its_base):
             return False
         for key, scheduler in schedulers.items():
             state[key] = copy.deepcopy(scheduler.state_dict())
             self._replays.append((scheduler, steps[key]))
         return True
 
+    def _scale_schedules(self, schedulers: dict[str, LRScheduler], state: dict[str, Any], groups: list[Any]) -> None:
+        for key, scheduler in schedulers.items():
+            saved = state[key]
+            if isinstance(scheduler, LambdaLR) and _has_set_the_rate(saved, groups):
+                self._in_charge.append(scheduler)
+            if f"{key}.base_lrs" in self.settings:
+                first, built = self._values(f"{key}.base_lrs")
+                saved["base_lrs"] = list(map(_scaled, saved["base_lrs"], first, built))
+
+    def _values(self, setting: str) -> tuple[Any, Any]:
+        """What a number was built as when the run began, and what it is built as now."""
+        return ast.literal_eval(self.first[setting]), ast.literal_eval(self._built[setting])
+
     def _edit_group(
-        self, name: str, number: int, own: dict[str, Any], saved: dict[str, Any], *, is_replayed: bool
+        self, name: str, number: int, own: dict[str, Any], saved: dict[str, Any], is_replayed: bool
     ) -> list[str]:
         unclear = []
         is_sgd = isinstance(self._tracked.objects[name], SGD)
@@ -129,17 +167,32 @@ class Changes:
             setting = group_key(name, number, key)
             if is_replayed and (key in ("lr", "initial_lr") or key not in saved):
                 saved[key] = copy.deepcopy(value)
+            elif key in ("lr", "initial_lr"):
+                first_rate = group_key(name, number, FIRST_RATE)
+                has_first_rate = key == "lr" and self.first.get(first_rate, "0") not in _NO_RATE
+                setting = first_rate if has_first_rate else group_key(name, number, "lr")
+                if setting in self.settings and key in saved:
+                    saved[key] = _scaled(saved[key], *self._values(setting))
             elif setting not in self.settings:
                 continue
             elif not _are_numbers(value) or (key == "momentum" and not saved[key] and not is_sgd):
                 unclear.append(setting)  # The optimizer would need other state, as for `amsgrad`.
             elif is_replayed or as_text(saved[key]) == self.first[setting]:
                 saved[key] = copy.deepcopy(value)
-            elif key == "lr" and self.first[setting] not in ("0", "0.0", "None"):
-                saved[key] = saved[key] * float(self._built[setting]) / float(self.first[setting])
             else:
                 unclear.append(setting)  # The loop has changed it too.
         return unclear
+
+    def _edit_others(self, state: dict[str, Any]) -> None:
+        """A number that the loop has left as it was built is a setting, such as an average's decay."""
+        first = self.saved.others
+        changed = {key: first[key] for key, value in self._own.others.items() if first.get(key, value) != value}
+        for name, item in self._tracked.objects.items() if changed else ():
+            if isinstance(item, nn.Module):
+                saved = {f"{name}.{key}": each for key, each in state[name].items() if f"{name}.{key}" in changed}
+                self.kept_buffers += [key for key, each in small_buffer_sums(saved).items() if each == changed[key]]
+            elif keys := {key for key, each in numbers_in(name, state.get(name)).items() if each == changed.get(key)}:
+                state[name] |= {key: each for key, each in item.state_dict().items() if f"{name}.{key}" in keys}
 
 
 def regroup(state: TrainingState, content: dict[str, Any]) -> list[str]:
@@ -174,6 +227,21 @@ def regroup(state: TrainingState, content: dict[str, Any]) -> list[str]:
         content.get("structure", {}).get("before_step", {}).get("groups", {})[name] = groups
         edited.append(name)
     return edited
+
+
+def _is_proportional(scheduler: LRScheduler) -> bool:
+    return type(scheduler) in (*_PROPORTIONAL, ReduceLROnPlateau) and not getattr(scheduler, "eta_min", 0)
+
+
+def _has_set_the_rate(scheduler_state: dict[str, Any], groups: list[Any]) -> bool:
+    return as_text(scheduler_state.get("_last_lr")) == as_text([group["lr"] for group in groups])
+
+
+def _scaled(saved: Any, first: float | None, built: float | None) -> Any:
+    """`saved` was `first` when the run began, and the script now begins with `built`."""
+    if first and built is not None and (saved != first or isinstance(saved, Tensor)):
+        return saved * (built / first)
+    return built
 
 
 def _position(state: dict[str, Any]) -> Any:

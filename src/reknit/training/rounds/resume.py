@@ -101,6 +101,11 @@ class Resume:
             changes.first = optimizer_settings(state.tracked, as_built=True)
             unclear = changes.settings
         self._replay(changes, path)
+        if changes.kept_buffers:
+            self._warn(
+                f"the script now builds the buffer {some_of(changes.kept_buffers)} with other values, and the "
+                "checkpoint's are used. If the new ones are meant, set them once the job has resumed"
+            )
         self._go_past_a_break(changes, is_past=is_past)
         self._require_steps_left(changes, path, is_past=is_past)
         if not is_past and (takes_effect or changes.saved.limits != self._plan.limits):

@@ -7,6 +7,7 @@ from reknit.core.debt import Statement
 from reknit.core.effects import Maintenance
 from reknit.core.member import Member
 from reknit.training.rounds.audit import Auditor
+from reknit.training.rounds.folders import Folders
 from reknit.training.rounds.saving import Saver
 from reknit.training.step.observer import Attempt, Committed, Observer
 
@@ -30,9 +31,10 @@ class PeriodicCheckpoints(Observer):
 
     report_type = Statement | None
 
-    def __init__(self, member: Member, saver: Saver, every: int | timedelta) -> None:
+    def __init__(self, member: Member, saver: Saver, folders: Folders, every: int | timedelta) -> None:
         self._member = member
         self._saver = saver
+        self._folders = folders
         self._every = every
         self._statement: Statement | None = None
         self._last_step_at = self._this_step_at = time.monotonic()
@@ -50,7 +52,10 @@ class PeriodicCheckpoints(Observer):
         self._has_lost_newest |= writer.has_lost_newest(step)
         every = 1 if self._has_lost_newest else self._every
         self._statement = member.debt.statement(step, every, passed_s, writer.published)
-        is_due = member.debt.after(step, self._statement).calls_for_a_save(writer.step_in_hand)
+        debt = member.debt.after(step, self._statement)
+        if debt.named != member.debt.named and self._folders.are_separate:
+            return Maintenance.COPIES
+        is_due = debt.calls_for_a_save(writer.step_in_hand)
         return Maintenance.CHECKPOINT if is_due and not writer.is_uploading else Maintenance.NOTHING
 
     def report(self, attempt: Attempt) -> Statement | None:
