@@ -9,9 +9,13 @@ from pathlib import PurePath
 
 from reknit.errors import UsageError
 from reknit.masking import mask_arguments
+from reknit.wording import Message
 
 CHANGES = "changes"
-ALLOWABLE = (CHANGES,)
+UNTRACKED = "untracked"
+LOCAL_COLLECTIVES = "local-collectives"
+UNUSED_GRADIENTS = "unused-gradients"
+ALLOWABLE = (CHANGES, UNTRACKED, LOCAL_COLLECTIVES, UNUSED_GRADIENTS)
 
 _MOST_WORDS = 400
 _LONGEST_WORD = 200
@@ -25,6 +29,12 @@ def parse_allow(names: str | Iterable[str]) -> frozenset[str]:
     if unknown := sorted(words.difference(ALLOWABLE)):
         raise UsageError(f"{unknown[0]!r} is nothing that can be allowed. Choose from: {', '.join(ALLOWABLE)}")
     return words
+
+
+def unless_allowed(word: str, refusal: str | Message) -> Message:
+    """Add to a refusal how it can be turned off."""
+    remedy = "To accept this, launch with `--allow {word}`, or give {init} allow={{{word!r}}}"
+    return Message(f"allow-{word}", "{refusal}", remedy, refusal=refusal, word=word)
 
 
 def command_of(script: str, arguments: Sequence[str]) -> list[str]:

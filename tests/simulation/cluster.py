@@ -63,9 +63,9 @@ class NetworkedWorker(Worker):
                 raise GroupBroken("connection timed out")
         return (yield from super()._collective(name, value))
 
-    def _save(self, info, version):
+    def _save(self, info):
         """As in a checkpoint folder, the newest is the one with the highest step and version, whoever wrote last."""
-        world, stamp = self.cluster.world, (info.step, version)
+        world, stamp = self.cluster.world, (info.step, self.member.version)
         if stamp >= world.stamp:
             world.stamp, world.checkpoint = stamp, self._state(info)
 

@@ -47,7 +47,7 @@ class World:
         self.leads = {}
         self.any_round_completed = False
         self.hides_joins, self.bad_copy_rate = False, 0.0
-        self.stats = Counter()
+        self.stats, self.planned_sizes = Counter(), set()
 
     def live(self):
         return [worker for worker in self.workers.values() if worker.status is None]
@@ -75,6 +75,9 @@ class Worker:
         self.copy = None
         """In a hidden join: "missing", and then "bad" or None."""
         self.published = {}
+        self.prepares = None
+        """The loop before which a late worker is the lead, or 0. The first lead's is 1."""
+        self.has_the_leads_work = True
         self.has_failed_unseen = False
         self.will_err = False
         self.standing = Standing(number)
@@ -150,6 +153,7 @@ class Worker:
             assert member.holds_state or self.number in member.joining, "an unchecked joiner was given work"
             assert not (member.holds_state and self.copy), "a holder lacks the weights"
             if place is Place.STEP:
+                self.world.planned_sizes.add(member.planned_size)
                 yield from self._run(member.copy_weights())
             generation = self.group.generation
             self.attempts += 1
@@ -283,6 +287,8 @@ class Worker:
         world, self.group = self.world, directive
         if directive.source == self.number and not (self.history or self.attempts):  # A survivor may redo round 1.
             assert directive.restore or not world.any_round_completed, "started over"
+        if directive.source == self.number and not directive.restore:
+            assert self.has_the_leads_work, "a loop began from a state that lacks the lead's work before it"
         if directive.keeps_group:
             assert self.connection is not None, "a member was told to keep a group that it has dropped"
             world.stats["kept a group"] += 1
@@ -323,6 +329,7 @@ class Worker:
 
     def _load(self, info, *state):
         self.history, self.flaw, self.is_tainted = state
+        self.has_the_leads_work = True
         self.world.stats["caught up"] += info.mid_step
         return info
 
@@ -380,7 +387,9 @@ class Simulation:
         workers = self.world.workers
         for number in self.record.workers:
             if number not in workers:
-                workers[number] = self.start_worker(number)
+                workers[number] = worker = self.start_worker(number)
+                worker.prepares = self.record.loop * (self.record.preparer == number)
+                worker.has_the_leads_work = worker.prepares == 1
             if self.rng.random() < 0.8:
                 self.node.workers[number] = workers[number].view()
         if self.rng.random() < 0.02:

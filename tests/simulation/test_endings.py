@@ -112,18 +112,25 @@ def test_a_stop_fails_if_the_last_member_dies_before_it_has_saved():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_members_that_all_stall_are_shown_at_each_timeout_and_left_alone(workers):
+@pytest.mark.parametrize(("longest_step_s", "limit_s"), [(0.1, 5), (1.2, 12)])
+def test_members_that_all_stall_are_replaced_after_the_timeout_or_ten_times_the_longest_step(
+    workers, longest_step_s, limit_s
+):
     job = Story(workers=workers, step_timeout_s=5)
-    after_step(job, 1)
-    job.wait(11)
-    assert [spec.dumps for spec in job.record.workers.values()] == [2] * workers
-    assert "set --step-timeout" in job.log(Kind.WORKER_STALLED)[0]
-    assert job.run_to_the_end().status == 0 and len(job.world.workers) == workers
+    job[0].member.update_position(longest_step_s=longest_step_s)
+    after_step(job, 5)
+    job.wait(limit_s - 0.2)
+    assert [spec.dumps for spec in job.record.workers.values()] == [limit_s // 5.1] * workers
+    assert not job.log(Kind.WORKER_STUCK)
+    job.wait(0.4)
+    assert len(job.log(Kind.WORKER_STUCK)) == workers
+    assert job.run_to_the_end().status == 0 and job.log(Kind.RESUMED)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_and_replaced_if_the_user_has_set_the_timeout(workers):
+def test_a_timeout_that_the_user_has_set_holds_as_it_is(workers):
     job = Story(workers=workers, step_timeout_s=5, ends_stalls=True)
+    job[0].member.update_position(longest_step_s=2)
     after_step(job, 5)
     job.wait(5.1)
     assert len(job.log(Kind.WORKER_STUCK)) == workers

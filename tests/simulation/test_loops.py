@@ -47,7 +47,7 @@ class StagedWorker(Worker):
         for loop in range(1, self.loops + 1):
             yield
             if loop > 1:
-                self.history = ()
+                self.history, self.has_the_leads_work = (), self.is_lead
                 yield from self._run(member.begin_loop(loop))
             if loop <= len(self.final_steps):
                 if not self.has_files:
@@ -55,6 +55,7 @@ class StagedWorker(Worker):
                     world.stats["fetched"] += self.has_files
                 info, self.history, *_ = world.checkpoints[loop]
                 assert info.step == self.final_steps[loop - 1] == STEPS
+                member.is_lead = self.prepares == loop + 1
             else:
                 yield from self._loop()
                 yield from self._run(member.end_loop())
@@ -136,12 +137,12 @@ def test_every_schedule_ends_and_a_lead_has_done_all_that_was_asked_of_one():
         seen.update(event.message for event in simulation.events if event.loop < LOOPS and "reruns" in event.message)
         seen[result.outcome] += 1
         if result.outcome is Outcome.FAILED:
-            assert re.search("no checkpoint|3 times", result.reason), result.reason
-            assert simulation.record.loop == 1 or "3 times" in result.reason
+            assert re.search("no checkpoint|3 times|3 leads", result.reason), result.reason
+            assert simulation.record.loop == 1 or "no checkpoint" not in result.reason
         else:
             assert simulation.world.done_by_a_lead == wanted
             assert any(worker.ran_after_loop and worker.is_lead for worker in simulation.world.workers.values())
-    assert seen[Outcome.FINISHED] > 200 and seen["fetched"] > 25 and seen["caught up"] > 10
+    assert seen[Outcome.FINISHED] > 200 and seen["fetched"] > 25 and not seen["caught up"]
     assert seen["the lead was lost after the loop: one worker reruns from the final checkpoint"] > 2
 
 

@@ -58,7 +58,7 @@ def test_every_schedule_ends_and_keeps_the_promises():
     assert set(fired) == set(EVERYTHING)
     elsewhere = {CopyFinals, CopyNamed, Action.COPY, Reshard, LoadShards, CheckCopies, CopyWeights}
     in_one_loop = {*get_args(Effect), *Action} - elsewhere
-    assert {*in_one_loop, "finished alone", "told to advance", "caught up", "kept a group"} == set(moves)
+    assert {*in_one_loop, "finished alone", "told to advance", "kept a group"} == set(moves) - {"caught up"}
 
 
 def test_a_job_that_keeps_one_holder_finishes():
@@ -137,13 +137,19 @@ def test_a_stop_saves_every_completed_round():
         assert not longest or simulation.world.checkpoint[1] == longest
 
 
-def test_no_step_is_taken_below_the_minimum():
+def test_below_the_minimum_the_members_only_finish_their_step_and_nobody_gets_a_state_from_inside_one():
+    short = 0
     for seed in range(300):
         simulation = Simulation(seed, ["kill_but_spare_a_holder", "signal"], workers=3, min_workers=3)
         check_promises(simulation, simulation.run())
-        for (generation, nth), names in simulation.world.entered.items():
-            if any(name.startswith("step") for name, _ in names.values()):
-                assert len(simulation.world.entered[generation, 1]) == 3, (seed, generation, nth)
+        world, steps = simulation.world, Counter()
+        for (generation, _), names in world.entered.items():
+            steps[generation] += any(name.startswith("step") for name, _ in names.values())
+        too_few = [count for generation, count in steps.items() if len(world.connections[generation]) < 3]
+        assert max(too_few, default=0) <= 1 and not world.stats["caught up"], seed
+        assert world.planned_sizes == {3}, seed
+        short += sum(too_few)
+    assert short > 50
 
 
 def test_the_simulation_catches_the_protocol_without_its_commit():

@@ -79,15 +79,27 @@ def test_the_source_dies_while_it_sends_the_state():
     assert job[2].history == job[1].history and not job.log(Kind.RESUMED)
 
 
-def test_below_the_minimum_the_job_saves_and_a_joiner_arrives_in_the_middle_of_the_step():
+def test_below_the_minimum_the_job_finishes_its_step_and_saves_before_a_joiner_arrives():
     job = Story(workers=2, min_workers=2)
     job.run_until(lambda: job[0].inside == "step 3")  # The evaluation above that inner loop is done.
     job.kill(1)
     job.run_until(lambda: job.world.checkpoint, only=[0])
-    assert job.world.checkpoint[0].mid_step
+    assert job.world.checkpoint[0][1:3] == (3, False)
 
     assert job.run_to_the_end().outcome is Outcome.FINISHED
-    assert [name for name, _ in job[2].history] == ROUNDS and job.sizes() == [2, 2]
+    assert [name for name, _ in job[2].history] == ROUNDS and job.sizes() == [2, 1, 2]
+
+
+def test_the_last_member_saves_inside_a_step_in_which_the_script_has_failed():
+    job = Story(workers=2)
+    job.run_into("step 3", step=3)
+    job[1].raise_error()
+    job.run_until(lambda: job.world.checkpoint, only=[0])
+    assert job.world.checkpoint[0].mid_step
+    job.kill(0)
+
+    assert job.run_to_the_end().outcome is Outcome.FINISHED
+    assert [name for name, _ in job[2].history] == ROUNDS and job.world.stats["caught up"]
 
 
 def test_nobody_joins_during_an_evaluation():

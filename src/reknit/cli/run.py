@@ -11,7 +11,7 @@ from typing import Any
 from reknit.cli import Parser, chaos, flags, idle_flags
 from reknit.core.record import Settings
 from reknit.errors import UsageError
-from reknit.recipe import parse_allow
+from reknit.recipe import ALLOWABLE, parse_allow
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
 from reknit.supervisor.devices import plan_devices
@@ -165,7 +165,7 @@ class _CommandLine:
             "run every 2 s; once it exits with 0, this node leaves as on SIGTERM",
             type=flags.command,
         )
-        own("--allow", "NAME[,NAME]", "changes: resume or join with another command, data or settings", action="append")
+        own("--allow", "NAME[,NAME]", f"accept what would be refused: {', '.join(ALLOWABLE)}", action="append")
         # Exits are noticed as they happen, which is within any interval.
         torchrun("--monitor-interval", "TIME", argparse.SUPPRESS, type=flags.duration_or_zero)
         # No node waits for the others' exit at a barrier.
@@ -188,7 +188,7 @@ class _CommandLine:
     def _declare_output(self) -> None:
         torchrun, own = self._group("output")
         own("--run-dir", "DIR", "for the event log and checkpoints (default: new, in reknit-runs/)", type=flags.path)
-        own("--quiet", None, "print only the script's output, and why the job failed or stopped")
+        own("--quiet", None, "print only the script's output, and what bears on the job's result")
         torchrun("--local-ranks-filter", "LIST", "show only these local ranks", type=flags.ranks)
         template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         torchrun(

@@ -94,6 +94,8 @@ class Cause(StrEnum):
     NODE_LOST = "node_lost"
     EVICTED = "evicted"
     """The worker kept breaking its group, or its state or its arithmetic differed from the others'."""
+    TAINTED = "tainted"
+    """Of a warning: a wrong gradient may have reached every member, so the last steps' losses are no measure."""
 
 
 class Outcome(StrEnum):

@@ -58,6 +58,8 @@ class Member:
         self.worker = worker
         self.rank = rank
         self.world_size = world_size
+        self.planned_size = world_size
+        """The size of the world for which a step is made. It is the true size, unless too few are left to train on."""
         self.is_lead = is_lead
 
         self.directive = Directive(generation=0, action=Action.REPORT)
@@ -234,7 +236,7 @@ class Member:
     def _ensure_group(self, place: Place) -> Effects[None]:
         if self._has_group and self.directive.ends_group(self.generation):
             yield from self.drop_group(GroupBroken())
-        pauses_here = self.phases.group is Group.PAUSING and not (place.is_within_step or self.joining)
+        pauses_here = self.phases.group is Group.PAUSING and place is Place.BOUNDARY and not self.joining
         if pauses_here or not self._has_group:
             yield from self._follow_directives(place)
 
@@ -333,6 +335,7 @@ class Member:
         self.lead = self.worker if directive.lead is None else directive.lead
         self.rank = directive.group.index(self.worker)
         self.world_size = len(directive.group)
+        self.planned_size = directive.planned_size or self.world_size
         self.is_lead = directive.lead == self.worker
         self.version = directive.version
         self._fire(Trigger.GROUP_FORMED)

@@ -89,6 +89,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     """TRAIN: `joiners` may get the weights while the others compute the next step."""
     restore: bool = False
     """TRAIN: `source` first loads the checkpoint that it found."""
+    planned_size: int = 0
+    """TRAIN: the members are too few, and only finish their step. It has the samples that this many would give it."""
     leaving: tuple[int, ...] = ()
     """TRAIN: these hand their shards to the others. Then all report, in place of training."""
     machines: tuple[int, ...] = ()
@@ -98,6 +100,8 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     """The checkpoints that a rollback has set aside on some node. No other node's copy of them counts."""
     run: str = ""
     """The id of the run, once the job has had state. No other run's checkpoint counts."""
+    untracked: str = ""
+    """What has shown that the script has state that does not travel. The members mark their checkpoints with this."""
     saved_step: int = 0
     """The last step of this loop that a SAVE has published."""
     breaks: int = 0
@@ -142,6 +146,10 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The members compared gradients, for `verify_every`, and not states."""
     may_start_over: bool = False
     """The job is too young to have a checkpoint of a verified step."""
+    is_untracked: bool = False
+    """Joiners differ for want of state that the script has not tracked, so every later one would differ too."""
+    may_be_untracked: bool = False
+    """Some of the script's variables differ too. That is the cause if the next joiner does no better."""
     is_bad_copy: bool = False
     """A hidden join has left a joiner with another state, which is nobody's fault."""
 
@@ -229,6 +237,8 @@ class Position(Struct, frozen=True, array_like=True):
     """How many collectives run on the GPU and have not been waited for. Any wait for the GPU may be for these."""
     label: int = 0
     """A checksum of the label of the round that it works on, or 0."""
+    longest_step_s: float = 0.0
+    """The longest step that the worker has seen. It is huge while the script is outside an unfinished loop."""
 
 
 class Blame(StrEnum):
@@ -280,6 +290,8 @@ class Welcome(Struct, frozen=True, kw_only=True, tag="welcome"):
     step_timeout_s: float = 600.0
     min_workers: int = 1
     """No step is taken with fewer."""
+    prepares: int = 0
+    """The worker is late, but is the lead in the code before this loop, since the last lead's work there is lost."""
     has_trained: bool = False
     """Some worker of this launch has been given the state."""
     first_world_size: int = 1

@@ -38,7 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     heartbeat_timeout_s: float = 10.0
     step_timeout_s: float = 600.0
     ends_stalls: bool = False
-    """The user has set the step timeout, so it also holds for a worker that nobody waits for."""
+    """The user has set the step timeout, so it holds as it is even for a worker that nobody waits for."""
     join_timeout_s: float = 600.0
     last_call_s: float = 5.0
     """How long a launch that has its minimum of nodes waits for more."""
@@ -276,6 +276,12 @@ class Record(Struct, kw_only=True):
     next_worker: int = 0
     membership: Membership = field(default_factory=Membership)
     lead: int | None = None
+    preparer: int | None = None
+    """The worker that runs the code before this loop as the lead. A fresh loop begins from its state."""
+    lost_preparers: int = 0
+    """How many of those were lost in a row, before a group had formed."""
+    planned_size: int = 0
+    """The size of the last group that had enough members to train."""
     loop: int = 1
     """The call of `job.steps` that the job is at."""
     final_steps: list[int] = []
@@ -299,6 +305,8 @@ class Record(Struct, kw_only=True):
     """The newest checkpoint from which the job has resumed after a failure, and how often since it got that far."""
     verdict: Verdict | None = None
     """The last verdict that was acted on."""
+    untracked: str = ""
+    """What has shown that the script has state that does not travel. From then on, no worker may join."""
     blamed_lead: bool = False
     """A lead has been found to differ from the other members."""
     hidden_joiners: list[int] = []

@@ -23,7 +23,6 @@ _REMEDIES = {
     **dict.fromkeys(("new-parameter", "untracked-parameter"), "Make it a part of the model"),
     "changed-in-a-pass": "Change it between two steps, in a callback",
     "changed-settings": "To train with the new settings, start a new job in another run folder, from {checkpoint}",
-    "differing-setting": "If training depends on it, change it alike on every member",
     "epoch-reset": "To number the epochs yourself, call set_epoch in a callback at the start of each epoch",
     "local-collective": "A loss that gathers other workers' samples sees one batch here: make that larger",
     "loop-after-an-error": "Let that error end the script",
@@ -32,7 +31,7 @@ _REMEDIES = {
         "Seed a sampler's own generator, and keep its state in its attributes. Change a sampler, or the dataset's "
         "length, only between two epochs. Resume with the same sampler, and a batch size that divides the old one"
     ),
-    "too-large": f"{_IN_A_CALLBACK}, or a joiner and a resume get it as it was when training began",
+    "untracked-state": f"{_IN_A_CALLBACK} or of the model, or compute it from the global step",
     "unindexed-training-data": "To stream, use a datasets.IterableDataset",
     "untracked-module": "Make it a part of the model, or an attribute of a callback",
     "unused-gradients": "Step the optimizer in every step, and let the trainer accumulate",
@@ -41,7 +40,8 @@ _REMEDIES = {
         "A weight can be used in the training step and in an evaluation. For an EMA, or anything else that needs the "
         "weights between steps, shard only the optimizer"
     ),
-    "written-buffer": "If all must count, update the buffer between two steps, in a callback",
+    "not-repeatable": "Use the global generators, and change state between two steps, in a callback",
+    "lacking-scheduler": "Give it to the trainer, and start a new run",
 }
 
 

@@ -21,8 +21,8 @@ from reknit.lightning.step import TrainingStep
 from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start
 
 _OF_THE_MACHINE = re.compile(
-    r"(^|_)(workers|gpus?|devices?|(local|global|node)_rank|pin_memory|log_(every|freq|interval|steps)|max_time|resume)(_|$)"
-    r"|^(num_nodes|nnodes|time(stamp|out)?)$"
+    r"(^|_)(workers|gpus?|devices?|(local|global|node)_rank|pin_memory|log_(every|freq|interval|steps)|resume)(_|$)"
+    r"|^(num_nodes|nnodes|(max_)?time(stamp|out)?)$"
 )
 
 

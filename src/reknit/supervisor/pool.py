@@ -301,6 +301,7 @@ class WorkerPool:
             heartbeat_timeout_s=record.settings.heartbeat_timeout_s,
             step_timeout_s=record.settings.step_timeout_s,
             min_workers=max(record.settings.min_workers, record.settings.min_nodes),
+            prepares=record.loop * (record.preparer == worker.id),
             has_trained=record.lifecycle.phase is not Phase.FRESH,
             first_world_size=record.first_world_size,
             sources=self._script.checksums if self._has_sources or worker.spec.is_initial else {},

@@ -17,7 +17,7 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG)
 """Makes a worker write its stack to `Welcome.stack_file`."""
 
 _BEAT = struct.Struct("d")
-_POSITION = struct.Struct("qqq??qdqq")
+_POSITION = struct.Struct("qqq??qdqqd")
 _PLACES = list(Place)
 
 

@@ -1,5 +1,6 @@
 """Checksums of the project's own Python files, so that no replacement trains with code edited since the launch."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -8,10 +9,13 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from reknit.system import linux
 
 _ELSEWHERE = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
+_LIBRARIES = ("accelerate", "lightning", "peft", "sentence_transformers", "torch", "transformers", "trl")
+"""These are not the project's own, even where they run from a checkout."""
 
 _checksums: dict[str, int] = {}
 """By path, as each file was when this process, or the fork server before it, first looked."""
@@ -61,6 +65,14 @@ def _read(path: str) -> dict[str, int]:
     return {}
 
 
+def is_own_module(attributes: Mapping[str, Any]) -> bool:
+    """Given a module's `vars`. The script counts wherever it is, and so does a notebook."""
+    name = str(attributes.get("__name__"))
+    is_library = name.partition(".")[0] in _LIBRARIES
+    return name == "__main__" or (not is_library and is_own(str(attributes.get("__file__"))))
+
+
+@functools.lru_cache(maxsize=4096)
 def is_own(file: str) -> bool:
     """Whether the file is the project's, and not that of Python, of an installed package or of reknit."""
     return file.endswith(".py") and "-packages/" not in file and not any(map(Path(file).is_relative_to, _ELSEWHERE))

@@ -35,6 +35,17 @@ def fork_rng(device: torch.device | None = None) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(seed >> 32)
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+
+
 def generator_state(generator: Any) -> str:
     """The state is JSON, and checkpoints hold it."""
     if isinstance(generator, torch.Generator):

@@ -60,7 +60,7 @@ def test_a_script_that_is_not_deterministic_gets_a_warning(run):
             for x in step:
                 step.backward(model(x).mean() * own.random())
     """
-    job = run(script, 3).succeed()
+    job = run(script, 3, "--allow untracked").succeed()
     first, second = (event["message"] for event in job.events("warning"))
     assert "three different gradients" in first and "different inputs" in second and job.failures() == []
 

@@ -132,9 +132,9 @@ CHANGED_ON_THE_LEAD = """
 """
 
 
-def test_a_setting_that_one_member_changes_gets_a_warning(run):
-    (warning,) = run(CHANGED_ON_THE_LEAD.format(name="offset"), 2).succeed().events("warning")
-    assert warning["message"].startswith("dataset.offset differs between members")
+def test_a_setting_that_one_member_changes_is_refused(run):
+    job = run(CHANGED_ON_THE_LEAD.format(name="offset"), 2).end_with(1)
+    assert "dataset.offset differs between members, and so does what they load" in job.stderr
 
 
 def test_a_length_that_one_member_changes_is_refused(run):

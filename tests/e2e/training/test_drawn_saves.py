@@ -103,9 +103,9 @@ class DrawnJob:
         if len(self.names) > 1:
             flags += f" --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint {self.store.endpoint}"
             flags += f" --rdzv-id {uuid.uuid4()} --rdzv-conf is_host=false,last_call_timeout=15"
-        environment = {"FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options)}
 
-        def start_node(name):
+        def start_node(name, **changes):
+            environment = {"FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options | changes)}
             own = f"--node-name {name} --run-dir {self.run_dirs[name]}"
             return self.launch.start(*REKNIT_RUN, *f"{flags} {own}".split(), SCRIPTS / "saving.py", env=environment)
 
@@ -131,7 +131,7 @@ class DrawnJob:
             (leaver := nodes[name := self.rng.choice(self.names)]).signal(signal.SIGTERM)
             leaver.wait()
             if all(node.process.poll() is None for node in nodes.values() if node is not leaver):
-                nodes[name] = start_node(name)
+                nodes[name] = start_node(name, awaits_replacements=False)  # The job may be over by then.
 
     def _judge(self, way, nodes):
         statuses = {node.wait() for node in nodes.values()}
@@ -161,7 +161,7 @@ class DrawnJob:
         for event in sorted(self.launch.jobs[-1].events(), key=lambda event: event["time"]):
             if event["kind"] in ("launched", "worker_joined"):
                 empty -= {event["node"]} if "node" in event else set(self.names)
-            elif event["kind"] == "worker_lost" and event["cause"] == "killed":
+            elif event["kind"] == "worker_exited" and event["status"] == 128 + signal.SIGKILL:
                 empty.add(event["node"])
         if len(self.locations) == 1:
             return self.locations
@@ -176,12 +176,20 @@ class DrawnJob:
         found = checked(location)
         finals = [(loop, STEPS) for loop in range(1, self.loops + 1)]
         assert set(finals) <= set(found[None]), location
-        assert found["best"] == [best] or (self.has_lost_best and best <= self.has_lost_best), location
+        is_excused = (self.has_lost_best and best <= self.has_lost_best) or self._may_have_been_paid_at_the_exit(best)
+        assert found["best"] == [best] or is_excused, location
         assert sum(loop == self.loops for loop, _ in found[None]) <= self.keep, location
         folder = CheckpointFolder(location)
         assert not [name for name in folder.storage.sizes() if name.startswith(".last-step")]
         moments = {file.id.moment for file in folder.files()}
         assert not [each for each in folder.part_sizes() if each not in moments and each[:2] == (None, self.loops)]
+
+    def _may_have_been_paid_at_the_exit(self, best):
+        """Members copy a checkpoint that was paid late after their next step, and a script that exits has none."""
+        saves = [each for each in self.launch.jobs[-1].events("checkpoint") if each.get("name") == "best"]
+        was_late = any("is not saved yet" in each["message"] for each in self.launch.jobs[-1].events("warning"))
+        is_saved = any((each.get("loop", 1), each["step"]) == best for each in saves)
+        return len(self.locations) > 1 and self.options["ending"] not in (None, "break") and was_late and is_saved
 
     def _roll_back(self):
         """As the manual says: on the machine with the newest checkpoint."""

@@ -163,10 +163,10 @@ def test_the_job_goes_on_above_its_minimum_without_a_retired_slot(run):
 
 
 @on_every_device_at_length
-def test_below_its_minimum_a_job_waits_for_a_joiner_and_takes_no_step(run, undisturbed):
+def test_below_its_minimum_a_job_finishes_its_step_and_waits_for_a_joiner(run, undisturbed):
     job = run("trainee", 2, "--min-workers 2", [fault("kill", "backward", 7, rank=0)]).succeed()
     assert set(job.by_step("world_size").values()) == {2}
-    assert 6 in [event["step"] for event in job.events("checkpoint")]
+    assert 7 in [event["step"] for event in job.events("checkpoint")]
     assert_undisturbed(job, undisturbed)
 
 
@@ -174,14 +174,14 @@ def test_below_its_minimum_for_too_long_a_job_saves_and_asks_to_be_requeued(run)
     faults = [fault("kill", "forward", 5, worker=1), fault("hang", "before loop", worker=2)]
     job = run("trainee", 2, "--min-workers 2 --join-timeout 4", faults).end_with(75)
     assert "1 worker present, 2 needed" in job.stderr.splitlines()[-1]
-    assert [event["step"] for event in job.events("checkpoint")] == [4]
+    assert [event["step"] for event in job.events("checkpoint")] == [5]
 
 
 def test_max_restarts_0_fails_at_the_first_failure_and_saves(run):
     job = run("trainee", 2, "--max-restarts 0", [fault("kill", "forward", 5, worker=1)]).end_with(137)
     assert len(job.events("worker_started")) == 2
     assert "was killed by SIGKILL in step 5" in job.stderr.splitlines()[-1]
-    assert [event["step"] for event in job.events("checkpoint")] == [4]
+    assert [event["step"] for event in job.events("checkpoint")] == [5]
     assert not (job.folder / "result.pt").exists()
 
 

@@ -46,7 +46,7 @@ def test_through_a_kill_a_join_and_a_resume(run, rule, warmup_from, target):
     job = run(SCRIPT, 1, **options).succeed()
 
     sizes, updates = job.by_step("world_size"), job.by_step("updates")
-    assert [sizes[step] for step in (4, 5, 12, 13)] == [3, 2, 3, 1]
+    assert [sizes[step] for step in (4, 5, 12, 13, 14)] == [3, 2, 3, 2, 1]
     factor = start = 1.0
     for step, size in sizes.items():
         if size != sizes.get(step - 1):

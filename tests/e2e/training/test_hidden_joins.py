@@ -6,6 +6,8 @@ from support.jobs import fault
 
 from reknit.observe.status import read_status
 
+PROOF = 1
+"""The micro-batch with which a joiner proves itself."""
 KILL = fault("kill", "forward", 5, rank=1)
 AT_LENGTH = pytest.mark.soak
 
@@ -18,19 +20,19 @@ def shares_of(job, worker):
 def test_a_joiner_sits_out_one_step_and_then_computes(run, undisturbed_run):
     job = run("paced", 3, "", [KILL], as_if_large=True).succeed()
     assert job.result == undisturbed_run("paced").result
-    assert shares_of(job, 3)[:3] == [0, 2, 2] and not job.warnings
+    assert shares_of(job, 3)[:3] == [0, 2 + PROOF, 2] and not job.warnings
     assert [event["worker"] for event in job.events("worker_joined")] == [3]
     assert job.failures() == [("killed", 1)]
 
 
 def test_only_a_large_state_is_hidden_and_a_frozen_base_stays_behind(run):
     job = run("paced", 2, "", [KILL], width=1024, steps=10).succeed()
-    assert shares_of(job, 2)[:2] == [0, 3]
+    assert shares_of(job, 2)[:2] == [0, 3 + PROOF]
 
     for old in job.folder.glob("rows-*"):
         old.unlink()
     job = run("paced", 2, "--run-dir frozen", [KILL], width=1024, steps=10, habit="frozen base").succeed()
-    assert shares_of(job, 2)[0] == 3 and job.failures()[-1] == ("killed", 1)
+    assert shares_of(job, 2)[0] == 3 + PROOF and job.failures()[-1] == ("killed", 1)
     (copied,) = {row["copied"] for row in job.rows() if row["worker"] == 2}
     assert 4 << 20 < copied < 4.1 * (1 << 20), "of the two frozen layers, only the one that differs must travel"
 

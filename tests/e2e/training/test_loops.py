@@ -47,11 +47,10 @@ def test_a_kill_in_any_kind_of_round_changes_nothing(run, expected):
     assert not job.warnings
 
 
-def test_state_from_the_start_of_a_steps_first_round_serves_joiners_and_resumes(run, expected, capsys):
-    """Below its minimum, the job saves there, and waits there for the replacement."""
-    faults = [fault("kill", "gather", 3, rank=1), fault("kill", "above closure", 102, rank=1)]
-    faults += [fault("await a pause", "further pass", 7, lead=True)]
-    faults += [fault("kill", "further pass", 3, rank=rank, together=True) for rank in (0, 1)]
+def test_state_from_the_start_of_a_steps_first_round_serves_a_resume(run, expected, capsys):
+    """The last member saves there once the script has failed. Below its minimum, the job finishes the step."""
+    faults = [fault("raise", "gather", 3, rank=1), fault("kill", "above closure", 102, rank=1)]
+    faults += [fault("await a pause", "further pass", 7, lead=True), fault("kill", "further pass", 3, rank=0)]
     job = run("staged", 2, "--min-workers 2", faults, heal_until=0)
     until(lambda: (job.folder / "fired2").exists() or job.process.poll() is not None)
     assert control.save([str(job.folder / "run")]) == 0

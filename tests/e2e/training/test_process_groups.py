@@ -1,5 +1,7 @@
 """Scripts and libraries that expect `torch.distributed`, and children that import the script again."""
 
+import re
+
 import pytest
 from support.jobs import fault
 
@@ -32,21 +34,23 @@ def script(top="", inside="pass", loaders=0):
 
 
 @pytest.mark.parametrize("name", ["gather", "reduce"])
-def test_a_collective_that_would_stay_local_gets_one_warning(name, run):
-    (warning,) = run(script(inside=f"{name}(x)"), 2).succeed().events("warning")
-    assert warning["message"].startswith(f"{name} in ")
-    assert "covers this worker alone" in warning["message"]
+def test_a_collective_that_would_stay_local_is_refused(name, run):
+    job = run(script(inside=f"{name}(x)"), 2).end_with(1)
+    assert re.search(
+        rf"{name} \(script\.py:\d+\) looks for .* this worker alone.*--allow local-collectives", job.stderr
+    )
 
 
-def test_merely_asking_for_a_group_gets_none(run):
+def test_merely_asking_for_a_group_is_fine(run):
     """Neither does torch's own import of its collectives, which the first optimizer brings about."""
     top = "import importlib, torch.distributed.nn.functional as collectives; importlib.reload(collectives)"
     assert not run(script(top=top, inside="pick(x)"), 2).succeed().events("warning")
 
 
 def test_a_replacement_does_not_wait_for_a_group_that_has_long_been_made(run):
-    job = run(script(top='dist.init_process_group("gloo")'), 2, "", [fault("kill", "commit", 2, rank=1)]).succeed()
-    assert "has started a torch.distributed process group" in job.events("warning")[0]["message"]
+    text = script(top='dist.init_process_group("gloo")')
+    assert "has started a torch.distributed process group" in run(text, 2).end_with(1).stderr
+    job = run(text, 2, "--allow local-collectives", [fault("kill", "commit", 2, rank=1)]).succeed()
     assert "UsageError: this worker joins a running job, so init_process_group would wait for ever" in job.stderr
     assert job.events("slot_retired")
 

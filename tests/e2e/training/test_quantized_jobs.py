@@ -7,7 +7,7 @@ from support.jobs import fault
 from reknit import cli
 
 KILL = fault("kill", "forward", 3, lead=True)
-MID_STEP = "--min-workers 2"
+AT_THE_MINIMUM = "--min-workers 2"
 """The survivor of a kill then waits in its step, so that is where the replacement joins."""
 AT_LENGTH = pytest.mark.soak
 
@@ -46,12 +46,12 @@ def test_a_hidden_join_brings_the_state_and_leaves_the_base_behind(run, undistur
         pytest.param("nf4", "PagedAdEMAMix8bit", marks=AT_LENGTH),
     ],
 )
-def test_state_is_paged_again_after_a_join_in_mid_step_and_a_resume(run, undisturbed_run, base, optimizer):
+def test_state_is_paged_again_after_a_join_and_a_resume(run, undisturbed_run, base, optimizer):
     options = {"base": base, "optimizer": optimizer, "width": 320, "evaluates_above": True}
-    first = quantized(run, 2, MID_STEP, [KILL, fault("await a pause", "before step", 6, lead=True)], **options)
+    first = quantized(run, 2, AT_THE_MINIMUM, [KILL, fault("await a pause", "before step", 6, lead=True)], **options)
     first.marks("fired1")
     assert cli.main(["stop", str(first.folder / "run")]) == 0
-    assert of_worker(first.succeed(), 2, "step")[0] == 3
+    assert of_worker(first.succeed(), 2, "step")[0] == 4
     state_bytes = {"PagedAdamW8bit": 2, "PagedAdEMAMix8bit": 3, "PagedAdamW32bit": 8}[optimizer]
     assert of_worker(first, 2, "copied")[0] < 320 * 320 * (2 * (4 + state_bytes) + 0.5), "the base must not travel"
     second = quantized(run, 1, **options).succeed()
@@ -74,7 +74,7 @@ def test_a_hidden_join_sends_paged_state_at_once(run, undisturbed_run):
 @pytest.mark.parametrize("base", ["nf4", "int8"])
 def test_a_base_from_other_weights_is_carried_with_its_scales(run, undisturbed_run, base):
     options = {"base": base, "optimizer": "torch"}
-    job = quantized(run, 2, MID_STEP, [KILL], other_bases=True, evaluates_above=True, **options).succeed()
+    job = quantized(run, 2, AT_THE_MINIMUM, [KILL], other_bases=True, evaluates_above=True, **options).succeed()
     assert job.result == undisturbed_run("quantized", **options).result
 
 
@@ -129,7 +129,7 @@ for step in faults.steps(job.steps(torch.randn(8, 4), global_batch_size=4, micro
 
 def test_no_join_is_hidden_if_an_optimizer_loads_in_its_own_way(run):
     job = run(OWN_LOAD, 2, "", [KILL], as_if_large=True).succeed()
-    assert of_worker(job, 2, "share")[0] == 1 and not job.warnings and job.failures() == [("killed", 0)]
+    assert of_worker(job, 2, "share")[0] > 0 and not job.warnings and job.failures() == [("killed", 0)]
 
 
 def test_a_job_ends_if_a_worker_cannot_load_the_state_at_the_start(run):

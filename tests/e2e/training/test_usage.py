@@ -101,12 +101,6 @@ KILL = [fault("kill", "commit", 3, rank=1)]
         ("Rounding", "", KILL, r"the state of optimizer for model\.0\.weight .*Worker 3 has just joined.*load_state"),
         (
             "torch.optim.SGD",
-            "model[2].bias.data += 1 / count",
-            KILL,
-            r"model\.2\.bias differs between worker 0 and worker 3.* Worker 3 joined after step .*every counter",
-        ),
-        (
-            "torch.optim.SGD",
             "if step.number == 3: model(x)",
             [],
             r"after step 3, model\.0\.running_mean .* equal after step 2\. .*without model\.eval.*use step\.loss",
@@ -119,7 +113,11 @@ def test_members_that_differ_are_told_what_was_seen(run, optimizer, deed, faults
     assert not faults or "job.is_lead" not in job.stderr
 
 
-def test_an_attribute_that_only_one_member_changes_gets_a_warning_and_a_faulty_load_in_a_first_run_none(run):
-    job = run(DRIFTING.format(optimizer="Rounding", deed="if job.is_lead: model[1].p = 0.1"), 2).succeed()
-    (warning,) = job.events("warning")
-    assert warning["message"].startswith("model.1.p differs between members")
+def test_joiners_whose_updates_keep_differing_are_kept_out(run):
+    job = run(DRIFTING.format(optimizer="torch.optim.SGD", deed="model[2].bias.data += 1 / count"), 2, "", KILL)
+    words = r"model\.2\.bias differs between worker 0 and worker 3.*`count`.*every counter.*The others train on"
+    assert re.search(words, job.succeed().warnings[-1])
+
+
+def test_a_faulty_load_in_a_first_run_does_no_harm(run):
+    assert not run(DRIFTING.format(optimizer="Rounding", deed=""), 2).succeed().warnings

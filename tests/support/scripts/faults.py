@@ -211,7 +211,7 @@ class Faults:
         """Hold a short group until a joiner is ready, or the job would end before one could be."""
         directive = self._directive
         while self.job.world_size < OPTIONS["workers"] and self._directive == directive and not directive.pause:
-            if directive.action != "train" or '"slot_retired"' in _event_logs():
+            if directive.action != "train" or directive.untracked or '"slot_retired"' in _event_logs():
                 return
             time.sleep(0.005)
 

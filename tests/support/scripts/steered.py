@@ -9,7 +9,7 @@ import torch
 import reknit
 
 steps = int(sys.argv[1]) if sys.argv[1:] else None
-job = reknit.init(exact=True)
+job = reknit.init(exact=True, allow={"untracked"} if steps else ())
 while Path("hold").exists():
     time.sleep(0.01)
 if Path("break").exists():

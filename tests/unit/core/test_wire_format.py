@@ -36,8 +36,8 @@ def fingerprint(*types):
 @pytest.mark.parametrize(
     ("name", "number", "types", "known"),
     [
-        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {3: "0bd43c77", 4: "39312905"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, CONTRIBUTION], {4: "f658d93f"}),
+        ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {3: "0bd43c77", 4: "cb707635"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, CONTRIBUTION], {4: "90a40306"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

@@ -1,5 +1,6 @@
 """State outside every `state_dict`: plain attributes travel, and forgotten objects get a warning."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import deque
@@ -10,6 +11,8 @@ import torch
 from support.resuming import assert_resumes_as_plain_pytorch, in_reknit, small_model, warnings_in, with_sgd
 from torch import nn
 from torch.optim import lr_scheduler
+
+from reknit import UsageError
 
 
 @dataclasses.dataclass
@@ -72,10 +75,17 @@ def test_one_that_only_the_top_of_the_script_sets_may_be_set_otherwise_for_a_res
     assert in_reknit(build_with_a_flag, folder=tmp_path, stops=[3])["model"][0].scale == 3.0
 
 
-def test_one_that_cannot_be_stored_gets_a_warning(tmp_path, capsys):
-    in_reknit(build, lambda parts, number: setattr(parts["model"][0], "act", torch.relu), folder=tmp_path)
-    (warning,) = warnings_in(capsys)
-    assert "model.0.act is a" in warning
+def test_one_that_is_set_to_a_function_is_refused():
+    with pytest.raises(UsageError, match=r"model\.0\.act has been set to a"):
+        in_reknit(build, lambda parts, number: setattr(parts["model"][0], "act", torch.relu))
+
+
+def test_one_that_cannot_be_stored_keeps_no_other_from_travelling(tmp_path):
+    def below(parts, number):
+        parts["model"][0].figure = object()
+        parts["model"][0].scale *= 0.9
+
+    assert_resumes_as_plain_pytorch(build, below, tmp_path)
 
 
 def test_a_flag_stays_behind_with_the_hook_that_it_stands_for(tmp_path, capsys):
@@ -92,7 +102,7 @@ def test_a_flag_stays_behind_with_the_hook_that_it_stands_for(tmp_path, capsys):
     assert warnings_in(capsys) == []
 
 
-def test_a_wrapper_that_leaves_its_own_state_out_gets_a_warning(capsys):
+def test_a_wrapper_that_leaves_its_own_state_out_is_refused():
     class Lookahead:
         def __init__(self, inner):
             self.inner, self.step, self.zero_grad = inner, inner.step, inner.zero_grad
@@ -103,9 +113,8 @@ def test_a_wrapper_that_leaves_its_own_state_out_gets_a_warning(capsys):
         parts = small_model()
         return parts | {"optimizer": Lookahead(parts["optimizer"])}
 
-    in_reknit(build)
-    (warning,) = warnings_in(capsys)
-    assert "optimizer.state_dict() leaves out optimizer.state" in warning
+    with pytest.raises(UsageError, match=r"optimizer.state_dict\(\) leaves out optimizer.state"):
+        in_reknit(build)
 
 
 def average(parts, number):
@@ -119,7 +128,7 @@ class Holder:
 
 
 @pytest.mark.parametrize(
-    ("below", "tracking", "count"),
+    ("below", "tracking", "is_refused"),
     [
         (average, lambda copy: {}, 1),
         (average, lambda copy: {"ema": copy}, 0),
@@ -127,14 +136,15 @@ class Holder:
         (lambda *_: None, lambda copy: {}, 0),  # A teacher.
     ],
 )
-def test_a_copy_of_the_model(below, tracking, count, capsys):
+def test_a_copy_of_the_model(below, tracking, is_refused):
     def build():
         parts = small_model()
         twin = copy.deepcopy(parts["model"])
         return parts | {"_copy": twin, "_view": nn.Sequential(parts["model"])} | tracking(twin)
 
-    in_reknit(build, below)
-    assert ["not tracked (Sequential)" in line for line in warnings_in(capsys)] == [True] * count
+    refusal = pytest.raises(UsageError, match=r"follows the weights, as an EMA does.*--allow untracked")
+    with refusal if is_refused else contextlib.nullcontext():
+        in_reknit(build, below)
 
 
 @pytest.mark.parametrize("name", ["scheduler", "_forgotten"])
@@ -145,10 +155,13 @@ def test_a_copy_of_the_model(below, tracking, count, capsys):
         lambda each: lr_scheduler.SequentialLR(each, [lr_scheduler.LinearLR(each), lr_scheduler.StepLR(each, 1)], [2]),
     ],
 )
-def test_a_scheduler_of_any_kind(make, name, capsys):
+def test_a_scheduler_of_any_kind_is_tracked_with_its_optimizer(make, name, tmp_path, capsys):
     def build():
         parts = small_model()
         return parts | {name: make(parts["optimizer"])}
 
-    in_reknit(build)
-    assert ["scheduler that is not tracked" in line for line in warnings_in(capsys)] == [True] * (name == "_forgotten")
+    def below(parts, number):
+        parts[name].step(*[1.0] * isinstance(parts[name], lr_scheduler.ReduceLROnPlateau))
+
+    actual, expected = assert_resumes_as_plain_pytorch(build, below, tmp_path)
+    assert actual[name].last_epoch == expected[name].last_epoch and warnings_in(capsys) == []

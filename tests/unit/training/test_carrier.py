@@ -19,6 +19,7 @@ from support.resuming import assert_resumes_as_plain_pytorch, in_reknit, small_m
 from torch import nn
 
 import reknit
+from reknit import UsageError
 from reknit.training.state import codec
 from reknit.training.state.callback_attributes import CallbackAttributes
 from reknit.training.state.objects import is_helper
@@ -300,11 +301,15 @@ ODD = {
 
 @pytest.mark.parametrize("is_made_in_the_loop", [False, True])
 @pytest.mark.parametrize("kind", ODD)
-def test_an_odd_attribute_stops_no_job(kind, is_made_in_the_loop, tmp_path):
+def test_an_odd_attribute_stops_no_job_unless_it_is_code_that_the_loop_adds(kind, is_made_in_the_loop, tmp_path):
     def add(parts, number=0):
         vars(parts["model"]).update({"odd": ODD[kind](parts["model"]), 7: "a name that is no string"})
         return parts
 
+    if is_made_in_the_loop and callable(ODD[kind](small_model()["model"])):
+        with pytest.raises(UsageError, match=r"model\.odd has been set to a .*--allow untracked"):
+            in_reknit(small_model, add)
+        return
     expected = in_reknit(small_model)["model"].state_dict()
     build, below = (small_model, add) if is_made_in_the_loop else (lambda: add(small_model()), lambda *_: None)
     torch.testing.assert_close(in_reknit(build, below, folder=tmp_path, stops=[2])["model"].state_dict(), expected)

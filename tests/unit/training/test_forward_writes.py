@@ -1,4 +1,4 @@
-"""A forward pass that writes state is right, refused, or warned of, even in a world of one."""
+"""A forward pass that writes state is right or refused, even in a world of one."""
 
 import pytest
 import torch
@@ -56,19 +56,18 @@ def test_it_is_refused_in_whichever_step_it_does_so(write):
 
 
 @pytest.mark.parametrize(
-    ("write", "micro", "expected"),
+    "write",
     [
-        (lambda layer, x: layer.count.add_(x.sum(0)), 4, "writes to the buffer model.count"),
-        (lambda layer, x: layer.count.add_(x.sum(0)), 8, None),
-        (lambda layer, x: layer.weight.data.clamp_(-0.1, 0.1), 4, "writes to the parameter model.weight"),
-        (lambda layer, x: layer.weight.mul_(1), 4, None),
-        (lambda layer, x: setattr(layer, "memory", x.mean(0)), 4, "keeps changing the attribute model.memory"),
-        (lambda layer, x: layer.cache is None and setattr(layer, "cache", torch.ones(3)), 4, None),
+        lambda layer, x: layer.count.add_(x.sum(0)),
+        lambda layer, x: layer.weight.data.clamp_(-0.1, 0.1),
+        lambda layer, x: layer.weight.mul_(1),
+        lambda layer, x: setattr(layer, "memory", x.mean(0)),
+        lambda layer, x: layer.cache is None and setattr(layer, "cache", torch.ones(3)),
     ],
 )
-def test_a_write_that_may_be_harmless_gets_one_warning(write, micro, expected, capsys):
-    in_reknit(lambda: with_sgd(Writer(write)), micro=micro)
-    assert [expected in line for line in warnings_in(capsys)] == [True] * bool(expected)
+def test_a_harmless_write_gets_no_warning(write, capsys):
+    in_reknit(lambda: with_sgd(Writer(write)))
+    assert warnings_in(capsys) == []
 
 
 def test_statistics_get_none(capsys):

@@ -69,7 +69,7 @@ def test_each_backward_pass_is_that_of_a_rank_of_ddp(change, from_step, exact):
         plain(x).square().mean().backward()
         own.append([each.grad * weight / sum(WEIGHTS) for each in plain.parameters()])
 
-    job, model = reknit.init(exact=exact), build()
+    job, model = reknit.init(exact=exact, allow={"untracked"}), build()
     job.track(model=model, optimizer=torch.optim.SGD(model.parameters()))
     for step in job.steps(DATA, global_batch_size=10, micro_batch_size=4, epochs=2, shuffle=False):
         if step.number == from_step:

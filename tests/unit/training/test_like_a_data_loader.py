@@ -218,14 +218,14 @@ def test_a_plain_list_that_grows_is_resumed(tmp_path):
 
 
 @loaders
-def test_a_new_transform_arrives_and_a_checkpoint_says_that_it_lacks_it(num_workers, tmp_path, capsys):
+def test_a_new_transform_is_refused(num_workers, tmp_path):
     def below(dataset, step):
         dataset.transforms[0] = functools.partial(max, 10 * step.number)
 
-    seen = read(lambda: Numbers(12), folder=tmp_path, below=below, epochs=1, num_workers=num_workers)
-    assert [samples[0] for samples in seen] == [0, 10, 20]
-    (warning,) = warnings_in(capsys)
-    assert "dataset.transforms[0] is a" in warning
+    with pytest.raises(
+        UsageError, match=r"dataset.transforms\[0\] has been set to a functools.partial.*--allow untracked"
+    ):
+        read(lambda: Numbers(12), folder=tmp_path, below=below, epochs=1, num_workers=num_workers)
 
 
 def test_what_is_tracked_is_not_carried_twice(tmp_path):

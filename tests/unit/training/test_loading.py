@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.resuming import assert_resumes_as_plain_pytorch, in_reknit, small_model, warnings_in
 from torch import nn
 
+from reknit import UsageError
 from reknit.training.state import loading
 from reknit.training.state.checksums import checksum
 
@@ -122,6 +123,5 @@ def test_an_optimizer_inside_another(tracks_inner, tmp_path, capsys):
         assert_resumes_as_plain_pytorch(build, lambda *_: None, tmp_path)
         assert warnings_in(capsys) == []
     else:
-        in_reknit(build)
-        (warning,) = warnings_in(capsys)
-        assert "job.track(inner=optimizer.base)" in warning
+        with pytest.raises(UsageError, match=r"job.track\(inner=optimizer.base\)"):
+            in_reknit(build)

@@ -196,7 +196,14 @@ def test_a_hook_that_is_not_idempotent_is_refused(tmp_path):
     assert steps_in(tmp_path) == [2]
 
 
-def test_an_evaluation_before_the_loop_of_a_resumed_job_warns(tmp_path, capsys):
-    for warnings in (0, 1):
-        train(tmp_path, 2, before=lambda job: job.evaluate(DATA, lambda batch: {}, micro_batch_size=8))
-        assert ["as the script has built it" in line for line in warnings_in(capsys)] == [True] * warnings
+def test_an_evaluation_before_the_loop_scores_the_same_in_a_resumed_job(tmp_path, capsys):
+    scores = []
+    for steps in (2, 4):
+        job, parts = reknit.init(checkpoint_dir=tmp_path), small_model()
+        job.track(**parts)
+        scores.append(job.evaluate(DATA, lambda x, model=parts["model"]: {"mean": model(x).mean()}, micro_batch_size=8))
+        for step in job.steps(DATA, global_batch_size=8, micro_batch_size=8, max_steps=steps):
+            for x in step:
+                step.backward(parts["model"](x).mean())
+            parts["optimizer"].step()
+    assert scores[0] == scores[1] and warnings_in(capsys) == []

@@ -103,14 +103,18 @@ def test_a_job_that_nothing_will_ever_resume_only_gets_a_warning(capsys):
     ("change", "seen"),
     [
         (lambda model: model.__setitem__(1, nn.ReLU()), "model.1 was added, removed or replaced"),
-        (lambda model: model[1].register_forward_hook(lambda *_: None), "model.1 was given a hook"),
+        (
+            lambda model: model[1].register_forward_hook(lambda *_: None),
+            r"model.1 was given a hook \(test_structure.py:\d+\)",
+        ),
         (lambda model: model[0].weight.register_hook(lambda grad: grad), "model.0 was given a hook"),
     ],
 )
-def test_code_that_is_put_in_gets_a_warning(change, seen, capsys):
-    in_reknit(small_model, lambda parts, number: number == 3 and change(parts["model"]))
-    (warning,) = warnings_in(capsys)
-    assert seen in warning
+def test_code_that_is_put_in_is_refused_in_that_step(change, seen):
+    steps = []
+    with pytest.raises(UsageError, match=f"{seen}.*--allow untracked"):
+        in_reknit(small_model, lambda parts, number: steps.append(number) or (number == 3 and change(parts["model"])))
+    assert steps == [1, 2, 3]
 
 
 def test_the_remedy_works(tmp_path):

@@ -161,36 +161,44 @@ def test_an_error_that_is_caught_half_way_through_a_backward_pass(it):
                     step.backward(loss)
 
 
-@pytest.mark.parametrize(
-    ("update", "warnings"),
-    [
-        (lambda optimizer, number: number % 2 or optimizer.step(), 1),
-        (lambda optimizer, number: (optimizer.zero_grad(), optimizer.step()), 1),
-        (lambda optimizer, number: number % 5 and optimizer.step(), 0),
-    ],
-    ids=["accumulating by hand", "clearing first", "skipping now and then"],
-)
-def test_gradients_that_reach_no_optimizer_get_one_warning(it, capsys, update, warnings):
-    for step in it.steps(epochs=20):
-        for x in step:
-            backward(it, step, x)
-        update(it.optimizer, step.number)
-    assert capsys.readouterr().err.count("reached no optimizer") == warnings
+UPDATES = {
+    "accumulating by hand": (lambda optimizer, number: number % 2 or optimizer.step(), 8),
+    "accumulating over four": (lambda optimizer, number: number % 4 or optimizer.step(), 8),
+    "accumulating later on": (lambda optimizer, number: (number > 4 and number % 2) or optimizer.step(), 20),
+    "clearing first": (lambda optimizer, number: (optimizer.zero_grad(), optimizer.step()), 8),
+    "never stepping": (lambda optimizer, number: None, 8),
+    "skipping now and then": (lambda optimizer, number: number % 3 and optimizer.step(), None),
+    "skipping the first steps": (lambda optimizer, number: number > 6 and optimizer.step(), None),
+    "skipping a long stretch": (lambda optimizer, number: 3 < number < 30 or optimizer.step(), None),
+    "clearing in place of a step": (
+        lambda optimizer, number: optimizer.zero_grad() if number % 2 else optimizer.step(),
+        None,
+    ),
+}
 
 
-@pytest.mark.parametrize("is_tracked", [False, True])
-def test_an_untracked_scheduler_gets_one_warning(it, capsys, is_tracked):
-    job = reknit.init()
-    job.track(model=it.model, optimizer=it.optimizer, **{"scheduler": it.scheduler} if is_tracked else {})
-    for step in job.steps(DATA, global_batch_size=8, micro_batch_size=4, epochs=2):
+@pytest.mark.parametrize("kind", UPDATES)
+def test_gradients_that_reach_no_optimizer_are_refused_unless_they_are_skipped_on_purpose(it, kind):
+    update, last = UPDATES[kind]
+    refusal = pytest.raises(UsageError, match=r"reached no optimizer.*--allow unused-gradients")
+    with refusal if last else contextlib.nullcontext():
+        for step in it.steps(epochs=20):
+            for x in step:
+                backward(it, step, x)
+            update(it.optimizer, step.number)
+    assert step.number == (last or 40)
+
+
+def test_a_wrapper_that_counts_the_steps_is_refused_before_the_first(it):
+    with pytest.raises(UsageError, match=r"islice or zip ends the loop.*max_steps.*--allow untracked"):
+        for _ in itertools.islice(it.steps(), 2):
+            pytest.fail("a step has begun")
+    with pytest.raises(UsageError, match="islice or zip ends the loop"):
+        for _ in zip(range(2), it.steps(), strict=False):
+            pytest.fail("a step has begun")
+    for step, _ in zip(it.steps(), range(4), strict=False):
         train(it, step)
-    assert capsys.readouterr().err.count("job.track(scheduler=scheduler)") == (not is_tracked)
-
-
-def test_a_wrapper_that_ends_the_loop_gets_a_warning(it, capsys):
-    for step in itertools.islice(it.steps(), 2):
-        train(it, step)
-    assert "islice or zip ended the loop" in capsys.readouterr().err
+    assert step.number == 4
 
 
 def test_an_error_in_another_for_statement_is_not_taken_for_such_a_wrapper(it, capsys):

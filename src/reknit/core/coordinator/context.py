@@ -133,6 +133,7 @@ class CoordinatorContext:
             "version": version,
             "rolled_back": record.rolled_back,
             "run": record.run,
+            "untracked": record.untracked,
             "saved_step": record.saved_step,
         }
         record.directive = Directive(generation=generation, action=action, group=tuple(group), **fields)

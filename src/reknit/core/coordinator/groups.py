@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from reknit.core.coordinator import debts
 from reknit.core.coordinator.context import CoordinatorContext
-from reknit.core.coordinator.scheduling import TRIES
+from reknit.core.coordinator.scheduling import TRIES, shortage_among
 from reknit.core.events import Kind, count
 from reknit.core.lifecycle import Trigger
 from reknit.core.membership import WorkerState
@@ -36,7 +36,10 @@ def train(
     if joiners:
         record.hidden_joiners = joiners if may_hide_join else []
     state = {"source": source, "joiners": tuple(joiners or ()), "may_hide_join": may_hide_join, "restore": restore}
-    _form(ctx, Action.TRAIN, group, leaving=leaving, **state)
+    is_short = shortage_among(ctx, group) is not None
+    record.planned_size = record.planned_size if is_short else len(group)
+    record.lost_preparers = 0
+    _form(ctx, Action.TRAIN, group, leaving=leaving, planned_size=record.planned_size * is_short, **state)
     if leaving:
         ctx.log(Kind.REGROUPING, f"moving the shards of {count(len(leaving), 'leaving worker')} to the others")
         return

@@ -11,6 +11,8 @@ from reknit.core.messages import Action, Place
 from reknit.core.record import DesiredState
 
 _MIN_ABORT_GRACE_S = 3.0
+_SLOWER_STEP = 10
+"""By default, how many times the longest step so far a member may stand still in the loop if nobody waits for it."""
 _SLOWER_START = 3
 """How many times longer than the first workers a later one may take to start, as it shares the machine with them."""
 
@@ -32,12 +34,16 @@ def mark_stuck(ctx: CoordinatorContext, workers: list[int]) -> None:
 
 
 def watch_stalls(ctx: CoordinatorContext) -> None:
-    """At each step timeout, show where every worker is that stands still. Replace it if the user has set that flag."""
+    """At each step timeout, show where every worker is that stands still. In the loop it is replaced in the end.
+
+    Outside the loop, it is replaced only if the user has set the step timeout.
+    """
     record, group = ctx.record, ctx.group()
     # Once the lead has finished, the job's end waits for the rest.
     is_lead_done = record.directive.action is Action.RELEASE and record.pending_result is not None
     is_patient = not (record.healing and (ctx.settings.ends_stalls or is_lead_done))
     waiting = _waiting(ctx, group)
+    longest_step_s = max((ctx.view(worker).position.longest_step_s for worker in group), default=0.0)
     for worker, spec in record.workers.items():
         view = ctx.view(worker)
         is_waiting = worker in waiting if worker in group else view.position.waiting
@@ -47,11 +53,16 @@ def watch_stalls(ctx: CoordinatorContext) -> None:
         still_s = ctx.lasted("stall", worker, is_patient, view.has_called_init, view.position.moves)
         limit_s, flag = _limit(ctx, worker)
         timeouts = int((still_s - view.position.allowance_s) // ctx.settings.step_timeout_s)
-        if still_s > limit_s and not is_patient:
+        is_in_loop = worker in group and view.position.place is not Place.OUTSIDE
+        if is_patient and is_in_loop and (slower_s := _SLOWER_STEP * longest_step_s) > ctx.settings.step_timeout_s:
+            limit_s, flag = slower_s + view.position.allowance_s, f"{_SLOWER_STEP} times the longest step"
+        if still_s > limit_s and (is_in_loop or not is_patient):
             _replace(ctx, worker, f"has made no progress {ctx.whereabouts(worker)} for {limit_s:.4g} s ({flag})")
         elif timeouts > 0 and ctx.is_new("stalled", worker, view.position.moves, timeouts):
             spec.dumps += 1
-            hint = "" if ctx.settings.ends_stalls else ". To have such a worker replaced, set --step-timeout"
+            hint = (
+                "" if ctx.settings.ends_stalls or is_in_loop else ". To have such a worker replaced, set --step-timeout"
+            )
             message = f"has made no progress {ctx.whereabouts(worker)} for {still_s:.0f} s{hint}"
             ctx.log_worker(Kind.WORKER_STALLED, worker, message, step=view.position.step, seconds=still_s)
 

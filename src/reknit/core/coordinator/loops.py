@@ -67,6 +67,7 @@ def _begin_next(ctx: CoordinatorContext, workers: list[int]) -> None:
         elif spec.desired is DesiredState.RELEASED:
             ctx.remove_worker(worker)
     record.loop += 1
+    record.preparer = record.lead
     # All of these are about rounds or steps, which count from the start again.
     record.round_failures, record.resumes, record.breaks, record.verdict = {}, (0, 0), Breaks(), None
     record.late_checkpoint = 0

@@ -51,7 +51,9 @@ def heal(ctx: CoordinatorContext) -> None:
     _admit_joiners(ctx)
     startup.take_later_checkpoint(ctx)
     leavers = _find_leavers(ctx)
-    if record.pending_result is None:
+    if record.untracked:
+        verdicts.keep_all_out(ctx)
+    elif record.pending_result is None:
         scheduling.fill_slots(ctx)
         loops.make_room_for_a_rerun(ctx)
 
@@ -84,6 +86,7 @@ def _admit_joiners(ctx: CoordinatorContext) -> None:
             ctx.fire(Trigger.ROUND_COMPLETED)
         if report.holds_state and not record.membership.is_member(worker):
             record.membership.join(worker)
+            record.preparer = record.preparer if record.preparer in record.directive.group else None
             record.hidden_joiners = [each for each in record.hidden_joiners if each != worker]
             if not spec.is_initial and not report.has_committed:  # Otherwise it comes from the last loop.
                 ctx.log_worker(Kind.WORKER_JOINED, worker, f"has joined after step {report.step}", step=report.step)
@@ -170,6 +173,8 @@ def _regroup(ctx: CoordinatorContext, group: list[int], leavers: set[int]) -> No
                 ctx.fire(Trigger.LEAD_DISK_LOST)
         if place and place.is_within_step:
             _within_a_step(ctx, holders)
+        elif place is Place.STEP and _can_finish_the_step(ctx, holders):
+            _finish_the_step(ctx, holders)
         elif record.pending_result or place is Place.END:
             ending.finish(ctx, holders, finished=place is Place.END)
         else:
@@ -209,8 +214,29 @@ def _within_a_step(ctx: CoordinatorContext, holders: list[int]) -> None:
         groups.train(ctx, holders)
 
 
+def _can_finish_the_step(ctx: CoordinatorContext, holders: list[int]) -> bool:
+    """A job that is ending tries only if it has something to save, and the step itself is not what has gone wrong."""
+    record, report = ctx.record, ctx.report(holders[0])
+    failures_here = max(record.round_failures.get(report.round, 0), record.breaks.count)
+    is_disputed = record.verdict is not None and record.verdict.step > report.step
+    is_hopeful = record.lifecycle.checkpoint is SaveStatus.STALE and failures_here < TRIES and not is_disputed
+    is_worth_it = record.pending_result is None or (is_hopeful and report.round > 0)
+    return is_worth_it and len(holders) >= ctx.fewest_that_fit()
+
+
+def _finish_the_step(ctx: CoordinatorContext, holders: list[int]) -> None:
+    """The script has run the code above its inner loop, which a joiner or a resume would run again on the result.
+
+    So nobody comes or goes until the step's end, even if the members are too few.
+    """
+    if ctx.record.lifecycle.checkpoint is SaveStatus.NEEDED and len(holders) == 1:
+        groups.save(ctx, holders, "the last member may fail as well", is_final=False)
+    else:
+        groups.train(ctx, holders)
+
+
 def _before_a_step(ctx: CoordinatorContext, holders: list[int], leavers: set[int]) -> None:
-    """Here, and only here, members come and go."""
+    """Here, and only here, members come and go. This is inside a step only if a sharded state no longer fits."""
     staying = [worker for worker in holders if worker not in leavers]
     leaving = leavers.intersection(holders)
     joiners = _ready_joiners(ctx, leavers, set(holders))

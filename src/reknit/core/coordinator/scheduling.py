@@ -6,7 +6,7 @@ from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import Membership
-from reknit.core.record import EXIT_REQUEUE, EXIT_USAGE, JobResult, Node, WorkerSpec
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, JobResult, Node, WorkerSpec
 
 TRIES = 3
 """How often a round may fail, or the replacements in one slot, before the job stops trying or tries less often."""
@@ -40,7 +40,8 @@ def launch(ctx: CoordinatorContext) -> None:
     workers = [
         _add_worker(ctx, WorkerSpec(*slot, rank, len(slots), is_initial=True)) for rank, slot in enumerate(slots)
     ]
-    record.lead = workers[settings.lead_rank]
+    record.lead = record.preparer = workers[settings.lead_rank]
+    record.planned_size = len(workers)
     where = f" on {count(len(views), 'node')}" if settings.max_nodes > 1 else ""
     ctx.log(Kind.LAUNCHED, f"starting {count(len(slots), 'worker')}{where}", world_size=len(slots))
 
@@ -77,6 +78,9 @@ def shortage_among(ctx: CoordinatorContext, workers: list[int]) -> str | None:
 def wait_for_more(ctx: CoordinatorContext, shortage: str) -> None:
     timeout_s = ctx.settings.join_timeout_s
     if all(map(ctx.is_leaving, ctx.record.nodes)):
+        return
+    if ctx.record.untracked:
+        ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, f"{shortage}, and no worker can join: {ctx.record.untracked}"))
         return
     is_brief = any(0 < failures < TRIES for node in ctx.record.nodes.values() for failures in node.failures.values())
     if ctx.is_new("shortage", shortage) and not is_brief:  # The next try in a slot is only seconds away.
@@ -122,8 +126,22 @@ def fill_slots(ctx: CoordinatorContext) -> None:
     free_ranks = (rank for rank in itertools.count() if rank not in used)
     world_size = max(len(working) + len(empty), ctx.settings.lead_rank + 1)
     for slot in empty:
-        worker = _add_worker(ctx, WorkerSpec(*slot, next(free_ranks), world_size, is_initial=False))
-        ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting")
+        prepares = _needs_a_preparer(ctx)
+        rank = ctx.settings.lead_rank if prepares and ctx.settings.lead_rank not in used else next(free_ranks)
+        used.add(rank)
+        worker = _add_worker(ctx, WorkerSpec(*slot, rank, world_size, is_initial=False))
+        if prepares:
+            record.preparer = worker
+            record.lost_preparers += 1
+        ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting" + " as the lead" * prepares)
+
+
+def _needs_a_preparer(ctx: CoordinatorContext) -> bool:
+    """Whether the loop may have to begin from the script's state, and the lead's work before it is lost."""
+    record = ctx.record
+    may_begin_afresh = record.loop > 1 or record.lifecycle.phase is Phase.FRESH or record.goes_back
+    is_lost = record.preparer is None or not ctx.is_working(record.preparer)
+    return may_begin_afresh and is_lost and not record.membership.size
 
 
 def _has_rested(ctx: CoordinatorContext, node: str, slot: int) -> bool:

@@ -24,12 +24,15 @@ def find_state(ctx: CoordinatorContext) -> None:
     # Nobody waits for a worker that is only another try in a retired slot.
     workers = [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
     arrived, needy = list(filter(ctx.is_at_the_loop, workers)), loops.needing_finals(ctx)
-    if record.loop > 1 and not ctx.in_incident and not shortage_among(ctx, arrived):
+    is_awaited = record.preparer in workers and record.preparer not in arrived
+    if record.loop > 1 and not (ctx.in_incident or is_awaited or shortage_among(ctx, arrived)):
         workers = arrived  # They come from the last loop, and need not wait for a replacement.
     if record.pending_result:
         ctx.end(record.pending_result)
     elif ctx.in_incident and record.failure and record.failure.status == 0:
         ctx.end(_EXITED if record.lead in record.saved_at_exit else _EXITED_UNSAVED)
+    elif record.lost_preparers >= TRIES and record.failure:
+        ctx.end(as_result(record.failure, f"{TRIES} leads in a row were lost before the loop."))
     elif not workers and not any(map(ctx.is_leaving, record.nodes)) and _has_no_usable_slot(ctx):
         idle = JobResult(Outcome.FINISHED, 0, "every worker has finished")
         ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
@@ -83,7 +86,7 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     record = ctx.record
     found = {worker: step for worker in workers if (step := ctx.report(worker).checkpoint) is not None}
     problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
-    lead = record.lead if record.lead is not None and record.lead in workers else workers[0]
+    lead = record.lead if record.lead in workers else workers[0]
     record.saved_step = 0
     if found:
         source = max(found, key=lambda each: (not ctx.report(each).has_other_command, found[each], each == lead))
@@ -94,19 +97,34 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     elif problem:
         ctx.end(JobResult(Outcome.FAILED, EXIT_FAILED, problem))
     elif record.loop > 1:  # Every worker has the final state of the last loop, which is as good as a checkpoint.
-        if _count_resume(ctx, 0):
+        if _is_prepared(ctx, workers) and _count_resume(ctx, 0):
             ctx.log(Kind.LOOP_STARTED, f"starting loop {record.loop}", step=0)
-            groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
+            _begin_afresh(ctx, workers)
     elif record.goes_back and record.verdict and record.verdict.may_start_over:
-        ctx.log(Kind.RESUMED, "starting from the beginning, as no verified step has a checkpoint yet", step=0)
-        groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
+        if _is_prepared(ctx, workers):
+            ctx.log(Kind.RESUMED, "starting from the beginning, as no verified step has a checkpoint yet", step=0)
+            _begin_afresh(ctx, workers)
     elif record.lifecycle.phase is not Phase.FRESH:
         reason = "No worker holds the state, and there is no checkpoint to resume from."
         if ctx.settings.max_nodes > 1:
             reason += " If the run folders are not shared, look in those of the nodes that have left."
         ctx.end(as_result(record.failure, reason) if record.failure else JobResult(Outcome.FAILED, EXIT_FAILED, reason))
-    else:
-        groups.train(ctx, [lead], [worker for worker in workers if worker != lead])
+    elif _is_prepared(ctx, workers):
+        _begin_afresh(ctx, workers)
+
+
+def _is_prepared(ctx: CoordinatorContext, workers: list[int]) -> bool:
+    """Whether one of these has run the code before the loop as the lead. If none is going to, make room for one."""
+    preparer = ctx.record.preparer
+    if preparer is None or not ctx.is_working(preparer):
+        ctx.log_worker(Kind.WORKER_LEFT, workers[-1], "makes way for a new lead, which runs the code before the loop")
+        ctx.remove_worker(workers[-1])
+    return preparer in workers
+
+
+def _begin_afresh(ctx: CoordinatorContext, workers: list[int]) -> None:
+    ctx.record.lead = preparer = ctx.record.preparer
+    groups.train(ctx, [each for each in workers if each == preparer], [each for each in workers if each != preparer])
 
 
 def _count_resume(ctx: CoordinatorContext, step: int) -> bool:

@@ -1,8 +1,11 @@
 """What follows when members find that they differ, in their state or in their arithmetic. `core.voting` has the vote.
 
 The odd members are put out. If a wrong gradient may have reached the others, all are replaced, and the job resumes from
-a checkpoint. A difference that returns is the script's, and ends the job.
+a checkpoint. A difference that returns is the script's, and ends the job. If joiners lack state that the script has
+not tracked, the members are right: they train on, and no worker may join them or take their place.
 """
+
+from msgspec.structs import replace
 
 from reknit.core.coordinator import failures
 from reknit.core.coordinator.context import CoordinatorContext
@@ -39,7 +42,12 @@ def carry_out(ctx: CoordinatorContext, verdict: Verdict) -> None:
     has_returned = _has_returned(verdict, record.verdict) or (blames_lead and record.blamed_lead)
     record.verdict, record.blamed_lead = verdict, record.blamed_lead or blames_lead
     odd = list(filter(ctx.is_working, verdict.odd))
-    if has_returned and not verdict.is_tainted and _are_newcomers(verdict):
+    if verdict.is_tainted:
+        message = f"a wrong gradient may have reached every member since step {verdict.sound_after}"
+        ctx.log(Kind.WARNING, message, step=verdict.step, cause=Cause.TAINTED)
+    if verdict.is_untracked:
+        _close_to_joiners(ctx, verdict, odd, failure)
+    elif has_returned and not verdict.is_tainted and _are_newcomers(verdict):
         _keep_out(ctx, verdict, odd, failure)
     elif verdict.is_arithmetic and not verdict.odd and not verdict.is_tainted:
         ctx.plan_end(failures.as_result(failure))
@@ -52,6 +60,23 @@ def carry_out(ctx: CoordinatorContext, verdict: Verdict) -> None:
         _put_out(ctx, verdict, odd)
         if verdict.is_tainted:
             _go_back(ctx, verdict, failure)
+
+
+def keep_all_out(ctx: CoordinatorContext) -> None:
+    for worker in set(ctx.working()).difference(ctx.group()):
+        ctx.dismiss(worker, "is kept out, since it would lack the script's untracked state")
+
+
+def _close_to_joiners(ctx: CoordinatorContext, verdict: Verdict, odd: list[int], failure: Failure) -> None:
+    record = ctx.record
+    record.untracked = verdict.reason
+    if verdict.is_tainted:
+        record.dismissal = replace(dismissal(verdict.reason, Fault.REPLICAS), untracked=verdict.reason)
+        ctx.end(failures.as_result(failure, "This state was not checkpointed."))
+        return
+    ctx.log(Kind.WARNING, f"{verdict.reason}. The others train on, but no worker can join them", step=verdict.step)
+    for worker in odd:
+        ctx.dismiss(worker, "is kept out")
 
 
 def _has_returned(verdict: Verdict, earlier: Verdict | None) -> bool:
@@ -80,6 +105,8 @@ def _keep_out(ctx: CoordinatorContext, verdict: Verdict, odd: list[int], failure
     if homes.isdisjoint(specs[worker].node for worker in verdict.voters if worker in specs):
         for node in sorted(homes):
             failures.expel(ctx, node, "was refused", EXIT_FAILED, failure)
+    elif verdict.may_be_untracked:
+        _close_to_joiners(ctx, verdict, odd, failure)
     else:
         ctx.plan_end(failures.as_result(failure, "The last worker that joined came out different too."))
         _put_out(ctx, verdict, odd)
@@ -94,10 +121,8 @@ def _put_out(ctx: CoordinatorContext, verdict: Verdict, odd: list[int]) -> None:
 
 def _go_back(ctx: CoordinatorContext, verdict: Verdict, failure: Failure) -> None:
     record = ctx.record
-    message = f"a wrong gradient may have reached every member since step {verdict.sound_after}, so all are replaced"
-    ctx.log(Kind.WARNING, message, step=verdict.step)
     for worker in ctx.group():
-        ctx.dismiss(worker)
+        ctx.dismiss(worker, "is replaced")
         record.workers[worker].dismissal = dismissal(verdict.reason, Fault.REPLICAS)
     ctx.fire(Trigger.WORKER_LOST)
     record.failure, record.goes_back = failure, verdict.is_arithmetic

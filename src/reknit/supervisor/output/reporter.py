@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from reknit.observe.live import LiveView
 
 _SEEN_ON_EVERY_NODE = (Kind.STEPS, Kind.WORKER_SLOW, Kind.JOIN_DELAY, Kind.SHARDED)
+_BEAR_ON_THE_RESULT = (Kind.WARNING, Kind.RESUMED, Kind.STOP_REFUSED)
+"""Even --quiet shows these, but for the advice on speed that every member gives."""
 
 
 class ConsoleReporter:
@@ -67,7 +69,7 @@ class ConsoleReporter:
             self._show_survived(before=(event.loop, event.steps[-1].number))
         if self._view:
             self._view.event(event)
-        elif not self._quiet:
+        elif not self._quiet or (event.kind in _BEAR_ON_THE_RESULT and not event.is_common):
             self._before_view.append(event)
             self._is_recovering |= event.kind is Kind.WORKER_LOST
             line = self._progress.event(event) or (self._should_print(event) and event.text)

@@ -46,7 +46,7 @@ def init(
     It may be a URL such as `s3://bucket/run`. `checkpoint_every` is a number of steps or a time. With `verify_every`,
     members check each other's arithmetic in every such step, which needs `exact`. Without `save_frozen`, checkpoints
     leave out the parameters that are still as they were at `job.track`, and a resume takes those from the script.
-    `allow={"changes"}` accepts a resume with another command, other data or other optimizer settings.
+    `allow` has the words that turn refusals off, as for `reknit run --allow`. Each refusal names its word.
     """
     settings = Settings(
         seed=seed,
@@ -88,7 +88,7 @@ class Job:
 
     @property
     def is_lead(self) -> bool:
-        """True on exactly one member. Before the loop, a joiner is never the lead."""
+        """True on exactly one member. Before the loop, a replacement leads only if the last lead's work is lost."""
         return self._worker.member.is_lead
 
     def track(self, **objects: Any) -> None:
@@ -286,11 +286,6 @@ class Job:
         _require_function(fn, call)
         if self._loop is not None:
             return self._running_loop(call).evaluation(dataset, fn, call, **loading)
-        if not worker.loops_begun and worker.client.welcome.is_initial and worker.has_checkpoint():
-            worker.warn(
-                f"{call} before the loop scores the model as the script has built it. This job has a checkpoint, but "
-                "that is loaded only when the loop starts"
-            )
         return evaluation(worker, dataset, fn, call, **loading)
 
 

@@ -21,6 +21,7 @@ from reknit.core.effects import StateInfo
 from reknit.core.messages import Action
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import CheckpointError, UsageError
+from reknit.recipe import LOCAL_COLLECTIVES
 from reknit.training.api.last_step import noting_a_clean_exit
 from reknit.training.api.parts import Parts
 from reknit.training.api.worker import Worker
@@ -144,6 +145,7 @@ class Loop:
         """The script is outside the loop, and may or may not come back to it."""
         if self.is_attached and not self.is_closed:
             self._is_left_on_purpose |= is_a_break
+            self._worker.status.note_in_loop(False)
             self._take_last_step(is_a_break=is_a_break)
             self.detach()
 
@@ -275,6 +277,7 @@ class Loop:
             self._hooks = hooks = ExitStack()
             hooks.callback(self._worker.signals.uninstall)
             self._worker.signals.install()
+            self._worker.status.note_in_loop(True)
             self._parts.optimizers.install(hooks)
             self._source.changes.epochs.install(hooks)
             if self._worker.last_step and not self._worker.is_launched:
@@ -304,11 +307,13 @@ class Loop:
                     "the loops. Neither it nor any other worker can read that. Put it back into the checkpoint folder"
                 )
         self._complete()
+        worker.member.is_lead = worker.client.welcome.prepares == loop + 1
         return True
 
     def _prepare(self) -> None:
         worker, client = self._worker, self._worker.client
-        process_groups.warn_of_group(worker.warn)
+        if LOCAL_COLLECTIVES not in worker.allowed:
+            process_groups.require_no_group()
         # NCCL reads its variables only once, and the script may have set some since `reknit.init`.
         world_size = max(worker.member.world_size, client.welcome.first_world_size)
         if nccl.is_wanted(client.welcome.backend, worker.device, world_size):
@@ -411,7 +416,7 @@ class Loop:
         """Any round may have made this member the lead."""
         if self._on_lead_change and self._worker.is_lead != self._was_lead:
             self._was_lead = self._worker.is_lead
-            with fork_rng(self._worker.device):
+            with fork_rng(self._worker.device), self._parts.state.attributes.ignoring_hooks():
                 self._on_lead_change(self._was_lead)
         return result
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 
 from reknit.errors import UsageError
-from reknit.recipe import CHANGES
+from reknit.recipe import CHANGES, UNTRACKED, UNUSED_GRADIENTS, unless_allowed
 from reknit.training.api.worker import Worker
 from reknit.training.checkpoints.backlog import StorageWaits
 from reknit.training.checkpoints.reader import Reader
@@ -16,7 +16,10 @@ from reknit.training.checks.arithmetic import SpotChecks
 from reknit.training.checks.determinism import DeterministicKernels
 from reknit.training.checks.forward_writes import ForwardWrites
 from reknit.training.checks.non_finite import FiniteWeights
+from reknit.training.checks.proofs import Proofs
+from reknit.training.checks.redone_steps import RedoneSteps
 from reknit.training.checks.untracked import UntrackedState
+from reknit.training.checks.unused_gradients import UnusedGradients
 from reknit.training.checks.usage import UsageChecks
 from reknit.training.data.source import BatchSource
 from reknit.training.process.client import SupervisorClient
@@ -33,8 +36,10 @@ from reknit.training.sharding.filling import Filling
 from reknit.training.sharding.gradients import ShardedGradients
 from reknit.training.sharding.placement import ShardedPlacement
 from reknit.training.sharding.updates import Updates
+from reknit.training.state import schedulers
 from reknit.training.state.recipe import Recipe
 from reknit.training.state.training_state import Terms, TrainingState
+from reknit.training.state.variables import ScriptVariables
 from reknit.training.step.calls import SharedCalls
 from reknit.training.step.observer import Observer
 from reknit.training.step.optimizer_hooks import OptimizerHooks
@@ -44,6 +49,7 @@ from reknit.training.step.retries import LateGradients, WeightGuess
 from reknit.training.step.runner import StepRunner
 from reknit.training.step.step_log import StepLog
 from reknit.training.step.upkeep import Audits, PeriodicCheckpoints
+from reknit.wording import Message
 
 
 class Parts:
@@ -69,6 +75,10 @@ class Parts:
         self._source = source
         self._spool = worker.folder.spool if worker.folder else None
 
+        self._variables = ScriptVariables(worker.tracked)
+        found = schedulers.find_untracked(worker.tracked, self._variables.read().values())
+        undo.enter_context(worker.tracked.implying(found))
+
         self.writer = reader = None
         if folder := worker.folder:
             waits = StorageWaits(folder, worker.status.update)
@@ -85,7 +95,7 @@ class Parts:
         self.state = self._begin_state(fixed, trainer, data_fingerprint)
         self.checkpoints = self._checkpoints(reader, self.writer) if reader and self.writer else None
 
-        self.auditor = Auditor(self.state, self.placement, member.worker, worker.has_checkpoint, warn)
+        self.auditor = Auditor(self.state, self.placement, self._variables, member.worker, worker.has_checkpoint, warn)
         self._timer = RecoveryTimer()
         effects = StateEffects(
             member,
@@ -126,19 +136,23 @@ class Parts:
         """They are called in this order. A feature that the job does not use has none."""
         worker, state, gradients, plan = self._worker, self.state, self.gradients, self._source.plan
         member, client, warn, settings = worker.member, worker.client, worker.warn, worker.settings
-        observers: list[Observer] = [StepLog(client, state.progress, self.optimizers, self._timer)]
+        observers: list[Observer] = [StepLog(client, worker.status, state.progress, self.optimizers, self._timer)]
         if sharded:
             updates = Updates(sharded.holdings, member, self.rounds, sharded.note_change)
             updates.install(undo)
             observers += [updates, sharded]
         observers += [
             Agreement(member, state, self.auditor, gradients, plan, warn),
-            ForwardWrites(state.tracked, state.attributes, warn),
+            ForwardWrites(
+                state.tracked,
+                state.attributes,
+                lambda suspicion: self.auditor.suspect(suspicion),
+                refuses_counters=worker.is_launched and UNTRACKED not in worker.allowed,
+            ),
             LateGradients(gradients),
             WeightGuess(self.passes, gradients),
             FiniteWeights(state.tracked, state.progress, warn),
-            UntrackedState(state.tracked, warn),
-            UsageChecks(state, gradients, self.optimizers, warn),
+            UsageChecks(state, gradients, self.optimizers),
             Audits(member, self.auditor),
             Pacing(
                 client,
@@ -151,6 +165,10 @@ class Parts:
                 exact=settings.exact,
             ),
         ]
+        if UNUSED_GRADIENTS not in worker.allowed:
+            observers.append(UnusedGradients(state.tracked, self.optimizers))
+        if UNTRACKED not in worker.allowed:
+            observers += self._checks_of_untracked_state()
         if self.checkpoints:
             saver, _, folders = self.checkpoints
             observers.append(PeriodicCheckpoints(member, saver, folders, settings.checkpoint_every))
@@ -164,6 +182,31 @@ class Parts:
             observers.append(DeterministicKernels(warn))
         return observers
 
+    def _checks_of_untracked_state(self) -> list[Observer]:
+        """The proofs need other workers or an event log, so plain `python` has none."""
+        worker, variables = self._worker, self._variables
+        checks: list[Observer] = [UntrackedState(self.state, variables, self._mark_untracked)]
+        if not (worker.is_launched and self.checkpoints):
+            return checks
+        proofs = Proofs(
+            worker.member,
+            self.passes,
+            variables,
+            self.state.carried_settings,
+            worker.device,
+            worker.warn.wording,
+            is_late=not worker.client.welcome.is_initial,
+            exact=worker.settings.exact,
+            trusts_devices=not worker.settings.verify_every,
+        )
+        self.auditor.suspect = proofs.suspect
+        logged = self.checkpoints.resume.logged
+        return [*checks, proofs, RedoneSteps(logged, worker.progress, variables, self.optimizers.learning_rate)]
+
+    def _mark_untracked(self, problem: Message) -> None:
+        if self.checkpoints:
+            self.checkpoints.resume.mark_untracked(self._worker.warn.wording(unless_allowed(UNTRACKED, problem)))
+
     def _checkpoints(self, reader: Reader, writer: Writer) -> Checkpoints:
         worker, member = self._worker, self._worker.member
         saver = Saver(member, self.state, self.placement, writer, worker.initial_weights, worker.job)
@@ -176,7 +219,9 @@ class Parts:
             worker.on_resume,
             self._source.plan,
             worker.warn,
+            run_dir=worker.client.welcome.run_dir,
             exact=worker.settings.exact,
+            is_on_cpu=worker.device.type == "cpu",
         )
         return Checkpoints(saver, resume, Folders(reader.folder, member))
 
@@ -219,7 +264,9 @@ class Parts:
             "device_type": worker.device.type,
         }
         of_this_run |= source.plan.describe() | self.placement.describe()
-        terms = Terms(_as_text(fixed), _as_text(of_this_run), data_fingerprint, CHANGES in worker.allowed)
+        of_this_run["what is allowed"] = sorted(worker.allowed - {CHANGES})  # Members need the same observers.
+        allows = CHANGES in worker.allowed, UNTRACKED in worker.allowed
+        terms = Terms(_as_text(fixed), _as_text(of_this_run), data_fingerprint, *allows)
         recipe = Recipe.of(worker.tracked, worker.job, worker.client.welcome.command, trainer, source.plan.limits)
         return TrainingState(
             worker.tracked,

@@ -1,5 +1,9 @@
 """`Steps` and `Step`: the script's outer loop and its inner loop."""
 
+import gc
+import itertools
+import math
+import operator
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -8,6 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from reknit.errors import UsageError
+from reknit.recipe import UNTRACKED, unless_allowed
 from reknit.training.api.loop import Loop
 from reknit.training.api.worker import Worker
 from reknit.training.data.plan import BatchPlan
@@ -17,8 +22,8 @@ from reknit.training.step.observer import Committed
 from reknit.training.tensors import to_device
 
 _CUT_SHORT = (
-    "a wrapper such as islice or zip ended the loop. A joiner or a resume would count its steps differently. Give "
-    "job.steps max_steps instead, or call job.end_loop()"
+    "a wrapper such as islice or zip ends the loop. Its count is untracked, and would start over in a joiner or a "
+    "resume. Give job.steps max_steps instead, or call job.end_loop()"
 )
 
 
@@ -54,7 +59,7 @@ class Steps:
             )
         self._worker.require_no_loop()
         self._is_begun = True
-        return _StepIterator(self._run(), self._step_out)
+        return _StepIterator(self._run(), self._require_uncounted, self._step_out)
 
     def _step_out(self, is_a_break: bool) -> None:
         if self._loop is not None:
@@ -73,16 +78,37 @@ class Steps:
                 yield Step(loop, worker.device)
         except GeneratorExit:
             if frames.is_closed_by_break():
-                try:
-                    loop.finish()
-                except BaseException as error:
-                    worker.client.fail_at_break(error)
-            elif is_cut_short := loop.statement is not None and frames.find_for_statement() == loop.statement:
-                worker.warn(_CUT_SHORT)
+                self._finish(loop)
+            else:
+                is_cut_short = loop.statement is not None and frames.find_for_statement() == loop.statement
+            if is_cut_short and UNTRACKED not in worker.allowed:
+                self._finish(loop, UsageError(unless_allowed(UNTRACKED, _CUT_SHORT)))
         finally:
             self._loop = None
             self._on_loop(None)
             loop.abandon(is_a_break=is_cut_short)
+
+    def _finish(self, loop: Loop, error: BaseException | None = None) -> None:
+        """Python discards the errors of a generator that it closes."""
+        try:
+            loop.finish()
+        except BaseException as failure:
+            error = failure
+        if error is not None:
+            self._worker.client.fail_at_break(error)
+
+    def _require_uncounted(self, iterator: object) -> None:
+        """The garbage collector knows who holds `iterator`. Asking it is slow, so the script's code must give cause."""
+        names = {name for each in frames.scripts_for_statements() for name in each.code.co_names}
+        if UNTRACKED in self._worker.allowed or names.isdisjoint(("islice", "zip")):
+            return
+        for holder in gc.get_referrers(iterator):
+            others = holder if type(holder) is tuple else ()  # `zip` keeps its iterators in one.
+            lengths = [operator.length_hint(each) for each in others if type(each) is type(iter(range(0)))]
+            if type(holder) is itertools.islice or any(
+                each + 1 < (count_steps(self._source) or math.inf) for each in lengths
+            ):
+                raise UsageError(unless_allowed(UNTRACKED, _CUT_SHORT))
 
 
 class _StepIterator:
@@ -91,12 +117,18 @@ class _StepIterator:
     So each `for` statement gets a generator of its own, whose end shows that the script is outside the loop.
     """
 
-    def __init__(self, steps: Generator["Step", None, None], on_leave: Callable[[bool], None]) -> None:
+    def __init__(
+        self, steps: Generator["Step", None, None], on_start: Callable[[object], None], on_leave: Callable[[bool], None]
+    ) -> None:
         self._steps = steps
+        self._on_start: Callable[[object], None] | None = on_start
         self._on_leave = on_leave
         self.close = steps.close
 
     def __next__(self) -> "Step":
+        if on_start := self._on_start:
+            self._on_start = None
+            on_start(self)
         return next(self._steps)
 
     def __iter__(self) -> Iterator["Step"]:
@@ -147,6 +179,7 @@ class Step:
         pass will have, and its writes to buffers are dropped.
         """
         self._loop.require_between_passes("step.gather", self._number)
+        self._loop.passes.has_used_the_model = True
         return self._loop.gather(fn, self._device, "step.gather")
 
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:

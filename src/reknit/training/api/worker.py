@@ -26,7 +26,7 @@ from reknit.core.sampling import Purpose, derive_seed
 from reknit.core.scaling import require_count
 from reknit.errors import FolderError, UsageError
 from reknit.masking import mask_url
-from reknit.recipe import CHANGES, parse_allow
+from reknit.recipe import CHANGES, LOCAL_COLLECTIVES, parse_allow
 from reknit.training.api.last_step import LastStep
 from reknit.training.checkpoints.folder import CheckpointFolder
 from reknit.training.checkpoints.initial_weights import InitialWeights
@@ -225,7 +225,10 @@ class Worker:
         self._earlier_objects = list(self.tracked.objects.values())
 
     def _watch_process_groups(self, *, is_late: bool) -> None:
-        self._until_loop_ends.enter_context(process_groups.watched(self.warn, self._understood, is_late=is_late))
+        def is_refused() -> bool:
+            return self.member.world_size > 1 and LOCAL_COLLECTIVES not in self.allowed
+
+        self._until_loop_ends.enter_context(process_groups.watched(is_refused, self._understood, is_late=is_late))
 
     def _claim(self, location: str | os.PathLike[str], job: str) -> CheckpointFolder:
         try:
@@ -277,7 +280,7 @@ def _connect(given: Coordinates, settings: Settings) -> tuple[Client, Member, to
     if device.type == "cpu":
         tuning.yield_less_often()
         tuning.keep_freed_memory()
-    is_lead = client.welcome.is_initial and given.rank == given.lead_rank
+    is_lead = given.rank == given.lead_rank if client.welcome.is_initial else client.welcome.prepares == 1
     return client, Member(given.worker, given.rank, given.world_size, is_lead), device
 
 

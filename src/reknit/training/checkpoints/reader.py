@@ -19,7 +19,7 @@ class Reader:
     def __init__(self, folder: CheckpointFolder, loop: int, waits: StorageWaits, warn: WarnOnce) -> None:
         self.folder = folder
         self.loop = loop
-        self._waits = waits
+        self.waits = waits
         self._warn = warn.each_time
         self._spool = folder.spool if folder.storage.is_bucket else None
         self._found: list[CheckpointFile] = []
@@ -43,7 +43,7 @@ class Reader:
             raise CheckpointError("told to resume, but no checkpoint was found")
         if not (self.folder.storage.is_bucket or is_mapped):  # `find` has checked this file already.
             path = Path(self.folder.path_of(self._found[0].file_name))
-            if "parts" not in (content := self._waits.insist(lambda: file_format.read(path, self._waits.note))):
+            if "parts" not in (content := self.waits.insist(lambda: file_format.read(path, self.waits.note))):
                 return self._found[0], content
         return self._read_newest(self._found, is_mapped=is_mapped)
 
@@ -52,10 +52,10 @@ class Reader:
         return file_format.first_whole(self.folder, self._found, self._warn, read)
 
     def read_file(self, name: str) -> dict[str, Any]:
-        return self._waits.insist(lambda: file_format.read_main(self.folder, name, self._spool, is_mapped=True))
+        return self.waits.insist(lambda: file_format.read_main(self.folder, name, self._spool, is_mapped=True))
 
     def read_part(self, name: str) -> dict[str, Any]:
-        return self._waits.insist(lambda: file_format.read_part(self.folder, name, self._spool))
+        return self.waits.insist(lambda: file_format.read_part(self.folder, name, self._spool))
 
     def peek_at_found(self) -> dict[str, Any] | None:
         """Only on a disk, where that costs next to nothing."""
@@ -78,7 +78,7 @@ class Reader:
             return
         others = []
         has_met_own = set()
-        files = [file for file in self._waits.insist(self.folder.files) if not file.status]
+        files = [file for file in self.waits.insist(self.folder.files) if not file.status]
         for file in sorted(files, key=lambda file: file.id.age, reverse=True):
             if (kind := (file.id.name, file.id.loop)) not in has_met_own and (content := self._peek(file)):
                 if content["progress"].get("run", OLDER_RUN) == run:
@@ -100,13 +100,13 @@ class Reader:
         return None
 
     def last_loop(self) -> int:
-        return max((file.id.loop for file in self._waits.insist(self.folder.published)), default=0)
+        return max((file.id.loop for file in self.waits.insist(self.folder.published)), default=0)
 
     def next_version(self) -> int:
-        return self._waits.insist(self.folder.next_version)
+        return self.waits.insist(self.folder.next_version)
 
     def _named(self) -> list[CheckpointFile]:
-        return [file for file in self._waits.insist(self.folder.files) if file.id.name and not file.status]
+        return [file for file in self.waits.insist(self.folder.files) if file.id.name and not file.status]
 
     def _peek(self, file: CheckpointFile) -> dict[str, Any] | None:
         with suppress(Exception):  # Its checksum has not been looked at, so it may be damaged in any way.
@@ -115,14 +115,14 @@ class Reader:
 
     def _set_aside(self, files: list[CheckpointFile]) -> None:
         if files:
-            paths = self._waits.insist(lambda: self.folder.hide(files, OTHER_RUN))
+            paths = self.waits.insist(lambda: self.folder.hide(files, OTHER_RUN))
             self._warn(f"the folder has checkpoints of another run, which are now set aside: {some_of(paths)}")
 
     def _published(self, step: int | None) -> list[CheckpointFile]:
-        files = self._waits.insist(lambda: self.folder.published(loop=self.loop))
+        files = self.waits.insist(lambda: self.folder.published(loop=self.loop))
         return [file for file in files if step in (None, file.id.step)]
 
     def _read_newest(self, files: list[CheckpointFile], *, is_mapped: bool) -> Checkpoint:
-        return self._waits.insist(
+        return self.waits.insist(
             lambda: file_format.read_newest(self.folder, files, self._warn, self._spool, is_mapped=is_mapped)
         )

@@ -5,7 +5,7 @@ lost, or be made twice.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from msgspec import Struct
@@ -15,10 +15,13 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from reknit.errors import UsageError
+from reknit.recipe import UNTRACKED, unless_allowed
 from reknit.training.checks import is_review_step
 from reknit.training.comm.group import Group
 from reknit.training.data.source import MicroBatch
+from reknit.training.rounds.audit import Suspicion
 from reknit.training.state.checksums import LazyChecksums
+from reknit.training.state.data_flow import counts_toward_result
 from reknit.training.state.guards import ShardedWeight
 from reknit.training.state.module_attributes import ModuleAttributes, Snapshot
 from reknit.training.state.module_index import ModuleIndex
@@ -26,7 +29,7 @@ from reknit.training.state.objects import Key
 from reknit.training.state.serialize import DTYPES
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.step.observer import Attempt, Committed, Observer
-from reknit.training.warn import WarnOnce, some_of
+from reknit.training.warn import some_of
 from reknit.wording import Message
 
 _SMALL = 4096
@@ -42,7 +45,6 @@ class Writes(Struct, array_like=True):
     """The checksums of the parameters that may have been written."""
     set_up_twice: list[str]
     """Parameters written under a flag in a buffer. That is rewound, so every micro-batch takes itself for the first."""
-    buffers: list[str]
     casts: dict[str, str]
     """The new dtypes of the parameters that were given one, as a quantized layer gives its bias that of its input."""
 
@@ -50,15 +52,22 @@ class Writes(Struct, array_like=True):
 class ForwardWrites(Observer):
     report_type = Writes
 
-    def __init__(self, tracked: TrackedObjects, attributes: ModuleAttributes, warn: WarnOnce) -> None:
+    def __init__(
+        self,
+        tracked: TrackedObjects,
+        attributes: ModuleAttributes,
+        suspect: Callable[[Suspicion], None],
+        *,
+        refuses_counters: bool,
+    ) -> None:
+        self._refuses_counters = refuses_counters
         self._tracked = tracked
         self._attributes = attributes
-        self._warn = warn
+        self._suspect = suspect
         self._index: ModuleIndex | None = None
         self._parameters: dict[str, Tensor] = {}
-        self._watched_buffers: set[str] = set()
         self._flags: dict[str, torch.dtype] = {}
-        """The watched buffers that have one element."""
+        """The buffers that have one element, other than a layer's statistics."""
         self._suspects: set[str] = set()
         """Parameters that are read in every step, since a write through `.data` shows only in a checksum."""
         self._versions: list[int] = []
@@ -92,22 +101,20 @@ class ForwardWrites(Observer):
         if self._attributes_before is not None:
             self._attributes_after = self._attributes.take_snapshot()
         if not (last := LazyChecksums(self._candidates())) and self._before is None:
-            return Writes({}, [], [], {})
+            return Writes({}, [], {})
         buffers_before, buffers_after = attempt.buffers.checksums()
         written, first = (_changed(self._before or {}, each) for each in (last, self._after_first or {}))
         rewritten = [name for name, checksum in written.items() if first.get(name, checksum) != checksum]
-        names = list(_changed(buffers_before, buffers_after)) if rewritten or self._before is not None else []
+        names = list(_changed(buffers_before, buffers_after)) if rewritten else []
         set_up_twice = [name for name in rewritten if any(self._is_guarded_by(name, buffer) for buffer in names)]
         dtypes = {name: self._parameters[name].dtype for name in written}
         casts = {name: str(dtype) for name, dtype in dtypes.items() if self._dtypes.get(name, dtype) != dtype}
-        return Writes(written, set_up_twice, [name for name in names if name in self._watched_buffers], casts)
+        return Writes(written, set_up_twice, casts)
 
     def judge(self, attempt: Attempt, reports: dict[int, Writes]) -> bool:
         by_rank = list(reports.values())
         results = attempt.results_by_rank
-        self._review(
-            [each for each, own in zip(by_rank, results, strict=True) if own], sum(map(len, results)), attempt.step
-        )
+        self._review([each for each, own in zip(by_rank, results, strict=True) if own], attempt.step)
         self._share(attempt.group, by_rank, attempt.first_rank)
         return True
 
@@ -120,10 +127,9 @@ class ForwardWrites(Observer):
         if self._attributes_before and self._attributes_after:
             self._review_attributes(self._attributes_before, self._attributes_after)
 
-    def _review(self, reports: list[Writes], micro_batches: int, step: int) -> None:
+    def _review(self, reports: list[Writes], step: int) -> None:
         """`reports` are those of the members that had a micro-batch."""
         names = list(dict.fromkeys(name for each in reports for name in each.parameters))
-        buffers = list(dict.fromkeys(name for each in reports for name in each.buffers))
         self._suspects.update(names)
         wrong = [name for each in reports for name in each.set_up_twice]
         wrong += [name for name in names if len({each.parameters.get(name) for each in reports} - {None}) > 1]
@@ -136,24 +142,7 @@ class ForwardWrites(Observer):
             )
         names = [name for name in names if not any(name in each.casts for each in reports)]  # A cast can be repeated.
         if names and self._before is not None:
-            self._warn(
-                f"the forward pass writes to the parameter {some_of(names)}. If that write depends on the batch, or "
-                "gives another result when it is repeated, the weights will depend on the members and their faults. "
-                "Run one forward pass before the loop if it sets the layer up, or else write after optimizer.step()",
-                topic="written parameters",
-            )
-        if buffers and micro_batches > 1:
-            self._warn(
-                Message(
-                    "written-buffer",
-                    "the forward pass writes to the buffer {name}. Each micro-batch starts from the step's "
-                    "initial buffers, and only the first one's writes are kept, as DDP keeps rank 0's",
-                    "If all must count, collect them with step.record(...) and update the buffer after the inner "
-                    "loop, or use one micro-batch for each step",
-                    name=some_of(buffers),
-                ),
-                topic="written buffers",
-            )
+            self._suspect(Suspicion(f"the parameter {some_of(names)}", is_uneven=False))
 
     def _share(self, group: Group, reports: list[Writes], owner: int) -> None:
         """Begin to hand out the written parameters, if some member had no micro-batch with which to write them."""
@@ -175,7 +164,6 @@ class ForwardWrites(Observer):
         }
         homes = {name: home for home, name in index.buffers.items() if not _keeps_statistics(home[0])}
         buffers = {name: getattr(*home) for name, home in homes.items()}
-        self._watched_buffers = set(homes)
         self._flags = {name: buffer.dtype for name, buffer in buffers.items() if buffer.numel() == 1}
         flagged = set(map(_module_of, self._flags))
         self._suspects.update(
@@ -199,17 +187,21 @@ class ForwardWrites(Observer):
     def _review_attributes(self, before: Snapshot, after: Snapshot) -> None:
         self._reviews.update(written := self._attributes.note_inner_loop(before, after))
         if names := sorted(".".join(key) for key in written if self._reviews[key] > _REVIEWS_OF_A_CACHE):
-            self._warn(
-                Message(
-                    "written-attribute",
-                    "{inner_loop} keeps changing the attribute {name}, so it differs between members. That "
-                    "does no harm if nothing reads it later. But state that one micro-batch leaves for another makes "
-                    "the weights depend on the members and their faults",
-                    "change it after {inner_loop}, or put it in the batch",
-                    name=some_of(names),
-                ),
-                topic="written attributes",
-            )
+            self._suspect(Suspicion(f"the attribute {some_of(names)}", is_uneven=False))
+        modules = dict(self._tracked.index().modules) if self._refuses_counters else {}
+        for path, name in (key for key in sorted(written) if self._reviews[key] > _REVIEWS_OF_A_CACHE):
+            if type(getattr(modules.get(path), name, None)) is int and counts_toward_result(type(modules[path]), name):
+                raise UsageError(unless_allowed(UNTRACKED, _counts_micro_batches(f"{path}.{name}")))
+
+
+def _counts_micro_batches(name: str) -> Message:
+    return Message(
+        "written-attribute",
+        "{inner_loop} keeps changing the attribute {name}, and computes with it. Members run different numbers of "
+        "micro-batches, so the weights would depend on the members and their faults",
+        "Change it after {inner_loop}, or put it in the batch",
+        name=name,
+    )
 
 
 def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

@@ -1,11 +1,11 @@
-"""Notices code that expects `torch.distributed` to connect the workers.
+"""Refuses code that expects `torch.distributed` to connect the workers.
 
 reknit's groups change with every fault, so none of them is torch's default group. Whatever asks for that group, even
 `dist.is_initialized()`, reads one property of a private class. That property is watched, and nothing else is changed.
 """
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 
 from reknit.errors import UsageError
+from reknit.recipe import LOCAL_COLLECTIVES, unless_allowed
 from reknit.training.process import frames
 from reknit.training.process.crashes import MismatchNote
-from reknit.training.warn import WarnOnce
 from reknit.wording import Message
 
 _COLLECTIVES = frozenset(
@@ -40,7 +40,7 @@ _INSTEAD = (
 
 
 @contextmanager
-def watched(warn: WarnOnce, understood: Collection[str], *, is_late: bool) -> Iterator[None]:
+def watched(is_refused: Callable[[], bool], understood: Collection[str], *, is_late: bool) -> Iterator[None]:
     """An adapter has made the collectives of the `understood` packages needless. A replacement `is_late`."""
     original: Any = c10d._World.default_pg
 
@@ -56,16 +56,8 @@ def watched(warn: WarnOnce, understood: Collection[str], *, is_late: bool) -> It
             if is_import or caller.module.partition(".")[0] in understood:
                 break
             if caller.module != c10d.__name__ and not _COLLECTIVES.isdisjoint(caller.names):
-                warn(
-                    Message(
-                        "local-collective",
-                        "{function} in {file} looks for a torch.distributed process group, and reknit starts none. So "
-                        "what it would gather or reduce covers this worker alone",
-                        _INSTEAD,
-                        function=caller.code.co_qualname,
-                        file=Path(caller.code.co_filename).name,
-                    )
-                )
+                if is_refused():
+                    raise _skipped(caller)
                 break
         return group
 
@@ -76,14 +68,29 @@ def watched(warn: WarnOnce, understood: Collection[str], *, is_late: bool) -> It
         c10d._World.default_pg = original  # type: ignore[method-assign]
 
 
-def warn_of_group(warn: WarnOnce) -> None:
+def require_no_group() -> None:
     """Call this when the loop starts."""
     if c10d.is_initialized() and c10d.get_world_size() > 1:
-        warn(
+        message = Message(
+            "process-group",
             "the script, or a library that it calls, has started a torch.distributed process group. That group cannot "
-            "heal: a replacement cannot get past init_process_group, and a collective fails once a worker is lost. "
-            f"Remove the call, or the helper that makes it, such as Accelerator() or PartialState(). {_INSTEAD}"
+            "heal: a replacement cannot get past init_process_group, and a collective fails once a worker is lost",
+            f"Remove the call, or the helper that makes it, such as Accelerator() or PartialState(). {_INSTEAD}",
         )
+        raise UsageError(unless_allowed(LOCAL_COLLECTIVES, message))
+
+
+def _skipped(caller: frames.Caller) -> UsageError:
+    message = Message(
+        "local-collective",
+        "{function} ({file}:{line}) looks for a torch.distributed process group, and reknit starts none. So what it "
+        "would gather or reduce would cover this worker alone",
+        _INSTEAD,
+        function=caller.code.co_qualname,
+        file=Path(caller.code.co_filename).name,
+        line=caller.code.co_firstlineno,
+    )
+    return UsageError(unless_allowed(LOCAL_COLLECTIVES, message))
 
 
 def _refuse_to_wait(init_process_group: frames.Caller) -> None:

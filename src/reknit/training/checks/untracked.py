@@ -1,74 +1,100 @@
-"""Finds training state that the script has not given to `job.track`, which a joiner or a resume would lack.
+"""Refuses the untracked state that is plain to see, so that the job need not lose a worker to find out.
 
-Nothing leads from the tracked objects to a forgotten one, so the garbage collector is asked for them.
+`proofs` covers whatever bears on a loss. This adds what bears on none, such as an EMA, and comes sooner.
 """
 
-import gc
-import itertools
-import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
+from reknit.errors import UsageError
+from reknit.recipe import UNTRACKED, unless_allowed
 from reknit.training.checks import is_review_step
-from reknit.training.state import guards
+from reknit.training.checks.weight_copies import WeightCopies
+from reknit.training.comm.group import Group
+from reknit.training.state import guards, schedulers
 from reknit.training.state.checksums import checksums
-from reknit.training.state.objects import contents_of
-from reknit.training.state.tracked import TrackedObjects
+from reknit.training.state.training_state import TrainingState
+from reknit.training.state.variables import ScriptVariables
 from reknit.training.step.observer import Observer
-from reknit.training.tensors import identity, is_plain, tensors_in
-from reknit.training.warn import WarnOnce
+from reknit.training.tensors import identity, tensors_in
 from reknit.wording import Message
-
-_SAMPLED_TENSORS = 8
-_SEARCHED_ITEMS = 64
 
 
 class UntrackedState(Observer):
-    def __init__(self, tracked: TrackedObjects, warn: WarnOnce) -> None:
-        self._tracked = tracked
-        self._warn = warn
-        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """Every module, optimizer and scheduler of the process, by its id."""
-        self._search()
-        self._weights: dict[tuple[int, int], int] = {}
-        """Checksums, by the id of the module and the place of the tensor in it."""
-        self._is_first_step = True
+    def __init__(self, state: TrainingState, variables: ScriptVariables, mark: Callable[[Message], None]) -> None:
+        """`mark` notes of the checkpoints that they lack something."""
+        self._state = state
+        self._tracked = state.tracked
+        self._variables = variables
+        self._mark = mark
+        self._copies = WeightCopies(state.tracked, variables, self._is_in_state)
+        self._is_due = True
+        self._generation: int | None = None
+        self._hook_id = RemovableHandle.next_id
+        self._index = state.tracked.index()
+        self._dataset_changes = 0
+        self._lacking: dict[str, int] | None = None
+
+    def enter_step(self, step: int) -> None:
+        if self._lacking is None:
+            self._lacking = self._checksums_of(self._tracked.lacking)
+            self._copies.look(step - 1)
+
+    def before_attempt(self, group: Group, step: int) -> None:
+        self._is_due |= group.generation != self._generation
+        self._generation = group.generation
 
     @guards.bypassed()
     def leave_step(self, step: int) -> None:
-        if step.bit_count() == 1 and step.bit_length() % 2:  # Steps 1, 4, 16 and so on, since a search takes 0.1 s.
-            self._search()
-        if self._is_first_step or is_review_step(step):
-            self._is_first_step = False
+        is_due = self._is_due or is_review_step(step)
+        self._is_due = False
+        if found := self._find_changed_objects(is_due=is_due):
+            _refuse(_stranded(found))
+        if (is_due or self._copies.is_watching(step)) and (copy := self._copies.look(step)):
+            _refuse(copy)
+        if is_due:
             self._review_schedulers()
             self._review_wrapped_optimizers()
-            self._review_modules()
 
-    def _search(self) -> None:
-        objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | Optimizer | LRScheduler)}
-        wanted = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
-        self._found.update((id(each), each) for each in wanted)
+    @guards.bypassed()
+    def before_save(self, is_final: bool) -> None:
+        """An error here would lose the steps since the last checkpoint."""
+        if found := self._state.find_stranded():
+            self._mark(_stranded(found))
+            self._is_due = True
+        elif copy := self._copies.look(self._state.progress.step):
+            self._mark(copy)
+        if counters := self._variables.counters():
+            self._state.progress.lost_counters = self._variables.describe(sorted(counters))
+
+    def _find_changed_objects(self, *, is_due: bool) -> str | None:
+        """What costs nothing to notice is looked at in every step."""
+        index = self._tracked.index()
+        changes = self._state.dataset.changes_seen
+        if is_due or index is not self._index or changes != self._dataset_changes:
+            found = self._state.find_stranded()
+        else:
+            found = self._state.attributes.find_new_hook() if RemovableHandle.next_id != self._hook_id else None
+        self._index = index
+        self._dataset_changes = changes
+        self._hook_id = RemovableHandle.next_id
+        return found
 
     def _review_schedulers(self) -> None:
-        covered = set(map(id, _reachable(list(self._tracked.objects.values()))))
-        for name, optimizer in self._tracked.of_type(Optimizer).items():
-            for each in list(self._found.values()):
-                is_its = isinstance(each, LRScheduler) and getattr(each, "optimizer", None) is optimizer
-                if is_its and id(each) not in covered:
-                    self._warn(
-                        Message(
-                            "untracked-scheduler",
-                            "{name} has a learning-rate scheduler that is not tracked, which a joiner or a resume "
-                            "would start over",
-                            "Pass it to job.track(scheduler=scheduler)",
-                            name=name,
-                        )
-                    )
+        values = self._variables.read()
+        for scheduler in schedulers.find_untracked(self._tracked, values.values()).values():
+            problem = "the scheduler {name} was made in the loop, so a joiner or a resume would lack it"
+            remedy = "Make it before the loop. A SequentialLR goes from one schedule to the next"
+            name = self._variables.describe(path for path, each in values.items() if each is scheduler)
+            _refuse(Message("untracked-scheduler", problem, remedy, name=name))
+        if self._lacking and self._checksums_of(self._lacking) != self._lacking:
+            problem = "the checkpoint has no state for {name}, so its schedule has started over"
+            remedy = "Set it to where it was, in a function that you give to job.on_resume"
+            _refuse(Message("lacking-scheduler", problem, remedy, name=min(self._lacking)))
 
     def _review_wrapped_optimizers(self) -> None:
         tracked = self._tracked.of_type(Optimizer).values()
@@ -76,71 +102,45 @@ class UntrackedState(Observer):
             for key, inner in getattr(wrapper, "__dict__", {}).items():
                 if not issubclass(type(inner), Optimizer):
                     continue
+                problem = "{name}.state_dict() leaves out {what}, so a joiner or a resume would lose that"
                 if inner not in tracked and not self._is_in_state(_some_state(inner.state)):
-                    self._warn(
-                        Message(
-                            "untracked-inner-optimizer",
-                            "{name}.state_dict() leaves out the state of {name}.{key}, so a joiner or a resume "
-                            "would lose it",
-                            "Track that as well, as in job.track(inner={name}.{key})",
-                            name=name,
-                            key=key,
-                        )
-                    )
+                    remedy = "Track it as well, as in job.track(inner={name}.{key})"
+                    what = f"the state of {name}.{key}"
+                    _refuse(Message("untracked-inner-optimizer", problem, remedy, name=name, key=key, what=what))
                 if isinstance(own := vars(wrapper).get("state"), dict) and not self._is_in_state(_some_state(own)):
-                    self._warn(
-                        f"{name}.state_dict() leaves out {name}.state, so a joiner or a resume would lose it. "
-                        "Add it to that class's state_dict() and load_state_dict()"
-                    )
+                    remedy = "Add it to that class's state_dict() and load_state_dict()"
+                    _refuse(Message("incomplete-state-dict", problem, remedy, name=name, what=f"{name}.state"))
 
-    def _review_modules(self) -> None:
-        watched = {
-            (id(module), at): (module, tensor)
-            for module, tensors in self._untracked_modules()
-            for at, tensor in enumerate(tensors[:: len(tensors) // _SAMPLED_TENSORS + 1])
-        }
-        before = self._weights
-        self._weights = checksums({key: each for key, (_, each) in watched.items()})
-        changed = {key[0]: watched[key] for key, now in self._weights.items() if before.get(key, now) != now}
-        for module, tensor in changed.values():
-            if not self._is_in_state([tensor]):
-                self._warn(
-                    Message(
-                        "untracked-module",
-                        "a module that is not tracked ({kind}) changes in the loop, as an EMA copy does. A joiner "
-                        "or a resume would have it as it was at the start, also in an evaluation",
-                        "Pass it to job.track(...)",
-                        kind=type(module).__name__,
-                    ),
-                    topic="untracked module",
-                )
-
-    def _untracked_modules(self) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-        """The outermost modules, each with the weights and buffers that no tracked module shares."""
-        index = self._tracked.index()
-        own = set(map(identity, filter(_is_readable, [*index.parameters, *(getattr(*home) for home in index.buffers)])))
-        tracked = {id(each) for _, each in index.modules}
-        modules = [
-            each for key, each in list(self._found.items()) if isinstance(each, nn.Module) and key not in tracked
-        ]
-        modules = [each for each in modules if "_modules" in vars(each)]  # An `__init__` may have failed.
-        inner = {id(child) for module in modules for child in module.children()}
-        for module in (each for each in modules if id(each) not in inner):
-            caches = {
-                id(part._buffers.get(key)) for part in module.modules() for key in part._non_persistent_buffers_set
-            }
-            tensors = [each for each in (*module.parameters(), *module.buffers()) if id(each) not in caches]
-            yield module, [each for each in tensors if _is_readable(each) and identity(each) not in own]
+    def _checksums_of(self, names: Iterable[str]) -> dict[str, int]:
+        return checksums({name: self._tracked.objects[name].state_dict() for name in names})
 
     def _is_in_state(self, tensors: list[Tensor]) -> bool:
-        """Whether the script's own tracked objects hold these, or copies of them."""
+        """Whether what travels has these, or copies of them, other than as the modules' weights."""
         held: list[Tensor] = []
         for each in self._tracked.objects.values():
             if not isinstance(each, nn.Module):  # A further `state_dict` may cost a wait for the GPU, so stop early.
                 held += tensors_in(each if isinstance(each, dict) else each.state_dict())
             if set(map(identity, tensors)) <= set(map(identity, held)):
                 return True
-        return set(checksums(dict(enumerate(tensors))).values()) <= set(checksums(dict(enumerate(held))).values())
+        held += tensors_in(self._state.carried_values())
+        held += [each for module in self._tracked.of_type(nn.Module).values() for each in _extra_tensors(module)]
+        shapes = {each.shape for each in tensors}
+        alike = dict(enumerate(each for each in held if each.shape in shapes))
+        return set(checksums(dict(enumerate(tensors))).values()) <= set(checksums(alike).values())
+
+
+def _refuse(message: Message) -> NoReturn:
+    raise UsageError(unless_allowed(UNTRACKED, message))
+
+
+def _stranded(change: str) -> Message:
+    return Message(
+        "stranded-change",
+        "in the loop, {change}. A joiner or a resume would have it as it was when the loop began",
+        "Make every hook, module and transform before the loop, and switch between them with an attribute that is a "
+        "number, a string or a flag. Keep a large tensor in a tracked dict",
+        change=change,
+    )
 
 
 def _some_state(state: dict[Any, Any]) -> list[Tensor]:
@@ -148,13 +148,6 @@ def _some_state(state: dict[Any, Any]) -> list[Tensor]:
     return next(filter(None, map(tensors_in, state.values())), [])
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return type(tensor) in (nn.Parameter, Tensor) and is_plain(tensor)
-
-
-def _reachable(values: list[Any], depth: int = 4) -> Iterator[Any]:
-    """Through attributes, lists and dicts, which is how a wrapper or a `SequentialLR` holds its schedulers."""
-    for value in values:
-        yield value
-        if depth and not issubclass(type(value), Tensor):
-            yield from _reachable(list(itertools.islice(contents_of(value), _SEARCHED_ITEMS)), depth - 1)
+def _extra_tensors(module: nn.Module) -> list[Tensor]:
+    """Those in a module's `state_dict` that are not its parameters."""
+    return [each for each in tensors_in(module.state_dict(keep_vars=True)) if not isinstance(each, nn.Parameter)]

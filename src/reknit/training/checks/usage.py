@@ -1,20 +1,13 @@
 """Catches patterns from a plain PyTorch loop that would train wrongly here."""
 
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
 from reknit.errors import UsageError
-from reknit.training.checks import is_review_step
 from reknit.training.reduce.gradients import GradientSum
 from reknit.training.state.training_state import TrainingState
 from reknit.training.step.observer import Attempt, Committed, Observer
 from reknit.training.step.optimizer_hooks import OptimizerHooks
-from reknit.training.warn import WarnOnce
 from reknit.wording import Message
-
-_WINDOW_STEPS = 8
-_WINDOW_STEPS_WITH_SCALER = 32
-"""A scaler skips steps until it has found its scale."""
 
 _STEP_TOO_EARLY = Message(
     "step-too-early",
@@ -36,22 +29,16 @@ _BACKWARD_BELOW = Message(
 
 
 class UsageChecks(Observer):
-    def __init__(
-        self, state: TrainingState, gradients: GradientSum, optimizers: OptimizerHooks, warn: WarnOnce
-    ) -> None:
+    def __init__(self, state: TrainingState, gradients: GradientSum, optimizers: OptimizerHooks) -> None:
         self._state = state
         self._gradients = gradients
         self._optimizers = optimizers
-        self._warn = warn
         self._has_scaler = bool(state.tracked.enabled_scalers())
-        self._has_gradient = self._has_had_gradient = False
-        self._watches_waste = bool(state.tracked.of_type(Optimizer))
-        self._steps = self._wasted = 0
+        self._has_had_gradient = False
 
     def enter_step(self, step: int) -> None:
         self._optimizers.enter_step(_STEP_TOO_EARLY)
         self._gradients.refusal = _BACKWARD_ABOVE
-        self._has_gradient = False
 
     def before_pass(self, step: int) -> None:
         self._optimizers.refuse(_STEP_TOO_EARLY)
@@ -65,36 +52,11 @@ class UsageChecks(Observer):
             raise UsageError("this scaler is not tracked: pass it to job.track(scaler=scaler) before the loop")
 
     def after_commit(self, attempt: Attempt, committed: Committed) -> None:
-        self._has_gradient |= committed.has_gradient
         self._has_had_gradient |= committed.has_gradient
         self._gradients.refusal = None if self._has_had_gradient else _BACKWARD_BELOW
         self._optimizers.refuse(None)
 
     def leave_step(self, step: int) -> None:
         self._state.structure.review()
-        if is_review_step(step):
-            self._state.structure.warn_of_swapped_modules()
-            self._state.attributes.warn_of_hooks()
-        self._count_waste(self._has_gradient and not self._optimizers.has_used_gradients)
         if step == 1:  # Most state first appears now, and a mistake has yet to cost anything.
             self._state.tracked.require_loadable()
-
-    def _count_waste(self, is_wasted: bool) -> None:
-        window = _WINDOW_STEPS_WITH_SCALER if self._has_scaler else _WINDOW_STEPS
-        self._steps += 1
-        self._wasted += is_wasted
-        if self._watches_waste and 2 * self._wasted >= window:
-            self._watches_waste = False
-            self._warn(
-                Message(
-                    "unused-gradients",
-                    "the gradients of {wasted} of the last {steps} steps reached no optimizer, and each step clears "
-                    "them",
-                    "Call optimizer.step() after every inner loop, before any zero_grad(); to accumulate, raise "
-                    "global_batch_size",
-                    wasted=self._wasted,
-                    steps=self._steps,
-                )
-            )
-        if self._steps == window:
-            self._steps = self._wasted = 0

@@ -3,8 +3,9 @@
 Loader processes have copies of them, and a joiner has new ones. Both must see what the script's own see.
 """
 
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,10 +59,16 @@ class DatasetChanges(Carrier):
         """The attributes as they were when the last read ended."""
         self._calls = repr(self.epochs.scripts_calls())
         self._changed: dict[Key, None] = {}
+        self._tables = {key: each for key, value in self.read().items() if (each := _hash_of(value)) is not None}
+        """A step has time to look only at a sample of a table. A join or a checkpoint looks at all of it."""
         self._is_reading = False
         self._count = 0
         self.latest: list[str] = []
         """The attributes that the script has changed most recently."""
+
+    @property
+    def changes_seen(self) -> int:
+        return self._count
 
     @property
     def is_as_at_start(self) -> bool:
@@ -129,38 +136,32 @@ class DatasetChanges(Carrier):
         return {key: value for key, value in super().read().items() if not _is_cache(key[1], value)}
 
     def changed(self) -> Values:
-        self.count()
-        values = self.read()
-        tracked = self._tracked.ids()
-        changed = {}
-        for key in (key for key in self._changed if key in values):
-            if id(values[key]) in tracked and not isinstance(values[key], SCALARS):
-                continue  # It travels anyway.
-            if _size_of(values[key]) <= _MAX_CARRIED_BYTES:
-                changed[key] = values[key]
-                continue
-            self._warn(
-                Message(
-                    "too-large",
-                    "{name} has changed in the loop, and is too large to be carried along unasked",
-                    "Put it in a tracked dict, or a joiner and a resume get it as it was when the loop began",
-                    name=".".join(key),
-                )
-            )
-        return changed
+        return {key: each for key, each in self._all_changed().items() if _size_of(each) <= _MAX_CARRIED_BYTES}
+
+    def find_stranded(self) -> str | None:
+        large = (key for key, each in self._all_changed().items() if _size_of(each) > _MAX_CARRIED_BYTES)
+        found = (f"{'.'.join(key)} has changed, and is too large to be carried unless it is tracked" for key in large)
+        return next(found, None) or super().find_stranded()
 
     def is_strict(self, owner: Any) -> bool:
         return makes_samples(owner) or any(owner is each for each in self._samplers.values())
 
     def settings(self) -> dict[str, Any]:
+        self.count()
         scalars = ((key, value) for key, value in self.read().items() if isinstance(value, SCALARS))
         strict = {path for path, owner in self._parts.items() if self.is_strict(owner)}
         return {".".join(key): value if key in self._changed else None for key, value in scalars if key[0] in strict}
 
     def capture(self) -> dict[str, Any]:
+        self.count()
+        values = self.read()
+        was = self._changed
+        self._changed = was | {key: None for key, each in self._tables.items() if _hash_of(values.get(key)) != each}
+        attributes = super().capture()
+        self._changed = was  # Reading may have filled those, so members need not agree on them.
         calls: list[Call | None] = to_python(self.epochs.scripts_calls())[0]
         return {
-            "attributes": super().capture(),
+            "attributes": attributes,
             "set_epoch": [() if find_unloadable(call, "") else call for call in calls],
         }
 
@@ -173,6 +174,13 @@ class DatasetChanges(Carrier):
             self.epochs.repeat(captured["set_epoch"])
         self._changed = dict.fromkeys(saved["values" if "values" in saved else "keys"])  # Format 2 has the second.
         self._note_change()
+
+    def _all_changed(self) -> Values:
+        self.count()
+        values = self.read()
+        tracked = self._tracked.ids()
+        changed = ((key, values[key]) for key in self._changed if key in values)
+        return {key: each for key, each in changed if id(each) not in tracked or isinstance(each, SCALARS)}
 
     def _note_change(self) -> None:
         self._parts = self._find_parts()
@@ -188,6 +196,17 @@ class DatasetChanges(Carrier):
 def _is_cache(name: str, value: Any) -> bool:
     """The script's own reading may fill one."""
     return "cache" in name.lower() and not isinstance(value, SCALARS)
+
+
+def _hash_of(value: Any) -> int | None:
+    """For a list, a dict or an array of numbers, such as labels or weights. Anything else gives None."""
+    if type(value) is np.ndarray and value.flags.writeable and value.dtype.kind in "biuf":
+        return zlib.crc32(np.ascontiguousarray(value).data) if 0 < value.nbytes <= _MAX_CARRIED_BYTES else None
+    items = value.values() if type(value) is dict else value if type(value) is list else ()
+    if len(items) > EVERY_STEP and isinstance(next(iter(items)), int | float):
+        with suppress(TypeError):
+            return hash(tuple(items))
+    return None
 
 
 def _size_of(value: Any) -> int:

@@ -13,10 +13,10 @@ from torch.utils.data import IterableDataset, StackDataset, Subset, TensorDatase
 from reknit.core.sampling import Purpose, Span, derive_seed
 from reknit.errors import UsageError
 from reknit.training.data.epochs import Epochs
+from reknit.training.data.generators import OwnGenerators
 from reknit.training.data.parts import inner_datasets
 from reknit.training.data.same_data import Readings, read_twice
 from reknit.training.data.token_windows import TokenWindows
-from reknit.training.rng import seed_all
 from reknit.wording import Message
 
 STEPS = Message("steps", "{steps}")
@@ -45,6 +45,15 @@ class Fetcher:
     collate_fn: Callable[[list[Any]], Any] | None
     epochs: Epochs | None = None
 
+    def __post_init__(self) -> None:
+        self._of_dataset = OwnGenerators(self.dataset)
+        self._of_collate_fn = OwnGenerators(self.collate_fn)
+
+    def note_change(self) -> None:
+        """The script has changed the dataset or the collate function."""
+        self._of_dataset.forget()
+        self._of_collate_fn.forget()
+
     def __call__(self, task: FetchTask | ProbeTask | None) -> Any:
         if task is None:  # A member with no micro-batch in a step.
             return None
@@ -56,8 +65,9 @@ class Fetcher:
         samples = self._read(task)
         if self.collate_fn is None:
             return default_collate(samples)
-        seed_all(seed_at(task.seed, Purpose.COLLATE, task.spans))
-        return self.collate_fn(samples)
+        with self._of_collate_fn.seeding(task.spans[0].epoch) as seed:
+            seed(seed_at(task.seed, Purpose.COLLATE, task.spans))
+            return self.collate_fn(samples)
 
     def _read(self, task: FetchTask) -> Any:
         dataset = self.dataset
@@ -67,15 +77,16 @@ class Fetcher:
             self.epochs.set(task.spans[0].epoch)
         if type(dataset) in _WITHOUT_RANDOMNESS:
             return [dataset[index] for index in task.indices]
-        if _reads_batches(dataset) and (task.may_batch or not hasattr(dataset, "__getitem__")):
-            seed_all(seed_at(task.seed, Purpose.SAMPLE, task.spans))
-            return dataset.__getitems__(task.indices)
-        samples = []
-        places = ((epoch, position) for epoch, positions in task.spans for position in positions)
-        for index, place in zip(task.indices, places, strict=True):
-            seed_all(derive_seed(task.seed, Purpose.SAMPLE, *place))
-            samples.append(dataset[index])
-        return samples
+        with self._of_dataset.seeding(task.spans[0].epoch) as seed:
+            if _reads_batches(dataset) and (task.may_batch or not hasattr(dataset, "__getitem__")):
+                seed(seed_at(task.seed, Purpose.SAMPLE, task.spans))
+                return dataset.__getitems__(task.indices)
+            samples = []
+            places = ((epoch, position) for epoch, positions in task.spans for position in positions)
+            for index, place in zip(task.indices, places, strict=True):
+                seed(derive_seed(task.seed, Purpose.SAMPLE, *place))
+                samples.append(dataset[index])
+            return samples
 
     def _read_by_epoch(self, task: FetchTask) -> list[Any]:
         samples = []

@@ -168,6 +168,17 @@ class MapStyleData:
             spans, _ = self._take(progress.cursor, progress.step + 1, 1)
             return self._fetcher(self._order.task(self._pieces(spans, [0])[0], progress.loads_like_torch))
 
+    def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch:
+        self.changes.begin_reading()
+        self._keep_up(progress)
+        spans, _ = self._take(progress.cursor, progress.step + 1, world_size)
+        piece = self._pieces(spans, [0])[0]
+        rows = self._order.samples(piece)
+        self._next_up = None
+        tasks = iter([self._order.task(piece, progress.loads_like_torch)])
+        data = next(self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)))
+        return MicroBatch(0, _count(rows), seed_at(self._seed, Purpose.MICRO_BATCH, rows), data, is_extra=True)
+
     def close(self) -> None:
         self._results = iter(())
         self._next_up = None
@@ -190,6 +201,7 @@ class MapStyleData:
         if not (self._keeps_processes and self._edition[1] == before[1]):
             self._loader.close()
         self.changes.epochs.set(epoch)
+        self._fetcher.note_change()
         self._listings = listings_of(self._dataset)
         if self.changes.is_as_at_start:
             warn_if_listings_differ([progress.listings, self._listings], "this worker and the job's state", self._warn)

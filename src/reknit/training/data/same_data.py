@@ -72,7 +72,8 @@ def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
     for key, value in (item for sample in samples for item in _parts_of(sample).items() if _is_float(item[1])):
         floats.setdefault(key, []).append(value)
     sketches: Columns = {key: _sketch(each) for key, each in floats.items()}
-    return Readings(first, second, has_generator or snapshot(values) != before, sketches)
+    has_changed = snapshot(values) != before or any(kind is type(dataset) for kind, _ in _caches)
+    return Readings(first, second, has_generator or has_changed, sketches)
 
 
 def spread(length: int, count: int) -> range:

@@ -6,6 +6,7 @@ in place only for the next epoch's draw. So an epoch can be drawn ahead of time,
 
 import bisect
 import copy
+import functools
 import itertools
 import zlib
 from array import array
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
 from reknit.core.sampling import Cursor, Purpose, Span, derive_seed
 from reknit.errors import UsageError
@@ -35,20 +36,47 @@ _ENDLESS_SAMPLES = 1 << 23
 _ENDLESS_FACTOR = 4
 """A sampler counts as endless once it is past both: that many samples, and that many times what its lengths say."""
 _PROBES = 4096
+_LONGEST_LIST, _PIECE = 1 << 29, 1 << 16
 _SNAPSHOT = Snapshots(THOROUGH, reads_tensors=True, by_identity=True)
 _NUMBERS_OF_WORKERS = ("num_replicas", "world_size", "num_processes")
+
+
+class _EvenEdges(Sequence[int]):
+    def __init__(self, samples: int, batch_size: int) -> None:
+        self._samples = samples
+        self._edges = range(0, samples + batch_size, batch_size)
+
+    def __len__(self) -> int:
+        return len(self._edges)
+
+    def __getitem__(self, position: Any) -> Any:
+        return min(self._edges[position], self._samples)
 
 
 class Batches:
     """The batches of one epoch."""
 
-    def __init__(self, keys: Sequence[Any], edges: list[int], *, is_batched: bool) -> None:
+    def __init__(self, keys: Sequence[Any], edges: Sequence[int], *, is_batched: bool) -> None:
         self._keys = keys
         self._is_batched = is_batched
         self.edges = edges
         """How many samples come before each batch, and lastly how many there are."""
-        self.fingerprint = _fingerprint(keys)
+
+    @classmethod
+    def in_order(cls, samples: int, batch_size: int, *, is_batched: bool = True) -> "Batches":
+        """These take no memory."""
+        return cls(range(samples), _EvenEdges(samples, batch_size), is_batched=is_batched)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
         """Of the order of the samples, however they are cut into batches."""
+        return _fingerprint(self._keys)
+
+    def describe(self) -> list[int]:
+        """What two workers have in common if they have the same batches."""
+        if isinstance(self.edges, _EvenEdges):
+            return [self.edges[-1], self.edges[1]]
+        return [self.fingerprint, zlib.crc32(array("q", self.edges))]
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -242,10 +270,23 @@ class SamplerOrder(EpochOrder):
                 scripts.append((taker, call))
         return [*automatic, *scripts]
 
+    def _in_order(self) -> Batches | None:
+        """An unshuffled epoch need not be listed."""
+        is_plain = type(self.sampler) is BatchSampler and self._is_batched
+        inner: Any = self.sampler.sampler if is_plain else None if self._is_batched else self.sampler
+        is_distributed = type(inner) is DistributedSampler and not inner.shuffle
+        if not (type(inner) is SequentialSampler or is_distributed):
+            return None
+        size = self.sampler.batch_size if is_plain else 1
+        samples = len(inner) - (len(inner) % size if is_plain and self.sampler.drop_last else 0)
+        return Batches.in_order(samples, size, is_batched=self._is_batched) if samples else None
+
     def _iterate(self, epoch: int) -> Batches:
         if self._generator in self._generators.values() and not (self._is_persistent and epoch):
             # A DataLoader takes its processes' seed from the generator first. So the order is plain PyTorch's.
             torch.empty((), dtype=torch.int64, device=self._generator.device).random_(generator=self._generator)
+        if (batches := self._in_order()) is not None:
+            return batches
         most_samples = max(_ENDLESS_SAMPLES, _ENDLESS_FACTOR * len(self._dataset))  # type: ignore[arg-type]
         keys: list[Any] = []
         edges = [0]
@@ -279,11 +320,20 @@ def _is_number(value: Any, number: int) -> bool:
 
 def _fingerprint(keys: Sequence[Any]) -> int:
     if isinstance(keys, range):
-        return len(keys)
+        return _fingerprint_of_range(len(keys))
     try:
         return zlib.crc32(array("q", keys))
     except (TypeError, ValueError, OverflowError):  # They are not all integers.
         return checksum([len(keys), *(keys[at] for at in spread(len(keys), _PROBES))])
+
+
+@functools.lru_cache(maxsize=8)
+def _fingerprint_of_range(length: int) -> int:
+    """Checkpoints have that of the same indices in a list, for any length that fitted into memory."""
+    crc = 0
+    for start in range(0, min(length, _LONGEST_LIST), _PIECE):
+        crc = zlib.crc32(np.arange(start, min(start + _PIECE, length), dtype=np.int64).data, crc)
+    return crc + max(length - _LONGEST_LIST, 0)
 
 
 def _as_only_replica(sampler: Any) -> list[Cell]:

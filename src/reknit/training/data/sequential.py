@@ -1,7 +1,5 @@
 """Reads a whole dataset or `DataLoader` once and in order, for a round that does not train."""
 
-import zlib
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -61,7 +59,7 @@ class SequentialData:
             require_count("num_workers", num_workers, least=0)
             fetcher = Fetcher(dataset, collate_fn)
             processes = Processes(num_workers)
-            self._batches = Batches(range(length), [*range(0, length, micro_batch_size), length], is_batched=True)
+            self._batches = Batches.in_order(length, micro_batch_size)
         self._dataset = fetcher.dataset
         self._loader = Loader(fetcher, fetcher.dataset, processes, device)
 
@@ -77,8 +75,7 @@ class SequentialData:
             yield MicroBatch(at, edges[at + 1] - edges[at], derive_seed(self._seed, Purpose.MICRO_BATCH, at), data)
 
     def describe(self) -> Description:
-        layout = [self._batches.fingerprint, zlib.crc32(array("q", self._batches.edges))]
-        return Description(layout, listings_of(self._dataset))
+        return Description(self._batches.describe(), listings_of(self._dataset))
 
     def require_same(self, descriptions: list[Description], warn: WarnOnce) -> None:
         """`descriptions` are those of the members, which are not all equal."""

@@ -22,7 +22,7 @@ class MicroBatch(NamedTuple):
     """The seed for the script's work on it."""
     data: Any
     is_extra: bool = False
-    """It is another member's, and is computed only to be compared."""
+    """It is computed only to be compared, and adds no gradient."""
 
 
 class Share(NamedTuple):
@@ -40,6 +40,10 @@ class Share(NamedTuple):
     outline: Outline
     may_accumulate: bool
     """Some member may have several micro-batches in this step, if only after a failure."""
+
+    @classmethod
+    def empty(cls) -> "Share":
+        return cls((), 0, [], iter(()), {}, Outline(), False)
 
 
 class BatchSource(Protocol):
@@ -82,6 +86,9 @@ class BatchSource(Protocol):
 
     def first_micro_batch(self, progress: Progress) -> Any:
         """Read the next step's first micro-batch in this process. That reseeds the global generators."""
+
+    def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch | None:
+        """Read the next step's first micro-batch anew, as `share` would. None means that it cannot be read twice."""
 
     def close(self) -> None:
         """End the loader processes."""

@@ -19,6 +19,7 @@ from reknit.core.sampling import Cursor, Purpose, derive_seed, lane_route, shuff
 from reknit.errors import UsageError
 from reknit.masking import mask_url
 from reknit.training.data.changes import DatasetChanges
+from reknit.training.data.generators import OwnGenerators
 from reknit.training.data.loader import Loader, as_only_reader
 from reknit.training.data.outline import Outline
 from reknit.training.data.plan import BatchPlan, Processes
@@ -138,6 +139,13 @@ class _ProbeTask:
     """Asks one process to read the start of a shard twice."""
 
 
+class _TrialTask(NamedTuple):
+    """Asks one process for the first micro-batch that any of these lanes has, from a shard that it opens anew."""
+
+    lanes: dict[int, LaneCursor]
+    last_epoch: int | None
+
+
 class _Read(NamedTuple):
     lane: int
     samples: int
@@ -152,8 +160,13 @@ class _Fetcher:
         self._seed = seed
         self._lanes: dict[int, _Lane] = {}
         self._cursors: dict[int, LaneCursor] = {}
+        self._generators = OwnGenerators(plan.collate_fn)
 
-    def __call__(self, task: _Task | _ProbeTask) -> Any:
+    def __call__(self, task: _Task | _ProbeTask | _TrialTask) -> Any:
+        if isinstance(task, _TrialTask):
+            anew = _Fetcher(self._shards, self._plan, self._seed)
+            reads = (read for lane, at in task.lanes.items() for read in anew(_Task({lane: at}, task.last_epoch)))
+            return next((read for read in reads if read.samples), None)
         if isinstance(task, _ProbeTask):
             with as_only_reader():
                 return read_twice(self._first_samples)
@@ -175,10 +188,11 @@ class _Fetcher:
             samples, self._cursors[lane] = self._lanes[lane].read(cursor)
         data = None
         if samples:
-            seed_all(derive_seed(self._seed, Purpose.COLLATE, lane, *cursor))
-            # The lane may hand these samples out again, so a collate_fn must not be able to change them.
-            collate_fn = self._plan.collate_fn
-            data = collate_fn(copy.deepcopy(samples)) if collate_fn else default_collate(samples)
+            with self._generators.seeding(cursor.epoch) as seed:
+                seed(derive_seed(self._seed, Purpose.COLLATE, lane, *cursor))
+                # The lane may hand these samples out again, so a collate_fn must not be able to change them.
+                collate_fn = self._plan.collate_fn
+                data = collate_fn(copy.deepcopy(samples)) if collate_fn else default_collate(samples)
         return _Read(lane, len(samples), data, self._cursors[lane])
 
 
@@ -259,23 +273,14 @@ class StreamingData:
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
         """A stream has no extras, and its batch does not depend on `world_size`."""
-        last_epoch = None if self.plan.wraps else progress.cursor.epoch
+        last_epoch = self._begin_reading(progress)
         assignment = split.assign(self._lane_count)
-        self.changes.begin_reading()
-        if self._edition != (edition := (last_epoch, self.changes.count())):
-            self.close()  # As with a `DataLoader`, each epoch has new loader processes.
-            self._edition = edition
-            self._next_up = None
         if self._next_up != (progress.step, last_epoch, split.working):
             seed = derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)
             self._results = self._loader.start(self._tasks(progress, list(assignment[rank]), last_epoch), seed)
         reads = sorted(itertools.chain(*itertools.islice(self._results, self._processes)), key=lambda read: read.lane)
         self._next_up = (progress.step + 1, last_epoch, split.working)
-        batches = [
-            MicroBatch(lane, samples, derive_seed(self._seed, Purpose.MICRO_BATCH, progress.step, lane), data)
-            for lane, samples, data, _ in reads
-            if samples
-        ]
+        batches = [self._micro_batch(read, progress) for read in reads if read.samples]
         positions = [batch.position for batch in batches]
         lanes = {read.lane: read.after for read in reads}
         may_accumulate = self.plan.may_accumulate(self._lane_count)
@@ -298,9 +303,32 @@ class StreamingData:
         with self.changes.reading():
             return next((read.data for read in reads if read.samples), None)
 
+    def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch | None:
+        if isinstance(self._items[0], Iterator):
+            return None
+        lanes = {lane: progress.lanes.get(lane, LaneCursor()) for lane in range(self._lane_count)}
+        tasks = iter([_TrialTask(lanes, self._begin_reading(progress))])
+        self._next_up = None
+        read = next(self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)))
+        return self._micro_batch(read, progress)._replace(is_extra=True) if read else None
+
     def close(self) -> None:
         self._results = iter(())
         self._loader.close()
+
+    def _begin_reading(self, progress: Progress) -> int | None:
+        """Returns the last epoch that a lane may read."""
+        last_epoch = None if self.plan.wraps else progress.cursor.epoch
+        self.changes.begin_reading()
+        if self._edition != (edition := (last_epoch, self.changes.count())):
+            self.close()  # As with a `DataLoader`, each epoch has new loader processes.
+            self._edition = edition
+            self._next_up = None
+        return last_epoch
+
+    def _micro_batch(self, read: _Read, progress: Progress) -> MicroBatch:
+        seed = derive_seed(self._seed, Purpose.MICRO_BATCH, progress.step, read.lane)
+        return MicroBatch(read.lane, read.samples, seed, read.data)
 
     def _read_here(self, progress: Progress, lanes: Iterable[int]) -> list[_Read]:
         start = {lane: progress.lanes.get(lane, LaneCursor()) for lane in lanes}

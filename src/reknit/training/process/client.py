@@ -105,9 +105,11 @@ class SupervisorClient:
             self._connection.send(*self._take_steps())
             self._loop = loop
 
-    def log_step(self, row: StepRow) -> None:
+    def log_step(self, row: StepRow, *, is_urgent: bool) -> None:
         self._steps.append(row)
         self.crashes.latest = None
+        if is_urgent:
+            self._send_steps()
 
     def publish_position(self, position: Position) -> None:
         self._status.position = position
@@ -167,8 +169,7 @@ class SupervisorClient:
                 self.crashes.report_uncaught()
                 if self._steps and time.monotonic() - flushed >= _STEP_BATCH_S:
                     flushed = time.monotonic()
-                    with self._sending:
-                        self._connection.send(*self._take_steps())
+                    self._send_steps()
                 with suppress(TimeoutError):
                     self._handle(self._connection.receive(ToWorker, interval_s))
         except OSError:
@@ -186,6 +187,10 @@ class SupervisorClient:
         failpoints.reach(Failpoint.DIRECTIVE, self.directive)
         if self.directive.generation != generation:
             self.on_new_generation()
+
+    def _send_steps(self) -> None:
+        with self._sending:
+            self._connection.send(*self._take_steps())
 
     def _take_steps(self) -> list[LogEvent]:
         """Return one message with the steps that have not been sent yet, or no message if there are none."""
@@ -243,7 +248,7 @@ class LocalClient:
         if event.kind in (Kind.WARNING, Kind.RESUMED):
             print(f"reknit: {Masker(sys.argv)(event.text)}", file=sys.stderr)
 
-    def log_step(self, row: StepRow) -> None:
+    def log_step(self, row: StepRow, *, is_urgent: bool) -> None:
         """There is no run folder, and so no event log."""
 
     def share_sources(self) -> None:

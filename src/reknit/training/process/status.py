@@ -9,12 +9,24 @@ from reknit.core.messages import Position
 from reknit.training.process.client import Client
 from reknit.training.process.stopwatch import Stopwatch
 
+_FOR_EVER_S = 1e9
+
 
 class Status:
     def __init__(self, member: Member, client: Client) -> None:
         self._member = member
         self._client = client
         self.stopwatch = Stopwatch()
+        self._longest_step_s = 0.0
+
+    def note_step(self, seconds: float) -> None:
+        if seconds > self._longest_step_s:
+            self._longest_step_s = seconds
+            self.update(longest_step_s=seconds)
+
+    def note_in_loop(self, is_in_loop: bool) -> None:
+        """What the script does outside its loop may take any time."""
+        self.update(longest_step_s=self._longest_step_s if is_in_loop else _FOR_EVER_S)
 
     def update(self, **changes: Any) -> None:
         """`changes` are fields of a `Position`. Every call is a sign of progress, even with none."""

@@ -5,7 +5,7 @@ import operator
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,8 @@ CAUGHT_IN_BACKWARD = Message(
     "Let it through: the worker is replaced, and the step is done again",
 )
 
+Show = Callable[[str, Tensor], None]
+
 
 class GradientSum:
     """Sums the gradients of a pass. The methods are in the order in which each attempt calls them."""
@@ -53,6 +55,10 @@ class GradientSum:
     """Why a backward pass outside the inner loop would now be a mistake."""
     layout_checksum = 0
     """This is equal on members that train the same parameters."""
+
+    def in_trial(self, group: Group, show: Show) -> AbstractContextManager[None]:
+        """In this block, `backward` gives each parameter's name and gradient to `show`, and sums nothing."""
+        raise NotImplementedError
 
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         raise NotImplementedError
@@ -130,22 +136,22 @@ class Gradients(GradientSum):
         self._pending_bytes = 0
         self._latest: deque[Tensor] = deque(maxlen=_SAMPLED)
         """The last small gradients of a backward pass. A NaN anywhere on the way nearly always reaches these."""
+        self._show: Show | None = None
+
+    @contextmanager
+    def in_trial(self, group: Group, show: Show) -> Iterator[None]:
+        self._clear()
+        self._group = group
+        self._show = show
+        yield
+        self._group = self._show = None
 
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
-        names = self._tracked.index().parameters
-        for parameter in names:
-            parameter.grad = None
-        self._held = {}
-        self._versions = []
-        self._update_buckets(names)
-        self._put_hooks_last()
-        for bucket in self._buckets:
-            bucket.filled = [False] * len(bucket.parameters)
+        self._clear()
         self._eager = 0 if self._sums else self._optimized
         if self._sums:
             self._sums.begin(group, assignment)
         self._group = group
-        self._launched = 0
         self._touched = set()
         self.has_late_gradient = False
         if may_accumulate and self._buckets:
@@ -163,7 +169,7 @@ class Gradients(GradientSum):
         self._require_undisturbed()
         for parameter in self._held:
             parameter.grad = None
-        if self._sums:
+        if self._sums and not self._show:
             if is_extra:
                 self._sums.vacate()
             for bucket in self._buckets:
@@ -189,7 +195,7 @@ class Gradients(GradientSum):
         self._add_pending()
         for parameter, view in self._held.items():
             parameter.grad = view
-        if self._sums:
+        if self._sums and not self._show:
             filled = [bucket for bucket in self._buckets[self._launched :] if any(bucket.filled)]
             for bucket in filled:
                 bucket.zero_leftovers()
@@ -245,6 +251,18 @@ class Gradients(GradientSum):
         self._group = None
         while self._hooks:
             self._hooks.pop().remove()
+
+    def _clear(self) -> None:
+        names = self._tracked.index().parameters
+        for parameter in names:
+            parameter.grad = None
+        self._held = {}
+        self._versions = []
+        self._launched = 0
+        self._update_buckets(names)
+        self._put_hooks_last()
+        for bucket in self._buckets:
+            bucket.filled = [False] * len(bucket.parameters)
 
     def _exchange_early(self, group: Group, assignment: Assignment, sums: ExactSums) -> None:
         """The sizes of exact mode's collectives depend on buckets and shares. Unequal sizes abort the process."""
@@ -312,7 +330,10 @@ class Gradients(GradientSum):
             self.has_late_gradient = True  # A collective has the bucket, and the pass will be done again.
             return
         with self._on_own_stream(gradient):
-            self._collect(self._group, number, self._buckets[bucket_index], index, gradient.detach())
+            if self._show:
+                self._show(name, gradient)
+            else:
+                self._collect(self._group, number, self._buckets[bucket_index], index, gradient.detach())
 
     def _on_own_stream(self, gradient: Tensor) -> AbstractContextManager[object]:
         """A hook runs on the stream that first used its parameter, which for a branch of the model may be another."""

@@ -15,6 +15,7 @@ from reknit.core.effects import Audit, GroupBroken
 from reknit.core.messages import Verdict
 from reknit.core.voting import Standing, judge_states
 from reknit.errors import UsageError
+from reknit.recipe import UNTRACKED, unless_allowed
 from reknit.training.comm.agreement import details_if_unequal
 from reknit.training.comm.group import Group
 from reknit.training.rounds.placement import Placement
@@ -24,6 +25,7 @@ from reknit.training.state.module_index import plain
 from reknit.training.state.serialize import as_python
 from reknit.training.state.tracked import Bookkeeping, TrackedObjects
 from reknit.training.state.training_state import TrainingState
+from reknit.training.state.variables import ScriptVariables, Summaries, find_differing
 from reknit.training.tensors import tensors_in
 from reknit.training.warn import WarnOnce, some_of
 from reknit.wording import Message, Wording
@@ -52,6 +54,16 @@ class _Details(NamedTuple):
     has_checkpoint: bool
     carried: Sums
     """All that is carried. Members may differ in it without harm, so it is only named as a possible cause."""
+    variables: Summaries
+    """The same holds for these."""
+
+
+class Suspicion(NamedTuple):
+    """Something that may or may not bear on what a member computes. `checks.proofs` finds out."""
+
+    name: str
+    is_uneven: bool
+    """It differs between members. Otherwise the inner loop keeps changing it."""
 
 
 class Auditor:
@@ -59,12 +71,15 @@ class Auditor:
         self,
         state: TrainingState,
         placement: Placement,
+        variables: ScriptVariables,
         worker: int,
         has_checkpoint: Callable[[], bool],
         warn: WarnOnce,
     ) -> None:
         self.standing = Standing(worker)
+        self.suspect: Callable[[Suspicion], None] = lambda suspicion: None
         self._state = state
+        self._variables = variables
         self._placement = placement
         self._has_checkpoint = has_checkpoint
         self._warn = warn
@@ -117,7 +132,8 @@ class Auditor:
         return Checksums(*({name: sums[kind, name] for name in values} for kind, values in enumerate(kinds)))
 
     def _describe(self, own: Checksums) -> _Details:
-        return _Details(own, self.standing, self._has_checkpoint(), checksums(self._state.carried_values()))
+        carried = checksums(self._state.carried_values())
+        return _Details(own, self.standing, self._has_checkpoint(), carried, self._variables.summarize())
 
     def _require_true_copies(
         self, group: Group, details: dict[int, _Details], joining: tuple[int, ...], step: int
@@ -142,7 +158,7 @@ class Auditor:
         camps = _camps([members[rank] for rank in owners], [everyone[rank] for rank in owners], names[0])
         seen = f"the shard of {some_of(names)} differs between its owners, {_name_camps(camps)}"
         verdict = judge_states(members, [member.worker for member in members], group.generation, step)
-        raise self._broken(replace(verdict, odd=(), is_tainted=True), details, seen, _advice(camps, []))
+        raise self._broken(replace(verdict, odd=(), is_tainted=True), details, seen, camps, [])
 
     def _explain(self, group: Group, details: list[_Details], step: int) -> None:
         members = [each.standing for each in details]
@@ -153,27 +169,35 @@ class Auditor:
             camps = _camps(members, tensors, names[0])
             seen = f"{some_of(names)} differs between {_name_camps(camps)}"
             verdict = judge_states(members, [frozenset(each.items()) for each in tensors], group.generation, step)
-            raise self._broken(verdict, details, seen, _advice(camps, self._suspects(names[0])))
+            raise self._broken(verdict, details, seen, camps, self._suspects(names[0]))
         if causes := _differing_causes(settings, attributes):
-            self._warn(
-                Message(
-                    "differing-setting",
-                    "{name} differs between members, though their weights are still equal",
-                    "If training depends on it, change it alike on every member, and keep it in the state_dict() of a "
-                    "tracked object",
-                    name=some_of(causes),
-                ),
-                topic="audit",
-            )
+            self.suspect(Suspicion(some_of(causes), is_uneven=True))
 
-    def _broken(self, verdict: Verdict, details: list[_Details], seen: str, advice: Message) -> GroupBroken:
-        causes = _differing_causes([each.sums.settings for each in details], [each.sums.attributes for each in details])
-        causes = list(dict.fromkeys(causes + _differing([each.carried for each in details])))
-        reason = (
-            f"after step {verdict.step}, {seen}. {_since([each.standing for each in details])}"
-            + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
-            + self._warn.wording(advice)
+    def _broken(
+        self, verdict: Verdict, details: list[_Details], seen: str, camps: list[list[Standing]], suspects: list[str]
+    ) -> GroupBroken:
+        settings = _differing_causes(
+            [each.sums.settings for each in details], [each.sums.attributes for each in details]
         )
+        causes = list(dict.fromkeys(settings + _differing([each.carried for each in details])))
+        joiners = _newest_camp(camps)
+        variables = find_differing([each.variables for each in details]) if joiners else {}
+        reason = (
+            f"after step {verdict.step}, {seen}. "
+            + (f"So does {some_of(causes)}, which may be the cause. " if causes else "")
+            + _since([each.standing for each in details])
+            + (f"These untracked variables differ: {self._variables.describe(variables)}. " if variables else "")
+            + self._warn.wording(_advice(camps, suspects))
+        )
+        has_loaded = joiners and all(member.equal_after is not None for member in joiners)
+        if has_loaded and (settings or variables) and not self._state.terms.allows_untracked:
+            reason = self._warn.wording(unless_allowed(UNTRACKED, reason))
+            # A faulty device changes no setting. A counter may be harmless, so it decides only where the job would
+            # otherwise go back to a checkpoint, and lose the state for good.
+            is_lost = verdict.is_tainted or set(verdict.odd) != {member.worker for member in joiners}
+            is_untracked = bool(settings) or (is_lost and any(variables.values()))
+            is_tainted = verdict.is_tainted or (is_untracked and is_lost)
+            verdict = replace(verdict, is_untracked=is_untracked, may_be_untracked=True, is_tainted=is_tainted)
         has_checkpoint = any(each.has_checkpoint for each in details)
         return GroupBroken(verdict=replace(verdict, reason=reason, has_checkpoint=has_checkpoint))
 
@@ -281,7 +305,18 @@ def _since(members: list[Standing]) -> str:
     audits = [member.equal_after for member in members if member.equal_after is not None]
     if len(audits) < len(members):
         return ""
-    return f"It was last found equal {f'after step {min(audits)}' if min(audits) else 'when the loop began'}. "
+    when = f"after step {min(audits)}" if min(audits) else "when the loop began"
+    return f"The members were last found equal {when}. "
+
+
+def _newest_camp(camps: list[list[Standing]]) -> list[Standing]:
+    """The members on one side, if they have all joined late, and later than one on another side."""
+
+    def oldest(camp: list[Standing]) -> int:
+        return min(-1 if member.joined_after is None else member.joined_after for member in camp)
+
+    newest = max(camps, key=oldest)
+    return newest if oldest(newest) > min(map(oldest, camps)) else []
 
 
 def _advice(camps: list[list[Standing]], suspects: list[str]) -> Message:
@@ -291,8 +326,7 @@ def _advice(camps: list[list[Standing]], suspects: list[str]) -> Message:
         alike += "a change under `if {is_lead}`, or "
     alike += "a value that is each member's own, such as its last `loss`{use_the_steps_loss}, its rank or the time"
     advice = f"Every member {alike}"
-    joiners = next((camp for camp in camps if all(member.joined_after is not None for member in camp)), [])
-    newest = max(joiners, key=lambda member: member.joined_after or 0, default=None)
+    newest = max(_newest_camp(camps), key=lambda member: member.joined_after or 0, default=None)
     if newest and newest.equal_after is None:
         advice = (
             f"Worker {newest.worker} has just joined, and its copy came out different: "

@@ -4,18 +4,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import msgspec
+import torch
+
 from reknit.core.effects import Found, StateInfo
 from reknit.core.member import Member
 from reknit.errors import CheckpointError, UsageError
+from reknit.masking import mask
+from reknit.recipe import UNTRACKED, unless_allowed
+from reknit.training.checkpoints import untracked_mark
+from reknit.training.checkpoints.folder import CheckpointId
 from reknit.training.checkpoints.initial_weights import put_back
 from reknit.training.checkpoints.reader import Checkpoint, Reader
 from reknit.training.data import same_data
 from reknit.training.data.plan import BatchPlan
+from reknit.training.rounds import logged_steps
 from reknit.training.rounds.changes import Changes, regroup
 from reknit.training.rounds.placement import Placement
 from reknit.training.rounds.saving import Saver
 from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import first_difference
+from reknit.training.state.progress import Progress
 from reknit.training.state.recipe import OLDER_RUN, optimizer_settings
 from reknit.training.state.tracked import Bookkeeping
 from reknit.training.state.training_state import TrainingState
@@ -45,9 +54,16 @@ class Resume:
         plan: BatchPlan,
         warn: WarnOnce,
         *,
+        run_dir: str,
         exact: bool,
+        is_on_cpu: bool,
     ) -> None:
         """Make it when the loop starts, before any state is restored."""
+        self.logged: dict[int, logged_steps.Logged] = {}
+        """What the steps must give that a resume does again."""
+        self._run_dir = run_dir
+        self._is_on_cpu = is_on_cpu
+        self._has_marked = False
         self.reader = reader
         self.folder = reader.folder
         self._member = member
@@ -83,6 +99,8 @@ class Resume:
         is_past = self._member.last_loop > self.reader.loop
         changes = Changes(state, content)
         own = state.recipe, state.built_with
+        self._require_nothing_lost(msgspec.convert(content["progress"], Progress, str_keys=True), changes, path)
+        self._read_log(changes, file.id, path, content["threads"])
         if changes.has_recipe and changes.saved.job == state.recipe.job:  # This launch has written it.
             info = self._restore(file.file_name, content)
             self._run_hooks(info, is_past=is_past)
@@ -113,8 +131,13 @@ class Resume:
         loaded = optimizer_settings(state.tracked, as_built=False)
         self._run_hooks(info, is_past=is_past, has_changed=takes_effect)
         if not is_past:
-            self._warn_of_lost(changes, unclear, loaded)
+            self._review_lost(changes, unclear, loaded, path)
         return info
+
+    def mark_untracked(self, reason: str) -> None:
+        """From now on, a resume from any of this run's checkpoints needs `--allow untracked`."""
+        mark = untracked_mark.Mark(self._state.progress.run, self._state.recipe.code, mask(reason))
+        self._has_marked = self._has_marked or untracked_mark.write(self.folder, mark)
 
     def load_final(self, step: int, run: str) -> bool:
         """Take on the state in which this loop has ended. Returns False if this worker cannot read that."""
@@ -150,6 +173,35 @@ class Resume:
         with suppress(CheckpointError):  # The next checkpoint will report it.
             reader.set_aside_other_runs(state.progress.run)
         return None
+
+    def _require_nothing_lost(self, saved: Progress, changes: Changes, path: str) -> None:
+        """A script that has been edited since may be mended, so it gets to prove itself anew."""
+        own, allows_untracked = self._state.recipe, self._state.terms.allows_untracked
+        is_mended = changes.saved.code != own.code and self._allows_changes
+        if saved.lost_counters and not (allows_untracked or is_mended or self._plan.is_finished(saved)):
+            problem = "cannot resume from {path}: the script trains with the untracked {names}, which would start over"
+            remedy = "Compute it from step.number, and launch with `--allow changes`"
+            message = Message("lost-counters", problem, remedy, path=path, names=saved.lost_counters)
+            raise UsageError(unless_allowed(UNTRACKED, message))
+        mark = self.reader.waits.insist(lambda: untracked_mark.read(self.folder, saved.run))
+        if mark and mark.code != own.code and (allows_untracked or self._allows_changes):
+            untracked_mark.remove(self.folder)
+        elif mark and not allows_untracked:
+            problem = "cannot resume from {path} without `--allow untracked`, since it lacks state. Earlier, {reason}"
+            remedy = "If you have mended the script, launch with `--allow changes`"
+            raise UsageError(Message("marked-untracked", problem, remedy, path=path, reason=mark.reason))
+
+    def _read_log(self, changes: Changes, id: CheckpointId, path: str, threads: int) -> None:
+        """Another launch may have other hardware. A script that has changed may well compute something else."""
+        own, saved = self._state.recipe, changes.saved
+        is_this_launch = changes.has_recipe and saved.job == own.job
+        is_unchanged = changes.has_recipe and (saved.code, saved.limits) == (own.code, own.limits)
+        is_comparable = is_this_launch or (is_unchanged and not self._allows_changes)
+        if is_comparable and not (self._hooks or self._state.terms.allows_untracked):
+            is_alike = self._is_on_cpu and (self._exact or threads == torch.get_num_threads())
+            tolerance = logged_steps.SAME_KERNELS if is_alike else logged_steps.OTHER_KERNELS
+            is_exact = self._exact and is_this_launch
+            self.logged.update(logged_steps.read(self._run_dir, path, id, saved.job, 0.0 if is_exact else tolerance))
 
     def _find_obstacle(self) -> str | None:
         """Why a loop that has no checkpoint must not start from its beginning."""
@@ -202,6 +254,7 @@ class Resume:
                 f"after the resume, {some_of(unequal)} does not have the state that was saved. Its load_state_dict() "
                 "must put back all that its state_dict() gives, or training goes on from other values"
             )
+        state.progress.lost_counters = ""
         self._raise_version_base()
         self._saver.writer.note_loaded(file_name, self._saver.moment(info))
         self.folder.has_seen_any = True
@@ -258,11 +311,13 @@ class Resume:
         if is_finished and changes.command and not is_past:
             self._warn(f"training was complete after step {step}, so the new command changes only the code after it")
 
-    def _warn_of_lost(self, changes: Changes, unclear: list[str], loaded: dict[str, str]) -> None:
+    def _review_lost(self, changes: Changes, unclear: list[str], loaded: dict[str, str], path: str) -> None:
         """These are the changed settings that neither reknit nor an `on_resume` function has put into effect."""
         state = self._state
         now = optimizer_settings(state.tracked, as_built=False)
         if lost := [key for key in unclear if key in now and loaded.get(key) == now[key] != state.built_with[key]]:
+            if changes.has_recipe:
+                raise _cannot_change(path, f"{'; '.join(changes.show(lost))}, and no on_resume function has set that")
             self._warn(
                 Message(
                     "changed-settings",

@@ -38,7 +38,7 @@ class Rounds:
         device: torch.device,
     ) -> None:
         self.working = 1
-        """How many members share the latest round. A worker in a hidden join does not."""
+        """For how many members the latest round is made. A worker in a hidden join does not count."""
         self.runs_alone_in: str | None = None
         """Names the script's function that is running, if members do not run it alike."""
         self._member = member
@@ -55,7 +55,7 @@ class Rounds:
         self.follow(self._member.begin_round(place, label))
         group = self._connected()
         group.label = self._member.label
-        self.working = group.size - len(self._member.joining)
+        self.working = self._member.planned_size - len(self._member.joining)
         return group
 
     def copy_weights(self) -> None:
@@ -115,6 +115,8 @@ class Rounds:
             member.directive, member.is_leaving = self._inputs()
             member.shards = self._state_effects.holding()
             member.run = self._state_effects.progress.run
+            if member.directive.untracked:
+                self._state_effects.mark_untracked(member.directive.untracked)
             try:
                 effect = protocol.throw(result) if isinstance(result, GroupBroken) else protocol.send(result)
             except StopIteration as stop:

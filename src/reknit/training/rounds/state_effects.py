@@ -134,6 +134,10 @@ class StateEffects:
         if directive.source == member.worker and not (directive.restore or member.round or member.loop > 1):
             resume.reader.set_aside_named()
 
+    def mark_untracked(self, reason: str) -> None:
+        if self._checkpoints and self._member.holds_state:
+            self._checkpoints.resume.mark_untracked(reason)
+
     def forget_transfer(self) -> None:
         self._left_out = None
         self._placement.forget_read()

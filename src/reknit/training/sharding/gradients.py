@@ -5,7 +5,8 @@ Before the commit the sums go to the owners, and every member learns their norms
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -16,7 +17,7 @@ from reknit.errors import UsageError
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
-from reknit.training.reduce.gradients import CAUGHT_IN_BACKWARD, NOT_STEP_BACKWARD, SPARSE, GradientSum
+from reknit.training.reduce.gradients import CAUGHT_IN_BACKWARD, NOT_STEP_BACKWARD, SPARSE, GradientSum, Show
 from reknit.training.sharding import moving
 from reknit.training.sharding.layout import Layout, lay_out
 from reknit.training.sharding.slices import REST, Ask, Kind, ShardedModels, Weights
@@ -44,6 +45,15 @@ class ShardedGradients(GradientSum):
         self._sums: dict[nn.Parameter, _Sum] = {}
         self._finish_last: Callable[[], None] = lambda: None
         self._results: dict[nn.Parameter, Tensor] = {}
+        self._show: Show | None = None
+
+    @contextmanager
+    def in_trial(self, group: Group, show: Show) -> Iterator[None]:
+        self.begin(group, (), may_accumulate=False)
+        self._show = show
+        yield
+        self._show = None
+        self._models.finish()
 
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         holdings = self._holdings
@@ -156,6 +166,10 @@ class ShardedGradients(GradientSum):
         for parameter, gradient in gradients.items():
             if gradient.is_sparse:
                 raise UsageError(SPARSE.format(self._holdings.names[numbers[parameter]]))
+            if self._show:
+                self._show(self._holdings.names[numbers[parameter]], gradient)
+        if self._show:
+            return
         with self._models.unless_broken():
             asks = self._models.ask(Ask(Kind.REDUCE, unit, position, [numbers[each] for each in gradients]))
             self._begin_reduce(asks, gradients, factor)

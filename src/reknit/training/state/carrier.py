@@ -13,12 +13,13 @@ import enum
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from reknit.training.process import frames
 from reknit.training.state import codec, loading
 from reknit.training.state.objects import Key, Owners, home_of, is_helper, read_attributes
 from reknit.training.state.serialize import to_numpy
@@ -33,8 +34,18 @@ _SMALL = 256
 """Containers with at most this many items are copied at the start, and followed into."""
 
 
+class _Encoded(NamedTuple):
+    values: Values
+    stranded: list[str]
+
+
 class Carrier:
     snapshot = Snapshots(THOROUGH, reads_tensors=True)
+
+    @property
+    def changes_seen(self) -> int:
+        """A number that rises when the script has changed something, in a subclass that looks in every step."""
+        return 0
 
     def __init__(self, device: torch.device, warn: WarnOnce) -> None:
         """The attributes as they are now count as unchanged."""
@@ -60,34 +71,24 @@ class Carrier:
         """Whether members must agree on this object. A helper may also hold a worker's own values, such as a time."""
         return not is_helper(owner)
 
+    def is_scratch(self, key: Key) -> bool:
+        """Whether this attribute is only the leftover of a computation."""
+        return False
+
+    def matters(self, value: Any) -> bool:
+        """Whether training surely depends on a value that cannot be carried."""
+        return True
+
+    def find_stranded(self) -> str | None:
+        """Describes a change that matters and that cannot be carried."""
+        return next(iter(self._encode(self.changed()).stranded), None)
+
     def capture(self) -> dict[str, Any]:
         """The keys are a part of the checkpoint format."""
         owners = self.owners()
         changed = self.changed()
-        encoded = {}
-        refused = set()
-        set_up = set()
-        for (path, name), value in changed.items():
-            try:
-                encoded[path, name] = codec.encode(value)
-            except codec.Unstorable as error:
-                if self.is_strict(owners[path]):
-                    refused.add(path)
-                    self._warn(
-                        f"{path}.{name}{error.place} is a {error}, and has changed in the loop. A joiner or a resume "
-                        f"gets the attributes of {path} as they were when the loop began. If training depends on "
-                        "them, keep them as tensors, numbers or strings",
-                        topic="attributes",
-                    )
-                elif "." in path:  # A helper that has opened a file notes that in a flag, which must stay behind too.
-                    set_up.add(path)
         return {
-            # An object's attributes may belong together, as a cache and its length do. So all go, or none.
-            "values": {
-                key: each
-                for key, each in encoded.items()
-                if key[0] not in refused and not (key[0] in set_up and type(each) is bool)
-            },
+            "values": self._encode(changed).values,
             "originals": self._find_originals(changed),
             "deleted": [key for key in self._at_start if key[0] in owners and _is_absent(owners[key[0]], key[1])],
         }
@@ -117,6 +118,28 @@ class Carrier:
     def audited(self) -> dict[str, Any]:
         """All that `capture` would carry, by name."""
         return {".".join(key): each for key, each in Carrier.capture(self)["values"].items()}
+
+    def _encode(self, changed: Values) -> _Encoded:
+        owners = self.owners()
+        encoded = {}
+        stranded = []
+        partial = set()
+        for (path, name), value in changed.items():
+            try:
+                encoded[path, name] = codec.encode(value)
+            except codec.Unstorable as error:
+                partial.add(path)
+                if self.is_strict(owners[path]) and not self.is_scratch((path, name)) and self.matters(value):
+                    stranded.append(
+                        f"{path}.{name}{error.place} has been set to a {error}{frames.where_defined(value)}"
+                    )
+
+        def stays_behind(key: Key) -> bool:
+            """A cache and its length belong together. So do a file that a helper has opened, and its note of that."""
+            is_flag = "." in key[0] and type(encoded[key]) is bool and not self.is_strict(owners[key[0]])
+            return key[0] in partial and (self.is_scratch(key) or is_flag)
+
+        return _Encoded({key: each for key, each in encoded.items() if not stays_behind(key)}, stranded)
 
     def _assign(self, values: Values, originals: Collection[str]) -> None:
         owners = self.owners()

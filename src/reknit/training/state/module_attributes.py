@@ -5,12 +5,16 @@ forward pass notes that in a flag, as Hugging Face's models do. The flag must th
 module sets itself up in its turn.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from reknit.training.process import frames
+from reknit.training.rng import GENERATORS
 from reknit.training.state.carrier import MAX_HELPERS, Carrier, Values
 from reknit.training.state.objects import (
     Key,
@@ -26,7 +30,7 @@ from reknit.training.state.snapshots import SCALARS, find_changed
 from reknit.training.state.structure import pruned_keys
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.tensors import is_plain
-from reknit.training.warn import WarnOnce, some_of
+from reknit.training.warn import WarnOnce
 
 
 class Snapshot(NamedTuple):
@@ -82,18 +86,41 @@ class ModuleAttributes(Carrier):
         self._first.aliases.update(now.aliases - before.aliases)
         self.written_by_inner_loop |= written
         owners = self.owners()
-        return {key for key in written if self.is_strict(owners[key[0]])}
+        values = self.read()
+        return {key for key in written if self.is_strict(owners[key[0]]) and type(values[key]) not in GENERATORS}
 
-    def warn_of_hooks(self) -> None:
-        """A hook may be put in for a moment only, so call this between steps."""
+    def is_scratch(self, key: Key) -> bool:
+        return key in self.written_by_inner_loop or "cache" in key[1].lower()
+
+    def matters(self, value: Any) -> bool:
+        """A script may also hang a figure or a logger's table on its model. The proofs show whether those matter."""
+        return any(map(callable, contents_of(value) if type(value) in (list, tuple, dict) else [value]))
+
+    def find_stranded(self) -> str | None:
+        """This reads no tensor, which would be a wait for the GPU."""
+        values = {key: each for key, each in self.read().items() if self.matters(each)}
+        changed = find_changed(self._at_start, self.snapshot(values))
+        return next(
+            iter(self._encode({key: values[key] for key in changed if not _has_graph(values[key])}).stranded), None
+        )
+
+    def find_new_hook(self) -> str | None:
+        """Describes a change of the hooks. A hook may be put in for a moment only, so call this between steps."""
+        for name, module in self._tracked.index().modules:
+            if (count := _count_hooks(module)) != (first := self._first.hooks.get(name, count)):
+                added = count > first
+                where = frames.where_defined(max(_hooks_of(module), key=lambda each: each[0])[1]) if added else ""
+                return f"{name} {'was given' if added else 'has lost'} a hook{where}"
+        return None
+
+    @contextmanager
+    def ignoring_hooks(self) -> Iterator[None]:
+        """For code that any worker runs when it needs its hooks, as a new lead does for a logger."""
         modules = self._tracked.index().modules
-        if names := [name for name, each in modules if self._first.hooks.get(name) not in (None, _count_hooks(each))]:
-            self._warn(
-                f"{some_of(names)} was given a hook in the loop, or lost one. A joiner or a resume has the hooks that "
-                "were there when the loop began. If this one affects training, register it before the loop, and "
-                "switch it on with an attribute such as `module.enabled = True`",
-                topic="hooks",
-            )
+        before = {name: _count_hooks(each) for name, each in modules}
+        yield
+        for name, module in (each for each in modules if each[0] in self._first.hooks):
+            self._first.hooks[name] += _count_hooks(module) - before[name]
 
     def settings(self) -> dict[str, Any]:
         values = read_attributes({path: each for path, each in self.owners().items() if self.is_strict(each)})
@@ -137,12 +164,17 @@ def _contains_any(owner: str, names: set[str]) -> bool:
     return any(name == owner or name.startswith(f"{owner}.") for name in names)
 
 
-def _count_hooks(module: nn.Module) -> int:
+def _hooks_of(module: nn.Module) -> list[tuple[int, Any]]:
+    """Each with the id of its handle."""
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    of_parameters = (each._backward_hooks or () for _, each in module._parameters.items() if each is not None)
+    of_parameters = (each._backward_hooks or {} for _, each in module._parameters.items() if each is not None)
     # Hugging Face's models add another of these whenever checkpointing is switched on, which TRL does in every step.
-    idle = sum(getattr(each, "__name__", "") == "make_inputs_require_grads" for each in module._forward_hooks.values())
-    return sum(map(len, own)) + sum(map(len, of_parameters)) - len(pruned_keys(module)) - idle
+    hooks = (each for registry in (*own, *of_parameters) for each in registry.items())
+    return [each for each in hooks if getattr(each[1], "__name__", "") != "make_inputs_require_grads"]
+
+
+def _count_hooks(module: nn.Module) -> int:
+    return len(_hooks_of(module)) - len(pruned_keys(module))
 
 
 def _memory(tensor: Tensor) -> int:

@@ -32,8 +32,6 @@ _OF_MODULES = frozenset([*vars(nn.Module()), "_kernels_mode", "model_card_data",
 """torch's bookkeeping, and that of Hugging Face: a mode that `train` sets, a model card's timings, and a saved copy."""
 _OF_OPTIMIZERS = frozenset(["state", "param_groups", "defaults", "step"])
 _CONFIGURATION = re.compile(r"(config|configuration|cfg|namespace|args|arguments|options|params|settings)$", re.I)
-_LIBRARIES = ("accelerate", "lightning", "peft", "sentence_transformers", "torch", "transformers", "trl")
-"""These are not the project's own, even where they run from a checkout."""
 _NO_HELPERS = (nn.Module, Optimizer, LRScheduler, GradScaler, Dataset, DataLoader, type)
 
 
@@ -119,19 +117,18 @@ def is_helper(value: Any) -> bool:
     return _is_helper_class(kind)
 
 
+def is_own_class(kind: type) -> bool:
+    attributes = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    return sources.is_own_module({"__name__": kind.__module__, "__file__": attributes.get("__file__")})
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_helper_class(kind: type) -> bool:
     if not has_attributes(kind) or issubclass(kind, _NO_HELPERS) or hasattr(kind, "__getitem__"):
         return False
     bases = [each for each in kind.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
-    is_own = all(_is_own_module(each.__module__) for each in bases)
+    is_own = all(map(is_own_class, bases))
     return is_own or hasattr(kind, "load_state_dict") or kind in (SimpleNamespace, argparse.Namespace)
-
-
-def _is_own_module(name: str) -> bool:
-    if name.partition(".")[0] in _LIBRARIES:
-        return False
-    return name == "__main__" or sources.is_own(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
 
 
 def _is_state(owner: Any, name: str, value: Any) -> bool:

@@ -48,6 +48,8 @@ class Progress(Struct, kw_only=True):
     """The same for a step's further passes, by their number from 1."""
     broke_out: tuple[int | None, int | None] | None = None
     """`epochs` and `max_steps`, if the script ended the job with a `break`."""
+    lost_counters: str = ""
+    """Names the script's untracked counters that bear on training. A resume would start those over."""
     run: str = OLDER_RUN
     """The id of the run, which is that of the job that began it."""
     version_base: int = 0

@@ -44,6 +44,7 @@ class Structure:
         self._tracked = tracked
         self._warn = warn
         self._is_saved = is_saved
+        self._is_repeatable = True
         self._initial = _outlines(tracked.index())
         self._signature: object = None
         self._present: dict[str, Any] = {"modules": {}, "groups": tracked.parameter_groups()}
@@ -71,6 +72,7 @@ class Structure:
             except UsageError as error:
                 if self._is_saved:
                     raise
+                self._is_repeatable = False
                 error.reword(self._warn.wording)
                 self._warn(f"this job could not be healed or resumed: {error}", topic="structure")
             self._signature = signature
@@ -89,16 +91,12 @@ class Structure:
         self._conform(self._before_step["modules"])
         self._tracked.set_parameter_groups(self._before_step["groups"])
 
-    def warn_of_swapped_modules(self) -> None:
-        """A module without tensors may be put in for a moment only, so call this between steps."""
+    def find_swapped_module(self) -> str | None:
+        """Describes one. A module without tensors may be put in for a moment only, so call this between steps."""
         kinds = {name: type(module).__name__ for name, module in self._tracked.index().modules}
-        for name in self._initial | kinds:
-            if name not in self._initial or self._initial[name].kind != kinds.get(name):
-                self._warn(
-                    f"{name} was added, removed or replaced in the loop. A joiner or a resume has it as it was when "
-                    "the loop began. Build the model with both forms, and switch between them with an attribute",
-                    topic="structure",
-                )
+        first = {name: each.kind for name, each in self._initial.items()}
+        swapped = (name for name in first | kinds if first.get(name) != kinds.get(name) and self._is_repeatable)
+        return next((f"{name} was added, removed or replaced" for name in swapped), None)
 
     def _parameter_groups(self) -> dict[str, list[list[str]]]:
         try:

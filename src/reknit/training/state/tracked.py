@@ -37,6 +37,10 @@ class Bookkeeping:
 class TrackedObjects:
     def __init__(self) -> None:
         self.objects: dict[str, Any] = {}
+        self.implied: set[str] = set()
+        """The names of the objects that the script has not given, which a checkpoint may therefore lack."""
+        self.lacking: set[str] = set()
+        """Those of them that the loaded state did lack."""
         self._index = ModuleIndex({})
         self._identities: dict[str, dict[str, int]] = {}
         """Of what each dict held when the loop began."""
@@ -50,6 +54,19 @@ class TrackedObjects:
                 bnb.keep_unpacked(item)
         self.objects.update(objects)
         self._index = ModuleIndex(self.of_type(nn.Module))
+
+    @contextmanager
+    def implying(self, objects: dict[str, Any]) -> Iterator[None]:
+        """Track these too, for one loop."""
+        self.objects |= objects
+        self.implied = set(objects)
+        try:
+            yield
+        finally:
+            for name in objects:
+                self.objects.pop(name, None)
+            self.implied = set()
+            self.lacking = set()
 
     def clear(self) -> None:
         self.objects.clear()
@@ -116,7 +133,7 @@ class TrackedObjects:
 
     def describe(self) -> dict[str, str]:
         """What must be alike in two scripts for one to load the other's state. The keys are `compatibility`'s."""
-        facts = {"tracked": ", ".join(sorted(self.objects))}
+        facts = {"tracked": ", ".join(sorted(self.objects.keys() - self.implied))}
         for parameter, name in self.index().parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise UsageError(f"{name} has no shape yet: run one forward pass before the loop")
@@ -196,7 +213,8 @@ class TrackedObjects:
         self._arrange(captured)
         # When a job begins, most objects are equal already, and a faulty `load_state_dict` could only harm them.
         due = self.find_unequal(checksums(captured["state"])) if captured.get("round") == 0 else self.objects
-        for name in due:
+        self.lacking = self.implied - captured["state"].keys()
+        for name in (name for name in due if name not in self.lacking):
             state = to_numpy(captured["state"][name], captured["numpy_types"][name])
             state = loading.to_devices(state, captured["on_device"].get(name, []), device)
             with _blaming_the_script(name):
@@ -208,7 +226,7 @@ class TrackedObjects:
     def find_unequal(self, wanted: dict[str, int]) -> list[str]:
         """The names of the objects whose state does not have these checksums."""
         own = checksums({name: _state_of(item)[0] for name, item in self.objects.items()})
-        return [name for name in own if own[name] != wanted[name]]
+        return [name for name in own if own[name] != wanted.get(name, own[name])]
 
     def set_parameter_groups(self, wanted: dict[str, list[list[str]]]) -> None:
         """The reverse of `parameter_groups`. During training a script may add groups, or put in new parameters."""

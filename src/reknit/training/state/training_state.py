@@ -3,6 +3,7 @@
 `rounds.transfer` sends that dict to joiners, and `rounds.saving` puts it into checkpoints.
 """
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -15,18 +16,24 @@ from torch import Tensor
 
 from reknit.core.effects import StateInfo
 from reknit.core.timings import Timings
+from reknit.errors import ReplicaError
+from reknit.recipe import UNTRACKED, unless_allowed
 from reknit.training.state.carrier import Carrier
+from reknit.training.state.checksums import checksums
 from reknit.training.state.compatibility import ScriptSettings
 from reknit.training.state.module_attributes import ModuleAttributes
 from reknit.training.state.progress import Progress
 from reknit.training.state.recipe import Recipe, optimizer_settings
 from reknit.training.state.serialize import flatten_state, unflatten_state
+from reknit.training.state.snapshots import SCALARS
 from reknit.training.state.structure import Structure
 from reknit.training.state.tracked import Bookkeeping, TrackedObjects
 from reknit.training.tensors import byte_chunks
 from reknit.training.warn import WarnOnce
+from reknit.wording import Message
 
 _SPOOL_BYTES = 32 << 20
+_FEW_ENTRIES = 64
 
 
 class Terms(NamedTuple):
@@ -38,6 +45,7 @@ class Terms(NamedTuple):
     """These need only be the same among the members of one run."""
     data_fingerprint: dict[str, Any]
     allows_changes: bool
+    allows_untracked: bool
 
 
 class TrainingState:
@@ -66,6 +74,7 @@ class TrainingState:
         self.terms = terms
         self.recipe = recipe
         self.structure = Structure(tracked, warn, is_saved=spool is not None)
+        self.dataset = dataset
         self.attributes = ModuleAttributes(tracked, device, warn)
         self.built_with = optimizer_settings(tracked, as_built=True)
         """The settings that the script gave its optimizers and schedulers when the loop first began."""
@@ -78,6 +87,8 @@ class TrainingState:
         self._spool = spool
         self._after_load = after_load
         self._mid_step: _Backup | None = None
+        self._above: dict[str, dict[Any, Any]] | None = None
+        """The numbers and strings in the tracked dicts before the code above this step's inner loop."""
 
     def capture(self, info: StateInfo) -> dict[str, Any]:
         """The result shares its tensors with the live objects. Its keys are a part of the checkpoint format."""
@@ -90,6 +101,7 @@ class TrainingState:
             "round": info.round,
             "mid_step": info.mid_step,
             "lead_results": list(self.lead_results) if info.mid_step else [],
+            "above": self._above if info.mid_step else None,
             "fixed": self.terms.fixed,
             "recipe": msgspec.to_builtins(self.recipe),
             "built_with": self.built_with,
@@ -118,24 +130,41 @@ class TrainingState:
         carriers = [*self._carriers.values(), *of_adapters]
         return {name: each for carrier in carriers for name, each in carrier.audited().items()}
 
+    def find_stranded(self) -> str | None:
+        """Describes a change of the script's objects that a joiner or a resume would lack."""
+        found = (carrier.find_stranded() for carrier in self._carriers.values())
+        return (
+            self.structure.find_swapped_module() or self.attributes.find_new_hook() or next(filter(None, found), None)
+        )
+
     def keep_for_inner_loop(self, content: dict[str, Any]) -> None:
         self._mid_step = _Backup(content, self._spool) if content["mid_step"] else None
+        self._above = content.get("above") if content["mid_step"] else None
 
     def enter_step(self) -> None:
         if self._mid_step is None:
             self.lead_results = []
             self.structure.enter_step()
+            self._above = {name: _scalars_in(each) for name, each in self.tracked.of_type(dict).items()}
         else:
             self.structure.undo_step()
+            for name, scalars in (self._above or {}).items():
+                self.tracked.objects[name].update(scalars)
 
     def enter_inner_loop(self) -> None:
         """State that was taken at an inner loop already has the changes of the code above that loop.
 
-        A worker that was given such state has now run that code again, so it goes back to what it was given.
+        A worker that was given such state has now run that code again, so it goes back to what it was given. Only the
+        dicts' scalars were put back for that code. If it has changed more a second time, its variables may be wrong.
         """
         if self._mid_step is not None:
+            twice = self._readable_checksums()
             self._restore_objects(self._mid_step.take(self))
             self._mid_step = None
+            once = self._readable_checksums()
+            names = [name for name in twice if twice[name] != once.get(name)]
+            if names and self._above is not None and not self.terms.allows_untracked:
+                raise ReplicaError(unless_allowed(UNTRACKED, _changed_twice(names[0], self.progress.step)))
         self.structure.review()
 
     def find_own(self, content: dict[str, Any]) -> dict[Tensor, Tensor]:
@@ -152,6 +181,10 @@ class TrainingState:
         self.structure.restore(content.get("structure", {}))
         return unflatten_state(structure, self.tracked.allocate(content, blanks, self._device, free_old=free_old))
 
+    def _readable_checksums(self) -> dict[str, int]:
+        """Of the state from which the script would fill a variable."""
+        return checksums(self.tracked.of_type(dict) | self.attributes.settings())
+
     def _restore_objects(self, content: dict[str, Any]) -> None:
         self.structure.restore(content.get("structure", {}))
         with ExitStack() as carried:
@@ -160,6 +193,24 @@ class TrainingState:
                     carried.enter_context(carrier.restoring(content[key]))
             self.tracked.restore(content, self._device)
             self._after_load()
+
+
+def _scalars_in(entries: dict[Any, Any]) -> dict[Any, Any]:
+    some = itertools.islice(entries.items(), _FEW_ENTRIES)
+    return {key: each for key, each in some if type(each) in SCALARS and type(key) in SCALARS}
+
+
+def _changed_twice(name: str, step: int) -> Message:
+    return Message(
+        "changed-twice",
+        "the job was saved inside step {next}, which had failed. The resume has run the code above {inner_loop} again, "
+        "and that has changed {name} a second time. reknit can undo that, but not in a variable that was computed "
+        "from it",
+        "Go back to an earlier checkpoint, with `reknit checkpoint rollback DIR {earlier}`",
+        name=name,
+        next=step + 1,
+        earlier=step - 1,
+    )
 
 
 def assign(target: msgspec.Struct, source: msgspec.Struct) -> None:

@@ -14,6 +14,7 @@ from reknit.training.comm.group import Group
 from reknit.training.data.source import MicroBatch, Share
 from reknit.training.reduce.buffers import Buffers
 from reknit.training.step.metrics import MicroBatchResult, RoundMetrics
+from reknit.training.step.trial import Trial
 
 
 @dataclass
@@ -59,6 +60,13 @@ class Observer:
 
     def before_pass(self, step: int) -> None:
         """The script has reached its inner loop."""
+
+    def wants_trial(self, group: Group, step: int) -> bool:
+        """Whether all members should first compute the step's first micro-batch, to compare. All must answer alike."""
+        return False
+
+    def judge_trial(self, group: Group, own: Trial | None) -> None:
+        """This is called for the observer that has wanted the trial. None means that the data does not allow one."""
 
     def before_attempt(self, group: Group, step: int) -> None:
         """The members have a group, and are about to divide the step's micro-batches."""

@@ -19,6 +19,8 @@ class OptimizerHooks:
     def __init__(self, tracked: TrackedObjects, *, scales_rate: bool) -> None:
         self.has_used_gradients = False
         """Whether an optimizer has stepped with a gradient since `enter_step`."""
+        self.has_stepped = False
+        """The same, with or without a gradient."""
         self.closure = 0
         """While an `optimizer.step(closure)` runs, a number that no other such call has."""
         self.on_closure: Callable[[], None] = lambda: None
@@ -48,7 +50,7 @@ class OptimizerHooks:
         self._unwind()
         self._refusal = refusal
         self._awaits_inner_loop = True
-        self.has_used_gradients = False
+        self.has_used_gradients = self.has_stepped = False
 
     def refuse(self, reason: Message | None) -> None:
         self._refusal = reason
@@ -80,6 +82,7 @@ class OptimizerHooks:
                 self.on_closure()
                 self.closure = self._closures = self._closures + 1
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            self.has_stepped = True
             self.has_used_gradients |= has_closure or any(parameter.grad is not None for parameter in parameters)
             if self.lr_factor != 1.0:
                 self._rates = [(group, group["lr"]) for group in optimizer.param_groups]

@@ -82,6 +82,8 @@ class Passes:
         self.buffers: Buffers | None = None
         """Those of the latest round."""
         self._kept: _Kept | None = None
+        self.has_used_the_model = False
+        """A round of this step has shared out what each member has computed with the model."""
         self._last_draw = -1
         self._last_closure = 0
 
@@ -102,8 +104,8 @@ class Passes:
 
     @property
     def working(self) -> int:
-        """How many members share the next round. A worker in a hidden join counts only from the step after."""
-        return self._member.world_size - len(self._member.joining)
+        """For how many members the next round is made. A worker in a hidden join counts only from the step after."""
+        return self._member.planned_size - len(self._member.joining)
 
     @property
     def place(self) -> Place:
@@ -164,6 +166,11 @@ class Passes:
             reseeded = (each._replace(seed=derive_seed(each.seed, Purpose.PASS, draw)) for each in share.micro_batches)
             return share._replace(micro_batches=reseeded)
         return share
+
+    def trial_micro_batch(self, group: Group) -> MicroBatch | None:
+        """Call this before the step's first pass."""
+        self._stopwatch.is_disturbed = True
+        return self._source.trial_micro_batch(self._progress, group.rank, self._world_size or self.working)
 
     def open(self, world_size: int) -> None:
         """Call this when any of the step's rounds has committed."""

@@ -4,7 +4,7 @@ All that only watches or checks a pass is an `Observer`.
 """
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,17 +16,20 @@ from torch.amp.grad_scaler import GradScaler
 from reknit.core.effects import GroupBroken, Maintenance
 from reknit.errors import UsageError
 from reknit.training import failpoints
-from reknit.training.data.source import MicroBatch
+from reknit.training.comm.group import Group
+from reknit.training.data.source import MicroBatch, Share
 from reknit.training.failpoints import Failpoint
 from reknit.training.reduce.buffers import Buffers, Shapes
 from reknit.training.reduce.gradients import GradientSum
 from reknit.training.rng import seed_all
 from reknit.training.rounds.placement import Placement
 from reknit.training.rounds.rounds import Rounds
+from reknit.training.state.checksums import checksum
 from reknit.training.state.progress import LaneCursor
 from reknit.training.step.metrics import MicroBatchResult, RoundMetrics, as_number, as_weight, fetch_results
 from reknit.training.step.observer import Attempt, Committed, Observer
 from reknit.training.step.passes import Passes
+from reknit.training.step.trial import GradientSketch, Trial
 from reknit.wording import Message
 
 Reports = TypeVar("Reports")
@@ -83,7 +86,15 @@ class StepRunner:
         for observer in self._observers:
             observer.before_pass(self._passes.step)
         while True:
-            attempt = self._begin(buffers)
+            group = self._rounds.begin(self._passes.place, self._passes.label)
+            try:
+                for observer in self._observers:
+                    while observer.wants_trial(group, self._passes.step):
+                        observer.judge_trial(group, (yield from self._trial(group, buffers)))
+            except GroupBroken as error:
+                self._rounds.drop_group(error)
+                continue
+            attempt = self._begin(group, buffers)
             for batch in attempt.share.micro_batches:
                 if attempt.group.is_broken:
                     break
@@ -131,9 +142,8 @@ class StepRunner:
         )
         result.gradient = as_number("the gradient", sample)
 
-    def _begin(self, buffers: Buffers) -> Attempt:
+    def _begin(self, group: Group, buffers: Buffers) -> Attempt:
         passes, observers = self._passes, self._observers
-        group = self._rounds.begin(passes.place, passes.label)
         for observer in observers:
             observer.before_attempt(group, passes.step)
         share = passes.share(
@@ -145,7 +155,7 @@ class StepRunner:
         expected_weight = share.expected_samples * passes.weight_per_sample
         return Attempt(passes.step, passes.count > 0, group, share, buffers, expected_weight)
 
-    def _compute(self, attempt: Attempt, batch: MicroBatch) -> Iterator[MicroBatch]:
+    def _compute(self, attempt: Attempt, batch: MicroBatch) -> Generator[MicroBatch, None, MicroBatchResult]:
         attempt.buffers.before_micro_batch()
         seed_all(batch.seed, self._device)
         for observer in self._observers:
@@ -163,6 +173,18 @@ class StepRunner:
         for observer in self._observers:
             observer.after_micro_batch(batch)
         attempt.group.note_progress()
+        return result
+
+    def _trial(self, group: Group, buffers: Buffers) -> Generator[MicroBatch, None, Trial | None]:
+        if (batch := self._passes.trial_micro_batch(group)) is None:
+            return None
+        inputs = checksum(batch.data)
+        sketch = GradientSketch()
+        attempt = Attempt(self._passes.step, False, group, Share.empty(), buffers, batch.samples)
+        with self._gradients.in_trial(group, sketch.add):
+            result = yield from self._compute(attempt, batch)
+        buffers.rewind()
+        return Trial(inputs, [float(result.loss), result.weight], sketch.numbers())
 
     def _exchange(self, attempt: Attempt) -> list[Contribution[Any]]:
         """Returns every member's contribution, in rank order. The sums that have begun go on meanwhile."""
