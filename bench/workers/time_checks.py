@@ -1,5 +1,6 @@
 """Trains alone for a number of steps, and prints the seconds of each step and of the checks in it."""
 
+import inspect
 import json
 import sys
 import time
@@ -41,8 +42,9 @@ class Stopwatch:
 def main() -> None:
     checks = Stopwatch()
     for kind in (Agreement, UntrackedState, UsageChecks, ForwardWrites, DatasetChanges, Structure):
-        for name in [name for name, each in vars(kind).items() if callable(each) and not name.startswith("_")]:
-            checks.watch(kind, name)
+        for name, each in list(vars(kind).items()):
+            if inspect.isfunction(each) and not name.startswith("_"):
+                checks.watch(kind, name)
 
     job, work = reknit.init(), WORK["B"]
     optimizer = make_optimizer(model := work.model())

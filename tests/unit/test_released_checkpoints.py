@@ -1,5 +1,6 @@
 """Checkpoints that a release wrote, with state that no `state_dict` has, resume as if nothing had happened."""
 
+import json
 import pickle
 import shutil
 import sys
@@ -49,3 +50,18 @@ def test_a_released_checkpoint_resumes_to_the_state_of_an_undisturbed_run(launch
     assert undisturbed["trained"] == list(range(1, 13))
     assert resumed["trained"] == undisturbed["trained"][SAVED_STEP:]
     assert_same(resumed["state"], undisturbed["state"], "state")
+
+
+def test_a_job_that_a_release_began_keeps_its_order(launch, tmp_path):
+    """`undisturbed.json` is what that release gave without a crash."""
+    names = ["trainer-stream", "lightning-stream", "lightning-shuffled"]
+    for name in names:
+        shutil.copytree(SUPPORT / "formats/checkpoint/2" / name, tmp_path / name / "checkpoints")
+
+    job = launch.start(sys.executable, SUPPORT / "released/with_accumulation.py", *names).succeed()
+
+    assert "reknit: warning" not in job.stderr
+    for name in names:
+        resumed = pickle.loads((tmp_path / name / "result.pkl").read_bytes())["state"]
+        expected = json.loads((tmp_path / name / "checkpoints/undisturbed.json").read_text())
+        assert_same(resumed, expected | {"rows": expected["rows"][4 * SAVED_STEP :]}, name)

@@ -235,6 +235,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         role=options.role,
         # A Trainer with no process group takes the first GPU that it sees.
         virtual_local_rank=options.virtual_local_rank or program.imports("reknit.transformers"),
+        has_adapter=program.imports_an_adapter(),
         master_addr=master_addr.strip("[]") or None,
         master_port=(takes_master and options.master_port) or 0,
         logs=Logs(

@@ -1,26 +1,31 @@
 """The one job that all trainers of a script share, and one trainer's loops in it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
+from reknit import reference
 from reknit.coordinates import coordinates
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
-from reknit.frameworks.data import plan_for
+from reknit.frameworks.collectives import find_untrue
+from reknit.frameworks.data import Reading, batch_size_of, plan_for
 from reknit.frameworks.wording import Framework
+from reknit.frameworks.world import UNDERSTOOD, WORLD
 from reknit.masking import mask_setting
-from reknit.training.api import Loop, Settings, Start, Worker, fork_rng
+from reknit.recipe import CHANGES, LOCAL_COLLECTIVES
+from reknit.training.api import SAMPLES_IN_A_STEP, BestModels, Caller, Loop, Settings, Start, Worker, fork_rng
 
 T = TypeVar("T")
 
-_NOTE = "reference-world-size"
-_UNDERSTOOD = ("accelerate", "lightning", "peft", "sentence_transformers", "torchmetrics", "transformers", "trl")
+Origin = tuple[str, str]
+"""The launch that a state is from, and its checkpoint folder."""
 
 
 class Connection:
@@ -29,11 +34,21 @@ class Connection:
         self.shard = shard
         self.loop: Loop | None = None
         """The loop exists from the trainer's first step until `end_loop`."""
+        self.trainer: object = None
+        """The one that is training."""
+        self.is_in_batch = False
+        self.written: set[str] = set()
+        """The trainer's attributes that this worker's own batches have changed."""
+        self.built_with: dict[str, str] = {}
+        """The optimizer's settings before the framework has loaded one of its own checkpoints."""
         noted = self._noted_size()
         self.reference_world_size = int(reference_world_size or noted or worker.client.welcome.first_world_size)
         if worker.folder and not (noted or worker.has_checkpoint()):
             with suppress(OSError):  # A replacement must get in even if the store is down.
-                worker.folder.write_note(_NOTE, str(self.reference_world_size))
+                worker.folder.write_note(reference.NOTE, str(self.reference_world_size))
+        if worker.is_launched and not worker.loops_begun:
+            needs_help = reference_world_size or worker.settings.checkpoint_dir is not None
+            reference.remember(Path(worker.client.welcome.run_dir), self.reference_world_size if needs_help else None)
 
     @property
     def has_state(self) -> bool:
@@ -42,12 +57,42 @@ class Connection:
         is_late = not welcome.is_initial and welcome.has_trained
         return not self.worker.loops_begun and (is_late or self.worker.has_checkpoint())
 
+    @property
+    def starts_afresh(self) -> bool:
+        """Whether this is a launched job that is in its very first step."""
+        worker = self.worker
+        return worker.is_launched and (worker.loops_begun, worker.progress.step) == (1, 0)
+
+    @property
+    def origin(self) -> Origin:
+        return self.worker.job, str(self.worker.folder)
+
+    def is_this_launch(self, origin: Origin | None) -> bool:
+        return origin is not None and origin[0] == self.worker.job
+
+    def is_this_job(self, origin: Origin | None) -> bool:
+        """Not if its checkpoints were copied, or the script is meant to differ, as for a new experiment."""
+        return origin is not None and origin[1] == self.origin[1] and CHANGES not in self.worker.allowed
+
+    def trains(self, trainer: object) -> bool:
+        return self.trainer is trainer
+
+    def take_over(self) -> None:
+        """From now on, the program is shown this connection's world."""
+        WORLD.settle(self.reference_world_size)
+        WORLD.follow(self.worker.is_lead)
+        _latest[:] = [self]
+        while WORLD.refusals:
+            refuse_collective(WORLD.refusals.pop(0))
+
     def begin_loop(
         self,
         loader: DataLoader[Any],
+        reading: Reading,
         start: Start,
         trainer: Mapping[str, object],
         on_lead_change: Callable[[bool], None],
+        total_steps: int | None,
         **plan: Any,
     ) -> Loop:
         """The worker tracks the trainer's `model` and `optimizer` by now. `plan` has the settings of a `BatchPlan`.
@@ -57,15 +102,26 @@ class Connection:
         worker = self.worker
         if self.shard:
             worker.to_shard.add(worker.tracked.objects[self.shard])
-        source = worker.make_source(*plan_for(loader, **plan))
+        source = worker.make_source(*plan_for(loader, self.reference_world_size, reading, **plan))
         fixed = {"reference_world_size": self.reference_world_size}
         recipe = {name: mask_setting(name, each) for name, each in trainer.items() if _is_plain(each)}
-        self.loop = Loop(worker, source, start=start, fixed=fixed, trainer=recipe, on_lead_change=on_lead_change)
+        recipe[SAMPLES_IN_A_STEP] = str(plan["micro_batches_per_step"] * (batch_size_of(loader) or 1))
+        self.loop = Loop(
+            worker,
+            source,
+            start=start,
+            fixed=fixed,
+            trainer=recipe,
+            built_with=self.built_with,
+            total_steps=total_steps,
+            on_lead_change=on_lead_change,
+        )
         return self.loop
 
     def end_loop(self) -> None:
         loop = self.loop
-        self.loop = None
+        self.loop = self.trainer = None
+        self.built_with = {}
         if loop is not None:
             loop.abandon()
             self.worker.forget_tracked()
@@ -77,6 +133,38 @@ class Connection:
     def run_on_lead(self, fn: Callable[[], T], call: str, *, is_a_save: bool = False) -> T:
         """Where members cannot call together, each runs `fn`, which must then check whether it is the lead."""
         return self.loop.run_on_lead(fn, call, is_a_save=is_a_save) if self.loop and self.loop.can_share else fn()
+
+    def save(self, write: Callable[[], T], call: str) -> T:
+        """The lead writes one of the framework's checkpoints, and the job then one of its own for that step."""
+        if self.loop and self.loop.can_share and self.worker.folder:
+            self.loop.calls.request_checkpoint_of_this_step()
+        return self.run_on_lead(write, call, is_a_save=True)
+
+    def keep_best(self, slot: int, step: int, path: Path, *, is_new: bool, without: Collection[str] = ()) -> None:
+        """Call this after every save, so that a copy which has failed is tried again."""
+        worker = self.worker
+        try:
+            if worker.folder and worker.is_lead and self.loop and path.exists():
+                models = BestModels(worker.folder, worker.loops_begun)
+                if is_new or not models.has(slot, step):
+                    models.keep(slot, step, path, without)
+        except OSError as error:
+            worker.warn(f"the best model is not yet copied to {worker.folder}: {error}", topic="best model")
+
+    def fetch_best(self, slot: int, step: int, path: Path) -> bool:
+        """Put it back if it is missing, as on a new disk. Returns whether it is there."""
+        if self.worker.folder and not path.exists():
+            with suppress(OSError):  # The last lead may have been lost while it saved this one.
+                BestModels(self.worker.folder, self.worker.loops_begun).put_back(slot, step, path)
+        return path.exists()
+
+    def review_collective(self, call: str, caller: Caller) -> None:
+        loop = self.loop
+        if loop and loop.is_gathering:  # The adapter adds up what every batch gives.
+            return
+        written = self.written | (loop.written_in_passes if loop else set())
+        if error := find_untrue(call, caller, is_in_batch=self.is_in_batch, written=written):
+            refuse_collective(error)
 
     def on_every_member(self) -> AbstractContextManager[None]:
         return self.loop.on_every_member() if self.loop else nullcontext()
@@ -101,7 +189,7 @@ class Connection:
         """A note counts only beside a checkpoint. Without one, the job starts afresh."""
         with suppress(OSError, ValueError):
             if self.worker.folder and self.worker.has_checkpoint():
-                return int(self.worker.folder.read_note(_NOTE) or "")
+                return int(self.worker.folder.read_note(reference.NOTE) or "")
         return None
 
 
@@ -111,6 +199,20 @@ class _Shared(NamedTuple):
 
 
 _shared: list[_Shared] = []
+_latest: list[Connection] = []
+
+
+def latest_connection() -> Connection | None:
+    return _latest[0] if _latest else None
+
+
+def refuse_collective(error: UsageError) -> None:
+    """In a world of one, every collective is true."""
+    if not _latest:
+        WORLD.refusals.append(error)
+    elif WORLD.size > 1 and LOCAL_COLLECTIVES not in _latest[0].worker.allowed:
+        error.reword(_latest[0].worker.warn.wording)
+        raise error
 
 
 def connect(
@@ -137,10 +239,13 @@ def connect(
             "number of its trainers: give those settings only to the first"
         )
     if not _shared or (not coordinates() and options != _shared[0].options):
+        WORLD.stop_watching()
         with fork_rng():  # The script has seeded its generators as it wants them.
-            _shared[:] = [_Shared(Worker(Settings(**defaults | options), framework.wording, _UNDERSTOOD), options)]
+            _shared[:] = [_Shared(Worker(Settings(**defaults | options), framework.wording, UNDERSTOOD), options)]
     _shared[0].worker.warn.wording = framework.wording
-    return Connection(_shared[0].worker, reference_world_size, shard)
+    connection = Connection(_shared[0].worker, reference_world_size, shard)
+    connection.take_over()
+    return connection
 
 
 def _is_plain(value: object) -> bool:

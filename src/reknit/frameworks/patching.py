@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 
@@ -24,3 +24,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """The wrapper gets the method that it replaces, and then that method's arguments."""
     return replaced(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def wrapped_method(kind: type, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For all instances of a class. The wrapper gets the function that it replaces, and then the instance."""
+    stock = getattr(kind, name)
+
+    @wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, *args, **kwargs)
+
+    return replaced(kind, name, method)

@@ -22,17 +22,21 @@ _REMEDIES = {
     ),
     **dict.fromkeys(("new-parameter", "untracked-parameter"), "Make it a part of the model"),
     "changed-in-a-pass": "Change it between two steps, in a callback",
-    "changed-settings": "To train with the new settings, start a new job in another run folder, from {checkpoint}",
+    "changed-settings": (
+        "A new rate or schedule takes effect with `--allow changes`. For any other setting, start a new job in another "
+        "run folder from the saved weights alone, since {checkpoint} brings the old one back"
+    ),
+    "lost-counters": "Compute it from the global step, and launch with `--allow changes`",
     "epoch-reset": "To number the epochs yourself, call set_epoch in a callback at the start of each epoch",
     "local-collective": "A loss that gathers other workers' samples sees one batch here: make that larger",
     "loop-after-an-error": "Let that error end the script",
     "loop-in-a-loop": "Train one model after another",
     "sampler-changed": (
         "Seed a sampler's own generator, and keep its state in its attributes. Change a sampler, or the dataset's "
-        "length, only between two epochs. Resume with the same sampler, and a batch size that divides the old one"
+        "length, only between two epochs. Resume with the same sampler, and if that sorts by length, the same batch"
     ),
     "untracked-state": f"{_IN_A_CALLBACK} or of the model, or compute it from the global step",
-    "unindexed-training-data": "To stream, use a datasets.IterableDataset",
+    "unindexed-training-data": "To stream, use an IterableDataset",
     "untracked-module": "Make it a part of the model, or an attribute of a callback",
     "unused-gradients": "Step the optimizer in every step, and let the trainer accumulate",
     "used-sharded-state": "Let the trainer save it",
@@ -41,6 +45,7 @@ _REMEDIES = {
         "weights between steps, shard only the optimizer"
     ),
     "not-repeatable": "Use the global generators, and change state between two steps, in a callback",
+    "written-attribute": "Compute it from the global step, or change it between two steps, in a callback",
     "lacking-scheduler": "Give it to the trainer, and start a new run",
 }
 

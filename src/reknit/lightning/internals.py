@@ -1,40 +1,44 @@
 """All that the adapter knows of Lightning's private and undocumented names."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.loggers.csv_logs import ExperimentWriter
-from lightning.pytorch.loggers.utilities import _log_hyperparams
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils._pytree import tree_unflatten
 from torchmetrics import Metric
 
 from reknit.frameworks.patching import replaced, wrapped
+from reknit.lightning import packages
 from reknit.training.api import Start
 
-TESTED = {"lightning": ("2.5", "2.6")}
+TESTED = ("2.5", "2.6")
 PLACEHOLDER = torch.zeros(1)
 """The batch that Lightning gets if no hook looks at it."""
 CLOCKS = ("_last_time_checked", "_start_time", "_end_time", "_offset")
 """Attributes of the stock callbacks that mean nothing in another process."""
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_OF_A_CHECKPOINT = (
+    *("epoch", "global_step", "pytorch-lightning_version", "state_dict", "loops", "callbacks", "optimizer_states"),
+    *("lr_schedulers", "hyper_parameters", "datamodule_hyper_parameters"),
+)
 _RESULT_FIELDS = ("value", "cumulated_batch_size", "_forward_cache")
 
 
 def overrides(owner: Any, hook: str) -> bool:
-    return bool(is_overridden(hook, owner))
+    return bool(packages.package_of(owner).utilities.model_helpers.is_overridden(hook, owner))
+
+
+def has_own_hook(owner: Any, hook: str) -> bool:
+    return not packages.is_lightnings(getattr(getattr(owner, hook), "__module__", None) or "")
 
 
 def may_read_its_arguments(owner: Any, hook: str) -> bool:
     """Lightning's own hooks read neither the batch nor the outputs beyond the loss, except to measure throughput."""
-    home = getattr(getattr(owner, hook), "__module__", None) or ""
-    return not home.startswith("lightning.") or isinstance(owner, ThroughputMonitor)
+    return has_own_hook(owner, hook) or isinstance(owner, packages.each("callbacks.ThroughputMonitor"))
 
 
 def parameters_of(function: Callable[..., Any]) -> list[str]:
@@ -49,11 +53,19 @@ def syncs_batch_norm(trainer: Any) -> bool:
     return trainer._accelerator_connector._layer_sync is not None
 
 
+def adds_distributed_sampler(trainer: Any) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
+
+
+def validation_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop.epoch_loop.val_loop._combined_loader.flattened)
+
+
 def guard_prepare_data(trainer: Any, guard: Callable[[Callable[[], None], bool], None]) -> None:
     """For the next call only. `guard` is told whether each machine needs its own."""
     connector = trainer._data_connector
     owners = filter(None, (trainer.datamodule, trainer.lightning_module))
-    per_node = [each.prepare_data_per_node for each in owners if is_overridden("prepare_data", each)]
+    per_node = [each.prepare_data_per_node for each in owners if overrides(each, "prepare_data")]
 
     def prepare_data() -> None:
         del connector.prepare_data
@@ -87,18 +99,33 @@ class _NoStepLeft(Exception):
 
 
 def install(
-    trainer: Any, undo: ExitStack, next_batch: Callable[[], tuple[Any, bool]], finish: Callable[[], None]
+    trainer: Any, undo: ExitStack, next_step: Callable[[], Iterator[tuple[Any, bool]]], finish: Callable[[], None]
 ) -> None:
-    """`next_batch` also says whether the batch is known to be its epoch's last. `finish` precedes `on_train_end`.
+    """`next_step` gives a step's batches, each with whether it is known to be its epoch's last.
 
-    If the batch is None, no hook of an epoch's end follows.
+    If it gives none, no hook of an epoch's end follows. `finish` precedes `on_train_end`.
     """
+    loop = trainer.fit_loop.epoch_loop
 
     def advance_step(stock: Callable[[Any], None], fetcher: Any) -> None:
-        batch, is_last = next_batch()
-        if batch is None:
+        """The other members go on with the step, so a stop must wait for its end."""
+        count = 0
+        stops = False
+        for count, (batch, is_last) in enumerate(next_step(), start=1):
+            if count > 1:
+                stops |= trainer.should_stop
+                trainer.should_stop = False
+                loop.on_advance_end(fetcher)
+                loop.on_iteration_done()
+            stock(_Fetcher(batch if batch is PLACEHOLDER else _nested(trainer, batch), is_last))
+        trainer.should_stop |= stops
+        if not count:
             raise _NoStepLeft
-        stock(_Fetcher(batch if batch is PLACEHOLDER else _nested(trainer, batch), is_last))
+
+    def take_output(stock: Callable[..., Any], *args: Any) -> Any:
+        """Lightning refuses a skipped batch in a larger world, where DDP would hang."""
+        with replaced(trainer.strategy, "world_size", 1) if trainer.strategy.has_skipped_batch else nullcontext():
+            return stock(*args)
 
     def advance_epoch(stock: Callable[[], None]) -> None:
         try:
@@ -110,7 +137,8 @@ def install(
         finish()
         stock()
 
-    undo.enter_context(wrapped(trainer.fit_loop.epoch_loop, "advance", advance_step))
+    undo.enter_context(wrapped(loop, "advance", advance_step))
+    undo.enter_context(wrapped(loop.automatic_optimization, "_training_step", take_output))
     undo.enter_context(wrapped(trainer.fit_loop, "advance", advance_epoch))
     undo.enter_context(wrapped(trainer.fit_loop, "on_run_end", on_run_end))
     undo.callback(setattr, trainer.fit_loop, "_combined_loader", None)
@@ -134,7 +162,7 @@ def place_before_epoch(trainer: Any, epoch: int) -> None:
     _leave_restart_mode(trainer.fit_loop)
 
 
-def place_in_epoch(trainer: Any, epoch: int, steps: int, *, calls_hooks: bool = False) -> None:
+def place_in_epoch(trainer: Any, epoch: int, batches: int, *, calls_hooks: bool = False) -> None:
     place_before_epoch(trainer, epoch)
     fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     if calls_hooks:
@@ -143,26 +171,50 @@ def place_in_epoch(trainer: Any, epoch: int, steps: int, *, calls_hooks: bool = 
         fit_loop.epoch_progress.increment_ready()
         fit_loop.epoch_progress.increment_started()
     loop.reset()
-    batches, updates = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer.step.current
-    batches.current.ready = batches.current.started = batches.current.processed = batches.current.completed = steps
-    updates.ready = updates.completed = steps
-    batches.total.ready = batches.total.started = batches.total.processed = batches.total.completed = (
-        trainer.global_step
-    )
+    updates = loop.automatic_optimization.optim_progress.optimizer.step.current
+    updates.ready = updates.completed = math.ceil(batches / trainer.accumulate_grad_batches)
     loop._batches_that_stepped = trainer.global_step
+    rewind_to_boundary(trainer)
+    move_to_batch(trainer, batches, anew=True)
 
 
-def steps_into_epoch(trainer: Any) -> int:
+def move_to_batch(trainer: Any, index: int, *, anew: bool = False) -> None:
+    """Make the present batch the `index`th of its epoch. With `anew`, the count over all epochs is worked out too."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    if anew or index != progress.current.completed:
+        length = trainer.num_training_batches
+        total = (
+            trainer.current_epoch * length + index
+            if math.isfinite(length)
+            else trainer.global_step * trainer.accumulate_grad_batches
+        )
+        for tracker, count in ((progress.current, index), (progress.total, total)):
+            shift = count - tracker.completed
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(tracker, name, getattr(tracker, name) + shift)
+
+
+def batch_index(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
+
+
+def batches_into_epoch(trainer: Any) -> int:
     """Of the last epoch that was begun, or 0 if it ran to its end."""
-    loop = trainer.fit_loop.epoch_loop
-    return 0 if loop._num_ready_batches_reached() else int(loop.batch_progress.current.completed)
+    return 0 if trainer.fit_loop.epoch_loop._num_ready_batches_reached() else batch_index(trainer)
+
+
+def resize_epoch(trainer: Any, batches: int) -> None:
+    if batches != trainer.num_training_batches:
+        trainer.fit_loop.max_batches = batches
+        if isinstance(trainer.val_check_interval, float):
+            trainer.val_check_batch = max(int(batches * trainer.val_check_interval), 1)
 
 
 def rewind_to_boundary(trainer: Any) -> None:
     """State may have been taken after Lightning had counted the step's batch as ready."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.total.ready = progress.total.completed
-    progress.current.ready = progress.current.completed
+    for tracker in (progress.total, progress.current):
+        tracker.ready = tracker.started = tracker.processed = tracker.completed
 
 
 def end_epoch_with_this_batch(trainer: Any) -> None:
@@ -215,15 +267,54 @@ def _leave_restart_mode(loop: Any) -> None:
     vars(loop).update(_restarting=False, _loaded_from_state_dict=False, _resuming_from_checkpoint=False)
     getattr(loop, "reset_restart_stage", lambda: None)()
     for inner in vars(loop).values():
-        if isinstance(inner, _Loop):
+        if isinstance(inner, packages.each("loops._Loop")):
             _leave_restart_mode(inner)
 
 
 def load_callback(callback: Any, state: dict[str, Any]) -> None:
-    if isinstance(callback, ModelCheckpoint):
+    if isinstance(callback, packages.each("callbacks.ModelCheckpoint")):
         # Its default has a logger's version in it, which this worker has guessed.
         callback.dirpath = state["dirpath"]
     callback.load_state_dict(state)
+
+
+# Checkpoints
+
+
+def watch_loading(trainer: Any, undo: ExitStack, modules: Callable[..., None], training: Callable[..., None]) -> None:
+    """`modules(stock, path, ...)` reads the file, and `training(stock)` loads the optimizer and the loops from it."""
+    undo.enter_context(wrapped(trainer._checkpoint_connector, "_restore_modules_and_callbacks", modules))
+    undo.enter_context(wrapped(trainer._checkpoint_connector, "restore_training_state", training))
+
+
+def dump_checkpoint(trainer: Any) -> tuple[dict[str, Any], list[str]]:
+    """Also returns the keys that the hooks have added."""
+    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    parts = (type(each).__qualname__ for each in (trainer.precision_plugin, trainer.datamodule))
+    own = {*_OF_A_CHECKPOINT, *parts}
+    return checkpoint, [key for key in checkpoint if key not in own and "hparams_" not in str(key)]
+
+
+def call_load_hooks(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    for callback in trainer.callbacks:
+        if has_own_hook(callback, "on_load_checkpoint"):
+            callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
+    trainer.lightning_module.on_load_checkpoint(checkpoint)
+
+
+def config_writers(trainer: Any) -> list[Any]:
+    """LightningCLI's callbacks. Their module is imported only by programs that use it."""
+    return [
+        each for each in trainer.callbacks if any(kind.__name__ == "SaveConfigCallback" for kind in type(each).__mro__)
+    ]
+
+
+def write_config(trainer: Any, writer: Any, *, overwrites: bool) -> None:
+    """On the lead alone."""
+    with replaced(trainer.strategy, "broadcast", lambda value: value), replaced(writer, "overwrite", True):
+        if writer.save_to_log_dir and (overwrites or not Path(trainer.log_dir, writer.config_filename).exists()):
+            writer.already_saved = False
+            writer.setup(trainer, trainer.lightning_module, "fit")
 
 
 # What `self.log` collects in training
@@ -238,8 +329,9 @@ def watch_log(trainer: Any, undo: ExitStack, watcher: Callable[..., None]) -> Ca
 
 
 @contextmanager
-def in_training_step(module: Any) -> Iterator[None]:
-    with replaced(module, "_current_fx_name", "training_step"):
+def in_training_step(module: Any, *, is_last_batch: bool) -> Iterator[None]:
+    progress = module.trainer.fit_loop.epoch_loop.batch_progress
+    with replaced(module, "_current_fx_name", "training_step"), replaced(progress, "is_last_batch", is_last_batch):
         yield
 
 
@@ -268,12 +360,24 @@ class _Mute:
 
 
 def has_files(logger: Any) -> bool:
-    return isinstance(logger, CSVLogger | TensorBoardLogger)
+    return is_csv(logger) or is_tensorboard(logger)
+
+
+def is_csv(logger: Any) -> bool:
+    return isinstance(logger, packages.each("loggers.CSVLogger"))
+
+
+def is_tensorboard(logger: Any) -> bool:
+    return isinstance(logger, packages.each("loggers.TensorBoardLogger"))
 
 
 def log_hyperparameters(trainer: Any) -> None:
     if getattr(trainer, "enable_autolog_hparams", True):
-        _log_hyperparams(trainer)
+        packages.package_of(trainer).loggers.utilities._log_hyperparams(trainer)
+
+
+def set_folder(logger: Any, save_dir: str, name: str) -> None:
+    vars(logger).update(_save_dir=save_dir, _root_dir=save_dir, _name=name)
 
 
 def set_version(logger: Any, version: Any) -> None:
@@ -298,5 +402,7 @@ def reopen_tensorboard(logger: Any, purge_step: int) -> None:
 def reopen_csv(logger: Any, columns: list[str]) -> None:
     """Its writer would delete the file that it finds."""
     unmute(logger)
-    with replaced(ExperimentWriter, "_check_log_dir_exists", lambda writer: None):
+    with replaced(
+        packages.package_of(logger).loggers.csv_logs.ExperimentWriter, "_check_log_dir_exists", lambda writer: None
+    ):
         logger.experiment.metrics_keys = columns

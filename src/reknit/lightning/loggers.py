@@ -7,10 +7,10 @@ writes them again. So does a resume.
 import csv
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import fsspec
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from reknit.frameworks.patching import wrapped
 from reknit.lightning import internals
@@ -60,9 +60,9 @@ class Journal:
         """A fit that has ended must not rewind, since a later one may have logged more."""
         logger = self._logger
         self._is_muted = False
-        if isinstance(logger, TensorBoardLogger):
+        if internals.is_tensorboard(logger):
             internals.reopen_tensorboard(logger, self._from_step if rewinds else 0)
-        elif isinstance(logger, CSVLogger):
+        elif internals.is_csv(logger):
             internals.reopen_csv(logger, self._mend_csv(rewinds=rewinds))
         for step, metrics in self._rows if rewinds else ():
             self._log(metrics, step)
@@ -71,19 +71,30 @@ class Journal:
     def flush(self) -> None:
         if self._rows:
             self._logger.save()
-            if isinstance(self._logger, TensorBoardLogger):
+            if internals.is_tensorboard(self._logger):
                 self._logger.experiment.flush()
 
     def state_dict(self) -> dict[str, Any]:
-        version = self._logger.version if internals.has_files(self._logger) else None
+        logger = self._logger
         rows = self._rows + (self._held or [])
-        return {"version": version, "rows": (self._last_written, rows, self._from_step)}
+        state = {"version": None, "rows": (self._last_written, rows, self._from_step)}
+        if not internals.has_files(logger):
+            return state
+        return state | {"version": logger.version, "folder": self._folder()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, is_this_launch: bool, is_this_job: bool) -> None:
+        """A folder's name may have the time in it, and so differ in each worker and each launch."""
+        folder = state.get("folder")
+        if folder and folder != self._folder() and (is_this_launch or (is_this_job and Path(*folder).exists())):
+            internals.set_folder(self._logger, *folder)
         (self._last_written, self._rows, self._from_step) = state["rows"]
         self._held = None
         if state["version"] is not None:
             internals.set_version(self._logger, state["version"])
+
+    def _folder(self) -> tuple[str, str]:
+        folder = self._logger.save_dir
+        return folder if "://" in folder else str(Path(folder).expanduser().absolute()), self._logger.name
 
     def _note(self, stock: Callable[..., None], metrics: Any, step: int | None = None) -> None:
         numbers = {}

@@ -3,17 +3,14 @@
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
-from lightning.pytorch.callbacks.batch_size_finder import BatchSizeFinder
-from lightning.pytorch.callbacks.lr_finder import LearningRateFinder
 
 from reknit.frameworks.wording import Framework
-from reknit.lightning import internals
+from reknit.lightning import internals, packages
 
 FRAMEWORK = Framework(
     entry="ReknitStrategy",
     terms={
-        "checkpoint": "one of Lightning's checkpoints, with fit(ckpt_path=...)",
+        "checkpoint": "ckpt_path",
         "is_lead": "trainer.is_global_zero",
         "steps": "trainer.fit",
     },
@@ -24,8 +21,8 @@ FRAMEWORK = Framework(
 def check(trainer: Any) -> None:
     module = trainer.lightning_module
 
-    def has_callback(*kinds: type) -> bool:
-        return any(isinstance(each, kinds) for each in trainer.callbacks)
+    def has_callback(name: str) -> bool:
+        return any(isinstance(each, packages.each(f"callbacks.{name}")) for each in trainer.callbacks)
 
     FRAMEWORK.refuse(
         {
@@ -35,9 +32,9 @@ def check(trainer: Any) -> None:
             "an overridden backward": internals.overrides(module, "backward"),
             "training_step(dataloader_iter)": "dataloader_iter" in internals.parameters_of(module.training_step),
             "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,
-            "GradientAccumulationScheduler": has_callback(GradientAccumulationScheduler),
-            "StochasticWeightAveraging": has_callback(StochasticWeightAveraging),
-            "the Tuner": has_callback(BatchSizeFinder, LearningRateFinder),
+            "GradientAccumulationScheduler": has_callback("GradientAccumulationScheduler"),
+            "StochasticWeightAveraging": has_callback("StochasticWeightAveraging"),
+            "the Tuner": has_callback("BatchSizeFinder") or has_callback("LearningRateFinder"),
             "a val_check_interval that is a time": internals.validates_by_the_clock(trainer),
             "sync_batchnorm": internals.syncs_batch_norm(trainer),
         }

@@ -1,15 +1,15 @@
-"""Makes `self.log` in `training_step` cover the whole step, and carries an epoch's running means to joiners."""
+"""Makes `self.log` in `training_step` cover all ranks, and carries an epoch's running means to joiners."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
-from reknit.lightning import internals
+from reknit.lightning import internals, packages
 
+_extract_batch_size = packages.each("utilities.data.extract_batch_size")[0]
 _OF_ONE_CALL = ("batch_size", "sync_dist_fn", "sync_dist_group")
 
 
@@ -32,6 +32,7 @@ class Results:
         self.batch: Any = None
         """The micro-batch that is being computed."""
         self._calls: list[Call] | None = None
+        self._done: list[list[Any]] = []
 
     @contextmanager
     def set_aside(self) -> Iterator[list[Call]]:
@@ -42,8 +43,11 @@ class Results:
             self._calls = self.batch = None
 
     def add(self, done: list[list[Any]]) -> None:
-        """Log each name once, reduced over all micro-batches as it is over an epoch."""
-        calls = [Call(*call) for each in done for call in each]
+        self._done = done
+
+    def replay(self, micro_batches: list[int]) -> None:
+        """Log each name once, reduced over these of the step's micro-batches as it is over an epoch."""
+        calls = [Call(*call) for at in micro_batches for call in self._done[at]]
         for name in dict.fromkeys(call.name for call in calls):
             own = [call for call in calls if call.name == name]
             settings = own[0].settings
@@ -77,7 +81,7 @@ class Results:
             return
         is_tensor = isinstance(value, Tensor)
         is_weighted = is_tensor and settings["on_epoch"] and settings["reduce_fx"] in ("mean", "avg")
-        size = arguments["batch_size"] or (extract_batch_size(self.batch) if is_weighted else 1)
+        size = arguments["batch_size"] or (_extract_batch_size(self.batch) if is_weighted else 1)
         self._calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
 
     def _log(self, hook: str, name: str, value: Tensor | None, size: int, settings: dict[str, Any]) -> None:

@@ -1,19 +1,20 @@
-"""Runs the module's `training_step` over a step's micro-batches, and shows Lightning the outcome as one batch's."""
+"""Runs the module's `training_step` over a step's micro-batches, and shows Lightning the outcome batch by batch."""
 
-import math
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from reknit.errors import UsageError
 from reknit.frameworks.connection import Connection
+from reknit.frameworks.patching import replaced
 from reknit.lightning import internals
 from reknit.lightning.results import Results
-from reknit.training.api import Loop, Replayed, RunningMetrics, Tallies, can_send
+from reknit.training.api import Committed, Loop, Replayed, RunningMetrics, Tallies, can_send
 
 
 class _Unsent:
@@ -31,13 +32,23 @@ class _Unsent:
         )
 
 
+class _Output(NamedTuple):
+    """What `training_step` has given for one micro-batch, other than its loss."""
+
+    has_loss: bool
+    extras: dict[str, Any]
+    unsent: list[str]
+
+
 class TrainingStep:
-    def __init__(self, trainer: Any, connection: Connection, results: Results, accumulation: int) -> None:
+    """Lightning goes through a step's batches as one rank would. All the work is done when it begins the first."""
+
+    def __init__(self, trainer: Any, connection: Connection, results: Results) -> None:
         self._trainer = trainer
         self._module = module = trainer.lightning_module
         self._connection = connection
+        self._ranks = connection.reference_world_size
         self._results = results
-        self._accumulation = accumulation
         self._replayed: list[Replayed] = [RunningMetrics(module), results, Tallies(module, connection.worker.device)]
         self._takes_index = len(internals.parameters_of(module.training_step)) > 1
 
@@ -48,35 +59,57 @@ class TrainingStep:
         transfers = (
             internals.overrides(each, "on_before_batch_transfer") for each in [module, trainer.datamodule] if each
         )
-        self.needs_batch = self._needs_extras or has_hook("on_train_batch_start") or any(transfers)
-        """Reading one more batch on every member is worth it only if the script has a hook that gets it."""
+        self._needs_batch = self._needs_extras or has_hook("on_train_batch_start") or any(transfers)
+        """Reading the first rank's batches on every member is worth it only if the script has a hook that gets them."""
         self.ends_epochs = True
         """Whether the end of the data is the end of Lightning's epoch."""
         self.around_pass: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._arguments: tuple[Callable[..., Any], int] | None = None
+        self._first = self._count = self._at = 0
+        """The index of the step's first batch in its epoch, how many it has, and the present one's place among them."""
+        self._is_last_step = False
+        self._done: Committed | None = None
+        self._micro_batches: list[_Output] = []
         self._outputs: list[Any] = []
-        """The output of the last pass, until Lightning takes it."""
+        """The output of the present batch, until Lightning takes it."""
         self._gradients: dict[nn.Parameter, Tensor] = {}
 
-    def compute(self, training_step: Callable[..., Any], index: int) -> None:
-        self._arguments = training_step, index
-        loop = cast(Loop, self._connection.loop)
-        with self.around_pass():
-            outputs, done = loop.map_micro_batches(
-                partial(self._micro_batch, loop, training_step, index), self._replayed
-            )
-        if done.ends_epoch and self.ends_epochs:
-            internals.end_epoch_with_this_batch(self._trainer)
-        losses = sum(has_loss for has_loss, _, _ in outputs)
-        self._take_gradients(len(outputs), losses)
-        _, extras, unsent = outputs[0]
-        loss = torch.full((), done.metrics.loss, device=self._trainer.strategy.root_device)
-        self._outputs = [extras | {key: _Unsent(key) for key in unsent} | {"loss": loss} if losses else None]
+    @property
+    def is_last_batch(self) -> bool:
+        """Of the step."""
+        return self._at + 1 == self._count
+
+    @property
+    def has_skipped_batch(self) -> bool:
+        return self._outputs == [None]
+
+    def batches(self, loop: Loop) -> Iterator[tuple[Any, bool]]:
+        """Each comes with whether it is known to be its epoch's last."""
+        trainer = self._trainer
+        position = loop.position_in_epoch
+        self._first = internals.batch_index(trainer) if position is None else position // self._ranks
+        internals.move_to_batch(trainer, self._first)
+        to_update = trainer.accumulate_grad_batches - self._first % trainer.accumulate_grad_batches
+        self._count = max(min(to_update, trainer.num_training_batches - self._first), 1)
+        self._is_last_step = bool(loop.passes.ends_epoch)
+        batches = loop.peek(self._ranks) if self._needs_batch else [internals.PLACEHOLDER]
+        self._at = 0
+        while self._at < self._count:  # The end of a stream may cut the step short.
+            yield batches[min(self._at, len(batches) - 1)], self._is_last_step and self.is_last_batch
+            self._at += 1
+
+    def begin_batch(self, training_step: Callable[..., Any]) -> None:
+        self._training_step = training_step
+        if not self._at:
+            self._compute()
+        self._show()
 
     def take_output(self) -> Any:
         """An optimizer that calls its closure again, as SAM does, gets a further pass."""
-        if not self._outputs and self._arguments:
-            self.compute(*self._arguments)
+        if not self._outputs:
+            self._compute()
+            self._show()
+        if self.has_skipped_batch and self.is_last_batch and self._at:  # Lightning will not call `backward`.
+            self.attach_gradients()
         return self._outputs.pop()
 
     def attach_gradients(self) -> None:
@@ -84,31 +117,60 @@ class TrainingStep:
             parameter.grad = gradient
         self._gradients.clear()
 
-    def _micro_batch(
-        self, loop: Loop, training_step: Callable[..., Any], index: int, batch: Any, position: int
-    ) -> tuple[bool, dict[str, Any], list[str]]:
-        """Returns whether there was a loss, the rest of the output, and the keys that were left out of that."""
+    def _compute(self) -> None:
+        loop = cast(Loop, self._connection.loop)
+        with self.around_pass():
+            outputs, self._done = loop.map_micro_batches(partial(self._micro_batch, loop), self._replayed)
+        self._micro_batches = list(itertools.starmap(_Output, outputs))
+        rounds = self._done.metrics.results[-1].position // self._ranks + 1
+        if self._done.ends_epoch and self.ends_epochs:
+            self._count = min(self._count, rounds)
+        internals.move_to_batch(self._trainer, self._first + self._at)  # The pass may have begun by loading a state.
+        self._take_gradients(rounds)
+
+    def _show(self) -> None:
+        """A batch has the mean loss and the logged values of all ranks, and the first rank's other outputs."""
+        done = cast(Committed, self._done)
+        results = done.metrics.results
+        own = [at for at, each in enumerate(results) if self._place_of(each.position) == self._at]
+        self._results.replay(own)
+        if done.ends_epoch and self.ends_epochs and self.is_last_batch:
+            internals.end_epoch_with_this_batch(self._trainer)
+        losses = [results[at].loss for at in own or range(len(results)) if self._micro_batches[at].has_loss]
+        if not losses:
+            self._outputs = [None]
+            return
+        _, extras, unsent = self._micro_batches[own[0] if own else 0]
+        loss = torch.full((), sum(losses) / len(losses), device=self._trainer.strategy.root_device)
+        self._outputs = [extras | {key: _Unsent(key) for key in unsent} | {"loss": loss}]
+
+    def _place_of(self, position: int) -> int:
+        return min(position // self._ranks, self._count - 1)
+
+    def _micro_batch(self, loop: Loop, batch: Any, position: int) -> tuple[Any, ...]:
         self._results.batch = batch = internals.prepare_batch(self._trainer, batch)
-        with internals.in_training_step(self._module):
-            output = training_step(batch, index) if self._takes_index else training_step(batch)
+        place = self._place_of(position)
+        with (
+            internals.in_training_step(self._module, is_last_batch=self._is_last_step and place + 1 == self._count),
+            replaced(self._connection, "is_in_batch", True),
+        ):
+            output = (
+                self._training_step(batch, self._first + place) if self._takes_index else self._training_step(batch)
+            )
         extras = dict(output) if isinstance(output, Mapping) else {"loss": output}
         loss = extras.pop("loss", None)
         if output is not None and not isinstance(loss, Tensor):
             raise UsageError("training_step must return the loss as a tensor, a dict that has it under 'loss', or None")
         if loss is not None:
             loop.backward(loss, 1.0, getattr(self._trainer.precision_plugin, "scaler", None))
-        extras = extras if self._needs_extras and not position else {}
+        extras = extras if self._needs_extras and not position % self._ranks else {}
         unsent = [key for key, value in extras.items() if not can_send(value)]
         return loss is not None, {key: value for key, value in extras.items() if key not in unsent}, unsent
 
-    def _take_gradients(self, micro_batches: int, losses: int) -> None:
+    def _take_gradients(self, rounds: int) -> None:
         """Hide them from `zero_grad`. Lightning divides by `accumulate_grad_batches` even in a short step."""
-        factor = (
-            losses
-            / micro_batches
-            * math.ceil(micro_batches / self._connection.reference_world_size)
-            / self._accumulation
-        )
+        share = sum(each.has_loss for each in self._micro_batches) / len(self._micro_batches)
+        factor = share * rounds / self._trainer.accumulate_grad_batches
         for parameter in self._module.parameters():
             if (gradient := parameter.grad) is not None:
                 self._gradients[parameter] = gradient if factor == 1 else gradient.mul_(factor)

@@ -1,66 +1,123 @@
-"""`ReknitStrategy`: a single device as far as Lightning knows, which passes the hooks of a fit on to `Fit`."""
+"""`ReknitStrategy`: one rank of the reference world as far as Lightning knows. It passes a fit's hooks on to `Fit`."""
 
 import builtins
+import functools
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 import torch
-from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.strategies import SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
 from reknit.errors import ReknitError
-from reknit.frameworks.connection import connect
+from reknit.frameworks import collectives, data
+from reknit.frameworks.connection import connect, refuse_collective
+from reknit.frameworks.patching import replaced
 from reknit.frameworks.preparation import one_goes_first
-from reknit.lightning import internals, refusals
+from reknit.frameworks.world import WORLD
+from reknit.lightning import internals, packages, refusals
 from reknit.lightning.fit import Fit
-from reknit.training.api import bypassing_guards, keep_unpacked
+from reknit.training.api import bypassing_guards, callers, keep_unpacked
 
 T = TypeVar("T")
+_DEEPEST = 8
+_SingleDeviceStrategy: Any = object
+"""Stands for the base class, which is that of the package whose `Trainer` takes the strategy."""
 
 
-class ReknitStrategy(SingleDeviceStrategy):
+class ReknitStrategy(_SingleDeviceStrategy):
     """Makes `trainer.fit` go on through the loss of workers.
 
     `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
     number that the job was first launched with. `shard` divides the optimizer's state, or the model too, among the
-    workers. `options` are those of `reknit.init`. `seed` defaults to that of `seed_everything`.
+    workers. The other arguments are those of `reknit.init`. `seed` defaults to that of `seed_everything`.
     """
 
     strategy_name = "reknit"
+    _accelerator: Any = None
+    _precision_plugin = _checkpoint_io = None
 
     def __init__(
         self,
         *,
         reference_world_size: int | None = None,
         shard: Literal["optimizer", "model"] | None = None,
-        **options: Any,
+        seed: int | None = None,
+        exact: bool | None = None,
+        checkpoint_dir: str | Path | None = None,
+        checkpoint_every: int | timedelta | None = None,
+        keep_checkpoints: int | None = None,
+        verify_every: int | None = None,
+        save_frozen: bool | None = None,
+        allow: set[str] | str | None = None,
     ) -> None:
+        """They are spelled out for LightningCLI, which reads this signature."""
+        given = {"seed": seed, "exact": exact, "checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
+        given |= {"keep_checkpoints": keep_checkpoints, "verify_every": verify_every, "save_frozen": save_frozen}
+        options = {name: each for name, each in [*given.items(), ("allow", allow)] if each is not None}
         defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
-        self._connection = connection = connect(options, defaults, reference_world_size, shard, refusals.FRAMEWORK)
-        connection.warn_if_untested(internals.TESTED)
-        super().__init__(connection.worker.device)
+        self._connection = connect(options, defaults, reference_world_size, shard, refusals.FRAMEWORK)
         self._fit: Fit | None = None
-        self._set_rank(connection.worker.is_lead)
+        self._undo = ExitStack()
+        self.world_size = self._connection.reference_world_size
+        self._set_rank(self._connection.worker.is_lead)
+
+    @property
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """This is the first that a `Trainer` tells its strategy."""
+        if self._accelerator is None:
+            package = packages.package_of(accelerator)
+            connection = self._connection
+            connection.warn_if_untested({package.__name__.partition(".")[0]: internals.TESTED})
+            own: Any = type(self)
+            self.__class__ = _with_base(own, base := package.strategies.SingleDeviceStrategy)
+            base.__init__(self, self.root_device)
+            self.world_size = connection.reference_world_size
+            self.parallel_devices = [self.root_device] * self.world_size
+            self._set_rank(connection.worker.is_lead)
+        self._accelerator = accelerator
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._connection.worker.device
 
     @property
     def is_global_zero(self) -> bool:
         return bool(self.global_rank == 0)
 
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self.world_size, "rank": min(self.global_rank, self.world_size - 1)}
+
+    @property
+    def has_skipped_batch(self) -> bool:
+        return self._require_fit().step.has_skipped_batch
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def setup_environment(self) -> None:
         trainer = self.lightning_module.trainer
-        kinds = {CPUAccelerator: "cpu", CUDAAccelerator: "cuda"}
+        self._connection.take_over()
+        kinds = {packages.each(f"accelerators.{name.upper()}Accelerator"): name for name in ("cpu", "cuda")}
         kind = next((name for each, name in kinds.items() if isinstance(self.accelerator, each)), None)
         refusals.FRAMEWORK.refuse({f"the {type(self.accelerator).__name__}": kind is None})
         self._connection.require_device(torch.device(kind or ""), "the Trainer's accelerator")
         super().setup_environment()
         internals.guard_prepare_data(trainer, self._prepare_data)
+        for name in ("limit_val_batches", "limit_test_batches", "limit_predict_batches"):
+            if isinstance(limit := getattr(trainer, name), int) and internals.adds_distributed_sampler(trainer):
+                self._undo.enter_context(replaced(trainer, name, limit * self.world_size))  # It is that of one rank.
         if trainer.state.fn == "fit":
             self._fit = Fit(trainer, self._connection, self._set_rank)
 
@@ -71,7 +128,13 @@ class ReknitStrategy(SingleDeviceStrategy):
             refusals.check_optimizers(trainer)
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        return self._fit.take_loader(dataloader) if self._fit and self.lightning_module.trainer.training else dataloader
+        if self._fit and self.lightning_module.trainer.training:
+            return self._fit.take_loader(dataloader)
+        return data.made_whole(dataloader)
+
+    def on_validation_start(self) -> None:
+        if self._fit:
+            self._fit.compare_validation_data()
 
     def on_train_start(self) -> None:
         if self._fit:
@@ -82,23 +145,44 @@ class ReknitStrategy(SingleDeviceStrategy):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """`training_step` would be too late: Lightning calls it inside `optimizer.step`, and then `zero_grad`."""
-        self._require_fit().step.compute(super().training_step, batch_idx)
+        self._require_fit().step.begin_batch(super().training_step)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._require_fit().step.take_output()
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """The gradient is complete by now, so this calls only the hooks."""
+        """The gradient is complete by now, so this calls only the hooks, once in a step."""
+        step = self._require_fit().step
+        if not step.is_last_batch:
+            return closure_loss
         closure_loss = self.precision_plugin.pre_backward(closure_loss, self.lightning_module)
-        self._require_fit().step.attach_gradients()
+        step.attach_gradients()
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._connection.on_every_member():
+        with self._connection.on_every_member(), replaced(self._connection, "is_in_batch", True):
             return super().validation_step(*args, **kwargs)
 
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        caller = next(each for each in callers(_DEEPEST) if not packages.is_lightnings(each.module))
+        self._connection.review_collective("all_gather", caller)
+        return tensor.unsqueeze(0) if self.world_size > 1 else tensor
+
+    def reduce(self, tensor: T, *args: Any, **kwargs: Any) -> T:
+        if not packages.is_lightnings((caller := next(callers(1))).module):
+            self._connection.review_collective("strategy.reduce", caller)
+        return tensor
+
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._connection.run_on_lead(lambda: obj, "strategy.broadcast")
+        """After a fit the workers have the same state, unless only the lead has put a value in."""
+        connection, caller = self._connection, next(callers(1))
+        is_alike = (
+            connection.worker.loops_completed and not connection.loop and (obj is not None or self.is_global_zero)
+        )
+        is_shared = connection.loop and connection.loop.can_share
+        if connection.worker.is_launched and not (is_shared or is_alike or packages.is_lightnings(caller.module)):
+            refuse_collective(collectives.unshared_broadcast("strategy.broadcast", caller))
+        return connection.run_on_lead(lambda: obj, "strategy.broadcast")
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = self._connection.exchange(bool(decision), "strategy.reduce_boolean_decision")
@@ -119,7 +203,10 @@ class ReknitStrategy(SingleDeviceStrategy):
         def save() -> None:
             stock(self._made_whole(checkpoint) if self._is_sharded else checkpoint, filepath, storage_options)
 
-        self._connection.run_on_lead(save, "trainer.save_checkpoint", is_a_save=True)
+        if self._fit:
+            self._fit.checkpoints.save(save, filepath)
+        else:
+            save()
 
     def remove_checkpoint(self, filepath: Any) -> None:
         self._connection.run_on_lead(partial(super().remove_checkpoint, filepath), "strategy.remove_checkpoint")
@@ -129,6 +216,7 @@ class ReknitStrategy(SingleDeviceStrategy):
             exception.reword(refusals.FRAMEWORK.wording)
 
     def teardown(self) -> None:
+        self._undo.close()
         fit = self._fit
         self._fit = None
         if fit:
@@ -156,12 +244,35 @@ class ReknitStrategy(SingleDeviceStrategy):
         run_dir = Path(self._connection.worker.client.welcome.run_dir)
         with one_goes_first(None if is_per_node else run_dir) as is_first:
             if is_first:
-                prepare()
+                with replaced(self, "local_rank", 0):
+                    prepare()
 
     def _set_rank(self, is_lead: bool) -> None:
-        self.global_rank = rank_zero_only.rank = int(not is_lead)
+        WORLD.follow(is_lead)
+        self.global_rank = rank_zero_only.rank = WORLD.rank
+        self.local_rank = WORLD.local_rank
 
     def _require_fit(self) -> Fit:
         if self._fit is None:
             raise RuntimeError("reknit has a bug: Lightning trains outside a fit")
         return self._fit
+
+
+@functools.cache
+def _with_base(own: type, base: type) -> Any:
+    return type(own.__name__, (own, base), {"__module__": own.__module__})
+
+
+def register() -> None:
+    """Lightning counts the devices only of a `ParallelStrategy`."""
+    for strategies in packages.each("strategies"):
+        strategies.SingleDeviceStrategy.register(ReknitStrategy)
+        strategies.ParallelStrategy.register(ReknitStrategy)
+        strategies.StrategyRegistry.register(
+            "reknit", ReknitStrategy, "Heals through the loss of workers", override=True
+        )
+
+
+def prepare_worker() -> None:
+    if WORLD.enter():
+        rank_zero_only.rank = WORLD.rank

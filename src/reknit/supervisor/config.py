@@ -73,6 +73,8 @@ class LaunchConfig:
     notice_command: str | None = None
     role: str = "default"
     virtual_local_rank: bool = False
+    has_adapter: bool = False
+    """The program heals through a framework, as far as its text shows."""
     master_addr: str | None = None
     master_port: int = 0
     """This and `master_addr` are the user's choice for a job of one machine."""

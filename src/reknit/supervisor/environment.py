@@ -5,6 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
+from reknit import reference
 from reknit.coordinates import PROTOCOL, VARIABLES, Coordinates
 from reknit.core.record import Record
 from reknit.errors import UsageError
@@ -72,6 +73,18 @@ def worker_environment(
         worker=worker,
     )
     return {name: str(value) for name, value in variables.items()} | coordinates.environment()
+
+
+def reference_environment(launch: LaunchConfig, record: Record, worker: int, run_dir: Path) -> dict[str, str]:
+    """What an adapter shows its program. The program may read torchrun's variables before it imports the adapter."""
+    spec = record.workers[worker]
+    noted = reference.guess(run_dir)
+    size = noted or record.first_world_size
+    is_lead = record.preparer == worker and record.loop == 1
+    variables = {reference.VARIABLE: f"{size},{is_lead:d}"}
+    if launch.has_adapter and (noted or not spec.is_initial):
+        variables |= {"WORLD_SIZE": str(size), "RANK": str(int(not is_lead))}
+    return variables
 
 
 class MasterPort:

@@ -23,7 +23,7 @@ from reknit.core.record import DesiredState, Exit, NodeView, Record
 from reknit.errors import UsageError
 from reknit.supervisor.checkpoints import CheckpointKeeper
 from reknit.supervisor.config import LaunchConfig, Std
-from reknit.supervisor.environment import worker_environment
+from reknit.supervisor.environment import reference_environment, worker_environment
 from reknit.supervisor.event_log import EventLog
 from reknit.supervisor.exits import shell_status
 from reknit.supervisor.freeze_detection import Clock
@@ -207,6 +207,7 @@ class WorkerPool:
             worker.fail_to_start(str(error))
         else:
             variables = worker_environment(self._launch, record, worker.id, self.listener.path, worker.error_file)
+            variables |= reference_environment(self._launch, record, worker.id, self._event_log.run_dir)
             worker.start(variables, kept, stdout, stderr)
 
     def _read_guard(self) -> None:

@@ -14,7 +14,9 @@ from typing import Any
 from reknit.system import linux
 
 _ELSEWHERE = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
-_LIBRARIES = ("accelerate", "lightning", "peft", "sentence_transformers", "torch", "transformers", "trl")
+_LIBRARIES = (
+    *("accelerate", "lightning", "peft", "pytorch_lightning", "sentence_transformers", "torch", "transformers", "trl"),
+)
 """These are not the project's own, even where they run from a checkout."""
 
 _checksums: dict[str, int] = {}

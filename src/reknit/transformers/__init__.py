@@ -1,14 +1,15 @@
 """Healing for Hugging Face's `Trainer` and its subclasses. Import this before you make `TrainingArguments`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from transformers import Trainer
 
 from reknit.errors import UsageError
-from reknit.frameworks.connection import connect
+from reknit.frameworks.connection import Connection, connect
 from reknit.training.api import keep_unpacked
-from reknit.transformers import internals, launch, refusals
+from reknit.transformers import internals, launch, refusals, world
 from reknit.transformers.training import Training
 
 __all__ = ["heal"]
@@ -29,8 +30,8 @@ def heal(
 
     `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
     number that the job was first launched with. `shard` divides the optimizer's state, or the model too, among the
-    workers. `options` are those of `reknit.init`. `seed` defaults to the trainer's, and with PEFT `save_frozen`
-    defaults to False.
+    workers. `options` are those of `reknit.init`. `seed` defaults to the trainer's, and with PEFT a checkpoint
+    leaves out the weights that the base model's files have.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"heal needs a transformers.Trainer, not a {type(trainer).__name__}")
@@ -54,6 +55,18 @@ def _heal(trainer: Any, reference_world_size: int | None, shard: str | None, opt
 
     @functools.wraps(stock)
     def train(resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return Training(trainer, connection).run(stock, resume_from_checkpoint, *args, **kwargs)
+        training = Training(trainer, connection, trusts_the_base="save_frozen" in options)
+        return training.run(stock, resume_from_checkpoint, *args, **kwargs)
 
-    trainer.train = launch.mark_healed(train)
+    trainer.train = launch.mark_healed(_in_the_world(train, trainer, connection))
+    trainer.evaluate = _in_the_world(trainer.evaluate, trainer, connection)
+    trainer.predict = _in_the_world(trainer.predict, trainer, connection)
+
+
+def _in_the_world(call: Callable[..., Any], trainer: Any, connection: Connection) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def shown(*args: Any, **kwargs: Any) -> Any:
+        with world.shown_to(trainer, connection):
+            return call(*args, **kwargs)
+
+    return shown

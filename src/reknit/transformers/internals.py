@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import PurePath
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -17,10 +18,13 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import GradientState
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer_pt_utils import find_batch_size
 
+from reknit.frameworks.data import Reading, is_stream
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.training.api import Tallies, is_configuration
 
+Hook = Callable[..., None]
 _TESTED = {
     "transformers": ("4.57", "5.27"),
     "accelerate": ("1.10", "1.16"),
@@ -89,10 +93,39 @@ def move_to(trainer: Any, device: torch.device) -> None:
 
 
 def set_main_process(trainer: Any, is_main: bool) -> None:
-    """`args.should_save` and `accelerator.is_main_process` follow."""
-    for state in (trainer.args.distributed_state, trainer.accelerator.state, PartialState()):
-        state.process_index = state.local_process_index = int(not is_main)
     trainer.state.is_world_process_zero = trainer.state.is_local_process_zero = is_main
+
+
+def counts_across_devices(trainer: Any) -> bool:
+    takes_count = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    return bool(trainer.args.average_tokens_across_devices and takes_count)
+
+
+def count_items(trainer: Any, batch: Any) -> Any:
+    """Of this batch alone."""
+    count = getattr(type(trainer), "_get_num_items_in_batch", None)
+    return count and count(trainer, [batch], torch.device("cpu"))
+
+
+def counting(trainer: Any, across_devices: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """`across_devices` stands in for the sum over the ranks, by which a loss is divided before it is scaled up."""
+
+    def count(*args: Any, **kwargs: Any) -> Any:
+        own = type(trainer)._get_num_items_in_batch(trainer, *args, **kwargs)
+        return across_devices(own) if own is not None and trainer.args.average_tokens_across_devices else own
+
+    return replaced(trainer, "_get_num_items_in_batch", count)
+
+
+def reading_of(trainer: Any) -> Reading:
+    settings = trainer.accelerator.dataloader_config
+    return Reading(True, settings.dispatch_batches is not False, settings.split_batches)
+
+
+def copy_generators(checkpoint: Path, ranks: int) -> None:
+    """Each rank of a stock resume looks for a file of its own."""
+    for rank in range(1, ranks) if (first := checkpoint / "rng_state_0.pth").exists() else ():
+        shutil.copyfile(first, checkpoint / f"rng_state_{rank}.pth")
 
 
 def fix_data_seed(trainer: Any) -> None:
@@ -115,10 +148,14 @@ def bare_optimizer(optimizer: Any) -> Any:
     return bare_optimizer(optimizer.optimizer) if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
-def install(trainer: Any, undo: ExitStack, after_step: Callable[..., None], save: Callable[..., None]) -> None:
+def install(
+    trainer: Any, undo: ExitStack, *, after_step: Hook, save: Hook, load_optimizer: Hook, load_best: Hook
+) -> None:
     """`after_step(stock, running_loss, ...)` logs, evaluates and saves, after each step and after each epoch."""
     undo.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", after_step))
     undo.enter_context(wrapped(trainer, "_save_checkpoint", save))
+    undo.enter_context(wrapped(trainer, "_load_optimizer_and_scheduler", load_optimizer))
+    undo.enter_context(wrapped(trainer, "_load_best_model", load_best))
 
 
 def evaluate_on_start(trainer: Any, ignore_keys: list[str] | None) -> None:
@@ -134,16 +171,11 @@ def hide_warning_of_an_empty_epoch(undo: ExitStack) -> None:
     undo.callback(logger.removeFilter, is_wanted)
 
 
-@contextmanager
-def accumulating(trainer: Any, count: int, per_step: int, backward: Callable[[Tensor], None]) -> Iterator[None]:
-    """Have `training_step` scale its loss as one process would that accumulates over the whole step."""
+def accumulating(trainer: Any, batches: float, backward: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Have `training_step` scale its loss as a rank would that has this many batches in the step."""
     accelerator = trainer.accelerator
-    trainer.current_gradient_accumulation_steps = count
-    with (
-        replaced(trainer.args, "gradient_accumulation_steps", per_step),
-        replaced(accelerator, "backward", lambda loss, **_: backward(loss / accelerator.gradient_accumulation_steps)),
-    ):
-        yield
+    trainer.current_gradient_accumulation_steps = int(batches) if batches.is_integer() else batches
+    return replaced(accelerator, "backward", lambda loss, **_: backward(loss / accelerator.gradient_accumulation_steps))
 
 
 @contextmanager
@@ -180,8 +212,7 @@ def own_attributes(trainer: Any) -> set[str]:
     """The attributes that are the stock Trainer's own, or that `capture` sees to."""
     private = {"_signature_columns", "_tr_loss", "_created_lr_scheduler", "_loggers_initialized", "_trial"}
     transient = {"is_in_train", "current_gradient_accumulation_steps", "model_preparation_time"}
-    modules = {name for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
-    return {*private, *transient, *modules, *_COUNTERS, "model_wrapped", "train_dataset", "eval_dataset"}
+    return {*private, *transient, *_COUNTERS, "model", "model_wrapped", "train_dataset", "eval_dataset"}
 
 
 def capture(trainer: Any) -> dict[str, Any]:
@@ -203,9 +234,9 @@ def control_flags(trainer: Any) -> dict[str, bool]:
 class Replay(DataLoaderStateMixin):
     """Passes for an evaluation's loader. Accelerate trims the last batch's losses by what it learns from this."""
 
-    def __init__(self, loader: Any, length: int, batches: Iterator[Any]) -> None:
+    def __init__(self, loader: Any, batches: Iterator[tuple[Any, bool]]) -> None:
+        """Each batch comes with whether it is the last."""
         self._loader = loader
-        self._length = length
         self._batches = batches
         self.gradient_state = GradientState()
 
@@ -213,11 +244,13 @@ class Replay(DataLoaderStateMixin):
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
         self.begin()
-        for number, batch in enumerate(self._batches, start=1):
-            self.end_of_dataloader = number == self._length
+        for batch, is_last in self._batches:
+            self.end_of_dataloader = is_last
+            if is_last and is_stream(self._loader):
+                self.remainder = find_batch_size(batch) or -1
             yield batch
         self.end()

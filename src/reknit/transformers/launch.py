@@ -3,31 +3,29 @@
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from accelerate import PartialState
 from transformers import Trainer, TrainingArguments
 
-from reknit.coordinates import coordinates
 from reknit.errors import UsageError
 from reknit.frameworks.preparation import one_goes_first
-from reknit.transformers import refusals
+from reknit.frameworks.world import WORLD
+from reknit.transformers import refusals, world
 
 Function = TypeVar("Function")
-_OF_A_PROCESS_GROUP = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RUN_ID")
+_for_good = ExitStack()
 
 
 def prepare_worker() -> None:
-    """Without these variables, Accelerate forms no process group, in which a replacement would wait for ever."""
-    if coordinates() is None:
-        return
-    for name in _OF_A_PROCESS_GROUP:
-        os.environ.pop(name, None)
-    TrainingArguments.main_process_first = _main_process_first
-    PartialState.main_process_first = PartialState.local_main_process_first = _main_process_first
-    TrainingArguments.__post_init__ = _checked_by(refusals.check_arguments, TrainingArguments.__post_init__)
-    Trainer.train = _checked_by(_require_healed, Trainer.train)
+    if WORLD.enter():
+        world.install(_for_good)
+        os.environ.pop("TORCHELASTIC_RUN_ID", None)  # Libraries take it as the sign of a process group.
+        TrainingArguments.main_process_first = _main_process_first
+        PartialState.main_process_first = PartialState.local_main_process_first = _main_process_first
+        TrainingArguments.__post_init__ = _checked_by(refusals.check_arguments, TrainingArguments.__post_init__)
+        Trainer.train = _checked_by(_require_healed, Trainer.train)
 
 
 def mark_healed(train: Function) -> Function:

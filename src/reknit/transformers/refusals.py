@@ -11,7 +11,7 @@ from reknit.transformers import internals
 FRAMEWORK = Framework(
     entry="reknit.transformers.heal",
     terms={
-        "checkpoint": "one of the Trainer's checkpoints, with train(resume_from_checkpoint=...)",
+        "checkpoint": "resume_from_checkpoint",
         "is_lead": "state.is_world_process_zero",
         "steps": "trainer.train",
     },

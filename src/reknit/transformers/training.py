@@ -2,25 +2,30 @@
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from reknit.errors import ReknitError
 from reknit.frameworks import data
 from reknit.frameworks.connection import Connection
 from reknit.frameworks.patching import replaced, wrapped
-from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Start, to_device
-from reknit.transformers import evaluation, internals, refusals
+from reknit.frameworks.world import WORLD
+from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Recount, Start, settings_as_built, to_device
+from reknit.transformers import internals, refusals
+from reknit.transformers.base_weights import BaseWeights
+from reknit.transformers.checkpoints import Checkpoints
 from reknit.transformers.reporters import Reporters, is_reporter
 
 Stock = Callable[..., Any]
+_LARGE_BYTES = 1 << 30
 
 
 class _Counts(NamedTuple):
@@ -41,19 +46,23 @@ class _Endless(IterableDataset[int]):
 class Training(Bookkeeping):
     """The Trainer takes `gradient_accumulation_steps` placeholders for each step. The last one stands for all work."""
 
-    def __init__(self, trainer: Any, connection: Connection) -> None:
+    def __init__(self, trainer: Any, connection: Connection, *, trusts_the_base: bool) -> None:
+        """With `trusts_the_base`, the script has said whether it supplies the frozen weights again."""
+        self._trusts_the_base = trusts_the_base
         self._trainer = trainer
         self._args = trainer.args
         self._connection = connection
         self._worker = worker = connection.worker
         self._undo = ExitStack()
-        self._per_step = self._args.gradient_accumulation_steps * connection.reference_world_size
+        self._ranks = connection.reference_world_size
+        self._per_step = self._args.gradient_accumulation_steps * self._ranks
+        self._checkpoints = Checkpoints(trainer, connection)
         callbacks = [each for each in trainer.callback_handler.callbacks if not is_reporter(each)]
         carrier = partial(
             CallbackAttributes, model=trainer.model, device=worker.device, warn=worker.warn, opaque=internals.OPAQUE
         )
         self._callbacks = carrier(callbacks)
-        self._subclass = carrier([trainer], ignored=internals.own_attributes(trainer))
+        self._subclass = carrier([trainer], ignored=internals.own_attributes(trainer), has_own_modules=False)
         self.carriers = [self._callbacks, self._subclass]
         self._may_disagree = any(not type(each).__module__.startswith("transformers.") for each in callbacks)
         """A callback of the script's may go by the clock, or act on the lead alone."""
@@ -65,6 +74,8 @@ class Training(Bookkeeping):
         self._is_between_epochs = self._has_ended_epoch = self._is_over = False
         self._put_off: set[str] = set()
         """The flags of `control` by which a callback has asked to stop before the step was complete."""
+        self._first_batch = self._batch = self._per_step * self._args.per_device_train_batch_size
+        """How many samples a step had when the job began, and has now."""
         self._last: dict[str, Tensor] = {}
         self._counts: list[_Counts] = []
         self._until_counted = self._undo.enter_context(ExitStack())
@@ -76,11 +87,13 @@ class Training(Bookkeeping):
         trainer, undo = self._trainer, self._undo
         refusals.check(trainer)
         refusals.FRAMEWORK.refuse({"a hyperparameter search": trial is not None})
-        if checkpoint and self._connection.has_state:
+        self._has_state = self._connection.has_state
+        if self._has_state:
             checkpoint = None  # The job's own state is newer, and the lead may be writing to that folder.
         self._on_start = partial(internals.evaluate_on_start, trainer, ignore_keys_for_eval)
         self._evaluates_on_start = self._args.eval_on_start
         with undo:
+            self._connection.trainer = trainer
             undo.callback(self._connection.end_loop)
             self._reporters = Reporters(trainer, undo)
             self._install(trainer, undo)
@@ -100,7 +113,7 @@ class Training(Bookkeeping):
         for owner, name, wrapper in [
             (trainer, "get_train_dataloader", self._get_train_dataloader),
             (trainer, "num_examples", self._num_examples),
-            (trainer, "get_total_train_batch_size", self._get_total_train_batch_size),
+            (trainer, "set_initial_training_values", self._set_initial_training_values),
             (trainer, "get_batch_samples", self._get_batch_samples),
             (trainer, "training_step", self._training_step),
             (trainer, "floating_point_ops", self._floating_point_ops),
@@ -109,41 +122,57 @@ class Training(Bookkeeping):
             (handler, "on_epoch_end", self._on_epoch_end),
         ]:
             undo.enter_context(wrapped(owner, name, cast(Stock, wrapper)))
-        internals.install(trainer, undo, self._after_step, self._save_checkpoint)
+        internals.install(
+            trainer,
+            undo,
+            after_step=self._after_step,
+            save=self._checkpoints.save,
+            load_optimizer=self._load_optimizer,
+            load_best=self._checkpoints.load_best,
+        )
         undo.enter_context(replaced(self._args, "eval_on_start", False))  # It must wait for the job's weights.
-        stock = Trainer.evaluation_loop
-
-        def evaluation_loop(own: Any, *args: Any, **kwargs: Any) -> Any:
-            loop = partial(evaluation.evaluation_loop, self._connection, stock) if own is trainer else stock
-            return loop(own, *args, **kwargs)
-
-        # On the base class, since a subclass's own loop must get real batches.
-        undo.enter_context(replaced(Trainer, "evaluation_loop", evaluation_loop))
 
     def _get_train_dataloader(self, stock: Stock) -> Any:
         if self._connection.loop:  # A callback wants it.
             return stock()
         self._prepared = stock()
         self._loader = loader = internals.bare_loader(self._prepared)
-        refusals.FRAMEWORK.refuse(data.find_obstacles(loader))
-        size, accumulation = self._connection.reference_world_size, self._args.gradient_accumulation_steps
-        if data.is_stream(loader):
-            self._batches = None
+        refusals.FRAMEWORK.refuse(data.find_obstacles(loader, self._ranks))
+        accumulation = self._args.gradient_accumulation_steps
+        self._reading = internals.reading_of(self._trainer)
+        if not data.has_length(loader):
             self._rank_batches = self._args.max_steps * accumulation
-            self._tickets = DataLoader(_Endless())
+        elif self._reading.split_batches:
+            self._rank_batches = len(loader)
         else:
-            # Under DDP, `drop_last` also drops the batches that not every rank would get.
-            self._batches = len(loader) - (len(loader) % size if loader.drop_last and len(loader) > size else 0)
-            self._rank_batches = math.ceil(self._batches / size)
-            tickets: Any = range(math.ceil(self._rank_batches / accumulation) * accumulation)
-            self._tickets = DataLoader(tickets)
+            self._rank_batches = data.batches_of_a_rank(loader, len(loader), self._ranks)
+        if self._reading.split_batches:
+            self._split_batches(loader)
+        self._per_epoch = math.ceil(self._rank_batches / accumulation)
+        tickets: Any = range(self._per_epoch * accumulation) if data.has_length(loader) else _Endless()
+        self._tickets = DataLoader(tickets)
         return self._tickets
+
+    def _split_batches(self, loader: Any) -> None:
+        is_plain = type(loader.batch_sampler) is BatchSampler and not loader.batch_sampler.batch_size % self._ranks
+        refusals.FRAMEWORK.refuse({"split_batches, where a batch does not divide evenly among the ranks": not is_plain})
+        if not data.is_stream(loader):
+            loader.batch_sampler.batch_size //= self._ranks
 
     def _num_examples(self, stock: Stock, loader: Any) -> Any:
         return stock(self._prepared if loader is self._tickets else loader)
 
-    def _get_total_train_batch_size(self, stock: Stock, args: Any) -> Any:
-        return stock(args) * self._connection.reference_world_size
+    def _set_initial_training_values(self, stock: Stock, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """With another batch than it began with, a job may need a part of one more epoch to reach `max_steps`."""
+        self._epochs, *others = stock(*args, **kwargs)
+        return self._epochs + (self._has_state and self._args.max_steps > 0), *others
+
+    def _load_optimizer(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
+        self._connection.built_with = settings_as_built(self._optimizers())
+        stock(*args, **kwargs)
+
+    def _optimizers(self) -> dict[str, Any]:
+        return {"optimizer": internals.bare_optimizer(self._trainer.optimizer), "scheduler": self._trainer.lr_scheduler}
 
     def _get_batch_samples(self, stock: Stock, tickets: Any, count: int, device: Any) -> tuple[list[Any], Any]:
         """The boundary between two steps."""
@@ -157,9 +186,9 @@ class Training(Bookkeeping):
         def count_in(batch: Any) -> tuple[Any, ...]:
             return stock(iter([batch]), 1, where)[1], float(self._stock_flos(batch)), *self._count_tokens(batch, name)
 
-        self._counts = counts = list(
-            itertools.starmap(_Counts, self._loop.gather(lambda batch: [count_in(batch)], where, "the count of tokens"))
-        )
+        with internals.counting(self._trainer, lambda own: own):
+            gathered = self._loop.gather(lambda batch: [count_in(batch)], where, "the count of tokens")
+        self._counts = counts = list(itertools.starmap(_Counts, gathered))
         self._last = _ticket(name, sum(each.tokens for each in counts), sum(each.real_tokens for each in counts))
         items = [each.items for each in counts if each.items is not None]
         others = [_ticket(name, 0, 0) for _ in range(self._args.gradient_accumulation_steps - 1)]
@@ -180,6 +209,8 @@ class Training(Bookkeeping):
         if self._is_between_epochs:  # The state is that of a finished job, which has now been given more to do.
             self._is_between_epochs = False
             trainer.control = trainer.callback_handler.on_epoch_begin(self._args, trainer.state, trainer.control)
+        if is_first and self._connection.starts_afresh:
+            self._checkpoints.note_earlier()
         if is_first and self._evaluates_on_start and self._loop.passes.step == self._first_step:
             self._on_start()
         return True
@@ -188,29 +219,55 @@ class Training(Bookkeeping):
         trainer, state = self._trainer, self._trainer.state
         trainer.callback_handler.train_dataloader = self._prepared
         internals.settle_lazy_attributes(trainer.model)
-        optimizer = internals.bare_optimizer(trainer.optimizer)
         own = set(trainer.model.parameters())
-        tracked = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler, "trainer": self}
+        tracked = {"model": trainer.model, **self._optimizers(), "trainer": self}
+        groups = tracked["optimizer"].param_groups
         # Such as those of a loss in sentence-transformers.
-        if others := [each for group in optimizer.param_groups for each in group["params"] if each not in own]:
+        if others := [each for group in groups for each in group["params"] if each not in own]:
             tracked["other_parameters"] = nn.ParameterList(others)
         if trainer.accelerator.scaler is not None:
             tracked["scaler"] = trainer.accelerator.scaler
-        per_epoch = math.ceil(self._rank_batches / self._args.gradient_accumulation_steps)
-        self._epoch, self._steps_into_epoch = divmod(state.global_step, per_epoch)
+        self._epoch, self._steps_into_epoch = divmod(state.global_step, self._per_epoch)
+        self._steps_into_epoch *= not self._args.ignore_data_skip
         self._first_step = state.global_step + 1
-        self._worker.track(tracked, internals.is_from_the_base_model)
+        self._max_steps = state.max_steps
+        state.num_train_epochs = self._epochs
+        self._track(tracked)
         self._connection.begin_loop(
             self._loader,
+            self._reading,
             Start(state.global_step, self._epoch, self._steps_into_epoch),
             internals.recipe_of(self._args, trainer.model),
             self._follow_lead,
+            state.max_steps,
             micro_batches_per_step=self._per_step,
             has_epochs=True,
-            epochs=self._batches and state.num_train_epochs,
             max_steps=state.max_steps,
-            max_batches=self._batches,
+            max_batches=self._rank_batches * self._ranks if data.has_length(self._loader) else None,
+            recount=self._recount(),
         )
+
+    def _track(self, tracked: dict[str, Any]) -> None:
+        if self._trusts_the_base or self._worker.settings.save_frozen or not self._worker.folder:
+            self._worker.track(tracked, internals.is_from_the_base_model)
+            return
+        with ExitStack() as undo:
+            base = BaseWeights(self._trainer.model, undo)
+            self._worker.track(
+                tracked, lambda key, each: internals.is_from_the_base_model(key, each) and base.has(each)
+            )
+        if base.unknown_bytes > _LARGE_BYTES:
+            self._worker.warn(
+                f"each checkpoint will have {base.unknown_bytes / 1e9:.1f} GB of frozen weights, which are not in "
+                "the base model's files. If the script supplies the very same ones each time, pass save_frozen=False"
+            )
+
+    def _recount(self) -> Recount | None:
+        size = data.batch_size_of(self._loader)
+        if self._args.max_steps > 0 or not size:
+            return None
+        is_whole = self._reading.split_batches and data.is_stream(self._loader)
+        return Recount(size * self._per_step // (self._ranks if is_whole else 1), self._per_epoch, ("scheduler",))
 
     def _count_tokens(self, batch: Any, name: str) -> tuple[int, int]:
         if self._args.include_num_input_tokens_seen in ("no", False) or name not in batch:
@@ -224,21 +281,29 @@ class Training(Bookkeeping):
             return self._as_loss(0.0)
         trainer = self._trainer
         count = len(self._counts)
+        # Each rank may divide by its own tokens, and DDP then takes the mean over the ranks.
+        by_rank = num_items_in_batch is not None and not self._args.average_tokens_across_devices
+        ranks = min(self._ranks, count) if by_rank else self._ranks
 
         def micro_batch(batch: Any, position: int) -> None:
-            with self._watching_numbers():
-                stock(model, to_device(batch, self._connection.worker.device), num_items_in_batch)
+            own = self._counts[position % ranks :: ranks] if by_rank else ()
+            items = to_device(sum(each.items for each in own), self._args.device) if own else num_items_in_batch
+            with self._watching_numbers(), replaced(self._connection, "is_in_batch", True):
+                stock(model, to_device(batch, self._worker.device), items)
 
         def backward(loss: Tensor) -> None:
-            self._loop.backward(loss * count, 1.0, trainer.accelerator.scaler)  # The Trainer's losses are to be summed.
+            self._loop.backward(loss * (count / ranks), 1.0, trainer.accelerator.scaler)  # A rank sums its losses.
 
         # A member without a micro-batch must leave evaluation mode too.
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
-        with internals.accumulating(trainer, count, self._per_step, backward):
+        with internals.accumulating(trainer, count / ranks, backward):
             _, done = self._loop.map_micro_batches(micro_batch, [self._tallies])
-        self._steps_into_epoch = self._steps_into_epoch + 1
         self._ends_epoch = done.ends_epoch
+        if (position := self._loop.position_in_epoch) is None:
+            self._steps_into_epoch += 1
+        else:
+            self._steps_into_epoch = position // self._per_step or self._per_epoch
         return self._as_loss(done.metrics.loss)
 
     def _as_loss(self, loss: float) -> Tensor:
@@ -253,11 +318,8 @@ class Training(Bookkeeping):
         yield
         for name in before.keys() - internals.SUMS:
             if getattr(self._trainer, name, None) is not before[name]:
-                self._connection.worker.warn(
-                    f"the training step changes trainer.{name}. Each worker runs that step for its own batches, and "
-                    "again after a fault, so the value differs between workers. If the loss depends on it, compute it "
-                    "from state.global_step instead"
-                )
+                self._connection.written.add(name)
+                self._loop.suspect(f"trainer.{name}")
 
     def _floating_point_ops(self, stock: Stock, ticket: Any) -> float:
         self._until_counted.close()
@@ -299,7 +361,8 @@ class Training(Bookkeeping):
             self._agree_on_control()
         if not has_ended_epoch:
             return
-        trainer.control.should_training_stop |= self._epoch + 1 >= trainer.state.num_train_epochs
+        if self._args.max_steps <= 0 or self._batch == self._first_batch:
+            trainer.control.should_training_stop |= self._epoch + 1 >= self._epochs
         if trainer.control.should_training_stop:  # Before the Trainer puts the best model in place of the last.
             self._is_between_epochs = self._ends_epoch
             self._loop.finish()
@@ -314,21 +377,15 @@ class Training(Bookkeeping):
         control = self._trainer.control
         return bool(control.should_log or control.should_evaluate or control.should_save)
 
-    def _save_checkpoint(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        def save() -> Any:
-            with internals.keeping_configs(self._trainer.model):
-                stock(*args, **kwargs)
-            return state.best_model_checkpoint
-
-        state = self._trainer.state
-        self._trainer.store_flos()
-        state.best_model_checkpoint = self._connection.run_on_lead(save, "the Trainer's save", is_a_save=True)
-
     def _follow_lead(self, is_lead: bool) -> None:
         trainer = self._trainer
         was_lead = self._was_lead
         self._was_lead = is_lead
+        WORLD.follow(is_lead)
         internals.set_main_process(trainer, is_lead)
+        trainer.state.max_steps = self._max_steps + self._worker.progress.extra_steps
+        if is_lead:
+            self._checkpoints.fetch_best()
         if is_lead and self._loop.has_trained:
             self._reporters.open()
         else:
@@ -344,6 +401,10 @@ class Training(Bookkeeping):
             "callbacks": self._callbacks.capture(),
             "subclass": self._subclass.capture(),
             "tensorboard": self._reporters.folders,
+            "first_batch": self._first_batch,
+            "earlier": self._checkpoints.earlier,
+            "origin": self._connection.origin,
+            "output_dir": os.path.abspath(self._args.output_dir),  # noqa: PTH100 (a link stays a link)
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -353,6 +414,12 @@ class Training(Bookkeeping):
         self._running_loss.zero_()
         self._carried_loss = state["running_loss"]
         self._reporters.folders = state["tensorboard"]
+        self._first_batch = state.get("first_batch", self._batch)
+        self._checkpoints.earlier = state.get("earlier", ("", []))
+        # The name may have the time in it, and so differ in each worker.
+        is_elsewhere = Path(state.get("output_dir", "")).resolve() != Path(self._args.output_dir).resolve()
+        if is_elsewhere and self._connection.is_this_launch(state.get("origin")):
+            self._args.output_dir = state["output_dir"]
 
 
 def _ticket(name: str, tokens: int, real_tokens: int) -> dict[str, Tensor]:

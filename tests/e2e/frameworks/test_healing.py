@@ -133,11 +133,10 @@ def test_a_lead_that_is_killed_after_training_costs_nothing(run, run_elsewhere):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("script", ["with_trainers", "with_lightning"])
-def test_state_from_the_middle_of_a_step_serves_a_joiner(run, run_elsewhere, script):
-    """Below its minimum, the job waits for the replacement where the step begins."""
+def test_a_job_below_its_minimum_finishes_the_step_and_serves_a_joiner(run, run_elsewhere, script):
     options = {"kinds": ["trainer"], "init": THREE, "arguments": {"dataloader_num_workers": 1, "eval_on_start": True}}
     expected = run_elsewhere.alone(script, **options)
-    faults = [fault("kill", "forward" if script == "with_lightning" else "count", step, rank=1) for step in (2, 5, 6)]
+    faults = [fault("kill", "forward" if script == "with_lightning" else "count", step, rank=1) for step in (2, 5, 7)]
     job = run(script, 2, "--min-workers 2", faults, **options).succeed()
     assert_same(*(each.result.get("trainer", each.result) for each in (job, expected.succeed())))
 

@@ -1,5 +1,7 @@
 """A Lightning job whose loss depends on attributes of a callback and of the module, and on a logged mean."""
 
+from pathlib import Path
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -48,12 +50,14 @@ class Progress(L.Callback):
 
 
 def train(after_step):
+    is_resumed = Path("checkpoints").exists()
     model = Model()
     teacher = TeacherCallback(model.layers)
     trainer = L.Trainer(
         strategy=reknit.lightning.ReknitStrategy(reference_world_size=2, **OPTIONS),
         callbacks=[teacher, Progress(after_step)],
         max_epochs=EPOCHS,
+        use_distributed_sampler=is_resumed,  # A new job has the release's order only without it.
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -97,11 +97,13 @@ def with_lightning():
             self.losses.append(loss.detach())
             return loss
 
-        def on_train_batch_start(self, *_):
-            begin_step(self.global_step + 1)
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx % 2 == 0:
+                begin_step(self.global_step + 1)
 
-        def on_train_batch_end(self, *_):
-            end_step(self.global_step)
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 2:
+                end_step(self.global_step)
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 0.01)

@@ -80,6 +80,7 @@ def trainer_in(folder, callbacks=(), **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "logger": CSVLogger(folder, name="csv"),
+        "use_distributed_sampler": False,
     }
     return L.Trainer(
         default_root_dir=folder, callbacks=[*own, LearningRateMonitor(), *callbacks], **defaults | settings

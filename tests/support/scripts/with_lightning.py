@@ -48,13 +48,15 @@ class Watcher(L.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         faults.step = trainer.global_step + 1
-        faults.at("before step")
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            faults.at("before step")
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.seen.append((trainer.current_epoch, batch_idx, batch[0].sum().item(), outputs["loss"].item()))
-        faults.at("unlogged")
-        if batch_idx + 1 < trainer.num_training_batches:
-            faults.await_replacement()
+        if trainer.global_step == faults.step:
+            faults.at("unlogged")
+            if batch_idx + 1 < trainer.num_training_batches:
+                faults.await_replacement()
 
     def on_lead_change(self, trainer, module):
         Path(f"promoted-{os.getpid()}").touch()
@@ -62,7 +64,12 @@ class Watcher(L.Callback):
 
 model, watcher = Hurt(dropout=0.1, samples=58, shuffle=True, **OPTIONS.get("module", {})), Watcher()
 loggers = [CSVLogger(".", name="csv"), TensorBoardLogger(".", name="board")]
-settings = {"logger": loggers, "plugins": [HurtIO()], "enable_progress_bar": True} | OPTIONS.get("trainer", {})
+settings = {
+    "logger": loggers,
+    "plugins": [HurtIO()],
+    "enable_progress_bar": True,
+    "use_distributed_sampler": True,
+} | OPTIONS.get("trainer", {})
 trainer = trainer_in(".", [watcher], strategy=strategy, **settings)
 trainer.fit(model)
 first = watcher.seen, watcher.epochs

@@ -1,8 +1,12 @@
 """`ReknitStrategy` in a world of one, against stock Lightning accumulating the same batches."""
 
+import contextlib
 import csv
 import gc
+import inspect
+import json
 import os
+import shutil
 import weakref
 from pathlib import Path
 
@@ -11,11 +15,13 @@ import lightning as L
 import pytest
 import torch
 import torchmetrics
+from datasets.distributed import split_dataset_by_node
 from lightning.pytorch import callbacks
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from support.scripts.lit import Classifier, dataset, trainer_in
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import reknit
 from reknit.frameworks import connection
@@ -68,12 +74,10 @@ def test_weights_logs_and_the_best_checkpoint_are_stock_lightnings(capsys):
     ours, theirs = fitted(healed()), fitted(stock())
     assert "reknit" not in capsys.readouterr().err
     assert_close(ours, theirs)
-    # Lightning logs only a step's last micro-batch, but the learning rate for each.
+    # Lightning logs only a step's last batch, which here is that of three ranks, and the learning rate for each.
     rows = (logged(each, without=("loss_step", "accuracy_step")) for each in (ours, theirs))
     for own, other in zip(*([row for row in each if "epoch" in row] for each in rows), strict=True):
         assert own == pytest.approx(other, abs=1e-5)
-    losses = [row["loss_step"] for row in logged(ours) if "loss_step" in row]
-    assert sum(losses[:4]) / 4 == pytest.approx(theirs.lightning_module.epoch_means[0], abs=1e-6)
     assert ours.lightning_module.epoch_means == pytest.approx(theirs.lightning_module.epoch_means, abs=1e-6)
     assert Path(ours.checkpoint_callback.best_model_path).name == Path(theirs.checkpoint_callback.best_model_path).name
 
@@ -116,7 +120,7 @@ def test_hooks_see_a_batch_and_a_whole_gradient_and_a_step_may_return_none():
 
     class Check(L.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-            assert batch[0].equal(dataset(48, 0)[12 * batch_idx : 12 * batch_idx + 2][0])
+            assert batch[0].equal(dataset(48, 0)[6 * batch_idx : 6 * batch_idx + 2][0])
             assert "inputs" not in outputs or outputs["inputs"].equal(batch[0])
             self.checked = getattr(self, "checked", 0) + ("inputs" in outputs)
 
@@ -136,7 +140,7 @@ def test_what_a_hook_is_given_does_not_depend_on_its_code():
     ours = seen.copy()
     seen.clear()
     fitted(trainer_in("stock", callbacks=[Peeks()]))
-    assert ours and ours == seen[::2]
+    assert ours and ours == seen
 
 
 def test_an_output_that_cannot_travel_is_named_only_when_a_hook_uses_it():
@@ -200,14 +204,14 @@ def test_hooks_can_read_the_training_loader_and_know_the_last_batch():
     class Reading(Classifier):
         def on_train_epoch_start(self):
             loader, self.lasts = self.trainer.train_dataloader, []
-            assert (len(loader), len(loader.sampler), next(iter(loader))[0].shape) == (2, 24, (2, 6))
+            assert (len(loader), len(loader.sampler), next(iter(loader))[0].shape) == (4, 24, (2, 6))
             assert sum(1 for _ in loader) == 12
 
         def training_step(self, batch, batch_idx):
             self.lasts.append(self.trainer.is_last_batch)
             return super().training_step(batch, batch_idx)
 
-    assert fitted(healed(max_epochs=2), Reading(samples=24)).lightning_module.lasts == [False] * 6 + [True] * 6
+    assert fitted(healed(max_epochs=2), Reading(samples=24)).lightning_module.lasts == [False] * 9 + [True] * 3
 
 
 def test_a_parameter_outside_the_module_is_refused_with_a_remedy_that_works():
@@ -245,6 +249,7 @@ def test_a_compiled_model_trains_as_it_does_under_stock_lightning(whole):
         else:
             module.layers = torch.compile(module.layers, backend=backend)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        settings["use_distributed_sampler"] = False
         return fitted(L.Trainer(max_epochs=2, **quiet, **settings), module), len(graphs)
 
     ours, compiled = run(strategy=ReknitStrategy(reference_world_size=3))
@@ -354,6 +359,157 @@ def test_a_streams_worker_init_fn_is_called_with_the_scripts_dataset():
     assert module.seen == [7] * 8
 
 
+class Rows(L.LightningModule):
+    def __init__(self, seen, size):
+        super().__init__()
+        self.line, self.note, self.size = torch.nn.Linear(1, 1), seen.extend, size
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(96), self.size)
+
+    def training_step(self, batch):
+        self.note(batch.tolist())
+        return self.line(batch[:, None] / 99).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+@pytest.mark.parametrize(("size", "accumulation"), [(2, 1), (7, 1), (8, 1), (3, 4)])
+def test_with_another_batch_every_row_comes_once_and_the_schedule_ends_with_the_last(size, accumulation):
+    def launch(size, accumulation, stop=None, allow=None):
+        relaunch()
+        strategy = ReknitStrategy(reference_world_size=2, checkpoint_dir="run", checkpoint_every=1, allow=allow)
+        settings = {"accumulate_grad_batches": accumulation, "logger": False, "enable_checkpointing": False}
+        trainer = L.Trainer(strategy=strategy, max_epochs=2, callbacks=[Interrupt(stop)], **settings)
+        with pytest.raises(ZeroDivisionError) if stop else contextlib.nullcontext():
+            trainer.fit(Rows(seen, size))
+        return trainer
+
+    seen = []
+    launch(4, 1, 5)
+    launch(size, accumulation, 8, "changes")
+    cycle = launch(size, accumulation).lr_scheduler_configs[0].scheduler
+    assert sorted(seen[:96]) == sorted(seen[96:]) == list(range(96)) != seen[:96]
+    assert cycle.last_epoch == cycle.total_steps
+
+
+def test_a_job_with_state_needs_neither_its_first_file_nor_the_disk_of_its_best_model():
+    def launch(folder, stop=None, **options):
+        relaunch()
+        trainer = healed(folder, {"exact": True} | options, callbacks=[Interrupt(stop)], max_epochs=4)
+        trainer.checkpoint_callback.mode = "max"  # The first is then the best.
+        return fitted(trainer, ckpt_path="first.ckpt")
+
+    fitted(stock(max_epochs=1)).save_checkpoint("first.ckpt")
+    expected = launch("whole")
+    with pytest.raises(ZeroDivisionError):
+        launch("lost", 13, checkpoint_dir="run")
+    shutil.rmtree("lost")
+    Path("first.ckpt").unlink()
+    resumed = launch("lost", checkpoint_dir="run")
+    assert_close(resumed, expected, 0)
+    best = (torch.load(each.checkpoint_callback.best_model_path) for each in (resumed, expected))
+    torch.testing.assert_close(next(best)["state_dict"], next(best)["state_dict"], rtol=0, atol=0)
+
+
+def gathers_in_a_batch(self, batch, batch_idx):
+    return self.all_gather(self(batch[0])).sum()
+
+
+def gathers_a_counter(self):
+    return self.all_gather(self.calls)
+
+
+def divides_by_the_world(self):
+    return self.trainer.strategy.reduce(torch.ones(()), reduce_op="sum") / self.trainer.world_size
+
+
+@pytest.mark.parametrize(
+    ("hooks", "words"),
+    [
+        ({"training_step": gathers_in_a_batch}, "gathers_in_a_batch .* calls all_gather within a batch"),
+        ({"validation_step": gathers_in_a_batch}, "calls all_gather within a batch"),
+        ({"on_train_epoch_end": gathers_a_counter}, "`calls`, which only this worker's batches have changed"),
+        ({"on_train_epoch_end": divides_by_the_world}, "calls strategy.reduce and computes with the world size"),
+    ],
+)
+def test_a_collective_that_would_be_untrue_is_refused_by_name(hooks, words):
+    class Counting(Classifier):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    kind = type("Program", (Counting,), hooks)
+    settings = {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
+    with pytest.raises(reknit.UsageError, match=f"{words}.*--allow local-collectives"):
+        L.Trainer(strategy=ReknitStrategy(reference_world_size=2), **settings).fit(kind())
+
+
+@pytest.mark.parametrize(("split", "limit", "mean"), [("sampler", 1.0, 15.5), ("stream", 1.0, 15.5), (None, 2, 7.5)])
+def test_validation_covers_what_all_ranks_would(split, limit, mean):
+    class Validating(Rows):
+        def val_dataloader(self):
+            rows, ranks = [{"row": float(at)} for at in range(32)], (self.trainer.global_rank, self.trainer.world_size)
+            if split == "stream":
+                rows = split_dataset_by_node(datasets.Dataset.from_list(rows).to_iterable_dataset(2), *ranks)
+            return DataLoader(rows, 4, sampler=DistributedSampler(rows, *ranks[::-1]) if split == "sampler" else None)
+
+        def on_validation_start(self):
+            self.rows = []
+
+        def validation_step(self, batch):
+            self.rows.append(batch["row"])
+
+        def on_validation_epoch_end(self):
+            rows = torch.cat(self.rows)
+            self.log("mean", (self.all_gather(rows) if self.trainer.world_size > 1 else rows).mean())
+
+    settings = {"max_epochs": 1, "limit_val_batches": limit, "logger": False, "enable_checkpointing": False}
+    trainer = fitted(L.Trainer(strategy=ReknitStrategy(reference_world_size=2), **settings), Validating([], 8))
+    assert (trainer.callback_metrics["mean"], trainer.limit_val_batches) == (mean, limit)
+
+
+def test_a_stream_that_splits_itself_is_refused_on_one_worker_too():
+    class Split(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rank, self.world_size = 0, 3
+
+        def __iter__(self):
+            return iter(list(dataset(48, 0))[self.rank :: self.world_size])
+
+    with pytest.raises(reknit.UsageError, match=r"the Split has a rank and world_size=3.*no split by rank"):
+        healed().fit(Classifier(), DataLoader(Split(), 2))
+
+
+class Unscheduled(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.3)
+
+
+def test_lightnings_command_line_takes_the_options_and_keeps_one_log_folder(monkeypatch):
+    def launch(epochs):
+        relaunch()
+        options = {"checkpoint_dir": "run", "allow": "changes", "checkpoint_every": 2, "reference_world_size": 2}
+        strategy = json.dumps({"class_path": "reknit.lightning.ReknitStrategy", "init_args": options})
+        words = ["fit", f"--trainer.strategy={strategy}", f"--trainer.max_epochs={epochs}"]
+        return LightningCLI(Unscheduled, seed_everything_default=0, args=words).trainer
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    assert [launch(epochs).global_step for epochs in (1, 2)] == [12, 24]
+    (folder,) = Path("lightning_logs").iterdir()
+    assert "max_epochs: 2" in (folder / "config.yaml").read_text()
+
+
+def test_the_strategy_spells_out_every_argument_of_init():
+    own, of_init = (set(inspect.signature(each).parameters) for each in (ReknitStrategy, reknit.init))
+    assert own == {"reference_world_size", "shard", *of_init}
+
+
 class Manual(Classifier):
     automatic_optimization = False
 
@@ -417,8 +573,8 @@ def test_validation_by_the_clock_is_refused():
 
 
 def test_an_untested_version_gets_a_warning(monkeypatch, capsys):
-    monkeypatch.setitem(internals.TESTED, "lightning", ("3.0", "3.1"))
-    ReknitStrategy()
+    monkeypatch.setattr(internals, "TESTED", ("3.0", "3.1"))
+    healed()
     assert f"lightning 3.0 to 3.1, and this is {L.__version__}" in capsys.readouterr().err
 
 

@@ -1,7 +1,12 @@
 """A healed Trainer in a world of one, against the stock Trainer that accumulates the same batches."""
 
+import contextlib
 import gc
+import random
+import re
+import shutil
 import weakref
+from unittest import mock
 
 import datasets
 import pytest
@@ -33,10 +38,10 @@ def assert_close(ours, theirs, tolerance=2e-6):
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=tolerance)
 
 
-def assert_same_history(ours, theirs):
+def assert_same_history(ours, theirs, but=None):
     assert len(history(ours)) == len(history(theirs))
     for own, other in zip(history(ours), history(theirs), strict=True):
-        assert own == pytest.approx(other, rel=2e-4, abs=2e-4)
+        assert own | {but: 0} == pytest.approx(other | {but: 0}, rel=2e-4, abs=2e-4)
 
 
 def relaunch():
@@ -57,9 +62,8 @@ def test_each_trainer_ends_where_the_stock_one_does(kind, capsys):
     ours, theirs = trained(healed(kind, samples=48)), trained(stock(kind, samples=48))
     assert "reknit" not in capsys.readouterr().err
     assert_close(ours, theirs)
-    assert_same_history(ours, theirs)
+    assert_same_history(ours, theirs, but="eval_loss")  # Under DDP, that is a mean over the tokens of all ranks.
     assert ours.state.best_model_checkpoint == theirs.state.best_model_checkpoint.replace("stock", "healed")
-    assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +103,7 @@ def test_a_subclass_keeps_its_loss_and_what_it_collects(capsys):
 
     ours, theirs = trained(healed(cls=Collecting, samples=24)), trained(stock(cls=Collecting, samples=24))
     assert ours.lengths == theirs.lengths
-    assert "the training step changes trainer.calls" in capsys.readouterr().err
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_metrics_that_are_computed_batch_by_batch_see_every_batch():
@@ -229,25 +233,127 @@ def test_a_finished_job_trains_no_more_until_it_is_given_more_epochs(capsys):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_with_peft_a_checkpoint_lacks_the_base_but_has_what_is_random():
+def test_with_peft_a_checkpoint_lacks_only_what_the_base_models_files_have():
     import peft
+
+    llama().save_pretrained("base")
 
     def launch(seed):
         relaunch()
-        torch.manual_seed(0)
-        model = transformers.LlamaForSequenceClassification(llama().config)
         torch.manual_seed(seed)
-        torch.nn.init.normal_(model.score.weight)
+        model = transformers.LlamaForSequenceClassification.from_pretrained("base", dtype=torch.bfloat16).float()
+        model.resize_token_embeddings(18)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="SEQ_CLS"))
         rows = [{"input_ids": [3, 4, 5 + at], "labels": at % 2} for at in range(6)]
         given = {"model": model, "train_dataset": rows, "data_collator": None}
-        arguments = {"eval_strategy": "no", "max_steps": 1, **NO_EXPORTS}
-        return trained(healed(options={"checkpoint_dir": "run"}, given=given, **arguments))
+        with mock.patch.object(torch, "manual_seed"):
+            trainer = healed(
+                options={"checkpoint_dir": "run"}, given=given, eval_strategy="no", max_steps=1, **NO_EXPORTS
+            )
+        return trained(trainer)
 
     assert_close(launch(1), launch(2), 0)
     with pytest.warns(UserWarning, match="lacks the parameters"):
         keys = reknit.load_checkpoint("run")["model"]
-    assert keys and all("lora_" in key or ".score." in key for key in keys)
+    assert {re.search(r"lora_|score|embed_tokens|$", key)[0] for key in keys} == {"lora_", "score", "embed_tokens"}
+
+
+class Rows(torch.nn.Linear):
+    """Notes the rows that it is trained on."""
+
+    def __init__(self, seen):
+        super().__init__(1, 1)
+        self.note = seen.extend
+
+    def forward(self, row):
+        self.note(row.tolist())
+        return {"loss": super().forward(row[:, None] / 99).square().mean()}
+
+
+def over_rows(seen, rows, stop=None, options=(), **arguments):
+    relaunch()
+    defaults = {"num_train_epochs": 2, "logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    args = transformers.TrainingArguments("out", dataloader_pin_memory=False, **defaults | arguments)
+    trainer = transformers.Trainer(Rows(seen), args, train_dataset=rows, callbacks=[Interrupt(stop)])
+    options = {"reference_world_size": 2, "checkpoint_dir": "run", "checkpoint_every": 1} | dict(options)
+    with pytest.raises(KeyboardInterrupt) if stop else contextlib.nullcontext():
+        heal(trainer, **options).train()
+    return trainer
+
+
+@pytest.mark.parametrize("size", [2, 7, 8])
+def test_with_another_batch_every_row_comes_once_and_the_schedule_ends_with_the_last(size):
+    seen, rows = [], [{"row": at} for at in range(96)]
+    over_rows(seen, rows, 5, per_device_train_batch_size=4)
+    with pytest.raises(reknit.UsageError, match="--allow changes"):
+        over_rows(seen, rows, per_device_train_batch_size=size)
+    over_rows(seen, rows, 8, {"allow": "changes"}, per_device_train_batch_size=size)
+    trainer = over_rows(seen, rows, per_device_train_batch_size=size)
+    assert sorted(seen[:96]) == sorted(seen[96:]) == list(range(96))
+    assert (trainer.state.global_step, trainer.state.epoch) == (trainer.state.max_steps, 2)
+    rates = [row["learning_rate"] for row in trainer.state.log_history if "learning_rate" in row]
+    assert trainer.lr_scheduler.get_last_lr()[0] == 0 < rates[-1]
+
+
+def test_with_another_batch_max_steps_still_counts_steps():
+    seen, rows = [], [{"row": at} for at in range(48)]
+    over_rows(seen, rows, 2, per_device_train_batch_size=10, max_steps=20)
+    trainer = over_rows(seen, rows, None, {"allow": "changes"}, per_device_train_batch_size=1, max_steps=20)
+    assert trainer.state.global_step == 20 and sorted(seen[:48]) == list(range(48))
+
+
+class Counted(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"row": at} for at in torch.randperm(40).tolist())
+
+    def __len__(self):
+        return 40
+
+
+def test_any_stream_that_repeats_its_order_resumes_with_another_batch():
+    seen, whole = [], []
+    over_rows(seen, Counted(), 3, per_device_train_batch_size=2)
+    over_rows(seen, Counted(), None, {"allow": "changes"}, per_device_train_batch_size=5)
+    over_rows(whole, Counted(), None, {"checkpoint_dir": None}, per_device_train_batch_size=2)
+    assert seen == whole and sorted(seen[:40]) == sorted(seen[40:]) == list(range(40)) != seen[:40]
+
+
+def test_a_stream_that_does_not_repeat_its_order_is_refused():
+    class Fresh(Counted):
+        def __iter__(self):
+            return ({"row": at} for at in random.SystemRandom().sample(range(40), 40))
+
+    with pytest.raises(reknit.UsageError, match="the Fresh gave other samples when it was read again"):
+        over_rows([], Fresh())
+
+
+def test_split_batches_makes_the_loaders_batch_that_of_all_ranks():
+    config = {"split_batches": True}
+    trainer = over_rows([], [{"row": at} for at in range(24)], per_device_train_batch_size=4, accelerator_config=config)
+    assert trainer.state.global_step == 12
+
+
+def test_the_trainers_save_is_a_checkpoint_of_the_job_and_the_best_model_outlives_its_disk():
+    def launch(folder, stop=None, **options):
+        relaunch()
+        given = {"callbacks": [Interrupt(stop)]}
+        return trained(healed(folder=folder, options={"exact": True} | options, given=given, greater_is_better=True))
+
+    expected = launch("whole")
+    with pytest.raises(KeyboardInterrupt):
+        launch("lost", 7, checkpoint_dir="run")
+    assert reknit.load_checkpoint("run")["trainer"]["state"]["global_step"] == 6
+    shutil.rmtree("lost")
+    resumed = launch("fresh", checkpoint_dir="run")
+    assert resumed.state.best_global_step < 6 and resumed.state.best_model_checkpoint.startswith("fresh")
+    assert_close(resumed, expected, 0)
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_a_start_from_a_stock_checkpoint_takes_the_rows_that_stock_takes(ignores):
+    arguments = {"samples": 48, "save_total_limit": None, "load_best_model_at_end": False, "ignore_data_skip": ignores}
+    trained(stock(**arguments))
+    assert_close(*(trained(make(**arguments), "stock/checkpoint-2") for make in (healed, stock)))
 
 
 @pytest.mark.parametrize("cut", [0, 5])
@@ -267,11 +373,6 @@ def test_a_stream_gives_every_sample_once_in_each_epoch(cut):
     assert sorted(trainer.seen[: len(wanted)]) == sorted(trainer.seen[len(wanted) : 2 * len(wanted)]) == wanted
 
 
-class Generated(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(tokens(4, 0))
-
-
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
@@ -285,7 +386,6 @@ class Generated(torch.utils.data.IterableDataset):
         ("args.num_generations", 4, "GRPO and RLOO"),
         ("model.gather_across_devices", True, "gather_across_devices"),
         ("model_init", llama, "model_init"),
-        ("train_dataset", Generated(), "an iterable dataset other than a datasets.IterableDataset"),
     ],
 )
 def test_what_cannot_heal_is_refused_by_name(name, value, words):

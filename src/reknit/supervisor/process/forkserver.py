@@ -14,6 +14,7 @@ from reknit.system import collector, sources
 
 # The first optimizer that a script builds imports `torch._dynamo`, which takes as long as torch itself.
 _ALWAYS = ("torch", "torch._dynamo", reknit._HOMES["init"])
+_ADAPTERS = ("reknit.transformers.launch", "reknit.lightning.strategy")
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
@@ -55,7 +56,7 @@ def run(program: Program) -> None:
     """In a child: run the program as `__main__`, and leave the rest to the interpreter's own exit."""
     _reseed()
     importlib.invalidate_caches()
-    if adapter := sys.modules.get("reknit.transformers.launch"):  # It was preloaded, and saw no worker's variables.
+    for adapter in filter(None, map(sys.modules.get, _ADAPTERS)):  # It was preloaded, and saw no worker's variables.
         adapter.prepare_worker()
     as_main.run(program)
 

@@ -36,7 +36,10 @@ class Program(NamedTuple):
 
     def calls_init(self) -> bool:
         """Whether the program's own text calls `reknit.init` or imports an adapter. Its modules are not looked at."""
-        return _calls_init(self._parse()) or any(map(self.imports, ("reknit.transformers", "reknit.lightning")))
+        return _calls_init(self._parse()) or self.imports_an_adapter()
+
+    def imports_an_adapter(self) -> bool:
+        return any(map(self.imports, ("reknit.transformers", "reknit.lightning")))
 
     def imports(self, module: str) -> bool:
         for node in ast.walk(self._parse()):

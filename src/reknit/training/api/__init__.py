@@ -6,25 +6,43 @@ not public. An adapter makes one `Worker`, tracks the framework's objects, and d
 
 from reknit.training.api.loop import Loop, Start
 from reknit.training.api.worker import Settings, Worker
-from reknit.training.data.plan import BatchPlan, Processes
+from reknit.training.checkpoints.best_models import BestModels
+from reknit.training.checks.process_groups import watched as watching_process_groups
+from reknit.training.data.dealing import Dealing
+from reknit.training.data.iterable import RankStreams
+from reknit.training.data.plan import BatchPlan, Processes, Recount
+from reknit.training.data.same_data import NO_SPLIT, first_sample_of
 from reknit.training.data.streaming import Shards
+from reknit.training.process.frames import Caller, callers
 from reknit.training.rng import fork_rng
 from reknit.training.rounds.outputs import can_send
+from reknit.training.state import codec
 from reknit.training.state.bnb import keep_unpacked
 from reknit.training.state.callback_attributes import CallbackAttributes
+from reknit.training.state.checksums import checksums
 from reknit.training.state.guards import bypassed as bypassing_guards
 from reknit.training.state.objects import is_configuration
+from reknit.training.state.recipe import SAMPLES_IN_A_STEP, settings_as_built
 from reknit.training.state.tracked import Bookkeeping
 from reknit.training.step.metric_states import RunningMetrics
+from reknit.training.step.observer import Committed
 from reknit.training.step.replayed import Replayed, Tallies
 from reknit.training.tensors import to_device
 
 __all__ = [
+    "NO_SPLIT",
+    "SAMPLES_IN_A_STEP",
     "BatchPlan",
+    "BestModels",
     "Bookkeeping",
     "CallbackAttributes",
+    "Caller",
+    "Committed",
+    "Dealing",
     "Loop",
     "Processes",
+    "RankStreams",
+    "Recount",
     "Replayed",
     "RunningMetrics",
     "Settings",
@@ -33,9 +51,15 @@ __all__ = [
     "Tallies",
     "Worker",
     "bypassing_guards",
+    "callers",
     "can_send",
+    "checksums",
+    "codec",
+    "first_sample_of",
     "fork_rng",
     "is_configuration",
     "keep_unpacked",
+    "settings_as_built",
     "to_device",
+    "watching_process_groups",
 ]

@@ -35,6 +35,7 @@ from reknit.training.process.frames import ForStatement
 from reknit.training.process.same_code import require_same_code
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs, transfer
+from reknit.training.rounds.audit import Suspicion
 from reknit.training.step.evaluation import Evaluation, Peers
 from reknit.training.step.gather import Gathers
 from reknit.training.step.metrics import as_numbers, as_weight
@@ -61,14 +62,18 @@ class Loop:
         start: Start = Start(),  # noqa: B008 (it is a tuple)
         fixed: Mapping[str, object] | None = None,
         trainer: Mapping[str, str] | None = None,
+        built_with: Mapping[str, str] | None = None,
+        total_steps: int | None = None,
         on_lead_change: Callable[[bool], None] | None = None,
     ) -> None:
         """The loop trains what `worker` tracks. `fixed` has further settings that a resume must keep.
 
         `trainer` has a framework's settings that bear on the result, which may change only with `--allow changes`.
+        `built_with` is from `settings_as_built`, and `total_steps` is the length that a framework has worked out.
         `on_lead_change(is_lead)` is called once this worker has joined, and whenever that changes.
         """
         self.is_closed = False
+        self.is_gathering = False
         self.has_trained = False
         """This stays False in a worker that has found the loop finished."""
         self.committed: Committed | None = None
@@ -78,6 +83,7 @@ class Loop:
         self._worker = worker
         self._source = source
         self._start = start
+        self._total_steps = total_steps
         self._on_lead_change = on_lead_change
         self._was_lead: bool | None = None
         self._hooks: ExitStack | None = None
@@ -87,6 +93,7 @@ class Loop:
             undo.callback(self.detach)
             parts.optimizers.on_closure = parts.calls.open_for_closure
             self._undo = undo.pop_all()
+        parts.state.built_with |= built_with or {}
         self.passes = parts.passes
         self.calls = parts.calls
         self.epoch = 0
@@ -162,10 +169,15 @@ class Loop:
             if not self._worker.is_launched:
                 last_step.save()
 
-    def first_micro_batch(self) -> Any:
-        """Every member reads the present step's first micro-batch for itself, before the step's first pass."""
+    @property
+    def position_in_epoch(self) -> int | None:
+        """How many of the epoch's positions the job has trained on. A stream does not know."""
+        return self._source.position_in_epoch(self._worker.progress)
+
+    def peek(self, stride: int) -> list[Any]:
+        """Every member reads every `stride`th of the present step's micro-batches for itself, before its first pass."""
         with fork_rng():
-            return self._source.first_micro_batch(self._worker.progress)
+            return self._source.peek(self._worker.progress, stride)
 
     def skip_to(self, epoch: int, steps: int = 0) -> None:
         """Go on `steps` steps after the start of `epoch`. Every member calls this, before `next_step`."""
@@ -216,6 +228,15 @@ class Loop:
             each.add(list(of_each))
         return self._noting_lead((list(results), committed))
 
+    @property
+    def written_in_passes(self) -> set[str]:
+        """The names of the modules' attributes that micro-batches have set. Each member has its own values."""
+        return {name for _, name in self._parts.state.attributes.written_by_inner_loop}
+
+    def suspect(self, name: str) -> None:
+        """A micro-batch has changed this. The members will find out whether that changes the next one's result."""
+        self._parts.auditor.suspect(Suspicion(name, is_uneven=False))
+
     # Shared calls.
 
     @property
@@ -236,7 +257,12 @@ class Loop:
 
     def gather(self, fn: Callable[[Any], Any], device: torch.device, call: str) -> Any:
         """What `fn(batch)` returns for every micro-batch of the step, concatenated. It gets the batch on `device`."""
-        return self._noting_lead(self._gathers.gather(fn, device, call))
+        self.is_gathering = True
+        try:
+            gathered = self._gathers.gather(fn, device, call)
+        finally:
+            self.is_gathering = False
+        return self._noting_lead(gathered)
 
     @contextmanager
     def evaluation(self, data: Any, fn: Callable[[Any], Any], call: str, **loading: Any) -> Iterator[Evaluation]:
@@ -324,10 +350,15 @@ class Loop:
             require_same_code(client.welcome.sources)
             transfer.warm_up(self._parts.state, worker.device)
             self._parts.auditor.checksums()
+            checkpoints = None if self._source.has_random_access else self._parts.checkpoints
+            if saved := checkpoints and checkpoints.resume.peek_at_progress():
+                self._source.warm_up(saved)
         if any(self._start):
             self.skip_to(self._start.epoch, self._start.steps_into_epoch)
             worker.progress.step = worker.member.step = self._start.step
-        client.total_steps = count_steps(self._source) if self._source.counts_steps_cheaply else None
+        if self._total_steps is None and self._source.counts_steps_cheaply:
+            self._total_steps = count_steps(self._source)
+        client.total_steps = self._total_steps
         self.attach()
 
     def _enter_step(self) -> None:
@@ -335,6 +366,7 @@ class Loop:
         self._worker.status.update(step=progress.step + 1)
         if not self._worker.settings.verify_every:
             progress.verified = None  # An earlier run of the job may have verified its steps.
+        self._worker.client.total_steps = self._total_steps and self._total_steps + progress.extra_steps
         self.has_trained = True
         self.epoch = progress.cursor.epoch
         self.committed = None

@@ -45,7 +45,7 @@ from reknit.training.step.observer import Observer
 from reknit.training.step.optimizer_hooks import OptimizerHooks
 from reknit.training.step.pacing import Pacing
 from reknit.training.step.passes import Passes
-from reknit.training.step.retries import LateGradients, WeightGuess
+from reknit.training.step.retries import LateGradients, SwitchedParameters, WeightGuess
 from reknit.training.step.runner import StepRunner
 from reknit.training.step.step_log import StepLog
 from reknit.training.step.upkeep import Audits, PeriodicCheckpoints
@@ -150,6 +150,7 @@ class Parts:
                 refuses_counters=worker.is_launched and UNTRACKED not in worker.allowed,
             ),
             LateGradients(gradients),
+            SwitchedParameters(state.tracked, state.progress, gradients),
             WeightGuess(self.passes, gradients),
             FiniteWeights(state.tracked, state.progress, warn),
             UsageChecks(state, gradients, self.optimizers),

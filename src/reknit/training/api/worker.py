@@ -31,6 +31,7 @@ from reknit.training.api.last_step import LastStep
 from reknit.training.checkpoints.folder import CheckpointFolder
 from reknit.training.checkpoints.initial_weights import InitialWeights
 from reknit.training.checks import process_groups
+from reknit.training.data.iterable import IterableData, RankStreams
 from reknit.training.data.map_style import MapStyleData
 from reknit.training.data.plan import BatchPlan
 from reknit.training.data.source import BatchSource
@@ -168,10 +169,12 @@ class Worker:
 
     def make_source(self, data: Any, plan: BatchPlan) -> BatchSource:
         """For the next loop. `data` is what `job.steps` takes."""
-        if not isinstance(data, Shards):
+        if not isinstance(data, Shards | RankStreams):
             return MapStyleData(data, plan, self.next_seed, self.device, self.warn)
         if self.settings.verify_every:
             raise UsageError("verify_every cannot go with a stream, since only one worker can read each lane")
+        if isinstance(data, RankStreams):
+            return IterableData(data, plan, self.next_seed, self.device, self.warn, self.status.update)
         return StreamingData(data, plan, self.next_seed, self.device, self.warn)
 
     def require_no_loop(self) -> None:
@@ -207,7 +210,9 @@ class Worker:
             self.folder.reclaim()
             undo.callback(self.folder.release)
         self.initial_weights.forget_changed()
-        self.progress = Progress(loads_like_torch=True, run=self.progress.run, version_base=self.progress.version_base)
+        self.progress = Progress(
+            loads_like_torch=True, deals_like_ddp=True, run=self.progress.run, version_base=self.progress.version_base
+        )
         if not is_first:
             self.tracked.drop_outdated(self._earlier_objects)
             self.status.stopwatch.is_disturbed = True
@@ -225,10 +230,11 @@ class Worker:
         self._earlier_objects = list(self.tracked.objects.values())
 
     def _watch_process_groups(self, *, is_late: bool) -> None:
-        def is_refused() -> bool:
-            return self.member.world_size > 1 and LOCAL_COLLECTIVES not in self.allowed
+        def refuse(error: UsageError) -> None:
+            if self.member.world_size > 1 and LOCAL_COLLECTIVES not in self.allowed:
+                raise error
 
-        self._until_loop_ends.enter_context(process_groups.watched(is_refused, self._understood, is_late=is_late))
+        self._until_loop_ends.enter_context(process_groups.watched(refuse, self._understood, is_late=is_late))
 
     def _claim(self, location: str | os.PathLike[str], job: str) -> CheckpointFolder:
         try:

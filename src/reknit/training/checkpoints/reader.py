@@ -61,6 +61,13 @@ class Reader:
         """Only on a disk, where that costs next to nothing."""
         return None if self.folder.storage.is_bucket else self._peek(self._found[0])
 
+    def peek_at_newest(self) -> dict[str, Any] | None:
+        """As `peek_at_found`, without a check of the file."""
+        with suppress(OSError):
+            files = [] if self.folder.storage.is_bucket else self.folder.published(loop=self.loop)
+            return self._peek(files[0]) if files else None
+        return None
+
     def read_named(self) -> Checkpoint | None:
         """The main file of the newest checkpoint that has a name."""
         for file in sorted(self._named(), key=lambda file: file.id.age, reverse=True):

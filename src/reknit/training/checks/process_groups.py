@@ -7,7 +7,6 @@ reknit's groups change with every fault, so none of them is torch's default grou
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch.distributed import distributed_c10d as c10d
@@ -30,6 +29,8 @@ _COLLECTIVES = frozenset(
         ),
     ]
 )
+_QUESTIONS = frozenset(["get_world_size", "get_rank"])
+"""A framework's program expects torchrun's answers."""
 _CALLERS = 5
 """The first two are torch's. The collective is often further up, behind a helper such as `get_world_size()`."""
 _INSTEAD = (
@@ -40,7 +41,9 @@ _INSTEAD = (
 
 
 @contextmanager
-def watched(is_refused: Callable[[], bool], understood: Collection[str], *, is_late: bool) -> Iterator[None]:
+def watched(
+    refuse: Callable[[UsageError], None], understood: Collection[str], *, is_late: bool, in_libraries: bool = True
+) -> Iterator[None]:
     """An adapter has made the collectives of the `understood` packages needless. A replacement `is_late`."""
     original: Any = c10d._World.default_pg
 
@@ -55,9 +58,12 @@ def watched(is_refused: Callable[[], bool], understood: Collection[str], *, is_l
             is_import = function == "<module>" and caller.module != "__main__"  # An argument's default may be `WORLD`.
             if is_import or caller.module.partition(".")[0] in understood:
                 break
-            if caller.module != c10d.__name__ and not _COLLECTIVES.isdisjoint(caller.names):
-                if is_refused():
-                    raise _skipped(caller)
+            is_watched = caller.module != c10d.__name__ and (in_libraries or caller.is_own)
+            if is_watched and not _COLLECTIVES.isdisjoint(caller.names):
+                refuse(_skipped(caller))
+                break
+            if understood and caller.is_own and not _QUESTIONS.isdisjoint(caller.names):
+                refuse(_asked(caller))
                 break
         return group
 
@@ -83,12 +89,21 @@ def require_no_group() -> None:
 def _skipped(caller: frames.Caller) -> UsageError:
     message = Message(
         "local-collective",
-        "{function} ({file}:{line}) looks for a torch.distributed process group, and reknit starts none. So what it "
+        "{where} looks for a torch.distributed process group, and reknit starts none. So what it "
         "would gather or reduce would cover this worker alone",
         _INSTEAD,
-        function=caller.code.co_qualname,
-        file=Path(caller.code.co_filename).name,
-        line=caller.code.co_firstlineno,
+        where=caller.where,
+    )
+    return UsageError(unless_allowed(LOCAL_COLLECTIVES, message))
+
+
+def _asked(caller: frames.Caller) -> UsageError:
+    message = Message(
+        "asked-the-group",
+        "{where} asks torch.distributed for the rank or the world size, and reknit starts no process group. So every "
+        "worker would take itself for the only one",
+        "Ask the trainer, or read RANK and WORLD_SIZE from the environment",
+        where=caller.where,
     )
     return UsageError(unless_allowed(LOCAL_COLLECTIVES, message))
 

@@ -44,11 +44,13 @@ class DatasetChanges(Carrier):
         tracked: TrackedObjects,
         device: torch.device,
         warn: WarnOnce,
+        *,
+        follows_dataset: bool = True,
     ) -> None:
-        """Make it when the loop starts."""
+        """Make it when the loop starts. Without `follows_dataset`, only the calls of its `set_epoch` count."""
         self.epochs = Epochs(dataset, seed, order.takers if order else ())
         self._tracked = tracked
-        self._roots = SimpleNamespace(dataset=dataset, collate_fn=collate_fn)
+        self._roots = SimpleNamespace(dataset=dataset if follows_dataset else None, collate_fn=collate_fn)
         """As an attribute of this, a dataset that is a plain list is followed too."""
         self._samplers = order.samplers if order else {}
         if order and order.sampler is not None:

@@ -45,7 +45,7 @@ class Loader(Generic[Task, Result]):
                 num_workers=processes.num_workers,
                 persistent_workers=True,
                 pin_memory=processes.pin_memory and self._device.type == "cuda",
-                worker_init_fn=partial(_set_up_process, processes.worker_init_fn),
+                worker_init_fn=partial(_show_dataset, processes.worker_init_fn),
                 prefetch_factor=processes.prefetch_factor,
                 timeout=processes.timeout,
                 multiprocessing_context=processes.multiprocessing_context,
@@ -90,9 +90,13 @@ def _as_it_is(result: Any) -> Any:
     return result
 
 
-def _set_up_process(scripts_own: Callable[[int], None] | None, number: int) -> None:
+def _show_dataset(scripts_own: Callable[[int], None] | None, number: int) -> None:
     info: Any = loader_process._worker_info
     object.__setattr__(info, "dataset", info.dataset.dataset)  # The script's own, as `get_worker_info` promises.
+    set_up_process(scripts_own, number)
+
+
+def set_up_process(scripts_own: Callable[[int], None] | None, number: int) -> None:
     _leave_stopping_to_the_parent()
     if scripts_own is not None:
         scripts_own(number)

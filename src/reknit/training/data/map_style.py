@@ -54,7 +54,7 @@ class MapStyleData:
         self._order: EpochOrder
         if plan.has_loader:
             self._fetcher, processes = take_apart(data, STEPS)
-            self._order = SamplerOrder(data, seed, device, plan.max_batches)
+            self._order = SamplerOrder(data, seed, device, plan)
         else:
             self._fetcher = Fetcher(data, plan.collate_fn)
             processes = Processes(plan.num_workers)
@@ -80,7 +80,7 @@ class MapStyleData:
 
     @property
     def counts_steps_cheaply(self) -> bool:
-        return self._order.is_regular or self.plan.wraps
+        return self._order.is_regular or self.plan.epochs is None
 
     def open(self, tracked: TrackedObjects, *, may_read: bool) -> dict[str, Any]:
         self.changes = DatasetChanges(
@@ -118,6 +118,15 @@ class MapStyleData:
         with self.changes.reading():
             self._keep_up(progress)
             return self._take(progress.cursor, progress.step + 1, world_size)[1].epoch > progress.cursor.epoch
+
+    def position_in_epoch(self, progress: Progress) -> int | None:
+        if progress.cursor.offset and self._edition[0] != progress.cursor.epoch:
+            with self.changes.reading():
+                self._keep_up(progress)
+        return progress.cursor.offset and self._order.position_of(progress.cursor).offset
+
+    def warm_up(self, progress: Progress) -> None:
+        """Any sample is as quick to read as the next."""
 
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
         step = progress.step
@@ -162,11 +171,12 @@ class MapStyleData:
         for _ in range(steps):
             self._skip_step(progress)
 
-    def first_micro_batch(self, progress: Progress) -> Any:
+    def peek(self, progress: Progress, stride: int) -> list[Any]:
         with self.changes.reading():
             self._keep_up(progress)
             spans, _ = self._take(progress.cursor, progress.step + 1, 1)
-            return self._fetcher(self._order.task(self._pieces(spans, [0])[0], progress.loads_like_torch))
+            pieces = self._pieces(spans, range(0, -(-_count(spans) // self.plan.micro_batch), stride)).values()
+            return [self._fetcher(self._order.task(piece, progress.loads_like_torch)) for piece in pieces]
 
     def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch:
         self.changes.begin_reading()
@@ -225,7 +235,7 @@ class MapStyleData:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
         cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
         for done in itertools.count(progress.step):
-            if cursor.epoch > epoch or self.plan.is_complete(done, epoch):
+            if cursor.epoch > epoch or self.plan.is_complete(done - progress.extra_steps, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
             pieces = self._cut(spans, split, rank)[1] | extras
@@ -240,7 +250,10 @@ class MapStyleData:
         plan, order = self.plan, self._order
         start = order.position_of(cursor)
         batch = plan.batch_size(step, world_size)
-        if plan.wraps or not plan.drop_last:
+        if plan.has_epochs:  # With another batch, the job may be within a step, or past the epoch's last whole one.
+            length = max(order.length(start.epoch), start.offset + 1)
+            spans, end = take(start, batch - start.offset % batch, lambda _: length, wrap=False)
+        elif plan.wraps or not plan.drop_last:
             spans, end = take(start, batch, order.length, wrap=plan.wraps)
         elif (length := order.length(cursor.epoch)) < batch:
             raise UsageError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from reknit.core.partition import max_partial_sums, max_partial_sums_in_any_world
 from reknit.core.scaling import Scaling, require_count
 from reknit.errors import UsageError
+from reknit.training.data.dealing import Dealing
 from reknit.training.data.schedule import Schedule
 from reknit.training.state.progress import Progress
 
@@ -32,6 +33,18 @@ class Processes(NamedTuple):
         return cls(*(getattr(loader, name) for name in cls._fields))
 
 
+class Recount(NamedTuple):
+    """For a loop whose length is given in epochs. With another batch, its steps are counted anew from its samples."""
+
+    samples_per_step: int
+    steps_per_epoch: int
+    schedulers: tuple[str, ...]
+    """The tracked names of those that step with the optimizer."""
+
+    def steps_before(self, epoch: int, samples: int) -> int:
+        return epoch * self.steps_per_epoch + samples // self.samples_per_step
+
+
 @dataclass(kw_only=True)
 class BatchPlan:
     """Sizes are in *positions* of an epoch's order. Those are samples, or the batches of a `DataLoader`."""
@@ -50,7 +63,9 @@ class BatchPlan:
     num_workers: int = 0
     lr_scaling: Scaling | None = None
     has_epochs: bool = False
-    """No step spans two epochs, even without `epochs`."""
+    """No step spans two epochs, even without `epochs`. Each ends where it would if the batch had never changed."""
+    dealing: Dealing | None = None
+    recount: Recount | None = None
     max_batches: int | None = None
     """A `DataLoader`'s epoch ends after this many."""
     processes: Processes | None = None
@@ -128,7 +143,8 @@ class BatchPlan:
 
     def is_finished(self, progress: Progress) -> bool:
         """Whether the loop has reached its limits, or the script has ended it under the same limits."""
-        return progress.broke_out == self.limits or self.is_complete(progress.step, progress.cursor.epoch)
+        steps = progress.step - progress.extra_steps
+        return progress.broke_out == self.limits or self.is_complete(steps, progress.cursor.epoch)
 
     def describe(self) -> dict[str, object]:
         """What the members of one run must agree on."""

@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from reknit.errors import UsageError
 from reknit.training.data.parts import find_parts
-from reknit.training.rng import GENERATORS
+from reknit.training.rng import GENERATORS, fork_rng, seed_all
 from reknit.training.state.checksums import checksum, checksums
 from reknit.training.state.objects import attributes_of, read_attributes
 from reknit.training.state.snapshots import EVERY_STEP, Snapshots
@@ -35,8 +35,9 @@ _ROUNDING = 1e-6
 _LISTED = 16
 _COLUMN_ROWS = 4096
 _COLUMN_BYTES = 16 << 20
+NO_SPLIT = "Give every worker all of the dataset, with no split by rank such as split_dataset_by_node or shard makes"
 _REMEDY = (
-    "Build the dataset in the same order everywhere: sort what comes from a set, os.listdir or glob, "
+    f"{NO_SPLIT}. Build it in the same order everywhere: sort what comes from a set, os.listdir or glob, "
     "and give random_split a seeded generator or call it once the generators are seeded"
 )
 _caches: set[tuple[type, str]] = set()
@@ -74,6 +75,18 @@ def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
     sketches: Columns = {key: _sketch(each) for key, each in floats.items()}
     has_changed = snapshot(values) != before or any(kind is type(dataset) for kind, _ in _caches)
     return Readings(first, second, has_generator or has_changed, sketches)
+
+
+def first_sample_of(dataset: Any) -> Fields:
+    """The fields that come out the same each time, to compare with another worker's."""
+
+    def read() -> list[Any]:
+        seed_all(0)
+        return [dataset[0]]
+
+    with fork_rng():
+        fields: Fields = read_twice(read).fingerprint({}, {})["samples"]
+    return fields
 
 
 def spread(length: int, count: int) -> range:
@@ -132,10 +145,16 @@ def find_change(own: dict[str, Any], saved: dict[str, Any]) -> str | None:
     return f"{min(changed)} differs" if changed else None
 
 
+def is_repeated(readings: Readings) -> bool:
+    """Given two readings of the start of a stream. Fresh noise in some of the fields does no harm."""
+    first, second = readings[:2]
+    return first == second or any(second.get(key) == values and _is_distinct(values) for key, values in first.items())
+
+
 def require_repeatable(readings: Readings, warn: WarnOnce) -> None:
     """Given two readings of the start of one shard."""
     first, second = readings[:2]
-    if first == second or any(second.get(key) == values and _is_distinct(values) for key, values in first.items()):
+    if is_repeated(readings):
         return
     if first and not second:
         raise UsageError(

@@ -19,10 +19,12 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from reknit.core.sampling import Cursor, Purpose, Span, derive_seed
 from reknit.errors import UsageError
+from reknit.training.data.dealing import DealtEdges
 from reknit.training.data.epochs import Call, EpochTaker, unnoted
 from reknit.training.data.fetching import FetchTask
 from reknit.training.data.orders import EpochOrder
 from reknit.training.data.outline import SAMPLER_RULES, Outline
+from reknit.training.data.plan import BatchPlan
 from reknit.training.data.same_data import spread
 from reknit.training.data.sampler_state import Cell, SamplerParts, State, read_again, state_of, write, written
 from reknit.training.rng import GENERATORS, fork_rng, generator_state, seed_all
@@ -88,12 +90,30 @@ class Batches:
         position = bisect.bisect_left(self.edges, sample, hi=len(self))
         return position if position < len(self) and self.edges[position] == sample else None
 
+    def begin_at(self, sample: int) -> int:
+        """The batch that has this sample loses those before it. Returns its position."""
+        position = bisect.bisect_right(self.edges, sample) - 1
+        if self.edges[position] != sample and position < len(self) and self._is_batched:
+            self.edges = [sample if at == position else each for at, each in enumerate(self.edges)]
+        return position
+
     def task(self, epoch: int, position: int, seed: int) -> FetchTask:
         """Samples get the seeds that they would without a loader."""
         rows = self.samples(range(position, position + 1))
         if self._is_batched:
             return FetchTask(list(self._keys[rows.start : rows.stop]), [Span(epoch, rows)], seed)
         return FetchTask([self._keys[position]], [Span(epoch, rows[:1])], seed, may_batch=False)
+
+
+class _DealtBatches(Batches):
+    edges: DealtEdges
+
+    def begin_at(self, sample: int) -> int:
+        return self.edges.begin_at(sample)
+
+    def task(self, epoch: int, position: int, seed: int) -> FetchTask:
+        rows = self.samples(range(position, position + 1))
+        return FetchTask([self._keys[at] for at in self.edges.places(position)], [Span(epoch, rows)], seed)
 
 
 class _Draw(NamedTuple):
@@ -109,10 +129,7 @@ class SamplerOrder(EpochOrder):
 
     name = "loader"
 
-    def __init__(
-        self, loader: DataLoader[Any], seed: int, device: torch.device, max_batches: int | None = None
-    ) -> None:
-        """An epoch ends after `max_batches`."""
+    def __init__(self, loader: DataLoader[Any], seed: int, device: torch.device, plan: BatchPlan | None = None) -> None:
         super().__init__(seed)
         self._is_batched = loader.batch_sampler is not None
         self.sampler = loader.batch_sampler if self._is_batched else loader.sampler
@@ -120,7 +137,8 @@ class SamplerOrder(EpochOrder):
         self._generator = loader.generator
         self._is_persistent = loader.persistent_workers
         self._device = device
-        self._max_batches = max_batches
+        self._plan = plan
+        self._dealing = plan.dealing if plan else None
         for each in (loader.batch_sampler, loader.sampler):
             if isinstance(each, Iterator) and not hasattr(each, "__dict__"):
                 raise UsageError(
@@ -156,6 +174,9 @@ class SamplerOrder(EpochOrder):
         if is_further_pass:
             return
         epoch, offset = progress.cursor
+        if self._dealing and not progress.deals_like_ddp:
+            self._dealing = None
+            self._drawn = {}
         attributes = {key: each for key, each in read_attributes(self.samplers).items() if type(each) not in GENERATORS}
         attributes["", ""] = self.sampler
         seen, inputs = self._seen, self._inputs
@@ -191,7 +212,10 @@ class SamplerOrder(EpochOrder):
         return self._of(epoch).task(epoch, positions.start, self._seed)
 
     def position_of(self, cursor: Cursor) -> Cursor:
-        if (position := self._of(cursor.epoch).beginning_at(cursor.offset)) is None:
+        batches = self._of(cursor.epoch)
+        may_cut = self._plan and self._plan.has_epochs
+        position = batches.begin_at(cursor.offset) if may_cut else batches.beginning_at(cursor.offset)
+        if position is None or position >= len(batches) or batches.edges[position] != cursor.offset:
             raise UsageError(
                 Message(
                     "sampler-changed",
@@ -226,7 +250,8 @@ class SamplerOrder(EpochOrder):
         return self._drawn[epoch]
 
     def _limited(self, batches: int) -> int:
-        return min(batches, self._max_batches or batches)
+        limits = self._dealing or self._plan
+        return min(batches, (limits and limits.max_batches) or batches)
 
     def _catch_up(self, epoch: int, generators: dict[str, str]) -> State:
         """Bring a joiner or a resumed job to `epoch`. A sampler goes through the earlier epochs only if it must."""
@@ -285,6 +310,9 @@ class SamplerOrder(EpochOrder):
         if self._generator in self._generators.values() and not (self._is_persistent and epoch):
             # A DataLoader takes its processes' seed from the generator first. So the order is plain PyTorch's.
             torch.empty((), dtype=torch.int64, device=self._generator.device).random_(generator=self._generator)
+        if dealing := self._dealing:
+            order = dealing.order(self.sampler.sampler, epoch)
+            return _DealtBatches(order, DealtEdges(len(order), self.sampler.batch_size, dealing.ranks), is_batched=True)
         if (batches := self._in_order()) is not None:
             return batches
         most_samples = max(_ENDLESS_SAMPLES, _ENDLESS_FACTOR * len(self._dataset))  # type: ignore[arg-type]

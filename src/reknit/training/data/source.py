@@ -72,6 +72,12 @@ class BatchSource(Protocol):
     def ends_epoch(self, progress: Progress, world_size: int) -> bool | None:
         """Whether the next step is the last of its epoch, or None if that shows only once it has been read."""
 
+    def position_in_epoch(self, progress: Progress) -> int | None:
+        """How many of the epoch's positions come before the next step. A stream does not know."""
+
+    def warm_up(self, progress: Progress) -> None:
+        """For a worker that is yet to join a job which has come at least this far."""
+
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
         """`world_size` decides how many samples the step has, and `split` deals them out.
 
@@ -84,8 +90,8 @@ class BatchSource(Protocol):
     def seek(self, progress: Progress, epoch: int, steps: int) -> None:
         """Move `progress` on to `steps` steps after the start of `epoch`. The batch must not grow with the world."""
 
-    def first_micro_batch(self, progress: Progress) -> Any:
-        """Read the next step's first micro-batch in this process. That reseeds the global generators."""
+    def peek(self, progress: Progress, stride: int) -> list[Any]:
+        """Read every `stride`th of the next step's micro-batches in this process. That reseeds the generators."""
 
     def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch | None:
         """Read the next step's first micro-batch anew, as `share` would. None means that it cannot be read twice."""

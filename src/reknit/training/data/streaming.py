@@ -271,6 +271,12 @@ class StreamingData:
         """The answer is not known until every lane has been read."""
         return None
 
+    def position_in_epoch(self, progress: Progress) -> int | None:
+        return None
+
+    def warm_up(self, progress: Progress) -> None:
+        """A lane opens only the shard that it is in."""
+
     def share(self, progress: Progress, split: WorkSplit, rank: int, also: Extras, world_size: int) -> Share:
         """A stream has no extras, and its batch does not depend on `world_size`."""
         last_epoch = self._begin_reading(progress)
@@ -298,10 +304,10 @@ class StreamingData:
         for _ in range(steps):
             self.advance(progress, 1, {read.lane: read.after for read in self._read_here(progress, lanes)})
 
-    def first_micro_batch(self, progress: Progress) -> Any:
+    def peek(self, progress: Progress, stride: int) -> list[Any]:
         reads = (read for lane in range(self._lane_count) for read in self._read_here(progress, [lane]))
         with self.changes.reading():
-            return next((read.data for read in reads if read.samples), None)
+            return list(itertools.islice((read.data for read in reads if read.samples), 0, None, stride))
 
     def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch | None:
         if isinstance(self._items[0], Iterator):

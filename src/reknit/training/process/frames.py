@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -27,6 +27,22 @@ class Caller(NamedTuple):
     def names(self) -> frozenset[str]:
         """The globals and attributes that the function mentions. An attribute is also there as `owner.attribute`."""
         return _names_in(self.code)
+
+    def computes_with(self, names: Collection[str]) -> bool:
+        """Whether the function reads one of these variables, attributes or keys, other than to compare it."""
+        code = _instructions_in(self.code)
+        reads = (
+            at for at, each in enumerate(code) if "LOAD" in each.opname and any(each.argval == one for one in names)
+        )
+        return any("COMPARE_OP" not in (each.opname for each in code[at + 1 : at + 3]) for at in reads)
+
+    @property
+    def is_own(self) -> bool:
+        return sources.is_own_module({"__name__": self.module, "__file__": self.code.co_filename})
+
+    @property
+    def where(self) -> str:
+        return f"{self.code.co_qualname} ({Path(self.code.co_filename).name}:{self.code.co_firstlineno})"
 
 
 class ForStatement(NamedTuple):

@@ -49,6 +49,8 @@ class GradientSum:
     """The sums should begin as early as they can. All members must change this at once."""
     overlaps = True
     """Sums may begin during the last backward pass."""
+    takes_any = False
+    """Any parameter may get a gradient, whether it requires one now or not. All members must change this at once."""
     has_late_gradient = False
     """A gradient arrived in a bucket that was already being summed, as reentrant checkpointing can cause."""
     refusal: Message | None = None
@@ -284,9 +286,12 @@ class Gradients(GradientSum):
         groups = (group for each in self._tracked.of_type(Optimizer).values() for group in each.param_groups)
         updated = {id(each) for group in groups for each in group["params"]}
         # The inner loop may unfreeze a parameter for a moment. Its bucket takes no memory unless that happens.
-        trainable = [each for each in names if each.requires_grad or (id(each) in updated and _is_float(each))]
+        takes_any = self.takes_any
+        trainable = [
+            each for each in names if each.requires_grad or ((takes_any or id(each) in updated) and _is_float(each))
+        ]
         layout = [
-            (id(each), each.shape, each.dtype, each.device, each.requires_grad and id(each) in updated)
+            (id(each), each.shape, each.dtype, each.device, (takes_any or each.requires_grad) and id(each) in updated)
             for each in trainable
         ]
         if (layout, self.is_link_slow) == self._layout:

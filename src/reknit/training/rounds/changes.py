@@ -14,7 +14,16 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from reknit.recipe import compare_commands
 from reknit.training.data import same_data
-from reknit.training.state.recipe import FIRST_RATE, Recipe, as_text, group_key, numbers_in, small_buffer_sums
+from reknit.training.data.plan import Recount
+from reknit.training.state.recipe import (
+    FIRST_RATE,
+    SAMPLES_IN_A_STEP,
+    Recipe,
+    as_text,
+    group_key,
+    numbers_in,
+    small_buffer_sums,
+)
 from reknit.training.state.schedulers import is_scheduler_of
 from reknit.training.state.training_state import TrainingState
 from reknit.training.warn import some_of
@@ -50,6 +59,8 @@ class Changes:
         self.data = same_data.find_change(*fingerprints) if self.has_recipe else None
         self.kept_buffers: list[str] = []
         """The buffers that the script now builds with other values. They may be random, so they stay as they were."""
+        self._shifts: dict[str, int] = {}
+        """By how many steps each of these schedulers is to be moved."""
         self._replays: list[tuple[LRScheduler, int]] = []
         self._in_charge: list[LambdaLR] = []
         """Those that have set the present rate. Their settings are inside a function, which may have changed."""
@@ -83,6 +94,14 @@ class Changes:
                 settings = ", ".join(key for key in saved if key != "params")
                 return f"{name} is {type(optimizer).__name__}, and was of another class, with the settings {settings}"
         return None
+
+    def recount(self, recount: Recount, progress: dict[str, Any]) -> None:
+        """If the batch has changed, the length and the schedules go on from the same share of the samples."""
+        if SAMPLES_IN_A_STEP in self.trainer:
+            epoch, offset = progress["cursor"]
+            counted = recount.steps_before(epoch, offset + sum(lane[-1] for lane in progress["lanes"].values()))
+            self._shifts = dict.fromkeys(recount.schedulers, counted - progress["step"] + progress["extra_steps"])
+            progress["extra_steps"] = progress["step"] - counted
 
     def put_into(self, content: dict[str, Any]) -> list[str]:
         """Edit a checkpoint before it is restored. Returns the settings whose new values have no plain meaning."""
@@ -142,7 +161,7 @@ class Changes:
             return False
         for key, scheduler in schedulers.items():
             state[key] = copy.deepcopy(scheduler.state_dict())
-            self._replays.append((scheduler, steps[key]))
+            self._replays.append((scheduler, steps[key] + self._shifts.get(key, 0)))
         return True
 
     def _scale_schedules(self, schedulers: dict[str, LRScheduler], state: dict[str, Any], groups: list[Any]) -> None:
@@ -150,6 +169,7 @@ class Changes:
             saved = state[key]
             if isinstance(scheduler, LambdaLR) and _has_set_the_rate(saved, groups):
                 self._in_charge.append(scheduler)
+                saved["last_epoch"] = max(saved["last_epoch"] + self._shifts.get(key, 0), 0)
             if f"{key}.base_lrs" in self.settings:
                 first, built = self._values(f"{key}.base_lrs")
                 saved["base_lrs"] = list(map(_scaled, saved["base_lrs"], first, built))

@@ -110,6 +110,8 @@ class Resume:
             changes.regrouped = regroup(state, content)
         self._require_same_run(changes, content, path, is_past=is_past)
         takes_effect = may_change and not is_past and bool(changes.describe())
+        if takes_effect and self._plan.recount:
+            changes.recount(self._plan.recount, content["progress"])
         unclear = changes.put_into(content) if takes_effect else changes.settings
         if takes_effect and unclear and not self._hooks:
             raise _cannot_change(path, f"{some_of(unclear)} has changed in a way that has no plain meaning half way")
@@ -133,6 +135,11 @@ class Resume:
         if not is_past:
             self._review_lost(changes, unclear, loaded, path)
         return info
+
+    def peek_at_progress(self) -> Progress | None:
+        """Of the newest checkpoint, if that is quick to find out."""
+        content = self.reader.peek_at_newest()
+        return msgspec.convert(content["progress"], Progress, str_keys=True) if content else None
 
     def mark_untracked(self, reason: str) -> None:
         """From now on, a resume from any of this run's checkpoints needs `--allow untracked`."""
@@ -243,7 +250,7 @@ class Resume:
         path = self.folder.path_of(file_name)
         self._require_loadable(content, path)
         put_back(state.tracked, content, path)
-        if "data_fingerprint" in content and "recipe" not in content:
+        if "data_fingerprint" in content and "recipe" not in content and "stream_readers" not in state.terms.fixed:
             same_data.warn_if_changed(state.terms.data_fingerprint, content["data_fingerprint"], self._warn)
         content = self._placement.take_shards(content)
         saved = checksums(content["state"])  # This comes first, since a `load_state_dict` may take its argument apart.
@@ -255,6 +262,10 @@ class Resume:
                 "must put back all that its state_dict() gives, or training goes on from other values"
             )
         state.progress.lost_counters = ""
+        epochs, max_steps = self._plan.limits
+        is_older_trainer = "recipe" not in content and self._plan.has_epochs and not epochs
+        if is_older_trainer and (state.progress.broke_out or (0, 0))[1] == max_steps:
+            state.progress.broke_out = self._plan.limits  # Format 2 has the Trainer's epochs beside its steps.
         self._raise_version_base()
         self._saver.writer.note_loaded(file_name, self._saver.moment(info))
         self.folder.has_seen_any = True

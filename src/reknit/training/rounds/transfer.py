@@ -197,7 +197,8 @@ class _Transfer:
             require_same_code(content["sources"])
         try:
             if difference := first_difference(own, theirs, there):
-                raise UsageError(difference)
+                is_split = own.get("dataset_length") != theirs.get("dataset_length")
+                raise UsageError(f"{difference}. {same_data.NO_SPLIT}" if is_split else difference)
             same_data.require_same(settings.data_fingerprint, content["data_fingerprint"], there, warn)
         except UsageError as error:
             error.add_note(MismatchNote("Every worker must run the same script with the same settings and data."))

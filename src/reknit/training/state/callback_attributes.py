@@ -28,10 +28,12 @@ class CallbackAttributes(Carrier):
         *,
         ignored: Collection[str] = (),
         opaque: tuple[type, ...] = (),
+        has_own_modules: bool = True,
     ) -> None:
         """Make it before the framework calls its first hook.
 
-        Attributes with an `ignored` name, and objects of an `opaque` class, are for the adapter to see to.
+        Attributes with an `ignored` name, and objects of an `opaque` class, are for the adapter to see to. Without
+        `has_own_modules`, a module travels only once it has changed, which spares a frozen reference model.
         """
         self._model = model
         self._ignored = ignored
@@ -42,8 +44,9 @@ class CallbackAttributes(Carrier):
             counts[kind := type(callback).__name__] += 1
             self._roots[f"{kind}#{counts[kind]}"] = callback
         super().__init__(device, warn)
+        states = self._all_module_states().items()
         self._first_modules = checksums(
-            {key: each for key, each in self._all_module_states().items() if not self._is_root(key)}
+            {key: each for key, each in states if not (has_own_modules and self._is_root(key))}
         )
 
     def owners(self) -> Owners:

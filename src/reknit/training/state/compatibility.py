@@ -15,6 +15,7 @@ _LABELS = {
     "shard_count": "the number of shards",
     "shard_names": "the checksum of the shards' names, in their order,",
     "lane_count": "the number of lanes (micro-batches in a step)",
+    "stream_readers": "the way in which the stream is read",
     "tracked": "the set of tracked names",
     "shape": "the shape of {}",
     "dtype": "the dtype of {}",
@@ -22,6 +23,9 @@ _LABELS = {
     "param_group": "parameter group {} of {}",
     "device_type": "the kind of device",
 }
+
+_OF_ONE_ORDER = frozenset(["lane_count", "stream_readers"])
+"""Under an adapter, a job that began with checkpoint format 2 has the first, and a script now has the second."""
 
 _FORMAT_1_KEYS = {
     r"the seed": r"seed",
@@ -40,7 +44,7 @@ _FORMAT_1_KEYS = {
 def first_difference(own: ScriptSettings, other: ScriptSettings, there: str) -> str | None:
     """Describe a setting that differs. `there` says where `other` comes from, as in "in the checkpoint"."""
     for key in own | other:
-        if own.get(key) != other.get(key):
+        if own.get(key) != other.get(key) and (key not in _OF_ONE_ORDER or key in own.keys() & other.keys()):
             ours = own.get(key, "absent")[:300]
             theirs = other.get(key, "absent")[:300]
             return f"{_label(key)} is {ours} here, and {theirs} {there}"

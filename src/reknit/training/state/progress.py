@@ -33,6 +33,10 @@ class Progress(Struct, kw_only=True):
     """Checksums of the dataset's lists in that epoch."""
     loads_like_torch: bool = False
     """Whether `__getitems__` and a sampler's `set_epoch` are called. A job that began without keeps its samples."""
+    deals_like_ddp: bool = False
+    """Under an adapter: whether a step has the samples of stock DDP. A job that began without keeps its order."""
+    extra_steps: int = 0
+    """How many more steps the job has taken than it would have, had it always had its present batch."""
     orders: dict[int, int] = {}
     """With `order=` or a `DataLoader`: the fingerprint of each epoch that the last step drew on."""
     sampler_generators: dict[str, str] = {}
@@ -46,6 +50,8 @@ class Progress(Struct, kw_only=True):
     """The last step's value, which keeps gradients near their final size before a step's weight is known."""
     further_weights: dict[int, float] = {}
     """The same for a step's further passes, by their number from 1."""
+    switches_parameters: bool = False
+    """A micro-batch has changed which parameters require a gradient."""
     broke_out: tuple[int | None, int | None] | None = None
     """`epochs` and `max_steps`, if the script ended the job with a `break`."""
     lost_counters: str = ""

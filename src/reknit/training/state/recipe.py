@@ -23,6 +23,8 @@ OLDER_RUN = "before format 3"
 """The id of a run that began in a format that has none."""
 
 FIRST_RATE = "lr in the first step"
+SAMPLES_IN_A_STEP = "the number of samples in a step"
+"""A key of `Recipe.trainer`."""
 _FEW = 1024
 _NO_SETTING = re.compile(
     r"\b(params|param_names|initial_lr|_?last_(lr|epoch)|_step_count|_is_initial|_get_lr_called_within_step"
@@ -100,6 +102,13 @@ def optimizer_settings(tracked: TrackedObjects, *, as_built: bool) -> dict[str, 
         for path, leaf in pytree.tree_leaves_with_path(value, lambda part: not _has_dicts(part))
     )
     return {key: as_text(leaf) for key, leaf in leaves if not _NO_SETTING.search(key.partition(".")[2])}
+
+
+def settings_as_built(objects: dict[str, Any]) -> dict[str, str]:
+    """For optimizers and schedulers that are not tracked yet, and that a framework is about to load a file into."""
+    tracked = TrackedObjects()
+    tracked.add(objects)
+    return optimizer_settings(tracked, as_built=True)
 
 
 def other_settings(tracked: TrackedObjects) -> dict[str, str]:

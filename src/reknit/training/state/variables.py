@@ -92,9 +92,10 @@ class ScriptVariables:
         return dict(self._read_counters().items() - self._first_counters.items())
 
     def suspects(self) -> list[str]:
-        """The untracked variables that the loop writes and trains with, and then all others that have changed."""
+        """The untracked variables that the loop writes and keeps, first those that it trains with. Then any others."""
         flows, values = self._flows, frames.scripts_variables()
-        names = sorted((flows.to_gradient | flows.to_update) & flows.written & values.keys())
+        bearing = flows.to_gradient | flows.to_update
+        names = sorted(flows.written & values.keys(), key=lambda name: (name not in bearing, name))
         own = (name for name in names if not type(values[name]).__module__.startswith("reknit."))
         return [*(name for name in own if self.is_kept(name) and not self._is_tracked(values[name])), *self.summarize()]
 

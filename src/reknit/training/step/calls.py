@@ -56,6 +56,10 @@ class SharedCalls:
         self._require_below_inner_loop("job.checkpoint")
         self.requested[name or ORDINARY] = None
 
+    def request_checkpoint_of_this_step(self) -> None:
+        """For an adapter, whose framework may save at any point of a step."""
+        self.requested[ORDINARY] = None
+
     def save_requested(self) -> None:
         """Call this at the step's end."""
         names = list(self.requested)

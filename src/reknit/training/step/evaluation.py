@@ -57,6 +57,8 @@ class Evaluation:
         device: torch.device,
         warn: WarnOnce,
     ) -> None:
+        self.position = 0
+        """That of the micro-batch which `fn` has been given."""
         self._data = data
         self._fn = fn
         self._peers = peers
@@ -172,6 +174,7 @@ class Evaluation:
             self._data.require_same(list(descriptions.values()), self._warn)
 
     def _call(self, batch: MicroBatch) -> Any:
+        self.position = batch.position
         result = self._fn(batch.data)
         if self._placement.computes_in_step and self._group is not None:
             self._group.check()  # A sharded model raises if its weights do not arrive, and `fn` may have caught that.

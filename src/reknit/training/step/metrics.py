@@ -73,6 +73,7 @@ class RoundMetrics:
     def __init__(self, results: Iterable[MicroBatchResult]) -> None:
         ordered = sorted(results, key=lambda result: result.position)
         counted = [result for result in ordered if result.weight]
+        self.results = ordered
         self.outputs = [result.output for result in ordered]
         self.samples = sum(result.samples for result in ordered)
         self.weight = math.fsum(result.weight for result in counted)

@@ -1,6 +1,10 @@
-"""The two reasons to do a pass again in which no worker is lost."""
+"""The reasons to do a pass again in which no worker is lost."""
+
+from torch.optim import Optimizer
 
 from reknit.training.reduce.gradients import GradientSum
+from reknit.training.state.progress import Progress
+from reknit.training.state.tracked import TrackedObjects
 from reknit.training.step.metrics import RoundMetrics
 from reknit.training.step.observer import Attempt, Observer
 from reknit.training.step.passes import Passes
@@ -21,6 +25,43 @@ class LateGradients(Observer):
         if any(reports.values()):
             self._gradients.overlaps = False
         return not any(reports.values())
+
+
+class SwitchedParameters(Observer):
+    """A micro-batch may choose which parameters to train, as PEFT's `set_adapter` does, and leave them so.
+
+    Members then differ in `requires_grad`. So from the first such change on, the buckets do not go by that flag.
+    """
+
+    report_type = tuple[bool, bool]
+    """Whether any flag has changed, and whether a parameter that has no bucket may have got a gradient."""
+
+    def __init__(self, tracked: TrackedObjects, progress: Progress, gradients: GradientSum) -> None:
+        self._tracked = tracked
+        self._progress = progress
+        self._gradients = gradients
+        self._before: list[bool] = []
+
+    def before_pass(self, step: int) -> None:
+        self._gradients.takes_any = self._progress.switches_parameters
+        self._before = self._flags()
+
+    def report(self, attempt: Attempt) -> tuple[bool, bool]:
+        after = self._flags()
+        if len(after) != len(self._before) or after == self._before:
+            return False, False
+        groups = (group for each in self._tracked.of_type(Optimizer).values() for group in each.param_groups)
+        updated = {each for group in groups for each in group["params"]}
+        flags = zip(self._tracked.index().parameters, self._before, strict=True)
+        return True, any(each.requires_grad and not (before or each in updated) for each, before in flags)
+
+    def judge(self, attempt: Attempt, reports: dict[int, tuple[bool, bool]]) -> bool:
+        if any(has_changed for has_changed, _ in reports.values()):
+            self._gradients.takes_any = self._progress.switches_parameters = True
+        return not any(is_missed for _, is_missed in reports.values())
+
+    def _flags(self) -> list[bool]:
+        return [] if self._gradients.takes_any else [each.requires_grad for each in self._tracked.index().parameters]
 
 
 class WeightGuess(Observer):
