@@ -55,7 +55,7 @@ wheels: .venv/installed
 	$(BIN)/python tools/own_torch.py wheels $(or $(FOR_PYTHON),$(error give FOR_PYTHON, as in FOR_PYTHON=3.12))
 
 # What `make test` leaves out, and then the adapters' tests again on the oldest releases that they support.
-test-frameworks: .venv/installed .venv-oldest/installed
+test-frameworks: .venv/installed .venv-oldest/installed .venv-llamafactory/installed
 	$(BIN)/pytest -m frameworks tests/e2e/frameworks
 	.venv-oldest/bin/pytest --numprocesses 2 tests/unit/frameworks tests/e2e/frameworks/test_healing.py
 
@@ -63,6 +63,16 @@ test-frameworks: .venv/installed .venv-oldest/installed
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
 	$(@D)/bin/pip install --quiet --requirement tests/oldest-frameworks.txt --editable .
+	touch $@
+
+# PyPI's torchaudio and torchvision need a CUDA build of torch. LLaMA-Factory imports torchaudio, which also works
+# without its compiled part.
+.venv-llamafactory/installed: pyproject.toml tests/llamafactory.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --requirement tests/llamafactory.txt --editable .
+	$(@D)/bin/pip install --quiet --no-deps llamafactory==0.9.5 torchaudio==2.11.1
+	rm -f $(@D)/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 .venv-bench/installed: bench/requirements.txt constraints.txt

@@ -45,4 +45,4 @@ def _causes(options: Namespace, expects_init: bool) -> Iterator[tuple[tuple[str,
         yield files, "on any file, with --log-dir /dev/null"
     if not expects_init:
         for_healing = ("--step-timeout", "--backend", *("--heartbeat-timeout",) * (not has_nodes))
-        yield for_healing, "unless the script calls reknit.init, and its own text has no such call"
+        yield for_healing, "without --heal, unless the script calls reknit.init, and its own text has no such call"

@@ -8,9 +8,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reknit.cli import Parser, chaos, flags, idle_flags
+from reknit import reference
+from reknit.cli import Parser, chaos, flags, heal, idle_flags
 from reknit.core.record import Settings
 from reknit.errors import UsageError
+from reknit.heal_conf import HealConf
 from reknit.recipe import ALLOWABLE, parse_allow
 from reknit.rendezvous.config import StoreSpec
 from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
@@ -18,12 +20,14 @@ from reknit.supervisor.devices import plan_devices
 from reknit.supervisor.process.program import Program
 
 _DESCRIPTION = """\
-Launch a training script. A script that calls reknit.init heals in place; any other runs as under torchrun.
+Launch a training script. It heals in place if it calls reknit.init, or with --heal if it trains with
+Hugging Face's Trainer or with Lightning. Any other runs as under torchrun.
 All that follows SCRIPT is passed to it. A duration is seconds, or has a unit: 500ms, 10s, 10m, 2h."""
 
 _EXAMPLES = """\
 examples:
   reknit run --nproc-per-node 4 train.py --lr 3e-4
+  reknit run --heal --nproc-per-node 8 --no-python trl sft --config sft.yaml
   reknit run --devices 5,2 --run-dir runs/a --start-method forkserver train.py
   reknit run --nnodes 2:4 --rdzv-backend c10d --rdzv-endpoint host:29400 --rdzv-id a train.py
 
@@ -60,7 +64,7 @@ class _CommandLine:
         self._declare_faults()
         self._declare_machines()
         self._declare_output()
-        chaos.declare(self._group("fault injection, for a script that calls reknit.init")[1])
+        chaos.declare(self._group("fault injection, for a job that heals")[1])
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Find the script first: argparse would look into its arguments, and drop a `--` among them."""
@@ -121,7 +125,7 @@ class _CommandLine:
         torchrun, own = self._group("workers")
         torchrun("--nproc-per-node", "N", "workers on this machine: a number, gpu, cpu or auto (default: 1)")
         own("--devices", "LIST", "the GPUs to use, in order, such as 5,2,9: one worker on each")
-        own("--backend", "NAME", "auto, nccl or gloo, for a script that calls reknit.init", default="auto")
+        own("--backend", "NAME", "auto, nccl or gloo, for a job that heals", default="auto")
         own("--lead-rank", "RANK", "the worker that publishes (default: 0)", type=flags.count, default=0)
         torchrun("-m --module", None, "run SCRIPT as `python -m` does")
         torchrun("--no-python", None, "run SCRIPT as an executable")
@@ -135,6 +139,8 @@ class _CommandLine:
     def _declare_faults(self) -> None:
         torchrun, own = self._group("faults and deadlines")
         count, duration, defaults = flags.positive_count, flags.duration, Settings()
+        own("--heal", None, "heal a Trainer or Lightning program, with no edit")
+        own("--heal-conf", "KEY=VALUE,...", "such as exact=true,checkpoint_dir=DIR; implies --heal", action="append")
         torchrun("--max-restarts", "N", "default: 0, but no limit for a script that heals", type=flags.count)
         own("--min-workers", "N", "the fewest with which the job trains (default: 1)", type=count, default=1)
         own("--max-workers", "N", "the most that it takes", type=count)
@@ -211,7 +217,9 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
     _refuse_unsupported(options)
     program = _program(options)
     conf = dict(options.rdzv_conf)
-    settings = _settings(options, conf, program)
+    allow = parse_allow(options.allow or ())
+    healing = heal.parse(options.heal_conf or (), allow) if options.heal or options.heal_conf is not None else None
+    settings = _settings(options, conf, expects_init=healing is not None or program.calls_init())
     store = _store(options, conf)
     one_machine = store.backend == "memory"
     takes_master = one_machine and not options.standalone and options.rdzv_backend == "static"
@@ -234,8 +242,11 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         notice_command=options.notice_command,
         role=options.role,
         # A Trainer with no process group takes the first GPU that it sees.
-        virtual_local_rank=options.virtual_local_rank or program.imports("reknit.transformers"),
-        has_adapter=program.imports_an_adapter(),
+        virtual_local_rank=options.virtual_local_rank
+        or (program.imports("reknit.transformers") if healing is None else bool(plan.gpus)),
+        has_adapter=healing is not None or program.imports_an_adapter(),
+        heal=healing,
+        reference_world_size=_reference_world_size(healing) if healing else None,
         master_addr=master_addr.strip("[]") or None,
         master_port=(takes_master and options.master_port) or 0,
         logs=Logs(
@@ -250,9 +261,13 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         shares_output=not one_machine and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1",
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
-        allow=parse_allow(options.allow or ()),
+        allow=healing.allow if healing else allow,
         warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init, workers=plan.size),
     )
+
+
+def _reference_world_size(healing: HealConf) -> int | None:
+    return healing.reference_world_size or reference.noted_in(healing.checkpoint_dir)
 
 
 def _refuse_unsupported(options: argparse.Namespace) -> None:
@@ -293,7 +308,7 @@ def _preload(options: argparse.Namespace, program: Program) -> tuple[str, ...] |
     return tuple(name.strip() for names in options.preload or () for name in names.split(","))
 
 
-def _settings(options: argparse.Namespace, conf: dict[str, str], program: Program) -> Settings:
+def _settings(options: argparse.Namespace, conf: dict[str, str], *, expects_init: bool) -> Settings:
     """Build the job's settings. This removes from `conf` the keys that concern the job and not its store."""
 
     def taken(key: str, default_s: float) -> float:
@@ -314,7 +329,7 @@ def _settings(options: argparse.Namespace, conf: dict[str, str], program: Progra
         ends_stalls="--step-timeout" in options.given,
         join_timeout_s=taken("join_timeout", taken("timeout", options.join_timeout)),
         last_call_s=taken("last_call_timeout", Settings().last_call_s),
-        expects_init=program.calls_init(),
+        expects_init=expects_init,
     )
 
 

@@ -72,6 +72,8 @@ class Kind(StrEnum):
     """A new group committed its first round, at `step`. `phases` add up to `seconds`."""
     SHARDED = "sharded"
     """How large a sharded state is, and as `world_size` the fewest workers that it fits on."""
+    TRANSLATED = "translated"
+    """`--heal` has put its own sharding in the place of DeepSpeed's or FSDP's."""
     CHECKPOINT = "checkpoint"
     """The checkpoint of `step` was published at `path`, and stalled training for `seconds`."""
 

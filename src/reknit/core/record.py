@@ -79,6 +79,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unnoticed_s: float = 0.0
     is_after_script: bool = False
     """The interpreter was already shutting down."""
+    stays_aside: bool = False
+    """Its program has noted at its top that it is not the main process, and goes by that note after the loop."""
     has_saved: bool = False
     """As in `Goodbye`."""
 

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from reknit import reference
+from reknit import heal_conf, reference
 from reknit.coordinates import coordinates
+from reknit.core.events import Event, Kind
 from reknit.core.scaling import require_count
 from reknit.errors import UsageError
 from reknit.frameworks.collectives import find_untrue
 from reknit.frameworks.data import Reading, batch_size_of, plan_for
+from reknit.frameworks.deepspeed import Sharding
 from reknit.frameworks.wording import Framework
 from reknit.frameworks.world import UNDERSTOOD, WORLD
 from reknit.masking import mask_setting
@@ -185,6 +187,12 @@ class Connection:
                     "of that package's private names, so compare a short run with one that does not use reknit"
                 )
 
+    def tell_of(self, asked: Sharding) -> None:
+        if self.worker.is_lead and self.worker.client.welcome.is_initial:
+            instead = f'shard="{self.shard}"' if self.shard else "no sharding"
+            message = f"in place of {asked.source}, the job trains with {instead}"
+            self.worker.client.log_event(Event(kind=Kind.TRANSLATED, message=message))
+
     def _noted_size(self) -> int | None:
         """A note counts only beside a checkpoint. Without one, the job starts afresh."""
         with suppress(OSError, ValueError):
@@ -216,13 +224,15 @@ def refuse_collective(error: UsageError) -> None:
 
 
 def connect(
-    options: dict[str, Any],
-    defaults: dict[str, Any],
-    reference_world_size: int | None,
-    shard: str | None,
-    framework: Framework,
+    options: dict[str, Any], defaults: dict[str, Any], framework: Framework, asked: Sharding | None = None
 ) -> Connection:
-    """`options` are the script's arguments for `reknit.init`. A further trainer is a further loop of the same job."""
+    """A further trainer is a further loop of the same job.
+
+    `options` are the adapter's arguments. The program has `asked` DeepSpeed or FSDP to shard.
+    """
+    options = dict(options)
+    reference_world_size = options.pop("reference_world_size", None)
+    shard = options.pop("shard", asked and asked.shard)
     if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(Settings)}):
         raise UsageError(
             f"{framework.entry} has no argument {unknown[0]!r}. It takes reference_world_size, shard, "
@@ -245,6 +255,9 @@ def connect(
     _shared[0].worker.warn.wording = framework.wording
     connection = Connection(_shared[0].worker, reference_world_size, shard)
     connection.take_over()
+    heal_conf.keep_hook_from_children()
+    if asked:
+        connection.tell_of(asked)
     return connection
 
 

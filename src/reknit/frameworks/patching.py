@@ -1,4 +1,4 @@
-"""Stands in for a framework's methods while it trains."""
+"""Stands in for a framework's methods and functions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -26,12 +26,19 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
     return replaced(owner, name, partial(wrapper, getattr(owner, name)))
 
 
-def wrapped_method(kind: type, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """For all instances of a class. The wrapper gets the function that it replaces, and then the instance."""
-    stock = getattr(kind, name)
+def wrapped_function(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For a class or a module. The wrapper gets the function that it replaces, and then that function's arguments."""
+    return replaced(owner, name, _around(getattr(owner, name), wrapper))
 
+
+def wrap_for_good(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """The same, for the life of a process that a supervisor has started."""
+    setattr(owner, name, _around(getattr(owner, name), wrapper))
+
+
+def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, *args, **kwargs)
 
-    return replaced(kind, name, method)
+    return method

@@ -1,8 +1,11 @@
 """What an adapter says in place of reknit's own words and remedies, and how it refuses what cannot heal."""
 
+import os
 from collections.abc import Mapping
 
+from reknit import heal_conf
 from reknit.errors import UsageError
+from reknit.recipe import ALLOWABLE
 from reknit.wording import Wording
 
 _TERMS = {
@@ -50,6 +53,12 @@ _REMEDIES = {
 }
 
 
+WITHOUT_HEALING = (
+    "Then launch with `reknit run --max-restarts N`. That restarts all workers after a failure, and the script must "
+    "then resume from its own checkpoint by itself"
+)
+
+
 class Framework:
     def __init__(self, entry: str, without: str, terms: Mapping[str, str]) -> None:
         """`entry` is the adapter's public name, and `without` says how to run the script without the adapter.
@@ -59,11 +68,15 @@ class Framework:
         self.entry = entry
         self.wording = Wording({**_TERMS, **terms, "init": entry}, _REMEDIES)
         self._without = without
+        if heal_conf.VARIABLE in os.environ:
+            self.entry, self._without = "reknit run --heal", "leave out --heal"
+            remedies = {f"allow-{word}": "To accept this, launch with `--allow {word}`" for word in ALLOWABLE}
+            self.wording = Wording({**_TERMS, **terms, "init": "--heal-conf"}, _REMEDIES | remedies)
 
     def refuse(self, found: Mapping[str, object]) -> None:
         """`found` says of each feature that cannot heal whether the script uses it."""
         if names := [name for name, is_used in found.items() if is_used]:
             raise UsageError(
                 f"{self.entry} cannot heal training with {' or with '.join(names)}. To keep that, {self._without}. "
-                "Then launch with `reknit run --max-restarts N`, which restarts all workers after a failure"
+                + WITHOUT_HEALING
             )

@@ -49,7 +49,7 @@ class World:
         """Call this when an adapter is imported. Returns whether a supervisor has started this process."""
         if not self._is_launched and (given := coordinates()):
             self._is_launched = True
-            self.size, is_lead = map(int, os.environ.get(reference.VARIABLE, f"{given.world_size},1").split(","))
+            self.size, is_lead = _guess()
             self.gpu = torch.device(given.device).index if torch.backends.cuda.is_built() else None  # type: ignore[no-untyped-call]
             self.follow(bool(is_lead))
             watching = watching_process_groups(self.refusals.append, UNDERSTOOD, is_late=False, in_libraries=False)
@@ -76,6 +76,15 @@ class World:
             numbers = {"RANK": self.rank, "LOCAL_RANK": self.local_rank, "GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1}
             numbers |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), self.size)
             os.environ.update({name: str(each) for name, each in numbers.items()})
+
+
+def guessed_size() -> int:
+    """The reference world size, as far as the supervisor knows it."""
+    return _guess()[0]
+
+
+def _guess() -> tuple[int, ...]:
+    return tuple(map(int, os.environ.get(reference.VARIABLE, f"{os.environ['REKNIT_WORLD_SIZE']},1").split(",")))
 
 
 def _reads_variable() -> bool:

@@ -21,7 +21,7 @@ class Checkpoints:
         """`before_load` is called before Lightning loads a file into the optimizer."""
         self._trainer = trainer
         self._connection = connection
-        self._callbacks = [
+        self.callbacks = [
             each for each in trainer.callbacks if isinstance(each, packages.each("callbacks.ModelCheckpoint"))
         ]
         self._steps_of_best: dict[int, int] = {}
@@ -57,7 +57,7 @@ class Checkpoints:
 
     def warn_of_earlier(self) -> None:
         """For a job that starts from its first step. Lightning gives its new files other names."""
-        for folder in (each.dirpath for each in self._callbacks if each.dirpath):
+        for folder in (each.dirpath for each in self.callbacks if each.dirpath):
             if any(Path(folder).glob("*.ckpt")):
                 self._connection.worker.warn(
                     f"the job has no checkpoint of its own and starts from step 1, although {folder} has Lightning's "
@@ -95,7 +95,7 @@ class Checkpoints:
 
     def _best(self) -> Iterator[tuple[int, Path]]:
         """One under a URL outlasts the machine anyway."""
-        for slot, callback in enumerate(self._callbacks):
+        for slot, callback in enumerate(self.callbacks):
             if callback.monitor and callback.best_model_path and "://" not in callback.best_model_path:
                 yield slot, Path(callback.best_model_path)
 

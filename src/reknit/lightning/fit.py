@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 from torch.utils.data import DataLoader
@@ -264,19 +265,33 @@ class Fit(Bookkeeping):
         self._results.load_state_dict(state["results"])
         internals.restore(trainer, state)
         self._recount_batches(state.get("batch_size"))
-        with self._attributes.restoring(state["attributes"]):
-            for callback in self._callbacks:
-                if own := state["callbacks"].get(callback.state_key):
-                    internals.load_callback(callback, own)
+        self._load_callbacks_and_loggers(state)
         if state["datamodule"]:
             trainer.datamodule.load_state_dict(state["datamodule"])
         if "checkpoints" in state:
             self.checkpoints.load_state_dict(state["checkpoints"])
-        origin, connection = state.get("origin"), self._connection
+
+    def _load_callbacks_and_loggers(self, state: dict[str, Any]) -> None:
+        """A folder's name may have the time in it, and so differ in each worker and each launch."""
+        trainer, connection, origin = self._trainer, self._connection, state.get("origin")
+
+        def keeps_folder(saved: str) -> bool:
+            return connection.is_this_launch(origin) or (connection.is_this_job(origin) and Path(saved).exists())
+
+        savers = self.checkpoints.callbacks
+        followers = [each for each in savers if each.dirpath == internals.default_checkpoint_folder(each, trainer)]
         for journal, own in zip(self._journals, state["loggers"], strict=False):
-            journal.load_state_dict(
-                own, is_this_launch=connection.is_this_launch(origin), is_this_job=connection.is_this_job(origin)
-            )
+            journal.load_state_dict(own, keeps_folder)
+        folders = [
+            internals.default_checkpoint_folder(each, trainer) if each in followers else each.dirpath for each in savers
+        ]
+        with self._attributes.restoring(state["attributes"]):
+            for callback in self._callbacks:
+                if own := state["callbacks"].get(callback.state_key):
+                    internals.load_callback(callback, own)
+        for saver, folder in zip(savers, folders, strict=True):
+            if not keeps_folder(saver.dirpath):
+                internals.move_checkpoints(saver, folder)
 
     def _recount_batches(self, saved_size: int | None) -> None:
         """Checkpoint format 2 has no size, and counts each step as one batch."""

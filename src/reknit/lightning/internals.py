@@ -271,11 +271,26 @@ def _leave_restart_mode(loop: Any) -> None:
             _leave_restart_mode(inner)
 
 
+def default_checkpoint_folder(callback: Any, trainer: Any) -> str:
+    with replaced(callback, "dirpath", None):
+        return str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))
+
+
 def load_callback(callback: Any, state: dict[str, Any]) -> None:
     if isinstance(callback, packages.each("callbacks.ModelCheckpoint")):
-        # Its default has a logger's version in it, which this worker has guessed.
-        callback.dirpath = state["dirpath"]
+        callback.dirpath = state["dirpath"]  # Or it would forget its best models.
     callback.load_state_dict(state)
+
+
+def move_checkpoints(callback: Any, folder: str) -> None:
+    """A `ModelCheckpoint` goes on in another folder, with the same names for its files."""
+    before = callback.dirpath
+
+    def moved(path: Any) -> Any:
+        return folder + path.removeprefix(before) if isinstance(path, str) and path.startswith(before) else path
+
+    vars(callback).update({name: moved(each) for name, each in vars(callback).items()})
+    callback.best_k_models = {moved(path): score for path, score in callback.best_k_models.items()}
 
 
 # Checkpoints
@@ -406,3 +421,8 @@ def reopen_csv(logger: Any, columns: list[str]) -> None:
         packages.package_of(logger).loggers.csv_logs.ExperimentWriter, "_check_log_dir_exists", lambda writer: None
     ):
         logger.experiment.metrics_keys = columns
+
+
+def arguments_of(strategy: Any) -> dict[str, Any]:
+    """A strategy keeps most of its constructor's arguments, some under private names."""
+    return {name.lstrip("_"): each for name, each in vars(strategy).items()}

@@ -82,10 +82,9 @@ class Journal:
             return state
         return state | {"version": logger.version, "folder": self._folder()}
 
-    def load_state_dict(self, state: dict[str, Any], *, is_this_launch: bool, is_this_job: bool) -> None:
-        """A folder's name may have the time in it, and so differ in each worker and each launch."""
+    def load_state_dict(self, state: dict[str, Any], keeps_folder: Callable[[str], bool]) -> None:
         folder = state.get("folder")
-        if folder and folder != self._folder() and (is_this_launch or (is_this_job and Path(*folder).exists())):
+        if folder and folder != self._folder() and keeps_folder(str(Path(*folder))):
             internals.set_folder(self._logger, *folder)
         (self._last_written, self._rows, self._from_step) = state["rows"]
         self._held = None

@@ -15,9 +15,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
+from reknit import heal_conf
 from reknit.errors import ReknitError
 from reknit.frameworks import collectives, data
 from reknit.frameworks.connection import connect, refuse_collective
+from reknit.frameworks.deepspeed import Sharding
 from reknit.frameworks.patching import replaced
 from reknit.frameworks.preparation import one_goes_first
 from reknit.frameworks.world import WORLD
@@ -58,11 +60,19 @@ class ReknitStrategy(_SingleDeviceStrategy):
         allow: set[str] | str | None = None,
     ) -> None:
         """They are spelled out for LightningCLI, which reads this signature."""
-        given = {"seed": seed, "exact": exact, "checkpoint_dir": checkpoint_dir, "checkpoint_every": checkpoint_every}
-        given |= {"keep_checkpoints": keep_checkpoints, "verify_every": verify_every, "save_frozen": save_frozen}
-        options = {name: each for name, each in [*given.items(), ("allow", allow)] if each is not None}
+        options = {name: each for name, each in locals().items() if name != "self"}
+        self._connect(options)
+
+    @classmethod
+    def in_place_of(cls, asked: Sharding | None) -> "ReknitStrategy":
+        """For `reknit run --heal`. The program has `asked` one of Lightning's strategies to shard."""
+        strategy = cls.__new__(cls)
+        strategy._connect({}, asked)
+        return strategy
+
+    def _connect(self, options: dict[str, Any], asked: Sharding | None = None) -> None:
         defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
-        self._connection = connect(options, defaults, reference_world_size, shard, refusals.FRAMEWORK)
+        self._connection = connect(heal_conf.added_to(options), defaults, refusals.FRAMEWORK, asked)
         self._fit: Fit | None = None
         self._undo = ExitStack()
         self.world_size = self._connection.reference_world_size

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from reknit.core.record import Settings
 from reknit.errors import UsageError
+from reknit.heal_conf import HealConf
 from reknit.masking import Masker
 from reknit.recipe import command_of
 from reknit.rendezvous.config import StoreSpec
@@ -74,7 +75,10 @@ class LaunchConfig:
     role: str = "default"
     virtual_local_rank: bool = False
     has_adapter: bool = False
-    """The program heals through a framework, as far as its text shows."""
+    """The program heals through a framework, as far as its text shows, or by `--heal`."""
+    heal: HealConf | None = None
+    reference_world_size: int | None = None
+    """If `--heal-conf` gives it, or the folder that it names."""
     master_addr: str | None = None
     master_port: int = 0
     """This and `master_addr` are the user's choice for a job of one machine."""

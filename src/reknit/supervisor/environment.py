@@ -3,9 +3,10 @@
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 
-from reknit import reference
+from reknit import heal_conf, reference
 from reknit.coordinates import PROTOCOL, VARIABLES, Coordinates
 from reknit.core.record import Record
 from reknit.errors import UsageError
@@ -15,6 +16,9 @@ from reknit.supervisor.config import LaunchConfig
 def shared_environment(launch: LaunchConfig) -> dict[str, str]:
     """The variables that are the same for every worker. A fork server needs them before it imports torch."""
     environment = {name: value for name, value in os.environ.items() if name not in VARIABLES.values()}
+    if launch.heal:
+        environment |= {heal_conf.VARIABLE: launch.heal.encode(), heal_conf.PROGRAM: launch.program.as_typed()}
+        environment[heal_conf.STARTED] = str(time.time())
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if launch.devices.size > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
@@ -75,15 +79,20 @@ def worker_environment(
     return {name: str(value) for name, value in variables.items()} | coordinates.environment()
 
 
-def reference_environment(launch: LaunchConfig, record: Record, worker: int, run_dir: Path) -> dict[str, str]:
+def reference_environment(
+    launch: LaunchConfig, record: Record, worker: int, run_dir: Path, is_lead: bool
+) -> dict[str, str]:
     """What an adapter shows its program. The program may read torchrun's variables before it imports the adapter."""
     spec = record.workers[worker]
-    noted = reference.guess(run_dir)
+    noted = launch.reference_world_size or reference.guess(run_dir)
     size = noted or record.first_world_size
-    is_lead = record.preparer == worker and record.loop == 1
     variables = {reference.VARIABLE: f"{size},{is_lead:d}"}
     if launch.has_adapter and (noted or not spec.is_initial):
         variables |= {"WORLD_SIZE": str(size), "RANK": str(int(not is_lead))}
+        if launch.heal and not launch.devices.gpus:
+            variables["LOCAL_RANK"] = variables["RANK"]
+    if launch.heal:
+        variables["PYTHONPATH"] = heal_conf.path_with_hook()
     return variables
 
 

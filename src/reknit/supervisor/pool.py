@@ -71,6 +71,7 @@ class WorkerPool:
         self._channels: dict[Channel, Worker | None] = {}
         self.listener = Listener(folder / "workers")
         self._script = KeptScript(launch.program, folder)
+        self._keeps_its_rank = launch.has_adapter and launch.program.keeps_its_rank()
         self._guard_output = Stream(reporter.console, Std.ERR)
         self._guard_output.traceback_filter.enabled = False
         with self._guard_output.write_end as pipe:
@@ -207,7 +208,10 @@ class WorkerPool:
             worker.fail_to_start(str(error))
         else:
             variables = worker_environment(self._launch, record, worker.id, self.listener.path, worker.error_file)
-            variables |= reference_environment(self._launch, record, worker.id, self._event_log.run_dir)
+            is_main = record.preparer == worker.id and record.loop == 1
+            is_main |= self._keeps_its_rank and record.lifecycle.phase is Phase.RERUN
+            variables |= reference_environment(self._launch, record, worker.id, self._event_log.run_dir, is_main)
+            worker.stays_aside = self._keeps_its_rank and not is_main
             worker.start(variables, kept, stdout, stderr)
 
     def _read_guard(self) -> None:

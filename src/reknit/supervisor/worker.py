@@ -42,6 +42,8 @@ class Worker:
         self.has_outlived_job = False
         """The worker was in the loop, and had not failed, when the job's end was decided."""
         self.verifies = False
+        self.stays_aside = False
+        """As in `Exit`."""
         self.channel: Channel | None = None
         self.streams: tuple[Stream, ...] = ()
         """The worker's stdout and stderr, while it is running."""
@@ -267,6 +269,7 @@ class Worker:
                 sent_by_supervisor=ending.status - 128 in self._signals_sent,
                 is_after_script=self.view.has_called_init and not self._sends_heartbeats,
                 has_saved=self._has_saved,
+                stays_aside=self.stays_aside,
                 was_asked=self._asked_at is not None,
                 onset=ending.onset or round(1e6 * (self._clock.now - ending.unnoticed_s)),
             )

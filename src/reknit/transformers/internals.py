@@ -1,6 +1,7 @@
 """All that the adapter knows of private and undocumented names in `transformers`, Accelerate and TRL."""
 
 import dataclasses
+import inspect
 import logging
 import re
 import shutil
@@ -25,12 +26,14 @@ from reknit.frameworks.patching import replaced, wrapped
 from reknit.training.api import Tallies, is_configuration
 
 Hook = Callable[..., None]
+_SOURCE = inspect.unwrap(Trainer.num_examples).__code__.co_filename
 _TESTED = {
     "transformers": ("4.57", "5.27"),
     "accelerate": ("1.10", "1.16"),
     "trl": ("0.24", "1.20"),
     "sentence-transformers": ("5.1", "6.3"),
 }
+_LOOP = ("_inner_training_loop", "_run_epoch")
 SUMS = ("_total_train_tokens", "accum_loss_components")
 """The running totals of TRL and of sentence-transformers."""
 OPAQUE = (AcceleratedScheduler,)
@@ -58,7 +61,7 @@ def tested_versions() -> dict[str, tuple[str, str]]:
 
 
 def has_own_loop(trainer: Any) -> bool:
-    return _overrides(trainer, "_inner_training_loop", "_run_epoch")
+    return _overrides(trainer, *_LOOP) or not vars(trainer).keys().isdisjoint(_LOOP)
 
 
 def counts_in_its_own_way(trainer: Any) -> bool:
@@ -66,7 +69,9 @@ def counts_in_its_own_way(trainer: Any) -> bool:
 
 
 def _overrides(trainer: Any, *names: str) -> bool:
-    return any(getattr(type(trainer), name, None) is not getattr(Trainer, name, None) for name in names)
+    """A subclass may have, and so may a library that rewrites the methods of `Trainer` itself, as Unsloth does."""
+    methods = [inspect.unwrap(each) for name in names if (each := getattr(type(trainer), name, None))]
+    return any(getattr(each, "__code__", None) is None or each.__code__.co_filename != _SOURCE for each in methods)
 
 
 def modules_of(trainer: Any) -> list[nn.Module]:

@@ -1,6 +1,5 @@
 """Prepares a worker's process, before the script makes its `TrainingArguments`."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,9 @@ from typing import Any, TypeVar
 from accelerate import PartialState
 from transformers import Trainer, TrainingArguments
 
+from reknit import heal_conf
 from reknit.errors import UsageError
+from reknit.frameworks.patching import wrap_for_good
 from reknit.frameworks.preparation import one_goes_first
 from reknit.frameworks.world import WORLD
 from reknit.transformers import refusals, world
@@ -24,8 +25,9 @@ def prepare_worker() -> None:
         os.environ.pop("TORCHELASTIC_RUN_ID", None)  # Libraries take it as the sign of a process group.
         TrainingArguments.main_process_first = _main_process_first
         PartialState.main_process_first = PartialState.local_main_process_first = _main_process_first
-        TrainingArguments.__post_init__ = _checked_by(refusals.check_arguments, TrainingArguments.__post_init__)
-        Trainer.train = _checked_by(_require_healed, Trainer.train)
+        if not heal_conf.given():
+            wrap_for_good(TrainingArguments, "__post_init__", _check_arguments)
+            wrap_for_good(Trainer, "train", _require_healed)
 
 
 def mark_healed(train: Function) -> Function:
@@ -43,18 +45,15 @@ def _main_process_first(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
 
-def _require_healed(trainer: Any) -> None:
+def _check_arguments(stock: Callable[..., None], arguments: Any) -> None:
+    refusals.check_arguments(arguments)
+    stock(arguments)
+
+
+def _require_healed(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_healed(trainer):
         raise UsageError(
             "the script imports reknit.transformers, but trains without it, so each worker would train a copy of its "
             "own. Write reknit.transformers.heal(trainer).train(), or remove the import"
         )
-
-
-def _checked_by(check: Callable[[Any], None], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        check(self)
-        return method(self, *args, **kwargs)
-
-    return checked
+    return stock(trainer, *args, **kwargs)

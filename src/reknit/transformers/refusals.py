@@ -61,6 +61,8 @@ def check(trainer: Any) -> None:
             "negatives from other devices (gather_across_devices)": any(
                 getattr(each, "gather_across_devices", False) for each in losses
             ),
-            f"{type(trainer).__name__}'s own training loop": internals.has_own_loop(trainer),
+            f"{type(trainer).__name__}'s own training loop, or one that a library such as Unsloth has rewritten": (
+                internals.has_own_loop(trainer)
+            ),
         }
     )

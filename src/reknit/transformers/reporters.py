@@ -1,5 +1,6 @@
 """The callbacks that write logs and show progress. Only the lead has them, and its successor carries on."""
 
+import json
 import socket
 import time
 from contextlib import ExitStack
@@ -11,10 +12,16 @@ from transformers.integrations import TensorBoardCallback
 
 from reknit.frameworks.patching import replaced
 
+_OF_TOOLS = {
+    "llamafactory.train.callbacks.LogCallback": ("trainer_log.jsonl", "current_steps"),
+    "llamafactory.train.callbacks.ReporterCallback": None,
+}
+"""With the file to which each appends a line of JSON for every log, and the key of the step in that line."""
+
 
 def is_reporter(callback: object) -> bool:
     is_integration = type(callback).__module__.startswith("transformers.integrations.")
-    return is_integration or type(callback) in (PrinterCallback, ProgressCallback)
+    return is_integration or type(callback) in (PrinterCallback, ProgressCallback) or _name_of(callback) in _OF_TOOLS
 
 
 class Reporters:
@@ -37,10 +44,11 @@ class Reporters:
             if board.tb_writer is None:  # TensorBoard hides what earlier files hold from `purge_step` on.
                 board.tb_writer = _summary_writer(board.logging_dir, purge_step=step or None)
         self._call(self._reporters, "on_train_begin")
-        integrations = [each for each in self._reporters if not isinstance(each, PrinterCallback | ProgressCallback)]
-        for entry in trainer.state.log_history:
-            if entry["step"] == step:
-                self._call(integrations, "on_log", logs={key: each for key, each in entry.items() if key != "step"})
+        for reporter in self._reporters:
+            if lines := _OF_TOOLS.get(_name_of(reporter)):
+                self._log_again(reporter, _cut_back(Path(trainer.args.output_dir, lines[0]), lines[1], step))
+            elif not isinstance(reporter, PrinterCallback | ProgressCallback):
+                self._log_again(reporter, step)
 
     def close(self) -> None:
         self._handler.callbacks = [each for each in self._handler.callbacks if not is_reporter(each)]
@@ -55,10 +63,31 @@ class Reporters:
             if is_reporter(callback) and callback not in self._handler.callbacks:
                 self._handler.callbacks.insert(place, callback)
 
+    def _log_again(self, reporter: Any, from_step: int) -> None:
+        state = self._trainer.state
+        for count, entry in enumerate(history := state.log_history, 1):
+            if entry["step"] >= from_step:
+                with replaced(state, "log_history", history[:count]), replaced(state, "global_step", entry["step"]):
+                    self._call([reporter], "on_log", logs={key: each for key, each in entry.items() if key != "step"})
+
     def _call(self, callbacks: list[Any], event: str, **kwargs: Any) -> None:
         trainer = self._trainer
         with replaced(self._handler, "callbacks", callbacks):
             self._handler.call_event(event, trainer.args, trainer.state, trainer.control, **kwargs)
+
+
+def _name_of(callback: object) -> str:
+    return f"{type(callback).__module__}.{type(callback).__name__}"
+
+
+def _cut_back(log: Path, key: str, step: int) -> int:
+    """Remove the lines from this step on. Returns the first step that the file then lacks, as on a new disk."""
+    if not (step and log.exists()):
+        return 0
+    lines = log.read_text("utf-8").split("\n")[:-1]  # The last lead may have died within one.
+    kept = {at: number for at, line in enumerate(lines) if (number := int(json.loads(line)[key])) < step}
+    log.write_text("".join(f"{lines[at]}\n" for at in kept), "utf-8")
+    return max(kept.values(), default=-1) + 1
 
 
 def _folder_of(board: Any, args: Any) -> str:

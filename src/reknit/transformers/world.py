@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 from reknit.frameworks import collectives
 from reknit.frameworks.connection import Connection, latest_connection, refuse_collective
-from reknit.frameworks.patching import replaced, wrapped_method
+from reknit.frameworks.patching import replaced, wrapped_function
 from reknit.frameworks.world import UNDERSTOOD, WORLD
 from reknit.training.api import callers
 from reknit.transformers import evaluation, internals
@@ -53,9 +53,9 @@ def install(undo: ExitStack) -> None:
         (operations, "PartialState", _state_for_an_operation),
     ]:
         undo.enter_context(replaced(owner, name, value))
-    undo.enter_context(wrapped_method(PartialState, "__init__", _without_a_process_group))
-    undo.enter_context(wrapped_method(Accelerator, "prepare_data_loader", _unsharded))
-    undo.enter_context(wrapped_method(Trainer, "evaluation_loop", evaluation.evaluation_loop))
+    undo.enter_context(wrapped_function(PartialState, "__init__", _without_a_process_group))
+    undo.enter_context(wrapped_function(Accelerator, "prepare_data_loader", _unsharded))
+    undo.enter_context(wrapped_function(Trainer, "evaluation_loop", evaluation.evaluation_loop))
 
 
 def _shown(name: str, read: Callable[[], int]) -> property:
@@ -97,6 +97,7 @@ def _unsplit(state: Any, inputs: Any, apply_padding: bool = False) -> Iterator[A
 
 def _without_a_process_group(stock: Callable[..., None], state: Any, *args: Any, **kwargs: Any) -> None:
     """Accelerate would form one if it saw these variables, and a replacement would wait in that for ever."""
+    kwargs.pop("backend", None)  # The Trainer's `ddp_backend`.
     names = () if PartialState._shared_state else _OF_A_PROCESS_GROUP
     hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:

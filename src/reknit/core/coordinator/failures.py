@@ -159,6 +159,13 @@ def _open_incident(ctx: CoordinatorContext, failure: Failure) -> None:
 def _handle_released_exit(ctx: CoordinatorContext, worker: int, exit: Exit) -> None:
     record = ctx.record
     decides = worker == record.lead and record.directive.action is Action.RELEASE and record.pending_result is None
+    if exit.status == 0 and decides and exit.stays_aside and _AFTER_THE_LOOP not in record.round_failures:
+        record.round_failures[_AFTER_THE_LOOP] = 0
+        ctx.log_worker(
+            Kind.WORKER_LEFT, worker, "did not start as the main process, so a new one runs the script's end"
+        )
+        ctx.remove_worker(worker)
+        return
     if exit.status == 0:
         if decides:
             ctx.plan_end(JobResult(Outcome.FINISHED, 0, "training is complete"))

@@ -16,8 +16,15 @@ if TYPE_CHECKING:
     from reknit.observe.live import LiveView
 
 _SEEN_ON_EVERY_NODE = (Kind.STEPS, Kind.WORKER_SLOW, Kind.JOIN_DELAY, Kind.SHARDED)
-_BEAR_ON_THE_RESULT = (Kind.WARNING, Kind.RESUMED, Kind.STOP_REFUSED)
+_BEAR_ON_THE_RESULT = (Kind.WARNING, Kind.RESUMED, Kind.STOP_REFUSED, Kind.TRANSLATED)
 """Even --quiet shows these, but for the advice on speed that every member gives."""
+_COULD_HEAL = (
+    "the restarted script must resume from its own checkpoint by itself. With `reknit run --heal`, the other workers "
+    "would have gone on training"
+)
+_NOT_HEALED = (
+    "--heal had nothing to heal: the program made no Trainer of transformers' or Lightning's in its own process"
+)
 
 
 class ConsoleReporter:
@@ -35,6 +42,8 @@ class ConsoleReporter:
         # On one machine, a plain script that goes well should look as if it had no launcher.
         is_plain_script = launch.one_machine and not launch.settings.expects_init
         self._hidden = {*ROUTINE, Kind.RELEASED, *((Kind.JOB_STARTED, Kind.LAUNCHED) if is_plain_script else ())}
+        self._launch = launch
+        self._may_advise = not launch.settings.expects_init
         self._shares_output = launch.shares_output
         node = launch.node_name or os.environ.get("SLURMD_NODENAME")
         self._speaker = f"reknit on {node}" if launch.shares_output and node else "reknit"
@@ -76,6 +85,7 @@ class ConsoleReporter:
             if line and self._is_ours_to_tell(event):
                 self.console.print(f"{'reknit' if event.seq or event.steps else self._speaker}: {line}")
             self._is_recovering &= event.kind is not Kind.RECOVERED
+            self._advise_healing(event)
 
     def show_stack(self, worker: int, stack: str, *, is_stuck: bool) -> None:
         self._last_stack = stack
@@ -93,8 +103,17 @@ class ConsoleReporter:
             self._show_survived(before=(math.inf, 0))
         if result.outcome is not Outcome.FINISHED or self._survived or (self._healing and not self._quiet):
             self.console.print(f"{self._speaker}: {result.reason}")
+        if result.outcome is Outcome.FINISHED and self._launch.heal and not self._healing:
+            self.console.print(f"{self._speaker}: {_NOT_HEALED}")
         if result.detail and result.detail != self._last_stack:
             self.console.print(result.detail)
+
+    def _advise_healing(self, event: Event) -> None:
+        """Once, when a failure restarts the workers of a program that need not have restarted."""
+        if event.kind is Kind.REGROUPING and self._is_recovering and self._may_advise and not self._healing:
+            self._may_advise = False
+            if self._launch.program.could_heal() and self._tells_decisions:
+                self.console.print(f"reknit: {_COULD_HEAL}")
 
     def _show_survived(self, before: tuple[float, int]) -> None:
         """Show the errors that were raised before this loop and step."""

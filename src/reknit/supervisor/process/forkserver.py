@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import reknit
+from reknit import heal_conf
 from reknit.supervisor.process import as_main
 from reknit.supervisor.process.program import Program
 from reknit.system import collector, sources
@@ -58,6 +59,8 @@ def run(program: Program) -> None:
     importlib.invalidate_caches()
     for adapter in filter(None, map(sys.modules.get, _ADAPTERS)):  # It was preloaded, and saw no worker's variables.
         adapter.prepare_worker()
+    if heal_conf.given():  # No interpreter starts here, to find the hook on its path.
+        importlib.import_module("reknit.autoheal").install()
     as_main.run(program)
 
 

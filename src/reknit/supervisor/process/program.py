@@ -2,14 +2,22 @@
 
 import ast
 import os
+import re
+import shlex
 import shutil
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from reknit.errors import UsageError
+from reknit.masking import mask_arguments
+from reknit.supervisor.process.kept_rank import acts_on_a_kept_rank
+
+_TOOLS = ("trl", "llamafactory", "llamafactory-cli", "lmf", "axolotl")
+_TRAINERS = re.compile(r"(lightning|pytorch_lightning|trl)\b(?!.*[Ff]abric)|(sentence_)?transformers\..*Trainer$")
 
 
 class Program(NamedTuple):
@@ -23,6 +31,11 @@ class Program(NamedTuple):
     def command(self) -> list[str]:
         prefix = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "executable": []}
         return [*prefix[self.kind], self.target, *self.arguments]
+
+    def as_typed(self) -> str:
+        """As it would follow the flags of `reknit run`, with its secrets masked."""
+        flag = {"script": [], "module": ["-m"], "executable": ["--no-python"]}[self.kind]
+        return shlex.join([*flag, self.target, *mask_arguments(self.arguments)])
 
     def check(self) -> None:
         """Raise one error now for a program that every worker would fail to start."""
@@ -42,13 +55,17 @@ class Program(NamedTuple):
         return any(map(self.imports, ("reknit.transformers", "reknit.lightning")))
 
     def imports(self, module: str) -> bool:
-        for node in ast.walk(self._parse()):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
-            if isinstance(node, ast.ImportFrom):
-                names = [node.module or "", *(f"{node.module}.{name}" for name in names)]
-            if module in names:
-                return True
-        return False
+        return module in _imported(self._parse())
+
+    def keeps_its_rank(self) -> bool:
+        return acts_on_a_kept_rank(self._parse())
+
+    def could_heal(self) -> bool:
+        """Whether it seems to train with a framework that `--heal` knows."""
+        tree = self._parse()
+        used = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        name = self.target.partition(".")[0] if self.kind == "module" else Path(self.target).name
+        return name in _TOOLS or any(map(_TRAINERS.match, [*_imported(tree), *used]))
 
     def _parse(self) -> ast.AST:
         source = self.source_file()
@@ -76,6 +93,14 @@ def _module_source(name: str) -> Path | None:
             return Path(spec.origin) if spec.origin else None
         folders = list(spec.submodule_search_locations)
     return None
+
+
+def _imported(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module or "", *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
 def _calls_init(tree: ast.AST) -> bool:

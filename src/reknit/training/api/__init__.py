@@ -5,7 +5,7 @@ not public. An adapter makes one `Worker`, tracks the framework's objects, and d
 """
 
 from reknit.training.api.loop import Loop, Start
-from reknit.training.api.worker import Settings, Worker
+from reknit.training.api.worker import Settings, Worker, has_joined
 from reknit.training.checkpoints.best_models import BestModels
 from reknit.training.checks.process_groups import watched as watching_process_groups
 from reknit.training.data.dealing import Dealing
@@ -57,6 +57,7 @@ __all__ = [
     "codec",
     "first_sample_of",
     "fork_rng",
+    "has_joined",
     "is_configuration",
     "keep_unpacked",
     "settings_as_built",

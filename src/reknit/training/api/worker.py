@@ -262,6 +262,11 @@ class Worker:
             torch.cuda.set_device(self.device)
 
 
+def has_joined() -> bool:
+    """Whether this process has become a worker of the job that launched it."""
+    return bool(_clients)
+
+
 def _connect(given: Coordinates, settings: Settings) -> tuple[Client, Member, torch.device]:
     if _clients:
         raise UsageError("reknit.init was called a second time: pass the first job to where it is needed")
