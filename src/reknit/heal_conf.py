@@ -24,7 +24,8 @@ class HealConf(msgspec.Struct, frozen=True, kw_only=True):
     """The arguments of `heal` and `ReknitStrategy`. None leaves one to the program."""
 
     reference_world_size: int | None = None
-    shard: Literal["optimizer", "model"] | None = None
+    shard: Literal["optimizer", "model", "none"] | None = None
+    rebatch: bool | None = None
     seed: int | None = None
     exact: bool | None = None
     checkpoint_dir: str | None = None
@@ -58,7 +59,7 @@ def added_to(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name in own.keys() & added.keys():
         if own[name] != added[name]:
             raise UsageError(f"{name} is {own[name]} in the program, and {added[name]} in --heal-conf. Remove one")
-    return own | added
+    return own | added | ({"shard": None} if added.get("shard") == "none" else {})
 
 
 def path_with_hook() -> str:

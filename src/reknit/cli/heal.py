@@ -41,10 +41,10 @@ def _truth(text: str) -> bool:
     return _TRUTHS[text.lower()]
 
 
-def _shard(text: str) -> str | None:
+def _shard(text: str) -> str:
     if text.lower() not in ("optimizer", "model", "none"):
         raise ArgumentTypeError(f"{text!r} is not optimizer, model or none")
-    return None if text.lower() == "none" else text.lower()
+    return text.lower()
 
 
 def _folder(text: str) -> str:
@@ -60,6 +60,7 @@ def _interval(text: str) -> int | timedelta:
 _PARSERS: dict[str, Callable[[str], object]] = {
     "reference_world_size": flags.positive_count,
     "shard": _shard,
+    "rebatch": _truth,
     "seed": flags.count,
     "exact": _truth,
     "checkpoint_dir": _folder,

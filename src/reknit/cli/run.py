@@ -219,7 +219,8 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
     conf = dict(options.rdzv_conf)
     allow = parse_allow(options.allow or ())
     healing = heal.parse(options.heal_conf or (), allow) if options.heal or options.heal_conf is not None else None
-    settings = _settings(options, conf, expects_init=healing is not None or program.calls_init())
+    must_heal = healing is not None
+    settings = _settings(options, conf, expects_init=must_heal or program.calls_init(), must_heal=must_heal)
     store = _store(options, conf)
     one_machine = store.backend == "memory"
     takes_master = one_machine and not options.standalone and options.rdzv_backend == "static"
@@ -244,7 +245,7 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
         # A Trainer with no process group takes the first GPU that it sees.
         virtual_local_rank=options.virtual_local_rank
         or (program.imports("reknit.transformers") if healing is None else bool(plan.gpus)),
-        has_adapter=healing is not None or program.imports_an_adapter(),
+        has_adapter=must_heal or program.imports_an_adapter(),
         heal=healing,
         reference_world_size=_reference_world_size(healing) if healing else None,
         master_addr=master_addr.strip("[]") or None,
@@ -308,7 +309,7 @@ def _preload(options: argparse.Namespace, program: Program) -> tuple[str, ...] |
     return tuple(name.strip() for names in options.preload or () for name in names.split(","))
 
 
-def _settings(options: argparse.Namespace, conf: dict[str, str], *, expects_init: bool) -> Settings:
+def _settings(options: argparse.Namespace, conf: dict[str, str], *, expects_init: bool, must_heal: bool) -> Settings:
     """Build the job's settings. This removes from `conf` the keys that concern the job and not its store."""
 
     def taken(key: str, default_s: float) -> float:
@@ -330,6 +331,7 @@ def _settings(options: argparse.Namespace, conf: dict[str, str], *, expects_init
         join_timeout_s=taken("join_timeout", taken("timeout", options.join_timeout)),
         last_call_s=taken("last_call_timeout", Settings().last_call_s),
         expects_init=expects_init,
+        must_heal=must_heal,
     )
 
 

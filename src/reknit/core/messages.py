@@ -107,7 +107,7 @@ class Directive(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dire
     breaks: int = 0
     """TRAIN, SAVE: how many groups in a row have broken with no worker lost."""
     keeps_group: bool = False
-    """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it."""
+    """TRAIN, SAVE: these same members have all paused with a sound group, and go on using it. RELEASE: they may."""
     is_final: bool = False
     """SAVE: the job cannot train on, so a write that fails is worth trying again."""
     is_urgent: bool = False

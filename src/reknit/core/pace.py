@@ -102,7 +102,7 @@ class Paces(Struct):
         return statistics.median(paces) if min(paces) > _UNUSUAL or max(paces) < 1 / _UNUSUAL else 1.0
 
 
-def describe_bad_division(micro_batches: int, members: int, min_members: int) -> str | None:
+def describe_bad_division(micro_batches: int, members: int, min_members: int, may_rebatch: bool = False) -> str | None:
     """A warning, if many members would stand idle in each step: now, or once one is lost."""
 
     def share(size: int) -> int:
@@ -112,6 +112,8 @@ def describe_bad_division(micro_batches: int, members: int, min_members: int) ->
         return max(min_members, 1) <= size < micro_batches and share(size) * size >= _WASTEFUL * micro_batches
 
     facts, remedy = f"a step has {micro_batches} micro-batches for {members} workers", "Use smaller micro-batches"
+    if may_rebatch:
+        remedy = f"If the loss is a mean over independent samples, pass rebatch=True. Otherwise {remedy.lower()}"
     if is_wasteful(members):
         return (
             f"{facts}, so some compute {share(members)} while the others compute {share(members) - 1} and wait. "

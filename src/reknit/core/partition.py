@@ -37,6 +37,8 @@ class WorkSplit(NamedTuple):
     """No block exceeds `largest_share`."""
     idle: tuple[int, ...] = ()
     """The members that get nothing."""
+    cut_for: tuple[float, ...] = ()
+    """With `rebatch`, outside exact mode: the pace of each member for which the step is cut into micro-batches."""
 
     @property
     def working(self) -> "WorkSplit":

@@ -44,6 +44,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """How long a launch that has its minimum of nodes waits for more."""
     expects_init: bool = False
     """The script's text calls `reknit.init`, so a worker that dies before any gets there can be replaced."""
+    must_heal: bool = False
+    """`--heal`. A program that has ended without its hook's notice may have trained a copy in each worker."""
 
 
 class JobResult(Struct, frozen=True, omit_defaults=True):
@@ -340,7 +342,9 @@ class Record(Struct, kw_only=True):
         """The directive that this worker should have."""
         desired = self.workers[worker].desired
         if desired is DesiredState.RELEASED:
-            return Directive(generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead, loop=self.loop)
+            return Directive(
+                generation=_LAST_GENERATION, action=Action.RELEASE, lead=self.lead, loop=self.loop, keeps_group=True
+            )
         if desired is DesiredState.DISMISSED:
             return self.workers[worker].dismissal or self.dismissal or dismissal("this worker was drained")
         return self.directive

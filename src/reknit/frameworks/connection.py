@@ -22,18 +22,34 @@ from reknit.frameworks.wording import Framework
 from reknit.frameworks.world import UNDERSTOOD, WORLD
 from reknit.masking import mask_setting
 from reknit.recipe import CHANGES, LOCAL_COLLECTIVES
-from reknit.training.api import SAMPLES_IN_A_STEP, BestModels, Caller, Loop, Settings, Start, Worker, fork_rng
+from reknit.training.api import (
+    SAMPLES_IN_A_STEP,
+    AfterLoop,
+    BestModels,
+    Caller,
+    Loop,
+    Settings,
+    Start,
+    Worker,
+    first_sample_of,
+    fork_rng,
+)
 
 T = TypeVar("T")
 
 Origin = tuple[str, str]
 """The launch that a state is from, and its checkpoint folder."""
+Sharers = Loop | AfterLoop
 
 
 class Connection:
-    def __init__(self, worker: Worker, reference_world_size: int | None, shard: str | None) -> None:
+    def __init__(
+        self, worker: Worker, reference_world_size: int | None, shard: str | None, rebatch: bool, lengths: Any
+    ) -> None:
         self.worker = worker
         self.shard = shard
+        self.rebatch = rebatch or lengths is not None
+        self.lengths = lengths
         self.loop: Loop | None = None
         """The loop exists from the trainer's first step until `end_loop`."""
         self.trainer: object = None
@@ -117,6 +133,7 @@ class Connection:
             built_with=self.built_with,
             total_steps=total_steps,
             on_lead_change=on_lead_change,
+            keeps_group=True,
         )
         return self.loop
 
@@ -127,6 +144,18 @@ class Connection:
         if loop is not None:
             loop.abandon()
             self.worker.forget_tracked()
+
+    def find_sharers(
+        self, trainer: object, model: torch.nn.Module, loaders: list[DataLoader[Any]], call: str
+    ) -> Sharers | None:
+        """What the workers can share an evaluation through, if all of them have come to it."""
+        if self.worker.is_in_loop:
+            return self.loop if self.trains(trainer) and self.loop and self.loop.can_share else None
+
+        def describe_data() -> object:
+            return [(len(each), len(each.dataset), first_sample_of(each.dataset)) for each in loaders]  # type: ignore[arg-type]
+
+        return AfterLoop.find(self.worker, call, model, describe_data)
 
     def exchange(self, value: T, call: str) -> list[T]:
         """Every member's `value`. Where members cannot call together, it is this worker's alone."""
@@ -233,10 +262,12 @@ def connect(
     options = dict(options)
     reference_world_size = options.pop("reference_world_size", None)
     shard = options.pop("shard", asked and asked.shard)
+    rebatch = bool(options.pop("rebatch", False))
+    lengths = options.pop("lengths", None)
     if unknown := sorted(options.keys() - {field.name for field in dataclasses.fields(Settings)}):
         raise UsageError(
-            f"{framework.entry} has no argument {unknown[0]!r}. It takes reference_world_size, shard, "
-            "and those of reknit.init"
+            f"{framework.entry} has no argument {unknown[0]!r}. It takes reference_world_size, shard, rebatch, "
+            "lengths, and those of reknit.init"
         )
     if shard not in (None, "optimizer", "model"):
         raise UsageError(f"shard must be 'optimizer', 'model' or None, got {shard!r}")
@@ -253,7 +284,7 @@ def connect(
         with fork_rng():  # The script has seeded its generators as it wants them.
             _shared[:] = [_Shared(Worker(Settings(**defaults | options), framework.wording, UNDERSTOOD), options)]
     _shared[0].worker.warn.wording = framework.wording
-    connection = Connection(_shared[0].worker, reference_world_size, shard)
+    connection = Connection(_shared[0].worker, reference_world_size, shard, rebatch, lengths)
     connection.take_over()
     heal_conf.keep_hook_from_children()
     if asked:

@@ -15,10 +15,12 @@ _HARMLESS = re.compile(
     r"|activation_checkpointing\.(?!cpu_checkpointing)\w+|optimizer\.params\.(torch_adam|fused)"
     r"|(aio|checkpoint|comms_logger|compile|csv_monitor|flops_profiler|tensorboard|timers|wandb)(\..*)?"
     r"|zero_(allow_untested_optimizer|force_ds_cpu_optimizer)|prescale_gradients|gradient_predivide_factor"
-    r"|steps_per_print|wall_clock_breakdown|memory_breakdown|dump_state|sparse_gradients"
+    r"|steps_per_print|wall_clock_breakdown|memory_breakdown|dump_state|sparse_gradients|(.*\.)?(_|//|#).*"
 )
-"""These say how DeepSpeed gets its result, or what it prints."""
+"""These say how DeepSpeed gets its result, or what it prints. The last are comments."""
 _OFFLOADS = re.compile(r".*(offload|cpu_checkpointing).*")
+_PRECISE = re.compile(r"communication_data_type|data_types\.grad_accum_dtype")
+"""In float32 these change only the rounding."""
 _OFF = (None, False, "none", "auto")
 
 
@@ -26,6 +28,8 @@ class Sharding(NamedTuple):
     shard: str | None
     source: str
     """What the program has asked for, such as "DeepSpeed's ZeRO stage 2"."""
+    decays_all: bool = False
+    """DeepSpeed's own optimizer decays biases and norms too."""
 
 
 class Setting(NamedTuple):
@@ -59,6 +63,8 @@ def translate(config: Mapping[str, Any], settings: Mapping[str, Setting]) -> Sha
                     f"the DeepSpeed configuration has {path}={value}, but {name} is {own}. Under --heal the trainer's "
                     f'setting counts: make the two equal, or write "auto" for {path}'
                 )
+        elif _PRECISE.fullmatch(path) and value == "fp32":
+            continue
         elif not (value in _OFF or _HARMLESS.fullmatch(path) or _is_switched_off(path, config)):
             raise offloading(f"DeepSpeed's {path}") if _OFFLOADS.fullmatch(path) else _unknown(path, value)
     stage = config.get("zero_optimization.stage", 0)

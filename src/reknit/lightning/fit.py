@@ -43,6 +43,7 @@ class Fit(Bookkeeping):
     def __init__(self, trainer: Any, connection: Connection, set_rank: Callable[[bool], None]) -> None:
         """Make it before the first hook of the fit."""
         refusals.check(trainer)
+        connection.trainer = trainer
         self._trainer = trainer
         self._connection = connection
         self._set_rank = set_rank
@@ -70,7 +71,7 @@ class Fit(Bookkeeping):
             opaque=opaque,
         )
         self.carriers = [self._attributes]
-        self._results = Results(trainer, self._undo)
+        self._results = Results(trainer, self._undo, trainer.fit_loop.epoch_loop)
         self._journals = [Journal(logger, self._undo) for logger in trainer.loggers]
         self._was_lead = connection.worker.is_lead
         self._has_open_logs = self._was_lead and not has_state
@@ -100,7 +101,7 @@ class Fit(Bookkeeping):
             journal.hold()
 
     def compare_validation_data(self) -> None:
-        """Every member takes its own validation for the whole."""
+        """Every member takes its own loaders for the whole."""
         if not self._connection.loop:
             return
         loaders = [each for each in internals.validation_loaders(self._trainer) if isinstance(each, DataLoader)]
@@ -108,7 +109,9 @@ class Fit(Bookkeeping):
         for other in self._connection.exchange(own, "the start of a validation"):
             for (length, fields), (theirs, their_fields) in zip(own, other, strict=True):
                 if length != theirs or any(their_fields.get(key, each) != each for key, each in fields.items()):
-                    raise UsageError(f"the workers have different validation data, and each runs all of it. {NO_SPLIT}")
+                    raise UsageError(
+                        f"the workers have different validation data, and each needs all of it. {NO_SPLIT}"
+                    )
 
     def close(self) -> None:
         self._undo.close()
@@ -173,6 +176,8 @@ class Fit(Bookkeeping):
             max_batches=self._batches_in_turn and self._batches_in_turn * self._ranks,
             dealing=loader.dealing(),
             recount=None if max_steps else self._recount(),
+            rebatch=self._connection.rebatch,
+            lengths=self._connection.lengths,
         )
 
     def _schedulers(self) -> dict[str, Any]:

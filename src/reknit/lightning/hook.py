@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,8 +26,9 @@ def install() -> None:
 
 
 def _note_arguments(stock: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
-    """Lightning's own constructor would import DeepSpeed."""
-    strategy.arguments = inspect.signature(stock).bind(strategy, *args, **kwargs).arguments
+    """Lightning's own constructor would import DeepSpeed. A program may go on to edit the strategy's `config`."""
+    strategy.arguments = arguments = inspect.signature(stock).bind(strategy, *args, **kwargs).arguments
+    strategy.config = arguments["edits"] = defaultdict[str, Any](dict)
 
 
 def _make_trainer(strategies: Any, stock: Callable[..., None], trainer: Any, **settings: Any) -> None:
@@ -71,6 +73,7 @@ def _from_deepspeed(arguments: dict[str, Any], settings: dict[str, Any]) -> Shar
     else:
         config = {name: arguments.get(name) for name in _OFFLOADS}
         config["zero_optimization.stage"] = arguments.get("stage", 2) * arguments.get("zero_optimization", True)
+    config |= deepspeed.load(arguments.get("edits", {}))
     config.pop("train_micro_batch_size_per_gpu", None)  # Lightning uses it only for DeepSpeed's log.
     precision = str(settings.get("precision"))
     return deepspeed.translate(

@@ -293,6 +293,68 @@ def move_checkpoints(callback: Any, folder: str) -> None:
     callback.best_k_models = {moved(path): score for path, score in callback.best_k_models.items()}
 
 
+# Validations and tests
+
+
+def evaluation_loop(trainer: Any) -> Any:
+    loops = {"validate": trainer.validate_loop, "test": trainer.test_loop}
+    return loops.get(trainer.state.fn.value, trainer.fit_loop.epoch_loop.val_loop)
+
+
+class _EvaluationFetcher:
+    def __init__(self, of_loaders: list[Iterator[tuple[Any, int]]], count: float) -> None:
+        self._items = ((batch, index, number) for number, each in enumerate(of_loaders) for batch, index in each)
+        self._left = count
+
+    @property
+    def done(self) -> bool:
+        return self._left <= 0
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self._left -= 1
+        return next(self._items)
+
+
+def feed_evaluation(loop: Any, undo: ExitStack, batches: Callable[..., list[Iterator[tuple[Any, int]]] | None]) -> None:
+    """`batches(loaders, limits, undo)` may give each loader's batches and their indices. That `undo` is for one run."""
+    trainer, of_run = loop.trainer, ExitStack()
+
+    def run(stock: Callable[[], Any]) -> Any:
+        with of_run:
+            return stock()
+
+    def on_run_start(stock: Callable[[], None]) -> None:
+        stock()
+        takes_batches = "DataLoaderIter" not in type(loop._data_fetcher).__name__
+        if not (loop._is_sequential and takes_batches):
+            return
+        name_metrics(trainer.lightning_module)
+        if of_loaders := batches(loop._combined_loader.flattened, loop.max_batches, of_run):
+            of_run.enter_context(replaced(loop, "_data_fetcher", _EvaluationFetcher(of_loaders, sum(loop.max_batches))))
+            of_run.enter_context(wrapped(trainer.precision_plugin, "convert_input", _unless_a_placeholder))
+            of_run.enter_context(wrapped(trainer.lightning_module, "_on_before_batch_transfer", _unless_a_placeholder))
+
+    undo.enter_context(wrapped(loop, "run", run))
+    undo.enter_context(wrapped(loop, "on_run_start", on_run_start))
+
+
+def _unless_a_placeholder(stock: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+    return batch if batch is PLACEHOLDER else stock(batch, *args, **kwargs)
+
+
+@contextmanager
+def in_evaluation_step(loop: Any, batch: Any, index: int, loader: int) -> Iterator[tuple[Any, ...]]:
+    """For a batch that Lightning's loop has not come to. It gives the arguments of the step."""
+    trainer, module = loop.trainer, loop.trainer.lightning_module
+    hook = "test_step" if trainer.testing else "validation_step"
+    batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=loader)
+    batch = trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+    arguments = loop._build_kwargs(batch, index, loader if loop.num_dataloaders > 1 else None)
+    # In the first iteration, a call of `self.log` would reset what has been logged.
+    with replaced(module, "_current_fx_name", hook), replaced(trainer._logger_connector, "_first_loop_iter", False):
+        yield loop._build_step_args_from_hook_kwargs(arguments, hook)
+
+
 # Checkpoints
 
 
@@ -332,12 +394,12 @@ def write_config(trainer: Any, writer: Any, *, overwrites: bool) -> None:
             writer.setup(trainer, trainer.lightning_module, "fit")
 
 
-# What `self.log` collects in training
+# What `self.log` collects
 
 
-def watch_log(trainer: Any, undo: ExitStack, watcher: Callable[..., None]) -> Callable[..., None]:
+def watch_log(loop: Any, undo: ExitStack, watcher: Callable[..., None]) -> Callable[..., None]:
     """`watcher(stock, hook, name, value, **settings)` gets every call, with its defaults filled in. Returns `stock`."""
-    results = trainer.fit_loop.epoch_loop._results
+    results = loop._results
     stock: Callable[..., None] = results.log
     undo.enter_context(wrapped(results, "log", watcher))
     return stock

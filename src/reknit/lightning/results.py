@@ -1,4 +1,4 @@
-"""Makes `self.log` in `training_step` cover all ranks, and carries an epoch's running means to joiners."""
+"""Makes `self.log` in a step cover all ranks, and carries an epoch's running means to joiners."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,15 +22,18 @@ class Call(NamedTuple):
 
 
 class Results:
-    """The calls of `self.log` are replayed, as `Loop.run_pass` describes."""
+    """The calls of `self.log` are replayed, as `training.step.replayed` describes."""
 
-    def __init__(self, trainer: Any, undo: ExitStack) -> None:
+    def __init__(self, trainer: Any, undo: ExitStack, loop: Any) -> None:
+        """`loop` is the one of Lightning's that collects them."""
         self._trainer = trainer
-        self._stock = internals.watch_log(trainer, undo, self._note)
+        self._stock = internals.watch_log(loop, undo, self._note)
         self._settings: dict[tuple[str, str], dict[str, Any]] = {}
         """The settings of each logged value, by its hook and its name."""
         self.batch: Any = None
         """The micro-batch that is being computed."""
+        self.samples: int | None = None
+        """How many it has, if that differs from one to the next."""
         self._calls: list[Call] | None = None
         self._done: list[list[Any]] = []
 
@@ -45,7 +48,7 @@ class Results:
     def add(self, done: list[list[Any]]) -> None:
         self._done = done
 
-    def replay(self, micro_batches: list[int]) -> None:
+    def replay(self, micro_batches: list[int], hook: str = "training_step") -> None:
         """Log each name once, reduced over these of the step's micro-batches as it is over an epoch."""
         calls = [Call(*call) for at in micro_batches for call in self._done[at]]
         for name in dict.fromkeys(call.name for call in calls):
@@ -60,7 +63,7 @@ class Results:
                     value = (stacked * shares.to(stacked.device, non_blocking=True)).sum()
                 else:
                     value = getattr(stacked, settings["reduce_fx"])()
-            self._log("training_step", name, value, size, settings)
+            self._log(hook, name, value, size, settings)
 
     def state_dict(self) -> list[tuple[Any, ...]]:
         found = ((*key, each, internals.read_result(self._trainer, *key)) for key, each in self._settings.items())
@@ -81,7 +84,7 @@ class Results:
             return
         is_tensor = isinstance(value, Tensor)
         is_weighted = is_tensor and settings["on_epoch"] and settings["reduce_fx"] in ("mean", "avg")
-        size = arguments["batch_size"] or (_extract_batch_size(self.batch) if is_weighted else 1)
+        size = arguments["batch_size"] or self.samples or (_extract_batch_size(self.batch) if is_weighted else 1)
         self._calls.append(Call(name, value.detach().clone() if is_tensor else None, int(size), settings))
 
     def _log(self, hook: str, name: str, value: Tensor | None, size: int, settings: dict[str, Any]) -> None:

@@ -14,22 +14,26 @@ from reknit.frameworks.connection import Connection
 from reknit.frameworks.patching import replaced
 from reknit.lightning import internals
 from reknit.lightning.results import Results
-from reknit.training.api import Committed, Loop, Replayed, RunningMetrics, Tallies, can_send
+from reknit.training.api import Committed, Loop, MicroBatch, Replayed, RunningMetrics, Tallies, can_send
+
+_CANNOT_BE_SENT = (
+    "cannot be sent to the other members. Have training_step return tensors, numbers, strings and None, in lists, "
+    "tuples and dicts"
+)
+_OF_ANOTHER_BATCH = "under rebatch does not belong to the hook's batch. Use it in training_step, or leave out rebatch"
 
 
 class _Unsent:
-    """Stands for an entry of `training_step`'s output that could not be sent to the other members."""
+    """Stands for an entry of `training_step`'s output that a hook cannot be given."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, reason: str) -> None:
         self._key = key
+        self._reason = reason
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise UsageError(
-            f"a hook has used outputs[{self._key!r}], which cannot be sent to the other members. Have training_step "
-            "return tensors, numbers, strings and None, in lists, tuples and dicts"
-        )
+        raise UsageError(f"a hook has used outputs[{self._key!r}], which {self._reason}")
 
 
 class _Output(NamedTuple):
@@ -41,13 +45,17 @@ class _Output(NamedTuple):
 
 
 class TrainingStep:
-    """Lightning goes through a step's batches as one rank would. All the work is done when it begins the first."""
+    """Lightning goes through a step's batches as one rank would. All the work is done when it begins the first.
+
+    The micro-batches of a rebatched step are none of those batches. So its last batch has all that they have logged.
+    """
 
     def __init__(self, trainer: Any, connection: Connection, results: Results) -> None:
         self._trainer = trainer
         self._module = module = trainer.lightning_module
         self._connection = connection
         self._ranks = connection.reference_world_size
+        self._rebatch = connection.rebatch
         self._results = results
         self._replayed: list[Replayed] = [RunningMetrics(module), results, Tallies(module, connection.worker.device)]
         self._takes_index = len(internals.parameters_of(module.training_step)) > 1
@@ -122,7 +130,7 @@ class TrainingStep:
         with self.around_pass():
             outputs, self._done = loop.map_micro_batches(partial(self._micro_batch, loop), self._replayed)
         self._micro_batches = list(itertools.starmap(_Output, outputs))
-        rounds = self._done.metrics.results[-1].position // self._ranks + 1
+        rounds = self._count if self._rebatch else self._done.metrics.results[-1].position // self._ranks + 1
         if self._done.ends_epoch and self.ends_epochs:
             self._count = min(self._count, rounds)
         internals.move_to_batch(self._trainer, self._first + self._at)  # The pass may have begun by loading a state.
@@ -136,40 +144,46 @@ class TrainingStep:
         self._results.replay(own)
         if done.ends_epoch and self.ends_epochs and self.is_last_batch:
             internals.end_epoch_with_this_batch(self._trainer)
-        losses = [results[at].loss for at in own or range(len(results)) if self._micro_batches[at].has_loss]
-        if not losses:
+        counted = [results[at] for at in own or range(len(results)) if results[at].weight]
+        if not counted:
             self._outputs = [None]
             return
         _, extras, unsent = self._micro_batches[own[0] if own else 0]
-        loss = torch.full((), sum(losses) / len(losses), device=self._trainer.strategy.root_device)
-        self._outputs = [extras | {key: _Unsent(key) for key in unsent} | {"loss": loss}]
+        mean = sum(each.loss * each.weight for each in counted) / sum(each.weight for each in counted)
+        loss = torch.full((), mean, device=self._trainer.strategy.root_device)
+        reason = _OF_ANOTHER_BATCH if self._rebatch else _CANNOT_BE_SENT
+        self._outputs = [extras | {key: _Unsent(key, reason) for key in unsent} | {"loss": loss}]
 
     def _place_of(self, position: int) -> int:
-        return min(position // self._ranks, self._count - 1)
+        return self._count - 1 if self._rebatch else min(position // self._ranks, self._count - 1)
 
-    def _micro_batch(self, loop: Loop, batch: Any, position: int) -> tuple[Any, ...]:
-        self._results.batch = batch = internals.prepare_batch(self._trainer, batch)
+    def _micro_batch(self, loop: Loop, micro_batch: MicroBatch) -> tuple[Any, ...]:
+        position = micro_batch.position
+        self._results.batch = batch = internals.prepare_batch(self._trainer, micro_batch.data)
+        self._results.samples = micro_batch.samples if self._rebatch else None
         place = self._place_of(position)
+        index = self._first if self._rebatch else self._first + place
         with (
             internals.in_training_step(self._module, is_last_batch=self._is_last_step and place + 1 == self._count),
             replaced(self._connection, "is_in_batch", True),
         ):
-            output = (
-                self._training_step(batch, self._first + place) if self._takes_index else self._training_step(batch)
-            )
+            output = self._training_step(batch, index) if self._takes_index else self._training_step(batch)
         extras = dict(output) if isinstance(output, Mapping) else {"loss": output}
         loss = extras.pop("loss", None)
         if output is not None and not isinstance(loss, Tensor):
             raise UsageError("training_step must return the loss as a tensor, a dict that has it under 'loss', or None")
         if loss is not None:
-            loop.backward(loss, 1.0, getattr(self._trainer.precision_plugin, "scaler", None))
+            weight = extras.pop("weight", micro_batch.samples) if self._rebatch else 1.0
+            loop.backward(loss, weight, getattr(self._trainer.precision_plugin, "scaler", None))
         extras = extras if self._needs_extras and not position % self._ranks else {}
-        unsent = [key for key, value in extras.items() if not can_send(value)]
+        unsent = [key for key, value in extras.items() if self._rebatch or not can_send(value)]
         return loss is not None, {key: value for key, value in extras.items() if key not in unsent}, unsent
 
     def _take_gradients(self, rounds: int) -> None:
         """Hide them from `zero_grad`. Lightning divides by `accumulate_grad_batches` even in a short step."""
-        share = sum(each.has_loss for each in self._micro_batches) / len(self._micro_batches)
+        results = cast(Committed, self._done).metrics.results
+        sizes = [each.samples if self._rebatch else 1 for each in results]
+        share = sum(itertools.compress(sizes, (each.has_loss for each in self._micro_batches))) / sum(sizes)
         factor = share * rounds / self._trainer.accumulate_grad_batches
         for parameter in self._module.parameters():
             if (gradient := parameter.grad) is not None:

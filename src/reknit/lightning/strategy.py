@@ -3,7 +3,7 @@
 import builtins
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -24,6 +24,7 @@ from reknit.frameworks.patching import replaced
 from reknit.frameworks.preparation import one_goes_first
 from reknit.frameworks.world import WORLD
 from reknit.lightning import internals, packages, refusals
+from reknit.lightning.evaluation import EvaluationLoop
 from reknit.lightning.fit import Fit
 from reknit.training.api import bypassing_guards, callers, keep_unpacked
 
@@ -38,7 +39,8 @@ class ReknitStrategy(_SingleDeviceStrategy):
 
     `reference_world_size` is the number of workers for which the script's batch sizes are meant. By default it is the
     number that the job was first launched with. `shard` divides the optimizer's state, or the model too, among the
-    workers. The other arguments are those of `reknit.init`. `seed` defaults to that of `seed_everything`.
+    workers. `rebatch` and `lengths` are as for `job.steps`. The other arguments are those of `reknit.init`. `seed`
+    defaults to that of `seed_everything`.
     """
 
     strategy_name = "reknit"
@@ -50,6 +52,8 @@ class ReknitStrategy(_SingleDeviceStrategy):
         *,
         reference_world_size: int | None = None,
         shard: Literal["optimizer", "model"] | None = None,
+        rebatch: bool | None = None,
+        lengths: Sequence[float] | None = None,
         seed: int | None = None,
         exact: bool | None = None,
         checkpoint_dir: str | Path | None = None,
@@ -74,6 +78,7 @@ class ReknitStrategy(_SingleDeviceStrategy):
         defaults = {"seed": int(os.environ.get("PL_GLOBAL_SEED", "0"))}
         self._connection = connect(heal_conf.added_to(options), defaults, refusals.FRAMEWORK, asked)
         self._fit: Fit | None = None
+        self._evaluation: EvaluationLoop | None = None
         self._undo = ExitStack()
         self.world_size = self._connection.reference_world_size
         self._set_rank(self._connection.worker.is_lead)
@@ -130,6 +135,8 @@ class ReknitStrategy(_SingleDeviceStrategy):
                 self._undo.enter_context(replaced(trainer, name, limit * self.world_size))  # It is that of one rank.
         if trainer.state.fn == "fit":
             self._fit = Fit(trainer, self._connection, self._set_rank)
+        step = super().test_step if trainer.state.fn == "test" else super().validation_step
+        self._evaluation = EvaluationLoop(trainer, self._connection, step, self._undo)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -170,8 +177,9 @@ class ReknitStrategy(_SingleDeviceStrategy):
         return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._connection.on_every_member(), replaced(self._connection, "is_in_batch", True):
-            return super().validation_step(*args, **kwargs)
+        return cast(EvaluationLoop, self._evaluation).step(*args, **kwargs)
+
+    test_step = validation_step
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         caller = next(each for each in callers(_DEEPEST) if not packages.is_lightnings(each.module))
@@ -228,7 +236,7 @@ class ReknitStrategy(_SingleDeviceStrategy):
     def teardown(self) -> None:
         self._undo.close()
         fit = self._fit
-        self._fit = None
+        self._fit = self._evaluation = None
         if fit:
             fit.close()
         # Lightning would move all state to the CPU, and every worker would have to read the others' shards for that.

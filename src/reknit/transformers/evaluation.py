@@ -12,11 +12,10 @@ import torch
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import find_batch_size
 
-from reknit.frameworks.connection import Connection, latest_connection
+from reknit.frameworks.connection import Connection, Sharers, latest_connection
 from reknit.frameworks.data import is_stream
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.frameworks.world import WORLD
-from reknit.training.api import Loop
 from reknit.transformers import internals
 
 T = TypeVar("T")
@@ -40,11 +39,13 @@ def evaluation_loop(
     evaluation = _Evaluation(
         trainer, dataloader, run, connection if connection and connection.trains(trainer) else None
     )
+    call = "trainer.predict" if description == "Prediction" else "trainer.evaluate"
+    loader = internals.bare_loader(dataloader)
+    is_plain = type(loader) is DataLoader and not is_stream(loader) and len(loader)
     try:
-        if loop := evaluation.find_loop():
+        if connection and is_plain and (sharers := connection.find_sharers(trainer, trainer.model, [loader], call)):
             only_loss = trainer.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-            call = "trainer.predict" if description == "Prediction" else "trainer.evaluate"
-            return evaluation.shared(loop, call, only_loss, ignore_keys)
+            return evaluation.shared(sharers, call, only_loss, ignore_keys)
         return evaluation.alone()
     finally:
         trainer.callback_handler.eval_dataloader = dataloader
@@ -61,13 +62,6 @@ class _Evaluation:
         self._tokens: float | None = None
         """What the present batch's loss is to be divided by."""
 
-    def find_loop(self) -> Loop | None:
-        """The loop whose members can share the work."""
-        loop = self._connection.loop if self._connection else None
-        loader = self._loader
-        is_shared = loop and loop.can_share and type(loader) is DataLoader and not is_stream(loader) and len(loader)
-        return loop if is_shared else None
-
     def alone(self) -> Any:
         def on_every_member(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self._connection.on_every_member() if self._connection else nullcontext():
@@ -82,14 +76,14 @@ class _Evaluation:
         with wrapped(self._trainer, "prediction_step", on_every_member), internals.counting(self._trainer, self._total):
             return self._run(internals.Replay(self._prepared, batches()))
 
-    def shared(self, loop: Loop, call: str, only_loss: bool, ignore_keys: list[str] | None) -> Any:
+    def shared(self, sharers: Sharers, call: str, only_loss: bool, ignore_keys: list[str] | None) -> Any:
         trainer = self._trainer
         step, shrink = trainer.prediction_step, trainer.preprocess_logits_for_metrics
         tallies = internals.TrainerTallies(trainer, trainer.args.device)
         tokens: list[float | None] = []
         latest = list[Any]()
         if self._counts_tokens:
-            with loop.evaluation(self._loader, self._count, call) as counted:
+            with sharers.evaluation(self._loader, self._count, call) as counted:
                 tokens = [each for own in _rounds(counted.each_output(WORLD.size)) for each in _tokens_of(own)]
 
         def predict(batch: Any) -> tuple[Any, ...]:
@@ -108,7 +102,7 @@ class _Evaluation:
                 )
 
         with (
-            loop.evaluation(self._loader, predict, call) as shared,
+            sharers.evaluation(self._loader, predict, call) as shared,
             internals.counting(trainer, self._total),
             replaced(trainer, "prediction_step", lambda *_, **__: tuple(latest)),
             replaced(trainer, "preprocess_logits_for_metrics", None),

@@ -31,6 +31,7 @@ def _use(name: str, stock: Callable[..., Any], trainer: Any, *args: Any, **kwarg
     """A subclass may have come here through `super()`, so this call must go on from the base class."""
     if launch.is_healed(trainer):
         return stock(trainer, *args, **kwargs)
-    sharding_settings.adapt(trainer)
+    if _asked and _asked[0].decays_all:
+        trainer.get_decay_parameter_names = lambda model: [name for name, _ in model.named_parameters()]
     healed = healing.Healing(trainer, {}, _asked[0] if _asked else None)
     return healed.around(name, functools.partial(stock, trainer))(*args, **kwargs)

@@ -68,6 +68,14 @@ def counts_in_its_own_way(trainer: Any) -> bool:
     return _overrides(trainer, "get_batch_samples", "_get_num_items_in_batch")
 
 
+def has_own_loss(trainer: Any) -> bool:
+    return _overrides(trainer, "compute_loss", "training_step") or trainer.compute_loss_func is not None
+
+
+def choosing_sampler(trainer: Any, choose: Callable[..., Any]) -> AbstractContextManager[None]:
+    return wrapped(trainer, "_get_train_sampler", choose)
+
+
 def _overrides(trainer: Any, *names: str) -> bool:
     """A subclass may have, and so may a library that rewrites the methods of `Trainer` itself, as Unsloth does."""
     methods = [inspect.unwrap(each) for name in names if (each := getattr(type(trainer), name, None))]

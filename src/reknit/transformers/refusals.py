@@ -52,8 +52,6 @@ def check(trainer: Any) -> None:
             "model_init, or a hyperparameter search": trainer.model_init,
             "a LOMO optimizer": "lomo" in optimizer,
             "a layerwise optimizer": "layerwise" in optimizer,
-            "train_sampling_strategy='batch_rebalance'": getattr(args, "train_sampling_strategy", "")
-            == "batch_rebalance",
             "enable_jit_checkpoint": getattr(args, "enable_jit_checkpoint", False),
             f"{type(trainer).__name__}, which generates its own batches as GRPO and RLOO do": hasattr(
                 args, "num_generations"

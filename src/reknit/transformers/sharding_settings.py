@@ -20,7 +20,6 @@ _IN_VARIABLES = {
 }
 _DEFAULTS_OF_ADAM = {"lr": 1e-3, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
 _OFFLOADS_OF_FSDP = ("offload", "cpu_offload", "offload_params", "activation_checkpointing_offload")
-_DECAYS_ALL = "_reknit_decays_all"
 
 
 def hide_from_accelerate() -> None:
@@ -43,12 +42,6 @@ def taken_from(args: Any) -> Iterator[list[Sharding]]:
     yield found
     if config is not None:
         found.append(_from_deepspeed(config, args))
-
-
-def adapt(trainer: Any) -> None:
-    """DeepSpeed's own optimizer decays biases and norms too."""
-    if getattr(trainer.args, _DECAYS_ALL, False):
-        trainer.get_decay_parameter_names = lambda model: [name for name, _ in model.named_parameters()]
 
 
 def _deepspeed_in_variables() -> dict[str, Any] | None:
@@ -79,13 +72,12 @@ def _from_deepspeed(config: dict[str, Any], args: Any) -> Sharding:
         "optimizer.params.betas": Setting("(adam_beta1, adam_beta2)", [args.adam_beta1, args.adam_beta2]),
     }
     is_adam = str(config.get("optimizer.type")).lower() in ("adam", "adamw")
-    if is_adam and config.get("optimizer.params.adam_w_mode", True):
+    if is_adamw := is_adam and bool(config.get("optimizer.params.adam_w_mode", True)):
         config = {f"optimizer.params.{name}": each for name, each in _DEFAULTS_OF_ADAM.items()} | config
         config |= dict.fromkeys(("optimizer.type", "optimizer.params.adam_w_mode"))
         if not args.optim.value.startswith("adamw_torch"):
             args.optim = type(args.optim)("adamw_torch")
-        setattr(args, _DECAYS_ALL, True)
-    return deepspeed.translate(config, settings)
+    return deepspeed.translate(config, settings)._replace(decays_all=is_adamw)
 
 
 def _from_fsdp(args: Any) -> Sharding:

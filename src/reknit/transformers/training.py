@@ -18,8 +18,17 @@ from reknit.frameworks import data
 from reknit.frameworks.connection import Connection
 from reknit.frameworks.patching import replaced, wrapped
 from reknit.frameworks.world import WORLD
-from reknit.training.api import Bookkeeping, CallbackAttributes, Loop, Recount, Start, settings_as_built, to_device
-from reknit.transformers import internals, refusals
+from reknit.training.api import (
+    Bookkeeping,
+    CallbackAttributes,
+    Loop,
+    MicroBatch,
+    Recount,
+    Start,
+    settings_as_built,
+    to_device,
+)
+from reknit.transformers import internals, rebatching, refusals
 from reknit.transformers.base_weights import BaseWeights
 from reknit.transformers.checkpoints import Checkpoints
 from reknit.transformers.reporters import Reporters, is_reporter
@@ -36,6 +45,17 @@ class _Counts(NamedTuple):
     flos: float
     tokens: int
     real_tokens: int
+
+
+class _Scaling(NamedTuple):
+    """How one micro-batch's loss counts in the step."""
+
+    items: Any
+    batches: float
+    """`training_step` is told to divide by `items` or, without those, by this many accumulated batches."""
+    factor: float
+    weight: float
+    """The step's loss is the mean, by `weight`, of `factor` times what `training_step` gives."""
 
 
 class _Endless(IterableDataset[int]):
@@ -56,6 +76,9 @@ class Training(Bookkeeping):
         self._undo = ExitStack()
         self._ranks = connection.reference_world_size
         self._per_step = self._args.gradient_accumulation_steps * self._ranks
+        self._rebatch = connection.rebatch
+        self._rebalancing: Any = None
+        """The Trainer's sampler for `batch_rebalance`, whose work reknit takes over."""
         self._checkpoints = Checkpoints(trainer, connection)
         callbacks = [each for each in trainer.callback_handler.callbacks if not is_reporter(each)]
         carrier = partial(
@@ -135,13 +158,16 @@ class Training(Bookkeeping):
     def _get_train_dataloader(self, stock: Stock) -> Any:
         if self._connection.loop:  # A callback wants it.
             return stock()
-        self._prepared = stock()
+        with internals.choosing_sampler(self._trainer, self._get_train_sampler):
+            self._prepared = stock()
         self._loader = loader = internals.bare_loader(self._prepared)
         refusals.FRAMEWORK.refuse(data.find_obstacles(loader, self._ranks))
         accumulation = self._args.gradient_accumulation_steps
         self._reading = internals.reading_of(self._trainer)
         if not data.has_length(loader):
             self._rank_batches = self._args.max_steps * accumulation
+        elif self._rebalancing is not None:
+            self._rank_batches = len(self._rebalancing)
         elif self._reading.split_batches:
             self._rank_batches = len(loader)
         else:
@@ -152,6 +178,16 @@ class Training(Bookkeeping):
         tickets: Any = range(self._per_epoch * accumulation) if data.has_length(loader) else _Endless()
         self._tickets = DataLoader(tickets)
         return self._tickets
+
+    def _get_train_sampler(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if not rebatching.is_rebalancing(sampler := stock(*args, **kwargs)):
+            return sampler
+        refusals.FRAMEWORK.refuse(
+            {"batch_rebalance with split_batches": internals.reading_of(self._trainer).split_batches}
+        )
+        self._rebatch = True
+        self._rebalancing = sampler
+        return rebatching.in_the_order_of(sampler)
 
     def _split_batches(self, loader: Any) -> None:
         is_plain = type(loader.batch_sampler) is BatchSampler and not loader.batch_sampler.batch_size % self._ranks
@@ -245,7 +281,14 @@ class Training(Bookkeeping):
             max_steps=state.max_steps,
             max_batches=self._rank_batches * self._ranks if data.has_length(self._loader) else None,
             recount=self._recount(),
+            rebatch=self._rebatch,
+            lengths=self._lengths(),
         )
+
+    def _lengths(self) -> Any:
+        if self._connection.lengths is not None or not self._rebatch or data.is_stream(self._loader):
+            return self._connection.lengths
+        return rebatching.lengths_of(self._trainer, self._loader.dataset, self._rebalancing)
 
     def _track(self, tracked: dict[str, Any]) -> None:
         if self._trusts_the_base or self._worker.settings.save_frozen or not self._worker.folder:
@@ -280,31 +323,48 @@ class Training(Bookkeeping):
         if ticket is not self._last:
             return self._as_loss(0.0)
         trainer = self._trainer
-        count = len(self._counts)
-        # Each rank may divide by its own tokens, and DDP then takes the mean over the ranks.
-        by_rank = num_items_in_batch is not None and not self._args.average_tokens_across_devices
-        ranks = min(self._ranks, count) if by_rank else self._ranks
 
-        def micro_batch(batch: Any, position: int) -> None:
-            own = self._counts[position % ranks :: ranks] if by_rank else ()
-            items = to_device(sum(each.items for each in own), self._args.device) if own else num_items_in_batch
-            with self._watching_numbers(), replaced(self._connection, "is_in_batch", True):
-                stock(model, to_device(batch, self._worker.device), items)
+        def micro_batch(batch: MicroBatch) -> None:
+            scaling = self._by_weight(batch) if self._rebatch else self._as_under_ddp(batch, num_items_in_batch)
 
-        def backward(loss: Tensor) -> None:
-            self._loop.backward(loss * (count / ranks), 1.0, trainer.accelerator.scaler)  # A rank sums its losses.
+            def backward(loss: Tensor) -> None:
+                self._loop.backward(loss * scaling.factor, scaling.weight, trainer.accelerator.scaler)
+
+            with (
+                internals.accumulating(trainer, scaling.batches, backward),
+                self._watching_numbers(),
+                replaced(self._connection, "is_in_batch", True),
+            ):
+                items = to_device(scaling.items, self._args.device)
+                stock(model, to_device(batch.data, self._worker.device), items)
 
         # A member without a micro-batch must leave evaluation mode too.
         model.train()
         getattr(trainer.optimizer, "train", lambda: None)()
-        with internals.accumulating(trainer, count / ranks, backward):
-            _, done = self._loop.map_micro_batches(micro_batch, [self._tallies])
+        _, done = self._loop.map_micro_batches(micro_batch, [self._tallies])
         self._ends_epoch = done.ends_epoch
         if (position := self._loop.position_in_epoch) is None:
             self._steps_into_epoch += 1
         else:
             self._steps_into_epoch = position // self._per_step or self._per_epoch
         return self._as_loss(done.metrics.loss)
+
+    def _as_under_ddp(self, batch: MicroBatch, items: Any) -> _Scaling:
+        """A rank sums its losses. It may divide by its own tokens, and DDP then takes the mean over the ranks."""
+        count = len(self._counts)
+        ranks = self._ranks
+        if items is not None and not self._args.average_tokens_across_devices:
+            ranks = min(ranks, count)
+            items = sum(each.items for each in self._counts[batch.position % ranks :: ranks])
+        return _Scaling(items, batches=count / ranks, factor=count / ranks, weight=1.0)
+
+    def _by_weight(self, batch: MicroBatch) -> _Scaling:
+        """Each micro-batch gives its own mean. That holds even for a model that ignores the count of its tokens."""
+        if (items := self._counts[batch.position].items) is not None:
+            ranks = self._ranks if self._args.average_tokens_across_devices else 1
+            return _Scaling(items, batches=1.0, factor=1 / ranks, weight=float(items))
+        labels = None if internals.has_own_loss(self._trainer) else rebatching.count_labels(batch.data)
+        return _Scaling(None, batches=1.0, factor=1.0, weight=batch.samples if labels is None else labels)
 
     def _as_loss(self, loss: float) -> Tensor:
         """The Trainer next waits for the GPU twice, to see whether the loss is finite. For one that is, it need not."""

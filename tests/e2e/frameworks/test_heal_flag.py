@@ -61,16 +61,16 @@ def script(launch, template=TRAINER, before="", after=""):
 )
 def test_a_launcher_becomes_its_program(launch, launcher):
     program = launch.script("import torch; print('pid', os.getpid(), sys.argv[1:], os.environ['REKNIT_HEAL_PID'])")
-    job = start(launch, f"--heal --nproc-per-node 2 {launcher}", program, "--lr", "a b").succeed()
+    job = start(launch, f"--heal --nproc-per-node 2 {launcher}", program, "--lr", "a b")
+    assert job.wait() == 1 and "had nothing to heal" in job.stderr
     pids = [each["pid"] for each in job.events("worker_started")]
     assert sorted(re.findall(r"pid (.*)", job.stdout)) == sorted(f"{pid} ['--lr', 'a b'] {pid}" for pid in pids)
-    assert "had nothing to heal" in job.stderr
 
 
 def test_a_launcher_of_another_size_is_refused_with_a_command_that_works(launch):
     job = start(launch, "--heal --no-python torchrun --nproc-per-node 2", launch.script("mark(f'ran{RANK}')"))
     assert job.wait() == 1 and not list(launch.folder.glob("ran*"))
-    start(launch, re.search(r"Launch with `reknit run (.*?)`", job.stderr)[1]).succeed()
+    start(launch, re.search(r"Launch with `reknit run (.*?)`", job.stderr)[1]).wait()
     assert len(list(launch.folder.glob("ran*"))) == 2
 
 

@@ -40,6 +40,7 @@ def test_a_batch_that_divides_badly_after_a_loss_gets_one_warning(run):
     (warning,) = (event["message"] for event in job.events("warning"))
     assert "4 micro-batches for 4 workers, so losing one worker makes every step up to 2 times as long" in warning
     assert "smaller micro-batches" in warning and "hot spare" in warning
+    assert "rebatch" not in warning, "in exact mode it would not help"
 
 
 @on_every_device_at_length

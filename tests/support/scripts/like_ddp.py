@@ -23,9 +23,9 @@ class Hurt:
     """The points at which a test's faults fire."""
 
     def __init__(self):
-        self._faults = None
+        self._faults = self._step = None
 
-    def before_step(self, number):
+    def at(self, point):
         if HEALS:
             from faults import Faults
 
@@ -33,10 +33,14 @@ class Hurt:
             from reknit.frameworks.connection import latest_connection
 
             self._faults = self._faults or Faults(reknit.Job(latest_connection().worker))
-            self._faults.step = number
-            self._faults.at("before step")
-            if number < 7:
-                self._faults.await_replacement()
+            self._faults.step = self._step
+            self._faults.at(point)
+
+    def before_step(self, number):
+        self._step = number
+        self.at("before step")
+        if HEALS and number < OPTIONS.get("heal_until", 7):
+            self._faults.await_replacement()
 
 
 class Shuffled(torch.utils.data.IterableDataset):

@@ -108,6 +108,22 @@ def test_a_section_that_is_switched_off_is_harmless():
     assert deepspeed.translate(deepspeed.load({"amp": {"enabled": False, "opt_level": "O1"}}), {}).shard is None
 
 
+def test_comments_and_sums_in_float32_are_harmless():
+    config = {"_comment": "hi", "communication_data_type": "fp32", "data_types": {"grad_accum_dtype": "fp32"}}
+    assert deepspeed.translate(deepspeed.load(config), {}).shard is None
+
+
+def test_deepspeeds_own_optimizer_decays_every_parameter():
+    adam = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
+    found = (translated(deepspeed=each)[1].found[0] for each in ({"optimizer": adam}, {"steps_per_print": 1}))
+    assert [each.decays_all for each in found] == [True, False]
+
+
+def test_none_overrides_the_sharding_that_a_program_asks_for(monkeypatch):
+    monkeypatch.setenv(heal_conf.VARIABLE, parse("shard=none").encode())
+    assert heal_conf.added_to({}) == {"shard": None}
+
+
 def test_fsdp_shards_the_model():
     assert translated(fsdp="no_shard")[0] is None
     shard, args = translated(fsdp="full_shard auto_wrap", fsdp_config={"fsdp_activation_checkpointing": True})
@@ -122,6 +138,9 @@ def test_fsdp_shards_the_model():
     [
         ("rank = int(os.environ['RANK'])\nmain = not rank\ntrainer.train()\nif main: save()", True),
         ("args.main = args.should_save\ntrainer.train()\nif args.main: save()", True),
+        ("main: bool = args.local_rank == 0\ntrainer.train()\nif main: save()", True),
+        ("def end():\n if main: save()\nmain = args.should_save\ntrainer.train()\nend()", True),
+        ("def run():\n main = args.should_save\n if main: prepare()\n trainer.train()\nrun()", False),
         ("trainer.fit()\nmain = trainer.is_global_zero\nif main: save()", False),
         ("rank = os.getenv('RANK')\nif rank: prepare()\ntrainer.train()", False),
         ("trainer = Trainer(os.getenv('RANK'))\ntrainer.train()\nif trainer.is_world_process_zero(): save()", False),

@@ -382,7 +382,6 @@ def test_a_stream_gives_every_sample_once_in_each_epoch(cut):
         ("args.auto_find_batch_size", True, "auto_find_batch_size"),
         ("args.optim", "adalomo", "LOMO"),
         ("args.optim", "galore_adamw_layerwise", "layerwise"),
-        ("args.train_sampling_strategy", "batch_rebalance", "batch_rebalance"),
         ("args.num_generations", 4, "GRPO and RLOO"),
         ("model.gather_across_devices", True, "gather_across_devices"),
         ("model_init", llama, "model_init"),

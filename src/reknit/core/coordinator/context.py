@@ -11,6 +11,11 @@ from reknit.core.messages import Action, Directive, Fault, Place, Report
 from reknit.core.record import EXIT_FAILED, DesiredState, JobResult, NodeView, Record, WorkerView, dismissal
 
 _UNSEEN = WorkerView()
+_NOT_HEALED = (
+    "--heal had nothing to heal: the program made no Trainer of transformers' or Lightning's in the first process that "
+    "imported torch. If it trained, each worker trained a copy of its own. Launch the training script itself, and have "
+    "any wrapper add to PYTHONPATH, not replace it"
+)
 _KEPT_DECISIONS = 64
 """How far a node may fall behind and still log every decision."""
 
@@ -167,6 +172,8 @@ class CoordinatorContext:
         if is_a_stop and is_unsaved and self.in_incident and (failure := record.failure):
             reason = f"{failure.reason}. The job was stopped, and the steps since its newest checkpoint are lost."
             result = JobResult(Outcome.FAILED, failure.status or EXIT_FAILED, reason, failure.detail)
+        if result.outcome is Outcome.FINISHED and self.settings.must_heal and not record.healing:
+            result = JobResult(Outcome.FAILED, EXIT_FAILED, _NOT_HEALED)
         if result.outcome is not Outcome.FAILED and (errors := record.errors.count):
             result = replace(result, reason=f"{result.reason}; {count(errors, 'worker')} lost to errors on the way")
         record.result = result

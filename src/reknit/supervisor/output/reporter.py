@@ -22,9 +22,6 @@ _COULD_HEAL = (
     "the restarted script must resume from its own checkpoint by itself. With `reknit run --heal`, the other workers "
     "would have gone on training"
 )
-_NOT_HEALED = (
-    "--heal had nothing to heal: the program made no Trainer of transformers' or Lightning's in its own process"
-)
 
 
 class ConsoleReporter:
@@ -103,8 +100,6 @@ class ConsoleReporter:
             self._show_survived(before=(math.inf, 0))
         if result.outcome is not Outcome.FINISHED or self._survived or (self._healing and not self._quiet):
             self.console.print(f"{self._speaker}: {result.reason}")
-        if result.outcome is Outcome.FINISHED and self._launch.heal and not self._healing:
-            self.console.print(f"{self._speaker}: {_NOT_HEALED}")
         if result.detail and result.detail != self._last_stack:
             self.console.print(result.detail)
 

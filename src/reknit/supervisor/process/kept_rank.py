@@ -5,26 +5,40 @@ Once the first lead is lost, no worker has such a note, so none would save the m
 
 import ast
 import re
+from operator import attrgetter
 
 _TELLS_THE_RANK = re.compile(
-    r"'(LOCAL_)?RANK'|\.(is_(local_)?main_process|(local_)?process_index|should_save|is_\w+_zero|global_rank)\b"
+    r"'(LOCAL_)?RANK'|\.(is_(local_)?main_process|(local_)?process_index|should_save|is_\w+_zero|(global_|local_)?rank)\b"
 )
 _TRAINS = ("train", "fit", "LightningCLI")
 
 
 def acts_on_a_kept_rank(tree: ast.AST) -> bool:
-    nodes = sorted((each for each in ast.walk(tree) if hasattr(each, "lineno")), key=lambda each: each.lineno)
+    functions = {each.name: each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)}
+    nodes = sorted((each for each in ast.walk(tree) if hasattr(each, "lineno")), key=attrgetter("lineno"))
     kept: set[str] = set()
     has_trained = False
     for node in nodes:
         match node:
-            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if name in _TRAINS:
-                has_trained = True
-            case ast.Assign(targets=[target, *_], value=value) if not has_trained and _has_rank(value, kept):
-                kept.update(map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target]))
-            case ast.If(test=test) if has_trained and _uses(test, kept):
+            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+                has_trained |= name in _TRAINS
+                # A function may be defined above the training, and be called after it.
+                if has_trained and name in functions and not _trains(function := functions.pop(name)):
+                    nodes += ast.walk(function)
+            case ast.If(test=test) | ast.IfExp(test=test) if has_trained and _uses(test, kept):
                 return True
+            case (
+                ast.Assign(targets=[target, *_], value=value)
+                | ast.AnnAssign(target=target, value=value)
+                | ast.NamedExpr(target=target, value=value)
+            ) if value and not has_trained and _has_rank(value, kept):
+                kept.update(map(ast.unparse, target.elts if isinstance(target, ast.Tuple) else [target]))
     return False
+
+
+def _trains(function: ast.AST) -> bool:
+    calls = (each.func for each in ast.walk(function) if isinstance(each, ast.Call))
+    return any(ast.unparse(each).rpartition(".")[2] in _TRAINS for each in calls)
 
 
 def _has_rank(value: ast.expr, kept: set[str]) -> bool:

@@ -4,6 +4,7 @@ The names here are the seam for the adapters of frameworks, which import nothing
 not public. An adapter makes one `Worker`, tracks the framework's objects, and drives a `Loop` from its hooks.
 """
 
+from reknit.training.api.after_loop import AfterLoop
 from reknit.training.api.loop import Loop, Start
 from reknit.training.api.worker import Settings, Worker, has_joined
 from reknit.training.checkpoints.best_models import BestModels
@@ -12,6 +13,7 @@ from reknit.training.data.dealing import Dealing
 from reknit.training.data.iterable import RankStreams
 from reknit.training.data.plan import BatchPlan, Processes, Recount
 from reknit.training.data.same_data import NO_SPLIT, first_sample_of
+from reknit.training.data.source import MicroBatch
 from reknit.training.data.streaming import Shards
 from reknit.training.process.frames import Caller, callers
 from reknit.training.rng import fork_rng
@@ -24,14 +26,17 @@ from reknit.training.state.guards import bypassed as bypassing_guards
 from reknit.training.state.objects import is_configuration
 from reknit.training.state.recipe import SAMPLES_IN_A_STEP, settings_as_built
 from reknit.training.state.tracked import Bookkeeping
+from reknit.training.step.evaluation import Evaluation
 from reknit.training.step.metric_states import RunningMetrics
 from reknit.training.step.observer import Committed
 from reknit.training.step.replayed import Replayed, Tallies
+from reknit.training.step.side_effects import SideEffects
 from reknit.training.tensors import to_device
 
 __all__ = [
     "NO_SPLIT",
     "SAMPLES_IN_A_STEP",
+    "AfterLoop",
     "BatchPlan",
     "BestModels",
     "Bookkeeping",
@@ -39,7 +44,9 @@ __all__ = [
     "Caller",
     "Committed",
     "Dealing",
+    "Evaluation",
     "Loop",
+    "MicroBatch",
     "Processes",
     "RankStreams",
     "Recount",
@@ -47,6 +54,7 @@ __all__ = [
     "RunningMetrics",
     "Settings",
     "Shards",
+    "SideEffects",
     "Start",
     "Tallies",
     "Worker",

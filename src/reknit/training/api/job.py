@@ -150,6 +150,8 @@ class Job:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
         lr_scaling: Scaling | None = None,
+        rebatch: bool = False,
+        lengths: Iterable[float] | None = None,
     ) -> Steps:
         """The training loop, over a map-style dataset, `Shards`, or a `DataLoader` whose batches are the micro-batches.
 
@@ -158,6 +160,9 @@ class Job:
         `epochs` and `max_steps` are totals over all resumes. With `epochs` an epoch's last step may be short; without,
         steps run across the ends of epochs. `order(epoch)` returns that epoch's indices, in place of a shuffle,
         which is the default.
+
+        `rebatch` says that the loss is a weighted mean over independent samples, so that reknit may cut a step into
+        micro-batches as it likes. `lengths` has a number for each sample, by which those get less padding.
         """
         self._worker.require_no_loop()
         if has_loader := isinstance(dataset, DataLoader):
@@ -183,6 +188,8 @@ class Job:
             collate_fn=collate_fn,
             num_workers=num_workers,
             lr_scaling=lr_scaling,
+            rebatch=rebatch,
+            lengths=lengths,
         )
         return Steps(self._worker, dataset, plan, partial(setattr, self, "_loop"))
 

@@ -36,6 +36,7 @@ from reknit.training.process.same_code import require_same_code
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs, transfer
 from reknit.training.rounds.audit import Suspicion
+from reknit.training.rounds.last_group import LastGroup
 from reknit.training.step.evaluation import Evaluation, Peers
 from reknit.training.step.gather import Gathers
 from reknit.training.step.metrics import as_numbers, as_weight
@@ -65,12 +66,14 @@ class Loop:
         built_with: Mapping[str, str] | None = None,
         total_steps: int | None = None,
         on_lead_change: Callable[[bool], None] | None = None,
+        keeps_group: bool = False,
     ) -> None:
         """The loop trains what `worker` tracks. `fixed` has further settings that a resume must keep.
 
         `trainer` has a framework's settings that bear on the result, which may change only with `--allow changes`.
         `built_with` is from `settings_as_built`, and `total_steps` is the length that a framework has worked out.
         `on_lead_change(is_lead)` is called once this worker has joined, and whenever that changes.
+        With `keeps_group`, the worker has a `last_group` afterwards.
         """
         self.is_closed = False
         self.is_gathering = False
@@ -85,6 +88,7 @@ class Loop:
         self._start = start
         self._total_steps = total_steps
         self._on_lead_change = on_lead_change
+        self._keeps_group = keeps_group
         self._was_lead: bool | None = None
         self._hooks: ExitStack | None = None
         with ExitStack() as undo:
@@ -210,15 +214,17 @@ class Loop:
     def splice(self, gathered: Tensor, own: Tensor) -> Tensor:
         return self._gathers.splice(gathered, own, self._parts.runner.computing("step.splice").result)
 
-    def map_micro_batches(self, fn: Callable[[Any, int], T], replayed: Sequence[Replayed]) -> tuple[list[T], Committed]:
-        """A pass in which `fn(batch, position)` calls `backward`. Returns what it gave for every micro-batch.
+    def map_micro_batches(
+        self, fn: Callable[[MicroBatch], T], replayed: Sequence[Replayed]
+    ) -> tuple[list[T], Committed]:
+        """A pass in which `fn(micro_batch)` calls `backward`. Returns what it gave for every micro-batch.
 
-        The batch is as the loader gave it, since each framework has its own way to move it to the device.
+        Its data is as the loader gave it, since each framework has its own way to move it to the device.
         """
         for batch in self.micro_batches():
             with ExitStack() as stack:
                 done = [stack.enter_context(each.set_aside()) for each in replayed]
-                output = fn(batch.data, batch.position)
+                output = fn(batch)
             self._parts.runner.computing("map_micro_batches").result.output = outputs.capture(
                 [output, *done], "the training step"
             )
@@ -265,13 +271,13 @@ class Loop:
         return self._noting_lead(gathered)
 
     @contextmanager
-    def evaluation(self, data: Any, fn: Callable[[Any], Any], call: str, **loading: Any) -> Iterator[Evaluation]:
-        """The members share the work wherever they can. `loading` has further arguments of `SequentialData`."""
+    def evaluation(self, data: Any, fn: Callable[[Any], Any], call: str, **options: Any) -> Iterator[Evaluation]:
+        """The members share the work wherever they can. `options` are as for the function of this name."""
         parts = self._parts
         peers = Peers(self._worker.member, parts.rounds, parts.calls, parts.placement, lambda: self._noting_lead(None))
         with (
             self._source.changes.reading(),
-            evaluation(self._worker, data, fn, call, peers if self.can_share else None, **loading) as made,
+            evaluation(self._worker, data, fn, call, peers if self.can_share else None, **options) as made,
         ):
             yield made
 
@@ -398,7 +404,10 @@ class Loop:
         return self._source.plan.is_finished(self._worker.progress)
 
     def _end(self) -> None:
-        self._parts.rounds.follow(self._worker.member.end_loop())
+        worker, rounds = self._worker, self._parts.rounds
+        rounds.follow(worker.member.end_loop())
+        if self._keeps_group and (group := rounds.hand_over_group()):
+            worker.last_group = LastGroup(group, is_lead=worker.is_lead)
         self._complete()
 
     def _complete(self) -> None:
@@ -463,8 +472,15 @@ class Loop:
 
 @contextmanager
 def evaluation(
-    worker: Worker, data: Any, fn: Callable[[Any], Any], call: str, peers: Peers | None = None, **loading: Any
+    worker: Worker,
+    data: Any,
+    fn: Callable[[Any], Any],
+    call: str,
+    peers: Peers | LastGroup | None = None,
+    *,
+    is_bare: bool = False,
+    **loading: Any,
 ) -> Iterator[Evaluation]:
-    """Without `peers`, this worker does all of it."""
+    """Without `peers`, this worker does all of it. `loading` has further arguments of `SequentialData`."""
     with closing(SequentialData(data, worker.settings.seed, worker.device, call, **loading)) as batches:
-        yield Evaluation(batches, fn, peers, worker.tracked, worker.status, worker.device, worker.warn)
+        yield Evaluation(batches, fn, peers, worker.tracked, worker.status, worker.device, worker.warn, is_bare=is_bare)

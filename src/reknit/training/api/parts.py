@@ -163,6 +163,7 @@ class Parts:
                 plan,
                 warn,
                 may_be_uneven=self.passes.may_be_uneven,
+                may_rebatch=self._source.has_random_access and not settings.exact,
                 exact=settings.exact,
             ),
         ]
@@ -201,8 +202,14 @@ class Parts:
             trusts_devices=not worker.settings.verify_every,
         )
         self.auditor.suspect = proofs.suspect
-        logged = self.checkpoints.resume.logged
-        return [*checks, proofs, RedoneSteps(logged, worker.progress, variables, self.optimizers.learning_rate)]
+        redone = RedoneSteps(
+            self.checkpoints.resume.logged,
+            worker.progress,
+            variables,
+            self.optimizers.learning_rate,
+            compares_losses=not self.passes.cuts_for_members,
+        )
+        return [*checks, proofs, redone]
 
     def _mark_untracked(self, problem: Message) -> None:
         if self.checkpoints:

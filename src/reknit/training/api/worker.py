@@ -41,6 +41,7 @@ from reknit.training.process.client import Client, LocalClient, SupervisorClient
 from reknit.training.process.crashes import exit_as_the_launcher_would
 from reknit.training.process.signals import StopSignals
 from reknit.training.process.status import Status
+from reknit.training.rounds.last_group import LastGroup
 from reknit.training.rounds.resume import Hook
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import Request
@@ -124,6 +125,7 @@ class Worker:
         self.on_resume: list[Hook] = []
         self.to_shard = Request()
         self.last_holdings: Holdings | None = None
+        self.last_group: LastGroup | None = None
         self.loops_begun = self.loops_completed = 0
         self.is_in_loop = False
         self._earlier_objects: list[Any] = []
@@ -171,6 +173,8 @@ class Worker:
         """For the next loop. `data` is what `job.steps` takes."""
         if not isinstance(data, Shards | RankStreams):
             return MapStyleData(data, plan, self.next_seed, self.device, self.warn)
+        if plan.rebatch:
+            raise UsageError("rebatch needs a dataset with __getitem__: of a stream, no worker sees a whole step")
         if self.settings.verify_every:
             raise UsageError("verify_every cannot go with a stream, since only one worker can read each lane")
         if isinstance(data, RankStreams):
@@ -201,6 +205,9 @@ class Worker:
     def begin_loop(self, undo: ExitStack) -> None:
         """`undo` is closed when the loop ends, in whatever way."""
         self.require_no_loop()
+        if self.last_group:
+            self.last_group.close()
+            self.last_group = None
         is_first = not self.loops_begun
         self.loops_begun = self.loops_completed + 1
         self.is_in_loop = True

@@ -24,8 +24,14 @@ class RedoneSteps(Observer):
         progress: Progress,
         variables: ScriptVariables,
         learning_rate: Callable[[], float | None],
+        *,
+        compares_losses: bool,
     ) -> None:
-        """`logged` is filled in the member that loads a checkpoint."""
+        """`logged` is filled in the member that loads a checkpoint.
+
+        Dropout gives other losses for other micro-batches, and the log does not say how a rebatched step was cut.
+        """
+        self._compares_losses = compares_losses
         self._logged = logged
         self._progress = progress
         self._variables = variables
@@ -55,7 +61,7 @@ class RedoneSteps(Observer):
             return True
         if metrics.samples != expected.samples or not math.isfinite(metrics.loss):
             self._logged.clear()
-        elif not _is_close(metrics.loss, expected.loss, expected.tolerance):
+        elif self._compares_losses and not _is_close(metrics.loss, expected.loss, expected.tolerance):
             if doubted is None or doubted[0] != attempt.group.generation:
                 self._doubted = attempt.group.generation, metrics.loss
                 return False

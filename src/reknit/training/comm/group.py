@@ -95,6 +95,14 @@ class Group:
         self._works = []
         self._count_device_collectives(0)
 
+    def close_device(self) -> None:
+        """Give up NCCL and its memory, while no collective is under way."""
+        with self._changed:
+            backend = self._backends.pop(self.device, None) if self.device != _HOST else None
+        if backend:
+            backend.abort()
+            backend.close([])
+
     @property
     def is_broken(self) -> bool:
         return self.aborted or self.failure is not None

@@ -72,7 +72,7 @@ class Fetcher:
     def _read(self, task: FetchTask) -> Any:
         dataset = self.dataset
         if self.epochs is not None and self.epochs.is_automatic:
-            if len(task.spans) > 1:
+            if task.spans[0].epoch != task.spans[-1].epoch:
                 return self._read_by_epoch(task)
             self.epochs.set(task.spans[0].epoch)
         if type(dataset) in _WITHOUT_RANDOMNESS:
@@ -91,8 +91,10 @@ class Fetcher:
     def _read_by_epoch(self, task: FetchTask) -> list[Any]:
         samples = []
         indices = iter(task.indices)
-        for span in task.spans:
-            part = self._read(task._replace(indices=list(itertools.islice(indices, len(span.positions))), spans=[span]))
+        for _, of_epoch in itertools.groupby(task.spans, key=lambda span: span.epoch):
+            spans = list(of_epoch)
+            own = [next(indices) for span in spans for _ in span.positions]
+            part = self._read(task._replace(indices=own, spans=spans))
             if not isinstance(part, list):
                 raise UsageError(
                     f"a micro-batch has samples of two epochs, and the {type(part).__name__}s that __getitems__ "

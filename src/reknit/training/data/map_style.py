@@ -2,15 +2,16 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from reknit.core.partition import Assignment, WorkSplit
-from reknit.core.sampling import Cursor, Purpose, Span, cut, derive_seed, take
+from reknit.core.partition import WorkSplit
+from reknit.core.sampling import Cursor, Purpose, Span, derive_seed, take
 from reknit.errors import UsageError
 from reknit.training.data.changes import DatasetChanges
+from reknit.training.data.cuts import Cut, Rebatched, count_in, read_lengths
 from reknit.training.data.fetching import STEPS, Fetcher, FetchTask, ProbeTask, length_of_dataset, seed_at
 from reknit.training.data.from_loader import take_apart
 from reknit.training.data.loader import Loader
@@ -61,6 +62,9 @@ class MapStyleData:
             self._order = (
                 CustomOrder(plan.order, seed, device) if plan.order else PlainOrder(data, seed, shuffle=plan.shuffle)
             )
+        if plan.rebatch and plan.has_loader and data.batch_sampler is None:
+            raise UsageError("rebatch needs single samples, but this DataLoader has batch_size=None")
+        self._lengths = None if plan.lengths is None else read_lengths(plan.lengths, self._length)
         self._collate_fn = (data if plan.has_loader else plan).collate_fn
         self._loader = Loader(self._fetcher, self._dataset, processes, device)
         self._keeps_processes = plan.has_loader and data.persistent_workers
@@ -135,25 +139,28 @@ class MapStyleData:
         if self.plan.schedule:
             self.plan.schedule.confirm(step + 1)
         spans, after = self._take(progress.cursor, step + 1, world_size)
-        assignment, own = self._cut(spans, split, rank)
-        extras = self._pieces(spans, also(assignment))
+        cut = self._cut(spans, progress, split)
+        assignment = split.assign(len(cut))
+        own = assignment[rank]
+        extras = also(assignment)
         if extras or self._next_up != (step, progress.cursor, split.working, world_size):
             tasks = self._tasks(progress, split, rank, extras, world_size)
             self._results = self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, step, rank))
         self._next_up = None
 
         def micro_batches() -> Iterator[MicroBatch]:
-            for position, piece in (own | extras).items():
-                seed = seed_at(self._seed, Purpose.MICRO_BATCH, rows := self._order.samples(piece))
-                yield MicroBatch(position, _count(rows), seed, next(self._results), position in extras)
+            for position in (*own, *extras):
+                seed = seed_at(self._seed, Purpose.MICRO_BATCH, rows := cut.rows(position))
+                yield MicroBatch(position, count_in(rows), seed, next(self._results), position in extras)
             if not (own or extras):
                 next(self._results)
             self._next_up = (step + 1, after, split.working, len(split.working.members))
 
         outline = self._order.outline(spans)
         outline.listings = self._listings
-        may_accumulate = self.plan.may_accumulate(sum(map(len, assignment)))
-        return Share(assignment, sum(outline.sizes), list(own), micro_batches(), {}, outline, may_accumulate)
+        outline.lengths = cut.lengths_checksum
+        may_accumulate = self.plan.may_accumulate(len(cut))
+        return Share(assignment, sum(outline.sizes), own, micro_batches(), {}, outline, may_accumulate, cut.costs)
 
     def advance(self, progress: Progress, world_size: int, lanes: dict[int, LaneCursor]) -> None:
         self._committed = progress.step
@@ -175,19 +182,19 @@ class MapStyleData:
         with self.changes.reading():
             self._keep_up(progress)
             spans, _ = self._take(progress.cursor, progress.step + 1, 1)
-            pieces = self._pieces(spans, range(0, -(-_count(spans) // self.plan.micro_batch), stride)).values()
-            return [self._fetcher(self._order.task(piece, progress.loads_like_torch)) for piece in pieces]
+            cut = self._cut(spans, progress)
+            return [self._fetcher(cut.task(position)) for position in range(0, len(cut), stride)]
 
     def trial_micro_batch(self, progress: Progress, rank: int, world_size: int) -> MicroBatch:
         self.changes.begin_reading()
         self._keep_up(progress)
         spans, _ = self._take(progress.cursor, progress.step + 1, world_size)
-        piece = self._pieces(spans, [0])[0]
-        rows = self._order.samples(piece)
+        cut = self._cut(spans, progress)
+        rows = cut.rows(0)
         self._next_up = None
-        tasks = iter([self._order.task(piece, progress.loads_like_torch)])
+        tasks = iter([cut.task(0)])
         data = next(self._loader.start(tasks, derive_seed(self._seed, Purpose.EPOCH, progress.step, rank)))
-        return MicroBatch(0, _count(rows), seed_at(self._seed, Purpose.MICRO_BATCH, rows), data, is_extra=True)
+        return MicroBatch(0, count_in(rows), seed_at(self._seed, Purpose.MICRO_BATCH, rows), data, is_extra=True)
 
     def close(self) -> None:
         self._results = iter(())
@@ -230,20 +237,19 @@ class MapStyleData:
             )
 
     def _tasks(
-        self, progress: Progress, split: WorkSplit, rank: int, extras: dict[int, list[Span]], world_size: int
+        self, progress: Progress, split: WorkSplit, rank: int, extras: list[int], world_size: int
     ) -> Iterator[FetchTask | None]:
         """This member's micro-batches to the epoch's end, if the world stays as it is. None is an empty share."""
-        cursor, epoch, may_batch = progress.cursor, progress.cursor.epoch, progress.loads_like_torch
+        cursor, epoch = progress.cursor, progress.cursor.epoch
         for done in itertools.count(progress.step):
             if cursor.epoch > epoch or self.plan.is_complete(done - progress.extra_steps, epoch):
                 return
             spans, cursor = self._take(cursor, done + 1, world_size)
-            pieces = self._cut(spans, split, rank)[1] | extras
-            extras = {}
+            cut = self._cut(spans, progress, split)
+            positions = [*split.assign(len(cut))[rank], *extras]
+            extras = []
             world_size = len(split.working.members)
-            yield from (self._order.task(piece, may_batch) for piece in pieces.values())
-            if not pieces:
-                yield None
+            yield from map(cut.task, positions) if positions else [None]
 
     def _take(self, cursor: Cursor, step: int, world_size: int) -> tuple[list[Span], Cursor]:
         """The positions of the step that begins at `cursor`, and the cursor after it."""
@@ -264,15 +270,9 @@ class MapStyleData:
             spans, end = take(start, batch, order.length, wrap=False, least_left=plan.batch_size(step + 1, world_size))
         return spans, order.cursor_at(end)
 
-    def _cut(self, spans: list[Span], split: WorkSplit, rank: int) -> tuple[Assignment, dict[int, list[Span]]]:
-        """A step's assignment, and this member's micro-batches by their position."""
-        assignment = split.assign(-(-_count(spans) // self.plan.micro_batch))
-        return assignment, self._pieces(spans, assignment[rank])
-
-    def _pieces(self, spans: list[Span], positions: Iterable[int]) -> dict[int, list[Span]]:
-        micro = self.plan.micro_batch
-        return {at: cut(spans, at * micro, (at + 1) * micro) for at in positions}
-
-
-def _count(spans: list[Span]) -> int:
-    return sum(len(span.positions) for span in spans)
+    def _cut(self, spans: list[Span], progress: Progress, split: WorkSplit | None = None) -> Cut:
+        """Without a `split`, it is the plain one."""
+        plain = Cut(self._order, spans, self.plan.micro_batch, progress.loads_like_torch)
+        if split and (split.cut_for or self._lengths is not None):
+            return Rebatched(plain, self._lengths, split.cut_for)
+        return plain

@@ -26,6 +26,8 @@ class Outline(Struct, array_like=True):
     """Checksums of the dataset's lists, as they were when the epoch began or the script last changed it."""
     sizes: list[int] = []
     """The samples in the step or, with a `DataLoader`, in each of its micro-batches."""
+    lengths: int = 0
+    """With `rebatch`, a checksum of the samples' lengths."""
 
 
 def require_same_outlines(
@@ -48,6 +50,11 @@ def require_same_outlines(
                 f"step {step} has {' + '.join(map(str, first.sizes))} samples on worker {first_worker} and "
                 f"{' + '.join(map(str, other.sizes))} on worker {worker}. Make {cause} the same on every member, "
                 "whatever its rank and the world size are"
+            )
+        if other.lengths != first.lengths:
+            raise UsageError(
+                f"the samples of step {step} have other lengths on worker {worker} than on worker {first_worker}. "
+                "Give every member the same `lengths`"
             )
 
 

@@ -1,7 +1,7 @@
 """The arguments of `job.steps`."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,6 +62,8 @@ class BatchPlan:
     collate_fn: Callable[[list[Any]], Any] | None = None
     num_workers: int = 0
     lr_scaling: Scaling | None = None
+    rebatch: bool = False
+    lengths: Any = None
     has_epochs: bool = False
     """No step spans two epochs, even without `epochs`. Each ends where it would if the batch had never changed."""
     dealing: Dealing | None = None
@@ -73,6 +75,9 @@ class BatchPlan:
 
     def __post_init__(self) -> None:
         self._require_sizes()
+        if isinstance(self.lengths, Iterator):  # A loop's source may be made twice.
+            self.lengths = list(self.lengths)
+        self.rebatch = bool(self.rebatch) or self.lengths is not None
         require_count("num_workers", self.num_workers, least=0)
         self.schedule: Schedule | None = None
         for name in ("micro_batch_size", *_SIZES, "epochs", "max_steps"):
@@ -128,7 +133,7 @@ class BatchPlan:
 
     def may_accumulate(self, micro_batches: int) -> bool:
         """Whether a member may have several of a step's micro-batches, if only after a failure."""
-        return (self.micro_batches_per_worker or micro_batches) != 1
+        return self.rebatch or (self.micro_batches_per_worker or micro_batches) != 1
 
     def max_partial_sums(self, min_workers: int, largest_batch: int) -> int:
         """The most partial sums that a member holds in exact mode, in any world that may train."""
@@ -148,7 +153,7 @@ class BatchPlan:
 
     def describe(self) -> dict[str, object]:
         """What the members of one run must agree on."""
-        names = ("micro_batch_size", *_SIZES, "epochs", "max_steps", "shuffle", "drop_last", "lr_scaling")
+        names = ("micro_batch_size", *_SIZES, "epochs", "max_steps", "shuffle", "drop_last", "lr_scaling", "rebatch")
         facts = {name: getattr(self, name) for name in names}
         return facts | ({self.schedule.name: self.schedule} if self.schedule else {})
 

@@ -40,6 +40,8 @@ class Share(NamedTuple):
     outline: Outline
     may_accumulate: bool
     """Some member may have several micro-batches in this step, if only after a failure."""
+    costs: Sequence[float] = ()
+    """Those of all micro-batches of a rebatched step."""
 
     @classmethod
     def empty(cls) -> "Share":

@@ -129,6 +129,12 @@ class Rounds:
                 result = error.with_traceback(None)  # Its frames may hold whole buckets.
             self._timer.after(effect)
 
+    def hand_over_group(self) -> Group | None:
+        """After the loop's end. The caller must close it."""
+        group = self._group
+        self._group = None
+        return group
+
     def close(self) -> None:
         self._close_group()
         self._client.on_new_generation = lambda: None

@@ -1,5 +1,6 @@
 """`job.evaluate` and `job.predict`: a function over a whole dataset, as one round or on this worker alone."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -19,6 +20,7 @@ from reknit.training.data.source import MicroBatch
 from reknit.training.process.status import Status
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.rounds import outputs
+from reknit.training.rounds.last_group import LastGroup
 from reknit.training.rounds.placement import Placement
 from reknit.training.rounds.rounds import Rounds
 from reknit.training.state.tracked import TrackedObjects
@@ -31,7 +33,7 @@ from reknit.training.warn import WarnOnce
 T = TypeVar("T")
 
 _ROUND_BYTES, _ROUND_BATCHES = 64 << 20, 256
-"""The most that one round of `each_output` aims for."""
+"""The most that one round of `each_round` aims for."""
 _Subtree = tuple[int, int, bytes]
 """The metrics' state over the micro-batches from the first number to before the second."""
 
@@ -51,24 +53,28 @@ class Evaluation:
         self,
         data: SequentialData,
         fn: Callable[[Any], Any],
-        peers: Peers | None,
+        peers: Peers | LastGroup | None,
         tracked: TrackedObjects,
         status: Status,
         device: torch.device,
         warn: WarnOnce,
+        *,
+        is_bare: bool = False,
     ) -> None:
+        """With `is_bare`, the caller sees to the modules' modes, to `no_grad` and to the batch's device."""
+        self._is_bare = is_bare
         self.position = 0
         """That of the micro-batch which `fn` has been given."""
         self._data = data
         self._fn = fn
         self._peers = peers
-        self._placement = peers.placement if peers else Placement()
+        self._placement = peers.placement if isinstance(peers, Peers) else Placement()
         self._tracked = tracked
         self._status = status
         self._device = device
         self._warn = warn
         self._group: Group | None = None
-        self._description: Any = peers and data.describe()
+        self._description: Any = isinstance(peers, Peers) and data.describe()
 
     def __len__(self) -> int:
         return len(self._data)
@@ -105,16 +111,25 @@ class Evaluation:
         return outputs.concatenate(list(map(outputs.unpack, self._outputs(range(len(self))))), self._data.caller)
 
     def each_output(self, first_count: int) -> Iterator[Any]:
-        """What `fn` returns for each micro-batch. It takes as many rounds as keep the memory bounded."""
-        start = 0
+        """What `fn` returns for each micro-batch."""
+        return itertools.chain.from_iterable(self.each_round(range(len(self)), first_count))
+
+    def each_round(self, among: range, first_count: int) -> Iterator[list[Any]]:
+        """The same for these micro-batches, in as many rounds as keep the memory bounded."""
         count = first_count
-        while start < len(self):
-            # After a round, every member knows the same group and the same sizes.
-            count = max(count, self._group.size if self._group else 1)
-            parts = self._outputs(range(start, min(start + count, len(self))))
-            yield from (outputs.unpack(part, self._device) for part in parts)
-            start = start + len(parts)
+        while among:
+            # After a round, every member knows the same group and the same sizes. Even shares leave nobody waiting.
+            size = self._group.size if self._group else 1
+            parts = self._outputs(among[: max(count - count % size, size)])
+            yield outputs.unpack_all(parts, self._device)
+            among = among[len(parts) :]
             count = min(_ROUND_BYTES // max(map(len, parts)), _ROUND_BATCHES)
+
+    def read(self, positions: range) -> Iterator[tuple[Any, int]]:
+        """For this worker alone: each batch and its position, with the generators seeded as they are for `fn`."""
+        for batch in self._data.micro_batches(positions):
+            seed_all(batch.seed, self._device)
+            yield batch.data, batch.position
 
     def _outputs(self, among: range) -> list[bytes]:
         kept: dict[int, bytes] = {}
@@ -142,17 +157,22 @@ class Evaluation:
         caller = self._data.caller
 
         def evaluating(positions: Sequence[int]) -> bytes:
+            if self._is_bare:
+                return compute(positions)
             with self._tracked.keeping_modes(), torch.no_grad():
                 for module in self._tracked.of_type(torch.nn.Module).values():
                     module.eval()
                 return compute(positions)
 
+        def own_block(group: Group, idle: tuple[int, ...] = ()) -> bytes:
+            self._group = group
+            with self._placement.sharing(group):
+                block = WorkSplit(group.members, idle=idle).assign(len(among))[group.rank]
+                return evaluating([among[at] for at in block])
+
         def together(peers: Peers) -> list[bytes]:
             def share(group: Group) -> bytes:
-                self._group = group
-                with self._placement.sharing(group):
-                    split = WorkSplit(group.members, idle=peers.member.joining)
-                    own = evaluating([among[at] for at in split.assign(len(among))[group.rank]])
+                own = own_block(group, peers.member.joining)
                 self._require_same_data(group)
                 return own
 
@@ -161,7 +181,11 @@ class Evaluation:
             return shares
 
         with fork_rng(self._device):
-            if peers and self._placement.computes_in_step:
+            if isinstance(peers, LastGroup):
+                if not (shares := peers.map(caller, own_block)):
+                    self._group = None
+                    shares = [evaluating(among)]
+            elif peers and self._placement.computes_in_step:
                 shares = msgpack.decode(peers.calls.remembered(caller, lambda: msgpack.encode(together(peers))))
             else:  # With state from the middle of a step, the others have made this call already.
                 shares = together(peers) if peers and not peers.member.mid_step else [evaluating(among)]
@@ -186,7 +210,7 @@ class Evaluation:
                 self._group.check()
             seed_all(batch.seed, self._device)
             with self._placement.micro_batch():
-                yield batch._replace(data=to_device(batch.data, self._device))
+                yield batch if self._is_bare else batch._replace(data=to_device(batch.data, self._device))
             self._status.update()
 
     def _join(self, metrics: MetricStates, subtrees: list[_Subtree]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Acts on the members' timings: sizes the shares by them, and tells the user what they show."""
 
+from statistics import fmean
+
 from reknit.core.events import Event, Kind
 from reknit.core.pace import describe_bad_division
 from reknit.core.timings import Timing
 from reknit.training.comm.group import Group
 from reknit.training.data.plan import BatchPlan
+from reknit.training.data.source import Share
 from reknit.training.process.client import Client
 from reknit.training.process.stopwatch import Stopwatch
 from reknit.training.reduce.gradients import GradientSum
@@ -29,8 +32,10 @@ class Pacing(Observer):
         warn: WarnOnce,
         *,
         may_be_uneven: bool,
+        may_rebatch: bool,
         exact: bool,
     ) -> None:
+        """With `may_rebatch`, `rebatch=True` would have the steps cut for the members."""
         self._client = client
         self._stopwatch = stopwatch
         self._timings = state.timings
@@ -39,6 +44,7 @@ class Pacing(Observer):
         self._plan = plan
         self._warn = warn
         self._may_be_uneven = may_be_uneven
+        self._may_rebatch = may_rebatch
         self._exact = exact
         self._is_large = (
             sum(each.numel() * each.dtype.itemsize for each in state.tracked.index().parameters) >= _LEAST_BYTES
@@ -72,18 +78,29 @@ class Pacing(Observer):
         is_usual = (self._plan.wraps or not committed.ends_epoch) and committed.world_size == len(members)
         paces = self._timings.paces
         events = self._timings.add(self._reports, attempt.step, is_further=attempt.is_further)
-        if paces.add({member: (each.share_s, each.micro_batches) for member, each in self._reports.items()}):
+        divides_freely = self._may_rebatch and self._plan.rebatch
+        if paces.add(self._work(attempt.share)):
             events += [self._name_slow(member, attempt.step) for member in paces.find_slow(members)]
             if self._may_be_uneven and is_usual:
-                paces.rebalance(members, micro_batches, is_bounded=self._exact)
+                units = attempt.share.expected_samples if divides_freely else micro_batches
+                paces.rebalance(members, units, is_bounded=self._exact)
         for event in events:
             self._client.log_event(event)
-        if is_usual and not self._plan.micro_batches_per_worker:
+        if is_usual and not (self._plan.micro_batches_per_worker or divides_freely):
             self._review_division(micro_batches, len(members))
 
     def close(self) -> None:
         for event in self._timings.report(self._progress.step):
             self._client.log_event(event)
+
+    def _work(self, share: Share) -> dict[int, tuple[float, int]]:
+        """Each member's seconds and micro-batches, as if all of those had cost the same."""
+        work = {member: (each.share_s, each.micro_batches) for member, each in self._reports.items()}
+        for member, positions in zip(self._reports, share.assignment, strict=True) if share.costs else ():
+            if positions:
+                dearness = fmean(share.costs[at] for at in positions) / fmean(share.costs)
+                work[member] = work[member][0] / dearness, work[member][1]
+        return work
 
     def _name_slow(self, member: int, step: int) -> Event:
         factor = self._timings.paces.slow[member]
@@ -96,5 +113,5 @@ class Pacing(Observer):
         welcome = self._client.welcome
         if self._division != (micro_batches, members) and welcome.is_initial and members >= welcome.first_world_size:
             self._division = micro_batches, members
-            if warning := describe_bad_division(micro_batches, members, welcome.min_workers):
+            if warning := describe_bad_division(micro_batches, members, welcome.min_workers, self._may_rebatch):
                 self._warn(warning, topic="division", is_common=True)

@@ -67,6 +67,7 @@ class Passes:
         )
         self.may_be_uneven = source.has_random_access and not (computes_in_step or source.plan.micro_batches_per_worker)
         """A slow member may be given a smaller share."""
+        self.cuts_for_members = source.plan.rebatch and not exact
         self.keeps_samples = False
         """This is set once the script has shown that it reads a step's samples more than once."""
         self._reset()
@@ -82,6 +83,9 @@ class Passes:
         self.buffers: Buffers | None = None
         """Those of the latest round."""
         self._kept: _Kept | None = None
+        self._cut_for: tuple[float, ...] = ()
+        self._is_cut = False
+        """A round over the micro-batches has committed. The script may know them now, so they stay as they are."""
         self.has_used_the_model = False
         """A round of this step has shared out what each member has computed with the model."""
         self._last_draw = -1
@@ -185,6 +189,7 @@ class Passes:
         """Call this when a pass has committed. The first one moves the job on by a step."""
         self.weight_per_sample = metrics.weight / metrics.samples or self.weight_per_sample
         self.open(world_size)
+        self._is_cut = True
         if self.count:
             self._source.changes.pause_reading()
         else:
@@ -200,13 +205,16 @@ class Passes:
 
     def complete_gather(self, world_size: int) -> None:
         self.open(world_size)
+        self._is_cut = True
         self._source.changes.pause_reading()
 
     def _split(self, group: Group) -> WorkSplit:
         split = self._no_split._replace(members=group.members, idle=self._member.joining)
-        return (
-            split._replace(paces=self._state.timings.paces.of(split.working.members)) if self.may_be_uneven else split
-        )
+        working = split.working.members
+        paces = self._state.timings.paces.of(working) if self.may_be_uneven else ()
+        if self.cuts_for_members and not self._is_cut:
+            self._cut_for = paces or (1.0,) * len(working)
+        return split._replace(paces=paces, cut_for=self._cut_for)
 
     def _next_draw(self) -> int:
         """Numbers the sets of random numbers. A line search needs the same ones in each call of its closure."""
