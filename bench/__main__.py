@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import reknit
-from bench.linux import isolate
+from bench import texts
+from bench.linux import is_isolated, isolate
 from bench.measures import MEASURES
 from bench.rows import Row
 from bench.settings import GPUS
@@ -23,6 +24,8 @@ from bench.settings import GPUS
 
 def main() -> int:
     arguments = _parse()
+    if not is_isolated() and {"sft", "lengths"}.intersection(arguments.measures or MEASURES):
+        texts.download()
     isolate()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))  # Unwinding ends every job.

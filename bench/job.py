@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
+from bench import texts
 from bench.linux import die_with_parent
 from bench.settings import Settings
 from bench.trace import Commit, TraceReader, timeline
@@ -39,7 +40,11 @@ class Job:
         self.folder = Path(tempfile.mkdtemp(prefix="bench-"))
         self.settings = replace(settings, folder=str(self.folder))
         self.trace = TraceReader(self.settings.trace_file)
-        self.replace: Callable[[int], None] = lambda pid: None
+        if settings.work in ("C-text", "SFT"):
+            self.settings.texts_file.write_text(json.dumps(texts.tokenized()))
+        self.add: Callable[[], int]
+        """In a job of nodes: starts one more, and returns its pid."""
+        self.replace: Callable[[int], object] = lambda pid: None
         """Starts a worker in place of a lost one, for a system that does not do so itself."""
         self.children: list[subprocess.Popen[bytes]] = []
         """The first is the launcher, without which the job is over."""
@@ -112,6 +117,12 @@ class Job:
                 process.send_signal(number)
                 return moment
         raise self._failure(f"worker {pid} has gone by itself")
+
+    def kill_with_children(self, pid: int) -> None:
+        """As the loss of a machine would, for a process that `start` has returned."""
+        processes = [process := psutil.Process(pid), *process.children(recursive=True)]
+        _send(processes, signal.SIGSTOP)
+        _send(processes, signal.SIGKILL)
 
     def wait_for(self, what: str, find: Callable[[], Found | None]) -> Found:
         deadline = time.monotonic() + DEADLINE_S

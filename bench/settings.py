@@ -41,10 +41,12 @@ class Settings:
     slowness: float = 1
     """With work C: how many times longer rank 1 takes than the others."""
     micro_batches: int | None = None
-    """In a step, in place of the work's own number. This and the next two are only for reknit."""
+    """In a step, in place of the work's own number. This and the next three are only for reknit."""
     compile: Literal["in the loop", "before the loop"] | None = None
     tracked_keys: int = 0
     """The size of a tracked dict that never changes."""
+    rebatch: bool = False
+    """With work C-text, the lengths are given too."""
     folder: str = ""
     """The job's own."""
 
@@ -55,6 +57,10 @@ class Settings:
     @property
     def trace_file(self) -> Path:
         return Path(self.folder) / "trace"
+
+    @property
+    def texts_file(self) -> Path:
+        return Path(self.folder) / "texts.json"
 
     def environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}

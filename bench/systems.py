@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -34,8 +35,8 @@ def torchrun(settings: Settings) -> Job:
     )
 
 
-def framework(settings: Settings, name: str, *, heals: bool) -> Job:
-    script = ("-m", "bench.workers.with_framework", name)
+def framework(settings: Settings, *arguments: str, heals: bool, module: str = "with_framework") -> Job:
+    script = ("-m", f"bench.workers.{module}", *arguments)
     if heals:
         return Job(settings, lambda job: _reknit_run(job, "spawn", "--backend", settings.backend, *script))
     return Job(
@@ -56,12 +57,41 @@ def torchrun_growing(settings: Settings) -> Job:
     return Job(settings, launch)
 
 
-def torchft(settings: Settings) -> Job:
+def reknit_nodes(settings: Settings) -> Job:
+    """In this and the next, `job.add` starts a node with one worker. The first has the store."""
+    flags = (*_elastic(), "--heartbeat-timeout", settings.timeout_s, "--rdzv-conf", "last_call_timeout=0")
+
+    def add(job: Job) -> int:
+        own = ("--node-name", f"node{len(job.children)}", "--run-dir", job.folder / "run")
+        return job.start(sys.executable, "-m", "reknit", "run", *flags, *own, "-m", "bench.workers.with_reknit")
+
+    return _of_nodes(settings, add)
+
+
+def torchrun_nodes(settings: Settings) -> Job:
+    conf = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt={round(settings.timeout_s) + 1}"
+    flags = (*_elastic(), "--rdzv-conf", conf)
+    return _of_nodes(settings, lambda job: _torchrun(job, *flags))
+
+
+def _elastic() -> tuple[str, ...]:
+    return "--nnodes", "1:64", "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{_free_port()}"
+
+
+def _of_nodes(settings: Settings, add: Callable[[Job], int]) -> Job:
+    def launch(job: Job) -> None:
+        job.add = partial(add, job)
+        job.add()
+
+    return Job(settings, launch)
+
+
+def torchft(settings: Settings, replicas: int | None = None) -> Job:
     if not (_PEERS / "torchft_lighthouse").exists():
         raise NoResult(f"torchft is not installed: `make bench` puts it in {_PEERS.parent.name}")
     if not is_isolated():
         raise NoResult("torchft listens on every interface, and `unshare -n` could not give it a private network")
-    return Job(settings, _torchft)
+    return Job(settings, partial(_torchft, replicas or settings.workers))
 
 
 def copying(settings: Settings) -> Job:
@@ -76,8 +106,8 @@ def _reknit_run(job: Job, start_method: str, *arguments: object) -> None:
     job.start(sys.executable, "-m", "reknit", "run", *flags, *arguments)
 
 
-def _torchrun(job: Job, *flags: object, script: tuple[str, ...] = _DDP) -> None:
-    job.start(
+def _torchrun(job: Job, *flags: object, script: tuple[str, ...] = _DDP) -> int:
+    return job.start(
         *(sys.executable, "-m", "torch.distributed.run", *flags, *_RESTARTS, "--local-addr", "127.0.0.1"),
         *("--monitor-interval", 0.02),
         *script,
@@ -85,7 +115,7 @@ def _torchrun(job: Job, *flags: object, script: tuple[str, ...] = _DDP) -> None:
     )
 
 
-def _torchft(job: Job) -> None:
+def _torchft(replicas: int, job: Job) -> None:
     settings, address = job.settings, f"127.0.0.1:{_free_port()}"
     timeout_ms = round(settings.timeout_s * 1000)
     # A patient lighthouse must not begin without everyone: it would wait as long for the quorum to change.
@@ -99,12 +129,14 @@ def _torchft(job: Job) -> None:
     job.wait_for("the lighthouse", lambda: _is_listening(address))
     slots: dict[int, int] = {}
 
-    def start(slot: int) -> None:
+    def start(slot: int) -> int:
         variables = {"TORCHFT_LIGHTHOUSE": f"http://{address}", "TORCHFT_USE_OTEL": "false", "RUST_LOG": "error"}
-        slots[job.start(_PEERS / "python", "-m", "bench.workers.with_torchft", slot, **variables)] = slot
+        slots[pid := job.start(_PEERS / "python", "-m", "bench.workers.with_torchft", slot, **variables)] = slot
+        return pid
 
-    for slot in range(settings.workers):
+    for slot in range(replicas):
         start(slot)
+    job.add = lambda: start(len(job.children))
     job.replace = lambda pid: start(slots.pop(pid))
 
 

@@ -80,15 +80,31 @@ def time_steps(jobs: Mapping[str, Job], turns: int) -> dict[str, Series[Sequence
     return results
 
 
+def time_same_steps(jobs: Mapping[str, Job], count: int) -> dict[str, Series[float]]:
+    """The same for steps of unequal cost: the seconds of each job's `count` steps after its first."""
+    for job in jobs.values():
+        job.pause()
+    clocks = {name: _SlicedJob(job, warm_up=1) for name, job in jobs.items()}
+    last = max(clock.step for clock in clocks.values()) + 1 + count
+    while behind := [clock for clock in clocks.values() if clock.step < last]:
+        # All finish at about the same time, so each meets the same drift.
+        min(behind, key=lambda clock: clock.step).run_slice()
+    return {
+        name: Series(name, [clock.ends_s[step + 1] - clock.ends_s[step] for step in range(last - count, last)])
+        for name, clock in clocks.items()
+    }
+
+
 class _SlicedJob:
     """Times a job's steps by a clock that runs only while the job does, since a step may span many slices."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, warm_up: int = _WARM_UP_STEPS) -> None:
         self.steps_s: list[float] = []
+        self.ends_s: dict[int, float] = {}
         self._job = job
         job.resume()
         try:
-            self._step = job.full_steps(_WARM_UP_STEPS, since=0)[-1].step
+            self.step = job.full_steps(warm_up, since=0)[-1].step
         finally:
             self._processes = job.pause()
         self._running_s = 0.0
@@ -97,11 +113,12 @@ class _SlicedJob:
     def run_slice(self) -> None:
         began, ended = self._job.run_for(_SLICE_S, self._processes)
         for commit in timeline(self._job.trace.since(began)):
-            if commit.step > self._step:
+            if commit.step > self.step:
                 moment_s = self._running_s + commit.time - began
-                if self._committed_s is not None and commit.step == self._step + 1:
+                if self._committed_s is not None and commit.step == self.step + 1:
                     self.steps_s.append(moment_s - self._committed_s)
-                self._step, self._committed_s = commit.step, moment_s
+                self.step, self._committed_s = commit.step, moment_s
+                self.ends_s[commit.step] = moment_s
         self._running_s += ended - began
         if self._running_s - (self._committed_s or 0.0) > DEADLINE_S:
             raise NoResult(f"ran for {DEADLINE_S:.0f} s without a step")

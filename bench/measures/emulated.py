@@ -8,13 +8,12 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
 from bench import systems
 from bench.faults import Join, watch_a_join
 from bench.job import Job, NoResult
 from bench.linux import is_isolated, limited_link
-from bench.measures import throughput
 from bench.rows import Row, Target
 from bench.settings import Settings
 from bench.trace import gaps
@@ -68,32 +67,13 @@ def joins(runs: int = 3) -> Iterator[Row]:
     yield Row("emulated stall on a join, 8M", small.map(attrgetter("stall_s")), "s", step, Target(0.15))
 
     large = _joins(replace(_C, micro_batches=1, work="C-large"), runs)
-    allowed = Series("1.2 x bytes / rate - compute", [1.2 * _BYTES_PER_PARAMETER * 24 * 2048**2 / _RATE - _LONG_STEP_S])
-    yield Row("emulated stall on a join, 101M", large.map(attrgetter("stall_s")), "s", allowed, Target(1.0))
+    allowed = Series("bytes / rate - compute", [_BYTES_PER_PARAMETER * 24 * 2048**2 / _RATE - _LONG_STEP_S])
+    yield Row("emulated stall on a join, 101M", large.map(attrgetter("stall_s")), "s", allowed, Target(1.1))
 
     lora = _joins(replace(_C, micro_batches=1, work="C-LoRA"), runs)
     differing = Series("what differs", [_BYTES_PER_PARAMETER * 24 * 16 * 2048 / 1e6])
     yield Row("sent to a joiner of a LoRA job", lora.map(attrgetter("sent_mb")), "MB", differing, Target(1.1))
     yield Row("emulated stall on a join, LoRA", lora.map(attrgetter("stall_s")), "s")
-
-
-def spot(runs: int = 3) -> Iterator[Row]:
-    """Emulated: samples/s of 16 workers with steps of 1 s and a kill every 20 s. A run is two kills."""
-    settings = replace(_C, work="C-small", workers=16)
-
-    def trial(system: Callable[[Settings], Job], settings: Settings, launch: int) -> Iterator[tuple[float, float]]:
-        with _link():
-            yield from throughput.rates(system, settings, runs, 20.0, launch)
-
-    trials = {
-        "torchft": partial(trial, systems.torchft, replace(settings, timeout_s=1.0)),
-        "reknit forkserver": partial(trial, systems.reknit_forkserver, settings),
-    }
-    for name, series in in_turn(trials, 1).items():
-        calm = series.map(itemgetter(0))
-        yield Row("emulated samples undisturbed", calm, "/s")
-        target, peer = None if name == "torchft" else Target(0.9, at_least=True), replace(calm, name="undisturbed")
-        yield Row("emulated samples, a kill every 20 s", series.map(itemgetter(1)), "/s", peer, target, paired=True)
 
 
 def _link() -> contextlib.AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from bench import systems
 from bench.faults import inject
 from bench.job import Job
-from bench.rows import Row
+from bench.rows import Row, Target
 from bench.settings import Settings
 from bench.turns import in_turn, median_ms, time_steps
 from reknit.core.events import PHASES
@@ -37,7 +37,7 @@ def _case(label: str, settings: Settings, runs: int) -> Iterator[Row]:
         with systems.ddp_forkserver(replace(settings, sched_batch=not settings.gpus)) as peer:
             ddp, own = (series.map(median_ms) for series in time_steps({"DDP": peer, "reknit": job}, runs).values())
         yield Row(f"{label}, step", ddp, "ms")
-        yield Row(f"{label}, step", own, "ms", ddp, paired=True)
+        yield Row(f"{label}, step", own, "ms", ddp, Target(2) if settings.workers == 32 else None, paired=True)
         job.resume()
         costs = in_turn({"reknit": lambda _: inject(job, signal.SIGKILL, runs)}, 1)["reknit"]
         yield Row(f"{label}, kill to next step", costs.map(lambda cost: cost.next_step_s), "s", note=_phases(job))

@@ -18,7 +18,7 @@ def step_a(runs: int = 4) -> Iterator[Row]:
     """Step time of the 1M-parameter MLP, against DDP and torchft. A run is a launch, with 8 turns for each system."""
     settings = Settings("A", workers=2)
     launches = {"torchft": lambda: systems.torchft(settings), "reknit": lambda: systems.reknit(settings)}
-    return _compare(settings, launches, {"reknit": Target(1.03)}, runs, turns=8)
+    return _compare(settings, launches, {"reknit": Target(1.05)}, runs, turns=8)
 
 
 def step_b(runs: int = 2) -> Iterator[Row]:

@@ -23,8 +23,8 @@ _CALM_S, _CALM_STEPS = 2.0, 5
 def throughput(runs: int = 6) -> Iterator[Row]:
     """Samples/s with a kill every 5 s (20 s on GPUs), over the rate just before and after. A run is two kills."""
     trials = {
-        "torchft": partial(rates, systems.torchft, Settings(timeout_s=TIMEOUT_S), runs, _PERIOD_S),
-        "reknit forkserver": partial(rates, systems.reknit_forkserver, Settings(), runs, _PERIOD_S),
+        "torchft": partial(_rates, systems.torchft, Settings(timeout_s=TIMEOUT_S), runs, _PERIOD_S),
+        "reknit forkserver": partial(_rates, systems.reknit_forkserver, Settings(), runs, _PERIOD_S),
     }
     for name, series in in_turn(trials, 1).items():
         calm = series.map(itemgetter(0))
@@ -34,7 +34,7 @@ def throughput(runs: int = 6) -> Iterator[Row]:
         yield Row(f"samples with a kill every {_PERIOD_S:g} s", series.map(itemgetter(1)), "/s", peer, target, True)
 
 
-def rates(
+def _rates(
     system: Callable[[Settings], Job], settings: Settings, runs: int, period_s: float, _: int
 ) -> Iterator[tuple[float, float]]:
     """Samples a second without kills, and with one in each period."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _FORWARD_SHARE = 1 / 3
+_FIXED_SHARE = 0.03
 
 
 class _DeviceTime(torch.autograd.Function):
@@ -28,10 +29,14 @@ class _DeviceTime(torch.autograd.Function):
 
 
 class EmulatedModel(nn.Module):
-    def __init__(self, layers: int, width: int, seconds: float, *, adapter_rank: int = 0) -> None:
-        """`seconds` is for the forward and backward pass of one micro-batch. With adapters, the layers are frozen."""
+    def __init__(self, layers: int, width: int, seconds: float, *, adapter_rank: int = 0, tokens: int = 0) -> None:
+        """`seconds` is for the forward and backward pass of one micro-batch. With adapters, the layers are frozen.
+
+        With `tokens`, it is for that many padded ones, plus a fixed 3%. A sample's length is its first number.
+        """
         super().__init__()
         self.seconds = seconds
+        self.tokens = tokens
         self.weights = nn.ParameterList()
         for _ in range(layers):
             self.weights.append(nn.Parameter(torch.rand(width, width), requires_grad=not adapter_rank))
@@ -39,6 +44,7 @@ class EmulatedModel(nn.Module):
                 self.weights.append(nn.Parameter(torch.rand(2 * adapter_rank, width)))
 
     def forward(self, x: Tensor) -> Tensor:
+        share = len(x) * float(x[:, 0].max()) / self.tokens + _FIXED_SHARE if self.tokens else 1
         for weight in self.weights:
-            x = _DeviceTime.apply(x, weight, self.seconds / len(self.weights))
+            x = _DeviceTime.apply(x, weight, share * self.seconds / len(self.weights))
         return x

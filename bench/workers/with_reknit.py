@@ -23,11 +23,15 @@ def main() -> None:
         training.backward(training.model, next(training.share(0, 0)))
     if settings.shard:
         job.shard(getattr(training, settings.shard))
+    has_lengths = settings.rebatch and settings.work == "C-text"
     for step in job.steps(
         TensorDataset(*training.data),
         global_batch_size=training.global_batch_size,
         micro_batch_size=training.micro_batch_size,
         max_steps=10**9,
+        rebatch=settings.rebatch,
+        lengths=training.data[0][:, 0] if has_lengths else None,
+        order=training.order_of_the_peers if has_lengths else None,
     ):
         for inputs, targets in step:
             step.backward(training.loss(training.model, inputs, targets))

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -67,6 +68,20 @@ def points() -> Batch:
     return torch.randn(SAMPLES, _FEATURES), torch.randint(_CLASSES, (SAMPLES,))
 
 
+def rows_of_one_length() -> Batch:
+    inputs, targets = points()
+    inputs[:, 0] = 1
+    return inputs, targets
+
+
+def rows_of_text() -> Batch:
+    """They have the lengths of the texts that the driver has tokenized."""
+    inputs, targets = points()
+    lengths = itertools.cycle(len(row) for row in json.loads(Settings.inherited().texts_file.read_text()))
+    inputs[:, 0] = torch.tensor(list(itertools.islice(lengths, SAMPLES)))
+    return inputs, targets
+
+
 def windows() -> Batch:
     return torch.randint(_VOCABULARY, (SAMPLES, _CONTEXT)), torch.randint(_VOCABULARY, (SAMPLES, _CONTEXT))
 
@@ -91,6 +106,8 @@ WORK = {
     "C-large": Work(partial(EmulatedModel, 24, 2048, 0.96), points, 4, 1),  # 101M
     "C-LoRA": Work(partial(EmulatedModel, 24, 2048, 0.96, adapter_rank=8), points, 4, 1),  # 101M frozen, and 0.79M
     "C-small": Work(partial(EmulatedModel, 4, 128, 0.25), points, 4, 4),  # 0.07M
+    "C-even": Work(partial(EmulatedModel, 4, 128, 0.5, tokens=16), rows_of_one_length, 16, 1),  # 0.07M
+    "C-text": Work(partial(EmulatedModel, 4, 128, 1.0, tokens=16 * 256), rows_of_text, 16, 1),  # 0.07M
     "empty": Work(partial(EmulatedModel, 1, 1, 0.0), points, 1, 1),
 }
 
@@ -120,6 +137,10 @@ class Training:
         for start in range(first, first + self.samples_per_worker, self.micro_batch_size):
             rows = self._order[start % SAMPLES : start % SAMPLES + self.micro_batch_size]
             yield inputs[rows].to(self._device, non_blocking=True), targets[rows].to(self._device, non_blocking=True)
+
+    def order_of_the_peers(self, epoch: int) -> Tensor:
+        """They count their steps from 1."""
+        return self._order.roll(-self.global_batch_size)
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         self._began = self._began or time.monotonic()

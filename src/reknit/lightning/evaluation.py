@@ -111,7 +111,7 @@ class EvaluationLoop:
 
     def _share(self, sharers: Sharers, shared: Evaluation, left: range) -> Generator[Item, None, range]:
         """Returns the batches that could not be shared."""
-        rounds = shared.each_round(left, first_count=1)
+        rounds = shared.each_round(left, first_count=self._connection.worker.member.world_size)
         while left:
             before = self._note_objects()
             results = next(rounds)

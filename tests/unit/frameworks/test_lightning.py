@@ -507,7 +507,7 @@ def test_lightnings_command_line_takes_the_options_and_keeps_one_log_folder(monk
 
 def test_the_strategy_spells_out_every_argument_of_init():
     own, of_init = (set(inspect.signature(each).parameters) for each in (ReknitStrategy, reknit.init))
-    assert own == {"reference_world_size", "shard", *of_init}
+    assert own == {"reference_world_size", "shard", "rebatch", "lengths", *of_init}
 
 
 class Manual(Classifier):

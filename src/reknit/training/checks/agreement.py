@@ -70,6 +70,9 @@ class Agreement(Observer):
         members = {worker: each for worker, each in reports.items() if worker not in joining}
 
         own = attempt.share.outline
+        if not joining and len(set(reports.values())) == 1:
+            require_same_outlines({self._member.worker: own}, step, self._progress, self._plan, self._warn)
+            return True
         outlines = details_if_unequal(
             group, "data", {w: each.data for w, each in members.items()}, lambda: own, Outline
         )

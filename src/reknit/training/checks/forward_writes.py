@@ -93,14 +93,14 @@ class ForwardWrites(Observer):
 
     def after_micro_batch(self, batch: MicroBatch) -> None:
         if self._after_first is None and not batch.is_extra:
-            self._after_first = LazyChecksums(self._candidates())
+            self._after_first = _checksums_of(self._candidates())
             self._has_run = True
 
     def report(self, attempt: Attempt) -> Writes:
         """All checksums are begun before any is read, so that they share one wait for the GPU."""
         if self._attributes_before is not None:
             self._attributes_after = self._attributes.take_snapshot()
-        if not (last := LazyChecksums(self._candidates())) and self._before is None:
+        if not (last := _checksums_of(self._candidates())) and self._before is None:
             return Writes({}, [], {})
         buffers_before, buffers_after = attempt.buffers.checksums()
         written, first = (_changed(self._before or {}, each) for each in (last, self._after_first or {}))
@@ -113,6 +113,9 @@ class ForwardWrites(Observer):
 
     def judge(self, attempt: Attempt, reports: dict[int, Writes]) -> bool:
         by_rank = list(reports.values())
+        self._copies = {}
+        if not any(each.parameters for each in by_rank):
+            return True
         results = attempt.results_by_rank
         self._review([each for each, own in zip(by_rank, results, strict=True) if own], attempt.step)
         self._share(attempt.group, by_rank, attempt.first_rank)
@@ -202,6 +205,10 @@ def _counts_micro_batches(name: str) -> Message:
         "Change it after {inner_loop}, or put it in the batch",
         name=name,
     )
+
+
+def _checksums_of(tensors: dict[str, Tensor]) -> Mapping[str, int]:
+    return LazyChecksums(tensors) if tensors else {}
 
 
 def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

@@ -5,7 +5,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -29,6 +29,14 @@ _HEADER = struct.Struct("<II")
 _HOST = torch.device("cpu")
 _LARGEST_MESH = 4
 """Up to this size, small messages go straight from each member to each."""
+_SMALL_SUM_BYTES = 1 << 10
+
+
+class Summand(NamedTuple):
+    """A flat tensor of floats on the CPU, which is the start of a longer `memory`."""
+
+    tensor: Tensor
+    memory: Tensor
 
 
 class Group:
@@ -192,26 +200,24 @@ class Group:
                 del self._works[0]
         return not (self._works or self.is_broken)
 
-    def exchange(self, topic: str, value: T, kind: type[T]) -> list[T]:
-        """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile."""
+    def exchange(self, topic: str, value: T, kind: type[T], summand: Summand | None = None) -> list[T]:
+        """Give every member every member's `value`, in rank order. Collectives begun earlier go on meanwhile.
+
+        The `summand` is summed in place, in the same collective if that can be done.
+        """
         self.check()
         if self.size == 1:
             return [value]
-        payload = msgspec.msgpack.encode(value)
-        label = zlib.crc32(f"{self.label}/{topic}".encode())
-        message = _HEADER.pack(len(payload), label) + payload
-        while True:
-            parts = self._swap(message[: self._part_size].ljust(self._part_size))
-            lengths, labels = zip(*(_HEADER.unpack_from(part) for part in parts), strict=True)
-            if set(labels) != {label}:
-                raise GroupBroken("members disagree on what comes next")
-            if (needed := _HEADER.size + max(lengths)) <= self._part_size:
-                break
-            self._part_size = 1 << needed.bit_length()
-        # One long message should not make every later one long.
-        self._part_size = min(self._part_size, 1 << 13)
-        bodies = (part[_HEADER.size : _HEADER.size + length] for part, length in zip(parts, lengths, strict=True))
-        return [msgspec.msgpack.decode(body, type=kind) for body in bodies]
+        # A sum goes round a ring in many pieces. So a tensor that is hardly larger than the message travels in that.
+        small = summand.tensor if summand and summand.tensor.nbytes <= _SMALL_SUM_BYTES else None
+        term = b"" if small is None else _bytes(small).numpy().tobytes()
+        if term:
+            failpoints.reach(Failpoint.ALL_REDUCE)
+        parts = self._swap_messages(topic, term + msgspec.msgpack.encode(value), None if term else summand)
+        if small is not None and term:
+            terms = torch.frombuffer(bytearray().join(part[: len(term)] for part in parts), dtype=small.dtype)
+            torch.sum(terms.view(self.size, -1), 0, out=small)
+        return [msgspec.msgpack.decode(part[len(term) :], type=kind) for part in parts]
 
     def commit(self, flag: bool) -> bool:
         """Return, with whether any member raised the flag, only after every member has entered."""
@@ -220,6 +226,24 @@ class Group:
         flag = flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
         failpoints.reach(Failpoint.COMMITTED)
         return flag
+
+    def _swap_messages(self, topic: str, payload: bytes, summand: Summand | None) -> list[memoryview]:
+        """All members send parts of one size, since Gloo aborts the process otherwise. That grows until all fit."""
+        label = zlib.crc32(f"{self.label}/{topic}".encode())
+        message = _HEADER.pack(len(payload), label) + payload
+        while True:
+            part = message[: self._part_size].ljust(self._part_size)
+            parts = self._swap_and_sum(part, summand) if summand else self._swap(part)
+            summand = None
+            lengths, labels = zip(*map(_HEADER.unpack_from, parts), strict=True)
+            if set(labels) != {label}:
+                raise GroupBroken("members disagree on what comes next")
+            if (needed := _HEADER.size + max(lengths)) <= self._part_size:
+                break
+            self._part_size = 1 << needed.bit_length()
+        # One long message should not make every later one long.
+        self._part_size = min(self._part_size, 1 << 13)
+        return [part[_HEADER.size : _HEADER.size + length] for part, length in zip(parts, lengths, strict=True)]
 
     def _swap(self, part: bytes) -> list[memoryview]:
         """Give every member every member's `part`. Nobody has them all before everybody has sent its own.
@@ -239,7 +263,24 @@ class Group:
             self._finish(earlier)
             self.broadcast(into, 0)
         self._finish(earlier)
-        return [memoryview(received)[start : start + len(part)] for start in range(0, len(received), len(part))]
+        return _in_parts(received, len(part))
+
+    def _swap_and_sum(self, part: bytes, summand: Summand) -> list[memoryview]:
+        """Each member's bytes have a slot after the tensor, one in each element. To those, the others add zeros."""
+        tensor, memory = summand
+        start = len(tensor)
+        if (stop := start + self.size * len(part)) > len(memory):
+            self.all_reduce(tensor)
+            return self._swap(part)
+        slots = bytearray(stop - start)
+        slots[self.rank * len(part) : (self.rank + 1) * len(part)] = part
+        octets = torch.frombuffer(slots, dtype=torch.uint8)
+        numbers = memory[start:stop].copy_(octets)  # Even bfloat16 holds every byte exactly.
+        earlier = len(self._works)
+        self.all_reduce(memory[:stop])
+        self._finish(earlier)
+        octets.copy_(numbers)
+        return _in_parts(slots, len(part))
 
     def _add(self, device: torch.device, backend: Backend) -> None:
         """Connect a backend in a thread, which is left behind if a peer dies at the wrong moment."""
@@ -306,9 +347,14 @@ class Group:
             self.fail(in_brief(error))
 
 
+def _in_parts(data: bytearray, size: int) -> list[memoryview]:
+    whole = memoryview(data)
+    return [whole[start : start + size] for start in range(0, len(data), size)]
+
+
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return torch.atleast_1d(tensor).view(torch.uint8)  # type: ignore[no-any-return, no-untyped-call]
+    return (tensor if tensor.dim() else tensor[None]).view(torch.uint8)

@@ -32,15 +32,23 @@ class ParameterSpec(NamedTuple):
 class Bucket:
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
+        self.spare = 0
+        """The elements that `memory` is to have beyond the gradients."""
+        *others, last = parameters
+        self._length = sum(map(_padded, others)) + last.numel()
         self.filled = [False] * len(parameters)
         """Whose view holds a gradient. The rest hold leftovers."""
         self.awaited = 0
         """Gradients that the last backward pass has yet to deliver."""
 
     @cached_property
-    def flat(self) -> Tensor:
+    def memory(self) -> Tensor:
         first = self.parameters[0]
-        return torch.zeros(sum(map(_padded, self.parameters)), dtype=first.dtype, device=first.device)
+        return torch.zeros(self._length + self.spare, dtype=first.dtype, device=first.device)
+
+    @cached_property
+    def flat(self) -> Tensor:
+        return self.memory[: self._length]
 
     @cached_property
     def views(self) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from reknit.core.effects import GroupBroken
 from reknit.core.partition import Assignment
 from reknit.errors import UsageError
-from reknit.training.comm.group import Group
+from reknit.training.comm.group import Group, Summand
 from reknit.training.reduce.buckets import Bucket, ParameterSpec, plan_buckets
 from reknit.training.reduce.exact import ExactSums
 from reknit.training.state.tracked import TrackedObjects
@@ -23,6 +23,8 @@ from reknit.training.tensors import add_all
 from reknit.wording import Message
 
 _MAX_PENDING_BYTES = 25 << 20
+_SLOTS = 1 << 16
+"""The elements that the last bucket has for the members' messages."""
 _SMALL, _SAMPLED = 1 << 14, 4
 
 NOT_STEP_BACKWARD = Message(
@@ -73,8 +75,11 @@ class GradientSum:
         """End this member's share. Return a bit for each parameter, set if the share gave it a gradient."""
         raise NotImplementedError
 
-    def wait_for_buckets(self, group: Group) -> None:
-        """Return once every early collective has begun, so that the next one is the same for all members."""
+    def wait_for_buckets(self, group: Group) -> Summand | None:
+        """Return once every early collective has begun, so that the next one is the same for all members.
+
+        That one must also sum the bucket that this returns.
+        """
 
     def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
         """Begin to sum what is left, given what `flush` returned on each member. `group.wait` finishes that."""
@@ -104,6 +109,9 @@ class Gradients(GradientSum):
     are *eager*: each is summed as soon as the member's last backward pass has filled it. The others, which mostly
     belong to copies such as an EMA, are summed only if some member turns out to have touched them. In exact mode
     buckets are eager only on a slow link.
+
+    On the CPU the last eager bucket is held back, and is summed in the collective that carries the losses. On a GPU
+    those go over Gloo, beside NCCL's work, since what an aborted NCCL kernel delivers may be garbage.
     """
 
     def __init__(self, tracked: TrackedObjects, *, exact: bool, max_partial_sums: int) -> None:
@@ -116,6 +124,7 @@ class Gradients(GradientSum):
         self._buckets: list[Bucket] = []
         self._optimized = self._eager = self._launched = 0
         """How many of the buckets, from the first, an optimizer updates; are eager; and are being summed."""
+        self._held_back: Bucket | None = None
         self._touched_by_any = 0
         """A bit for each parameter to which some member has given a gradient."""
         self._position = 0
@@ -151,6 +160,7 @@ class Gradients(GradientSum):
     def begin(self, group: Group, assignment: Assignment, *, may_accumulate: bool) -> None:
         self._clear()
         self._eager = 0 if self._sums else self._optimized
+        self._held_back = None
         if self._sums:
             self._sums.begin(group, assignment)
         self._group = group
@@ -219,9 +229,12 @@ class Gradients(GradientSum):
         self._group = None
         return sum(1 << number for number in self._touched).to_bytes(max(self._touched, default=0) // 8 + 1, "little")
 
-    def wait_for_buckets(self, group: Group) -> None:
+    def wait_for_buckets(self, group: Group) -> Summand | None:
         if self._sums:
             self._sums.advance(group, waits=True)
+        if bucket := self._held_back:
+            bucket.zero_leftovers()
+        return bucket and Summand(bucket.flat, bucket.memory)
 
     def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
         self._touched_by_any = functools.reduce(operator.or_, (int.from_bytes(each, "little") for each in touched))
@@ -300,8 +313,11 @@ class Gradients(GradientSum):
         self._layout, self._sums = (layout, self.is_link_slow), None  # The old sums' memory is needed for the new.
         specs = [ParameterSpec(*entry[1:]) for entry in layout]
         plan = plan_buckets(specs, tapers=self.is_link_slow)
-        self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
         optimized = sum(specs[indices[0]].is_optimized for indices in plan)
+        self._buckets = [Bucket([trainable[index] for index in indices]) for indices in plan]
+        if optimized and not self._exact:
+            last = self._buckets[optimized - 1]
+            last.spare = _SLOTS if last.parameters[0].is_cpu and last.parameters[0].is_floating_point() else 0
         contents = [[(names[each], each.numel()) for each in bucket.parameters] for bucket in self._buckets]
         self.layout_checksum = zlib.crc32(ascii((optimized, contents)).encode())
         self._optimized = optimized
@@ -394,6 +410,9 @@ class Gradients(GradientSum):
             self._add_pending()
             bucket = self._buckets[self._launched]
             self._launched += 1
+            if bucket.spare and self._group.size > 1:
+                self._held_back = bucket
+                continue
             if self._sums is None:
                 bucket.zero_leftovers()
                 self._group.all_reduce(bucket.flat.data)  # `.data` spares the version for `_require_undisturbed`.

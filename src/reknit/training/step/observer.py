@@ -53,7 +53,7 @@ class Observer:
     """The methods are in the order in which a step calls them. Every member must have the same observers."""
 
     report_type: Any = None
-    """The type of what `report` returns, for msgspec."""
+    """The type of what `report` returns, for msgspec. Without one, `judge` is not called."""
 
     def enter_step(self, step: int) -> None:
         """The script is about to run the code above its inner loop."""

@@ -201,8 +201,8 @@ class StepRunner:
             reports=tuple(each.report(attempt) for each in self._observers),
         )
         failpoints.reach(Failpoint.REDUCE)
-        self._gradients.wait_for_buckets(attempt.group)
-        parts = attempt.group.exchange("contributions", own, self._contribution_type)
+        last_bucket = self._gradients.wait_for_buckets(attempt.group)
+        parts = attempt.group.exchange("contributions", own, self._contribution_type, last_bucket)
         failpoints.reach(Failpoint.EXCHANGED)
         attempt.results_by_rank = [part.results for part in parts]
         return parts
@@ -215,7 +215,7 @@ class StepRunner:
                 f"step {attempt.step} has no samples: the shards are empty, or drop_last=True drops them all"
             )
         for observer, *reports in zip(self._observers, *(part.reports for part in parts), strict=True):
-            if not observer.judge(attempt, dict(zip(group.members, reports, strict=True))):
+            if observer.report_type and not observer.judge(attempt, dict(zip(group.members, reports, strict=True))):
                 group.wait()
                 return None
         metrics = RoundMetrics(result for part in parts for result in part.results)
