@@ -96,20 +96,23 @@ def _train(system: _System, settings: Settings, _: int) -> Iterator[_Launch]:
 
 
 def _kill(system: _System, settings: Settings, count: int, _: int) -> Iterator[float]:
-    """By how much the second step after the kill comes later than it would have."""
     with system.launch(replace(settings, shard=system.shard)) as job:
         since = 0.0
         for _ in range(count):
             for number in range(1, _WARM_UP_STEPS + 1):
                 steps = job.full_steps(number, since)
-            step_s = gaps(steps)[-1]
-            time.sleep(random.uniform(0, step_s))
-            since = job.signal(random.choice(job.members()), signal.SIGKILL)
-            last = timeline([each for each in job.trace.since(0) if each.time < since])[-1]
-            # The victim may have done its part in the first.
-            for ahead in (1, 2):
-                later = job.wait_for("a new step", partial(_first_commit, job, last.step + ahead))
-            yield later - last.time - 2 * step_s
+            since = time.monotonic()
+            yield lose_a_worker(job, gaps(steps)[-1])
+
+
+def lose_a_worker(job: Job, step_s: float) -> float:
+    """By how much the second step after a kill comes later than it would have."""
+    time.sleep(random.uniform(0, step_s))
+    moment = job.signal(random.choice(job.members()), signal.SIGKILL)
+    last = timeline([each for each in job.trace.since(0) if each.time < moment])[-1]
+    for ahead in (1, 2):  # The victim may have done its part in the first.
+        later = job.wait_for("a new step", partial(_first_commit, job, last.step + ahead))
+    return later - last.time - 2 * step_s
 
 
 def _first_commit(job: Job, step: int) -> float | None:

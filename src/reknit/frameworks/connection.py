@@ -111,6 +111,7 @@ class Connection:
         trainer: Mapping[str, object],
         on_lead_change: Callable[[bool], None],
         total_steps: int | None,
+        find_in_files: Callable[[torch.Tensor], torch.Tensor | None] | None = None,
         **plan: Any,
     ) -> Loop:
         """The worker tracks the trainer's `model` and `optimizer` by now. `plan` has the settings of a `BatchPlan`.
@@ -119,7 +120,7 @@ class Connection:
         """
         worker = self.worker
         if self.shard:
-            worker.to_shard.add(worker.tracked.objects[self.shard])
+            worker.to_shard.add(worker.tracked.objects[self.shard], find_in_files=find_in_files)
         source = worker.make_source(*plan_for(loader, self.reference_world_size, reading, **plan))
         fixed = {"reference_world_size": self.reference_world_size}
         recipe = {name: mask_setting(name, each) for name, each in trainer.items() if _is_plain(each)}

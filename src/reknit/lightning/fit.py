@@ -161,7 +161,7 @@ class Fit(Bookkeeping):
             max_steps = min(filter(None, (last, max_steps)), default=None)
             start = Start(start.step, 0, start.step)
         self._batches_in_turn = loader.batches_in_turn()
-        self._connection.worker.track(tracked)
+        self._connection.worker.track(tracked, lambda *_: self._connection.shard != "model")  # That sees to its own.
         return self._connection.begin_loop(
             self._loader,
             data.Reading(sets_epoch=not self.step.ends_epochs),

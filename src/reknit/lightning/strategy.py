@@ -20,6 +20,7 @@ from reknit.errors import ReknitError
 from reknit.frameworks import collectives, data
 from reknit.frameworks.connection import connect, refuse_collective
 from reknit.frameworks.deepspeed import Sharding
+from reknit.frameworks.devices import weights_staying
 from reknit.frameworks.patching import replaced
 from reknit.frameworks.preparation import one_goes_first
 from reknit.frameworks.world import WORLD
@@ -135,6 +136,8 @@ class ReknitStrategy(_SingleDeviceStrategy):
                 self._undo.enter_context(replaced(trainer, name, limit * self.world_size))  # It is that of one rank.
         if trainer.state.fn == "fit":
             self._fit = Fit(trainer, self._connection, self._set_rank)
+        if self._shards_model and self.root_device.type != "cpu":  # The check would come before the model is sharded.
+            self._undo.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
         step = super().test_step if trainer.state.fn == "test" else super().validation_step
         self._evaluation = EvaluationLoop(trainer, self._connection, step, self._undo)
 
@@ -143,6 +146,10 @@ class ReknitStrategy(_SingleDeviceStrategy):
         keep_unpacked(self.lightning_module)  # The sanity check evaluates before the module is tracked.
         if self._fit:
             refusals.check_optimizers(trainer)
+
+    def model_to_device(self) -> None:
+        with weights_staying(self.lightning_module) if self._shards_model else nullcontext():
+            super().model_to_device()
 
     def process_dataloader(self, dataloader: Any) -> Any:
         if self._fit and self.lightning_module.trainer.training:
@@ -245,6 +252,10 @@ class ReknitStrategy(_SingleDeviceStrategy):
             self.checkpoint_io.teardown()
         else:
             super().teardown()
+
+    @property
+    def _shards_model(self) -> bool:
+        return self._connection.shard == "model" and self._fit is not None
 
     @property
     def _is_sharded(self) -> bool:

@@ -29,14 +29,21 @@ class BaseWeights:
                 for dtype in _LOADED_AS:
                     self._index[_signature(stored.get_shape(), head.to(dtype))][file, key] = None
 
+    def find(self, weight: Tensor) -> Tensor | None:
+        """The mapped tensor that gives this weight when it is cast."""
+        return next((each for each in self._candidates(weight) if each.to(weight).equal(weight)), None)
+
     def has(self, weight: Tensor) -> bool:
         """A quantized weight and its scales were made while the file was loaded."""
         if type(weight) is not nn.Parameter:
             return bool(self._index)
-        stored = (file.get_tensor(key) for file, key in self._index.get(_signature(weight.shape, weight), ()))
+        stored = self._candidates(weight)
         is_known = any(each.equal(weight) for one in stored for each in _as_loaded(one.to(weight.device), weight.dtype))
         self.unknown_bytes += 0 if is_known else weight.nbytes
         return is_known
+
+    def _candidates(self, weight: Tensor) -> Iterator[Tensor]:
+        return (file.get_tensor(key) for file, key in self._index.get(_signature(weight.shape, weight), ()))
 
 
 def _as_loaded(stored: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:

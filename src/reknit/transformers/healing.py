@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from reknit import heal_conf
 from reknit.errors import UsageError
 from reknit.frameworks.connection import connect
 from reknit.frameworks.deepspeed import Sharding
+from reknit.frameworks.devices import weights_staying
 from reknit.training.api import keep_unpacked
-from reknit.transformers import internals, launch, refusals, world
+from reknit.transformers import internals, launch, loading, refusals, world
 from reknit.transformers.training import Training
 
 CALLS = ("train", "evaluate", "predict")
@@ -21,8 +23,7 @@ class Healing:
         if launch.is_healed(trainer):
             raise UsageError("heal was called twice on one trainer. Once is enough for all its calls of train()")
         options = heal_conf.added_to(options)
-        is_sharded = options.get("shard", asked and asked.shard) == "model"
-        defaults = {"seed": trainer.args.seed, "save_frozen": is_sharded or not hasattr(trainer.model, "peft_config")}
+        defaults = {"seed": trainer.args.seed, "save_frozen": not hasattr(trainer.model, "peft_config")}
         self._trainer = trainer
         self._trusts_the_base = "save_frozen" in options
         self._connection = connection = connect(options, defaults, refusals.FRAMEWORK, asked)
@@ -30,7 +31,9 @@ class Healing:
         keep_unpacked(trainer.model)  # The script may evaluate before the model is tracked.
         connection.warn_if_untested(internals.tested_versions())
         connection.require_device(trainer.args.device, "TrainingArguments")
-        internals.move_to(trainer, connection.worker.device)
+        with weights_staying(trainer.model) if connection.shard == "model" else nullcontext():
+            internals.move_to(trainer, connection.worker.device)
+            loading.move_if_put_off(trainer)
         internals.set_main_process(trainer, connection.worker.is_lead)
         internals.fix_data_seed(trainer)
         for name in CALLS:

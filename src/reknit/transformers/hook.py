@@ -8,7 +8,7 @@ from transformers import Trainer, TrainingArguments
 
 from reknit.frameworks.deepspeed import Sharding
 from reknit.frameworks.patching import wrap_for_good
-from reknit.transformers import healing, launch, sharding_settings
+from reknit.transformers import healing, launch, loading, sharding_settings
 
 _asked: list[Sharding] = []
 """Kept for the process, since trainers make copies of their arguments."""
@@ -25,6 +25,7 @@ def _post_init(stock: Callable[..., None], arguments: Any) -> None:
     with sharding_settings.taken_from(arguments) as found:
         stock(arguments)
     _asked[:] = found or _asked
+    loading.expect(_asked[0].shard if _asked else None)
 
 
 def _use(name: str, stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
 from reknit.frameworks.data import Reading, is_stream
-from reknit.frameworks.patching import replaced, wrapped
+from reknit.frameworks.patching import replaced, wrap_for_good, wrapped
 from reknit.training.api import Tallies, is_configuration
 
 Hook = Callable[..., None]
@@ -103,6 +103,11 @@ def move_to(trainer: Any, device: torch.device) -> None:
         for module in modules_of(trainer):
             if any(each.device == before for each in module.parameters()):
                 module.to(device)
+
+
+def wrap_move_to_device(move: Callable[..., None]) -> None:
+    """`move(stock, trainer, model, device)` is called as a Trainer is made."""
+    wrap_for_good(Trainer, "_move_model_to_device", move)
 
 
 def set_main_process(trainer: Any, is_main: bool) -> None:

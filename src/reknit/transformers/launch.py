@@ -13,7 +13,7 @@ from reknit.errors import UsageError
 from reknit.frameworks.patching import wrap_for_good
 from reknit.frameworks.preparation import one_goes_first
 from reknit.frameworks.world import WORLD
-from reknit.transformers import refusals, world
+from reknit.transformers import loading, refusals, world
 
 Function = TypeVar("Function")
 _for_good = ExitStack()
@@ -25,6 +25,7 @@ def prepare_worker() -> None:
         os.environ.pop("TORCHELASTIC_RUN_ID", None)  # Libraries take it as the sign of a process group.
         TrainingArguments.main_process_first = _main_process_first
         PartialState.main_process_first = PartialState.local_main_process_first = _main_process_first
+        loading.install()
         if not heal_conf.given():
             wrap_for_good(TrainingArguments, "__post_init__", _check_arguments)
             wrap_for_good(Trainer, "train", _require_healed)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -28,7 +28,7 @@ from reknit.training.api import (
     settings_as_built,
     to_device,
 )
-from reknit.transformers import internals, rebatching, refusals
+from reknit.transformers import internals, loading, rebatching, refusals
 from reknit.transformers.base_weights import BaseWeights
 from reknit.transformers.checkpoints import Checkpoints
 from reknit.transformers.reporters import Reporters, is_reporter
@@ -153,6 +153,8 @@ class Training(Bookkeeping):
             load_optimizer=self._load_optimizer,
             load_best=self._checkpoints.load_best,
         )
+        if self._connection.shard == "model":
+            undo.enter_context(wrapped(trainer.accelerator, "prepare_model", loading.keeping_weights))
         undo.enter_context(replaced(self._args, "eval_on_start", False))  # It must wait for the job's weights.
 
     def _get_train_dataloader(self, stock: Stock) -> Any:
@@ -268,7 +270,9 @@ class Training(Bookkeeping):
         self._first_step = state.global_step + 1
         self._max_steps = state.max_steps
         state.num_train_epochs = self._epochs
-        self._track(tracked)
+        files = self._undo.enter_context(ExitStack())
+        base = cache(lambda: BaseWeights(trainer.model, files))
+        self._track(tracked, base)
         self._connection.begin_loop(
             self._loader,
             self._reading,
@@ -276,6 +280,7 @@ class Training(Bookkeeping):
             internals.recipe_of(self._args, trainer.model),
             self._follow_lead,
             state.max_steps,
+            lambda weight: base().find(weight),
             micro_batches_per_step=self._per_step,
             has_epochs=True,
             max_steps=state.max_steps,
@@ -284,21 +289,22 @@ class Training(Bookkeeping):
             rebatch=self._rebatch,
             lengths=self._lengths(),
         )
+        files.close()
 
     def _lengths(self) -> Any:
         if self._connection.lengths is not None or not self._rebatch or data.is_stream(self._loader):
             return self._connection.lengths
         return rebatching.lengths_of(self._trainer, self._loader.dataset, self._rebalancing)
 
-    def _track(self, tracked: dict[str, Any]) -> None:
+    def _track(self, tracked: dict[str, Any], open_base: Callable[[], BaseWeights]) -> None:
+        if self._connection.shard == "model":  # It sees to its frozen weights itself, and reads only slices of them.
+            self._worker.track(tracked, lambda key, each: False)
+            return
         if self._trusts_the_base or self._worker.settings.save_frozen or not self._worker.folder:
             self._worker.track(tracked, internals.is_from_the_base_model)
             return
-        with ExitStack() as undo:
-            base = BaseWeights(self._trainer.model, undo)
-            self._worker.track(
-                tracked, lambda key, each: internals.is_from_the_base_model(key, each) and base.has(each)
-            )
+        base = open_base()
+        self._worker.track(tracked, lambda key, each: internals.is_from_the_base_model(key, each) and base.has(each))
         if base.unknown_bytes > _LARGE_BYTES:
             self._worker.warn(
                 f"each checkpoint will have {base.unknown_bytes / 1e9:.1f} GB of frozen weights, which are not in "

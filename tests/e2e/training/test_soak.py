@@ -175,3 +175,27 @@ def test_a_sharded_llama_ends_on_the_hash_of_one_unsharded_worker(run, shard):
         file.unlink()
     alone = run.alone("sharded", steps=len(seen), llama=True).succeed()
     assert alone.result == result and alone.by_step("seen") == seen
+
+
+def test_lora_ends_on_the_hash_of_one_worker_although_half_of_them_die_at_once(run):
+    options = {"heal_until": 0, "init": {"checkpoint_every": 2, "save_frozen": False}}
+    job = run("lora", 4, "--preload torch.distributed.fsdp", steps=10**6, is_endless=True, **options)
+    rng, follower, kills, resumes = random.Random(0), Follower(job), 0, 0
+    members = follower.await_full_size(size=4)
+    while kills < 100:
+        time.sleep(rng.uniform(0, 0.1))
+        victims = rng.sample(sorted(members), rng.choice([1, 1, 1, 2]))
+        for victim in victims:
+            os.kill(members[victim], signal.SIGKILL)
+        members, kills = follower.await_full_size(victims, 4), kills + len(victims)
+        resumes, before = len(job.events("resumed")), resumes
+        assert resumes == before or len(victims) == 2, job.stderr  # Both owners of an adapter may be among them.
+    follower.log.close()
+    (job.folder / "enough").touch()
+
+    result, seen = job.succeed().result, job.by_step("seen")
+    print(f"\n{kills} kills in {len(seen)} steps, with {resumes} resumes")
+    for file in job.folder.glob("rows-*"):
+        file.unlink()
+    alone = run.alone("lora", steps=len(seen)).succeed()
+    assert alone.result == result and alone.by_step("seen") == seen

@@ -15,7 +15,7 @@ from reknit.training.data.plan import BatchPlan, Processes, Recount
 from reknit.training.data.same_data import NO_SPLIT, first_sample_of
 from reknit.training.data.source import MicroBatch
 from reknit.training.data.streaming import Shards
-from reknit.training.process.frames import Caller, callers
+from reknit.training.process.frames import Caller, callers, scripts_files
 from reknit.training.rng import fork_rng
 from reknit.training.rounds.outputs import can_send
 from reknit.training.state import codec
@@ -68,6 +68,7 @@ __all__ = [
     "has_joined",
     "is_configuration",
     "keep_unpacked",
+    "scripts_files",
     "settings_as_built",
     "to_device",
     "watching_process_groups",

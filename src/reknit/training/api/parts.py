@@ -255,10 +255,10 @@ class Parts:
             filling,
             worker.device,
             undo,
+            saves_frozen=worker.settings.save_frozen,
         )
         worker.last_holdings = holdings = sharded.holdings
-        if worker.initial_weights.forget(key for each in holdings.weights for key in holdings.keys[each]):
-            worker.warn("save_frozen=False does not apply to a sharded model, whose checkpoints have all its weights")
+        worker.initial_weights.forget(key for each in holdings.weights for key in holdings.keys[each])
         return sharded
 
     def _begin_state(

@@ -45,6 +45,7 @@ from reknit.training.rounds.last_group import LastGroup
 from reknit.training.rounds.resume import Hook
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import Request
+from reknit.training.state.guards import ShardedWeight
 from reknit.training.state.progress import Progress
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import WarnOnce
@@ -232,6 +233,9 @@ class Worker:
                 self.signals.received = None  # The signal has stopped the last loop, and the user has begun another.
         if self.last_holdings and self.last_holdings.fetch_rest:
             self.last_holdings.fetch_rest()
+        for each in self.tracked.index().parameters:
+            if isinstance(each, ShardedWeight):  # An earlier loop has left it in its file.
+                each.on_use(each)
         present = set(map(id, self.tracked.objects.values()))
         self.to_shard.forget(each for each in self._earlier_objects if id(each) not in present)
         self._earlier_objects = list(self.tracked.objects.values())

@@ -3,6 +3,7 @@
 A file is what `torch.save` writes, a zip archive, whose comment is the SHA-256 of every byte before it. So
 `torch.load` opens it as it is, and it is published together with its checksum. A sharded job's file lists
 *parts*, which are files of the same kind. Reading maps them into memory, and gives what an unsharded job would save.
+The parts that have a sharded model's frozen weights serve all of its checkpoints.
 """
 
 import contextlib
@@ -248,6 +249,10 @@ def read_part(folder: CheckpointFolder, part: str, spool: Path | None) -> dict[s
     return state
 
 
+def frozen_parts_of(content: dict[str, Any]) -> list[str]:
+    return sorted({part for part, _ in content.get("frozen_weights", {}).values() if part})
+
+
 def merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
     for key, value in part.items():
         if isinstance(state.get(key), dict):
@@ -258,7 +263,7 @@ def merge(state: dict[Any, Any], part: dict[Any, Any]) -> None:
 
 def _read_whole(folder: CheckpointFolder, name: str, spool: Path | None, *, is_mapped: bool = False) -> dict[str, Any]:
     content = read_main(folder, name, spool, is_mapped=is_mapped)
-    for part in content.get("parts", ()):
+    for part in (*content.get("parts", ()), *frozen_parts_of(content)):
         merge(content["state"], read_part(folder, part, spool))
     return content
 

@@ -31,6 +31,7 @@ _NAME = re.compile(
     rf"(?:\.(?P<status>{'|'.join(_STATUSES)})|\.\w+\.(?P<partial>partial))?"
 )
 _PART = re.compile(rf"(?P<part>(?P<file>.+\.pt)\.[0-9a-f]{{8}}\.part)(?:\.{WRITING}|\.\w+\.partial)?")
+_FROZEN_PART = re.compile(r"frozen-[0-9a-f]{16}\.part")
 _TRIAL_BYTES = 8192
 _QUICK_LOOK_S = 3.0
 
@@ -202,6 +203,10 @@ class CheckpointFolder:
             sizes[id.moment] += size
         return sizes
 
+    def has_whole(self, name: str) -> bool:
+        sizes = self.storage.sizes()
+        return name in sizes and f"{name}.{WRITING}" not in sizes
+
     def next_version(self) -> int:
         """From this version on, a new file neither has the name of one that is here, nor loses to it."""
         return max((file.id.version + bool(file.id.name or file.status) for file in self.files()), default=0)
@@ -315,9 +320,15 @@ def _id_of(match: re.Match[str]) -> CheckpointId:
     return CheckpointId(int(match["step"]), int(match["version"]), int(match["loop"] or 1), match["name"])
 
 
+def frozen_part_name(digest: str) -> str:
+    """Any number of checkpoints may list such a part, so it is never removed."""
+    return f"frozen-{digest[:16]}.part"
+
+
 def checked_name(name: str) -> str:
     """The name may have come from another machine, or from a file."""
-    if not _NAME.fullmatch(part["file"] if (part := _PART.fullmatch(name)) else name):
+    main = part["file"] if (part := _PART.fullmatch(name)) else name
+    if not (_NAME.fullmatch(main) or _FROZEN_PART.fullmatch(name)):
         raise CheckpointError(f"{name!r} is not the name of a checkpoint")
     return name
 

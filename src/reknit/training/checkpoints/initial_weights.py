@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from reknit.errors import UsageError
 from reknit.training.state import extra_entries, guards
-from reknit.training.state.checksums import checksums
+from reknit.training.state.checksums import additive_checksum, checksums
 from reknit.training.state.module_index import plain
 from reknit.training.state.tracked import TrackedObjects
 from reknit.training.warn import some_of
@@ -31,9 +31,10 @@ class InitialWeights:
         chosen = {key: value for key, value in new.items() if _has_values(value) and may_leave_out(key[1], value)}
         self._unchanged |= checksums(chosen)
 
-    def forget(self, keys: Iterable[Key]) -> bool:
-        """Always save the weights with these keys. Returns whether any would have been left out."""
-        return bool([self._unchanged.pop(key) for key in keys if key in self._unchanged])
+    def forget(self, keys: Iterable[Key]) -> None:
+        """These are sharded. What is frozen of them is left out by `sharding.frozen`."""
+        for key in keys:
+            self._unchanged.pop(key, None)
 
     def forget_changed(self) -> None:
         """Call this when a loop starts, too: a resume of that loop finds the parameters as they are then."""
@@ -56,10 +57,15 @@ def put_back(tracked: TrackedObjects, content: dict[str, Any], path: str) -> Non
     """The reverse of `leave_out`, with the script's own parameters."""
     if not (wanted := _left_out(content)):
         return
-    held = {key: guards.weight_of(value) for key, value in _weights_by_key(tracked).items() if key in wanted}
+    weights = _weights_by_key(tracked)
+    in_files = _left_out(content, ["in_files"])
+    for sharded in (key for key in in_files if isinstance(weights.get(key), guards.ShardedWeight)):
+        del wanted[sharded]  # The members will check their slices.
+    held = {key: guards.weight_of(value) for key, value in weights.items() if key in wanted}
     own = {key: value for key, value in held.items() if value is not None}
-    found = checksums(own)
-    if others := [".".join(key) for key in wanted if found.get(key) != wanted[key]]:
+    found = checksums({key: each for key, each in own.items() if key not in in_files})
+    found |= {key: additive_checksum(each, each.dtype) for key, each in own.items() if key in in_files}
+    if others := [".".join(key) for key in wanted if key not in found or wanted[key] not in (None, found[key])]:
         raise UsageError(
             Message(
                 "other-frozen-weights",
@@ -84,8 +90,10 @@ def describe_left_out(content: dict[str, Any], path: str, only: str | None = Non
     )
 
 
-def _left_out(content: dict[str, Any]) -> dict[Key, int]:
-    return {(name, key): value for name, keys in content.get("left_out", {}).items() for key, value in keys.items()}
+def _left_out(content: dict[str, Any], tables: Iterable[str] = ("left_out", "in_files")) -> dict[Key, int | None]:
+    """A sharded job writes `in_files`, which has additive checksums."""
+    modules = (item for table in tables for item in content.get(table, {}).items())
+    return {(name, key): value for name, keys in modules for key, value in keys.items()}
 
 
 @guards.bypassed()

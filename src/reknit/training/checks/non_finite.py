@@ -76,7 +76,12 @@ class FiniteWeights(Observer):
             )
 
     def _weights(self) -> dict[str, Tensor]:
-        held = {name: guards.weight_of(each) for each, name in self._tracked.index().parameters.items()}
+        """A sharded model's frozen ones may be in a file, and far larger than this worker's share."""
+        parameters = self._tracked.index().parameters.items()
+        read = (
+            (each, name) for each, name in parameters if each.requires_grad or type(each) is not guards.ShardedWeight
+        )
+        held = {name: guards.weight_of(each) for each, name in read}
         return {name: each for name, each in held.items() if each is not None}
 
     def _other_state(self) -> dict[str, Tensor]:

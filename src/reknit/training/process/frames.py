@@ -113,6 +113,11 @@ def scripts_for_statements() -> list[ForStatement]:
     return list(filter(None, map(_for_statement_in, _scripts_frames())))
 
 
+def scripts_files() -> list[str]:
+    """Those of the project's own code that is running."""
+    return [frame.f_code.co_filename for frame in _scripts_frames()]
+
+
 def scripts_variables() -> dict[str, Any]:
     """The globals and locals of the project's own code that is running. An inner one hides an outer one."""
     found: dict[str, Any] = {}

@@ -234,7 +234,7 @@ class Gradients(GradientSum):
             self._sums.advance(group, waits=True)
         if bucket := self._held_back:
             bucket.zero_leftovers()
-        return bucket and Summand(bucket.flat, bucket.memory)
+        return Summand(bucket.flat, bucket.memory) if bucket else None
 
     def reduce(self, group: Group, touched: list[bytes], factor: float) -> None:
         self._touched_by_any = functools.reduce(operator.or_, (int.from_bytes(each, "little") for each in touched))

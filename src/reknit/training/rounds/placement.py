@@ -22,7 +22,9 @@ class Part(NamedTuple):
 
     state: dict[str, Any]
     keys: list[Key]
-    """The keys of the weights that are in any member's part."""
+    """The keys of the weights that are in any member's part, or frozen."""
+    of_main: dict[str, Any]
+    """Entries for the main file. Its `in_files` has the keys of the weights that the checkpoint leaves out."""
 
 
 class Placement:

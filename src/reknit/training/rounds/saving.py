@@ -186,9 +186,13 @@ class Saver:
         member = self._member
         main = self._initial_weights.leave_out(self._state.capture(info)) if with_main and names else None
         part = self._placement.capture_part(member.rank)
-        for name, key in part.keys if main and part else ():
-            if main and key in main["state"][name]:
-                main["state"][name][key] = None  # It keeps its place in the order.
+        if main and part:
+            main |= part.of_main
+            for name, key in part.keys:
+                if key in main.get("in_files", {}).get(name, ()):
+                    del main["state"][name][key]
+                elif key in main["state"][name]:
+                    main["state"][name][key] = None  # It keeps its place in the order.
         entries = []
         for name in names:
             id = CheckpointId(info.step, self._state.progress.version_base + member.version, member.loop, name or None)

@@ -12,6 +12,6 @@ State is sharded only inside the loop.
 - `moving`, `memory` and `saving`: how shards get to new owners, how many workers they need, and their checkpoints
 - `updates`: `optimizer.step()`
 
-A sharded model also has `filling` for its first weights, `fsdp` to gather each block just in time, `slices` to serve
-those gathers, and `gradients`.
+A sharded model also has `filling` for its first weights, `frozen` for those that need no owner, `fsdp` and `on_demand`
+to gather each unit just in time, `slices` to serve those gathers, and `gradients`.
 """

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from reknit.core.sampling import Purpose, derive_seed
 from reknit.errors import UsageError
+from reknit.system.mappings import Mappings
 from reknit.training.rng import fork_rng, seed_all
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.request import ModelOptions
@@ -50,6 +51,20 @@ class Filling:
             _require_filled(blanks, options, {key for key in untouched if not blanks[key].any()})
         for tensor in _unsharded(model).values():
             tensor.data = tensor.to(self.device)
+
+    def find_frozen(self, model: nn.Module, options: ModelOptions) -> dict[Tensor, Tensor]:
+        """Mapped copies of the frozen weights, where the script has said in which files they are."""
+        frozen = {plain(key): each for key, each in model.named_parameters() if each.dim() and not each.requires_grad}
+        blanks: dict[str, Tensor] = {key: each for key, each in frozen.items() if each.is_meta}
+        found = {blanks[key]: each for key, each in _read(model, options.weights, blanks).items()} if blanks else {}
+        if options.find_in_files:
+            mappings = Mappings()
+            loaded = (each for each in frozen.values() if not each.is_meta)
+            for weight in (
+                each for each in loaded if not (each.is_cpu and mappings.file_at(each.data_ptr(), each.nbytes))
+            ):
+                found |= {} if (copy := options.find_in_files(weight)) is None else {weight: copy}
+        return found
 
     def fill(self, model: nn.Module, options: ModelOptions, holdings: Holdings) -> None:
         """Make the weights that this worker holds, but that have no values yet."""

@@ -1,7 +1,7 @@
 """The shards that this worker has. Shards are numbered as the tracked parameters are, and may be empty."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -44,6 +44,8 @@ class Holdings:
         self.names = list(tracked.index().parameters.values())
         self.numbers: dict[Tensor, int] = {parameter: shard for shard, parameter in enumerate(self.parameters)}
         self.held = set(self.numbers.values())
+        self.frozen: set[int] = set()
+        """The shards that `frozen.FrozenWeights` has taken over, or will. Every member counts as their owner."""
         self.owners: list[list[int]] = []
         """For each shard, its owners' ranks in the newest group. They are exactly the members that hold it."""
         self.fetch_rest: Callable[[], None] | None = None
@@ -174,7 +176,7 @@ class Holdings:
         weights = {}
         for shard in self.weights:
             for name, key in self.keys[shard]:
-                weights[shard] = saved[name][key]
+                weights[shard] = saved[name].get(key)
                 saved[name][key] = None
         for shard in shards:
             self.put(shard, Content(weights.get(shard), states[self.names[shard]], is_settled=False))
@@ -182,7 +184,7 @@ class Holdings:
     def lacks_every_shard(self, checkpoint: dict[str, Any]) -> bool:
         """Whether a checkpoint's main file has nothing of what is sharded here. Each shard is then whole in a part."""
         saved = checkpoint["state"]
-        weights = (saved[name].get(key, 0) for shard in self.weights for name, key in self.keys[shard])
+        weights = (saved[name].get(key) for shard in self.weights for name, key in self.keys[shard])
         return all(each is None for each in weights) and not any(saved[name]["state"] for name in self.optimizers)
 
     def take_out(self, state: dict[str, Any], groups: dict[str, list[list[str]]]) -> dict[int, Content]:
@@ -216,18 +218,35 @@ class Holdings:
             self.guard_states()
             self.drop(others)
 
+    def give_back_frozen(self, values: Mapping[int, Tensor], *, fits_on_device: bool) -> None:
+        """These stay in their files, until the script does more with one than to save it."""
+        weights = [self.weights[shard] for shard in values]
+
+        def load(_: Tensor) -> None:
+            for weight in weights:
+                weight.held = cast(Tensor, weight.in_file).to(self._device if fits_on_device else "cpu")
+                self._unguard(weight)
+
+        for weight, value in zip(weights, values.values(), strict=True):
+            weight.in_file = value
+            weight.on_use = load
+
     def give_back(self, *, fits_on_device: bool) -> None:
-        """Remove the guards. This worker must hold every shard."""
+        """Remove the other guards. This worker must hold every shard that is not frozen."""
         if fits_on_device:
             self.settle(lambda: None, copy=False)
-        for weight in self.weights.values():
-            weight.held = cast(Tensor, weight.held).to(weight.dtype)
-            self.show(weight)
-            del weight.held, weight.on_use
+        for shard in self.weights.keys() & self.held:
+            self._unguard(self.weights[shard])
         for name, optimizer in self.optimizers.items():
             if optimizer.state is self._states[name]:
                 optimizer.state = self._states[name].held
             self._states[name].on_use = lambda: None
+
+    def _unguard(self, weight: ShardedWeight) -> None:
+        weight.held = cast(Tensor, weight.held).to(weight.dtype)
+        self.show(weight)
+        for name in ("held", "on_use", "in_file"):
+            vars(weight).pop(name, None)
 
     def _use_state(self, name: str) -> None:
         self._use(

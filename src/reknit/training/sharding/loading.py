@@ -57,6 +57,9 @@ class GroupLoad:
         self.own = {}
         self.elsewhere = set()
         order = _Order(content.get("parts", []), content["parameter_groups"])
+        if content.get("frozen_weights", {}).keys() - {self._holdings.names[at] for at in self._holdings.weights}:
+            for part in file_format.frozen_parts_of(content):  # They are not sharded now.
+                file_format.merge(content["state"], self._reader.read_part(part))
         if order.parts and content["fixed"] == fixed and self._holdings.lacks_every_shard(content):
             self._next_order(order)
             if damage := self._read_parts(order, content["state"]):

@@ -33,14 +33,21 @@ class Memory:
         self._copies = copies
         self._device = device
         whole = (each for shard, each in enumerate(holdings.parameters) if shard not in holdings.weights)
-        self._divided = _with_gradients(holdings.weights.values())
-        """The slices that serve a sharded model's passes. All members have equal parts of them."""
         self._total = _USABLE * device_bytes(device)
         self._beside = _with_gradients(whole) + working_bytes
         """What each member needs at any size. Until it is measured, that leaves out the activations."""
         self._peak = self._peak_so_far()
         self.fewest_workers = self._count_fewest()
         """None if no number of workers will do."""
+
+    @property
+    def _divided(self) -> int:
+        """The slices that serve a sharded model's passes. All members have equal parts of them."""
+        return _with_gradients(self._holdings.weights.values())
+
+    def recount(self, world_size: int) -> None:
+        """Call this when `holdings.frozen` has changed."""
+        self.fewest_workers = self._count_fewest() or world_size
 
     def sizes(self) -> list[int]:
         """These follow from the model alone, so every member has the same."""
@@ -52,7 +59,7 @@ class Memory:
             for each in parameters_of(optimizer):
                 ratio = max(self._ratios[name] * each.requires_grad, _LEAST_RATIO)
                 sizes[holdings.numbers[each]] += int(ratio * each.nbytes)
-        return sizes
+        return [size * (shard not in holdings.frozen) for shard, size in enumerate(sizes)]
 
     def capacity(self, world_size: int) -> int:
         """The bytes that are left for this member's shards."""

@@ -19,7 +19,8 @@ from reknit.training.process.client import Client, LocalClient
 from reknit.training.rounds.placement import Part, Placement, RunRound
 from reknit.training.sharding import moving
 from reknit.training.sharding.filling import Filling
-from reknit.training.sharding.holdings import Holdings
+from reknit.training.sharding.frozen import FrozenWeights
+from reknit.training.sharding.holdings import Content, Holdings
 from reknit.training.sharding.loading import GroupLoad
 from reknit.training.sharding.memory import Memory
 from reknit.training.sharding.request import Request, probe
@@ -46,6 +47,8 @@ class ShardedPlacement(Placement, Observer):
         filling: Filling,
         device: torch.device,
         undo: ExitStack,
+        *,
+        saves_frozen: bool,
     ) -> None:
         """Make it when the loop starts, before any state is restored. This worker then holds every shard."""
         self._request = request
@@ -63,11 +66,17 @@ class ShardedPlacement(Placement, Observer):
         weights = request.sharded_weights(tracked)
         optimizers = request.sharded_optimizers(tracked, weights)
         ratios = {name: probe(optimizer, device) for name, optimizer in optimizers.items()}
+        self._machines: dict[int, int] = {}
+        """For each rank of the newest group that is not leaving."""
+        self._rank = 0
+        in_files: dict[torch.Tensor, torch.Tensor] = {}
         for model, options in request.models.items():
             filling.prepare(model, options)
+            in_files |= filling.find_frozen(model, options)
         self.holdings = Holdings(tracked, optimizers, weights, device)
+        self._frozen = FrozenWeights(self.holdings, in_files, reader, saves_all=saves_frozen)
         undo.callback(self._give_back)
-        self.models = ShardedModels(self.holdings, request.models, device, undo) if weights else None
+        self.models = ShardedModels(self.holdings, self._frozen, request.models, device, undo) if weights else None
         self.computes_in_step = self.models is not None
         self._memory = Memory(
             self.holdings, ratios, self._copies, device, self.models.working_bytes if self.models else 0
@@ -80,18 +89,26 @@ class ShardedPlacement(Placement, Observer):
         return {"job.shard": f"{', '.join(sharded)} with copies={self._copies}"}
 
     def holding(self) -> Holding:
-        return Holding.of(self.holdings.held, len(self.holdings.parameters), self._memory.fewest_workers or 1)
+        held = self.holdings.held.union(self._frozen.table)
+        return Holding.of(held, len(self.holdings.parameters), self._memory.fewest_workers or 1)
 
     def reshard(self, group: Group, directive: Directive, *, may_move: bool) -> None:
         """A shard is dropped only once all its owners have it."""
         holdings = self.holdings
-        sizes = self._memory.sizes()
         self.note_change()
         for model, options in self._request.models.items():
             self._filling.fill(model, options, holdings)
+        if self.models:
+            before = set(holdings.frozen)
+            self._frozen.agree(group)
+            if holdings.frozen != before:
+                self._memory.recount(group.size)
+        sizes = self._memory.sizes()
         ranks = (rank for rank, worker in enumerate(group.members) if worker not in directive.leaving)
         machines = {rank: directive.machines[rank] for rank in ranks}
-        own = sorted(holdings.held), self._memory.capacity(len(machines))
+        self._machines = machines
+        self._rank = group.rank
+        own = sorted(holdings.held | holdings.frozen), self._memory.capacity(len(machines))
         inventories, capacities = zip(*group.exchange("shards", own, tuple[list[int], int]), strict=True)
         found = defaultdict[int, list[int]](list)
         for rank, shards in enumerate(inventories):
@@ -104,7 +121,7 @@ class ShardedPlacement(Placement, Observer):
         elif directive.action is Action.TRAIN:
             owners = placement.trim(sizes, holders, machines, self._copies)
         holdings.drop(shard for shard, ranks in enumerate(owners) if group.rank not in ranks)
-        holdings.owners = owners
+        holdings.owners = [holders[at] if at in holdings.frozen else each for at, each in enumerate(owners)]
         holdings.guard_states()
         if directive.action is Action.TRAIN:
             holdings.settle(group.note_progress)
@@ -113,6 +130,7 @@ class ShardedPlacement(Placement, Observer):
 
     def drop_shards(self) -> None:
         self.holdings.drop(self.holdings.held)
+        self._frozen.forget()
         self._keep_read_shards()
 
     def shard_checksums(self) -> dict[str, int]:
@@ -124,7 +142,8 @@ class ShardedPlacement(Placement, Observer):
         holdings = self.holdings
         writers = placement.choose_one(self._memory.sizes(), holdings.owners)
         keys = [key for shard in holdings.in_parts() for key in holdings.keys[shard]]
-        return Part(holdings.capture(shard for shard, writer in enumerate(writers) if writer == rank), keys)
+        own = (shard for shard, writer in enumerate(writers) if writer == rank and shard not in holdings.frozen)
+        return Part(holdings.capture(own), keys, self._frozen.capture() if self.models else {})
 
     def read_together(self, group: Group, source: int, fixed: ScriptSettings) -> Checkpoint | None:
         if self._reader is None:
@@ -138,6 +157,7 @@ class ShardedPlacement(Placement, Observer):
     def take_shards(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         self.holdings.take_from(checkpoint, range(len(self.holdings.parameters)))
         self._keep_read_shards()
+        self._frozen.restore(checkpoint)
         return checkpoint
 
     def after_load(self) -> None:
@@ -157,7 +177,10 @@ class ShardedPlacement(Placement, Observer):
         lead = group.exchange("lead", self._member.is_lead, bool).index(True)
         moves = placement.moves(self._memory.sizes(), holdings.owners, [[lead]] * len(holdings.owners))
         others = moving.copy_shards(group, holdings, moves, partial(empty_in_file, folder=self._filling.spool))
-        return holdings.lent(others) if self._member.is_lead else nullcontext()
+        if not self._member.is_lead:
+            return nullcontext()
+        frozen = ((shard, each.to(holdings.parameters[shard].dtype)) for shard, each in self._frozen.values.items())
+        return holdings.lent(others | {shard: Content(each, {}, is_settled=True) for shard, each in frozen})
 
     def sharing(self, group: Group) -> AbstractContextManager[None]:
         return self.models.sharing(group) if self.models else nullcontext()
@@ -167,6 +190,24 @@ class ShardedPlacement(Placement, Observer):
 
     def in_lockstep(self, run_round: RunRound) -> AbstractContextManager[None]:
         return self.models.in_lockstep(run_round) if self.models else nullcontext()
+
+    def before_pass(self, step: int) -> None:
+        """A weight that the script has unfrozen gets its owners. Each member works out the same, with no message."""
+        holdings = self.holdings
+        if not (due := [shard for shard in holdings.frozen if holdings.parameters[shard].requires_grad]):
+            return
+        holdings.frozen.difference_update(due)
+        owners = placement.trim(self._memory.sizes(), holdings.owners, self._machines, self._copies)
+        for shard in due:
+            holdings.owners[shard] = owners[shard]
+            if (weight := self._frozen.thaw(shard, is_owner=self._rank in owners[shard])) is not None:
+                holdings.put(shard, Content(weight, {}, is_settled=False))
+        holdings.settle(self._filling.on_progress)
+        self._memory.recount(self._member.world_size)
+        self.note_change()
+
+    def before_attempt(self, group: Group, step: int) -> None:
+        self.before_pass(step)  # The last attempt may have unfrozen one.
 
     def leave_step(self, step: int) -> None:
         self.require_intact()
@@ -211,14 +252,19 @@ class ShardedPlacement(Placement, Observer):
         self._announced = fewest = self._memory.fewest_workers or 1
         if is_lead:
             size = decimal(sum(self._memory.sizes()))
-            message = f"{size} of state is sharded, with copies={self._copies}. It fits on {count(fewest, 'worker')}"
+            frozen = sum(self.holdings.parameters[shard].nbytes for shard in self.holdings.frozen)
+            message = f"{size} of state is sharded, with copies={self._copies}"
+            message += f", and {decimal(frozen)} of frozen weights with one" * bool(frozen)
+            message += f". It fits on {count(fewest, 'worker')}"
             message += "; with fewer, the job saves and waits" * (fewest > 1)
             self._client.log_event(Event(kind=Kind.SHARDED, message=message, world_size=fewest))
 
     def _give_back(self) -> None:
         """The script gets the whole state back. What others held is read only if the script turns out to use it."""
         holdings = self.holdings
-        missing = set(range(len(holdings.parameters))) - holdings.held
+        missing = set(range(len(holdings.parameters))) - holdings.held - self._frozen.values.keys()
+        fits_on_device = self._memory.fewest_workers == 1
+        holdings.give_back_frozen(self._frozen.values, fits_on_device=fits_on_device)
 
         def fetch_rest() -> None:
             if missing:
@@ -228,7 +274,7 @@ class ShardedPlacement(Placement, Observer):
                         f"this worker cannot read that from {self._reader and self._reader.folder}"
                     )
                 holdings.take_from(content, missing)
-            holdings.give_back(fits_on_device=self._memory.fewest_workers == 1)
+            holdings.give_back(fits_on_device=fits_on_device)
             holdings.fetch_rest = None
 
         is_built = all(each.held is not None for shard, each in holdings.weights.items() if shard in holdings.held)

@@ -28,6 +28,8 @@ class ModelOptions(NamedTuple):
     dtype: torch.dtype | None
     param_init_fn: Callable[[nn.Module], object] | None
     weights: Path | None
+    find_in_files: Callable[[Tensor], Tensor | None] | None
+    """An adapter's way to a mapped copy of a weight that its framework has cast or moved."""
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Request:
         dtype: torch.dtype | None = None,
         param_init_fn: Callable[[nn.Module], object] | None = None,
         weights: str | os.PathLike[str] | None = None,
+        find_in_files: Callable[[Tensor], Tensor | None] | None = None,
     ) -> None:
         require_count("copies", copies)
         if self.copies not in (None, copies):
@@ -60,7 +63,7 @@ class Request:
                     "`with torch.device('meta'):`, or leave those arguments out"
                 )
             path = None if weights is None else Path(weights).expanduser()
-            self.models[item] = ModelOptions(_choose_blocks(item, blocks), dtype, param_init_fn, path)
+            self.models[item] = ModelOptions(_choose_blocks(item, blocks), dtype, param_init_fn, path, find_in_files)
         elif not isinstance(item, Optimizer):
             raise UsageError(f"job.shard takes an optimizer or a model, not a {type(item).__name__}")
         elif any(each is not None for each in (blocks, dtype, param_init_fn, weights)):

@@ -2,9 +2,14 @@
 
 A gather needs all members, but they have different numbers of micro-batches. So before each collective they exchange
 what they *ask* for. Those that compute must ask for the same, and the others serve them until all have come to the end
-of a micro-batch, or of their shares. What is in no block, or in several, is gathered once for the whole round.
+of a micro-batch, or of their shares. An embedding or a head is gathered `on_demand`, and is served before any other
+ask. Whatever else is in no block, or in several, is gathered once for the whole round.
+
+The slices of the `frozen` weights come from their files, and are kept from step to step.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
@@ -22,7 +27,8 @@ from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
 from reknit.training.rounds.placement import RunRound
-from reknit.training.sharding import fsdp, moving
+from reknit.training.sharding import fsdp, moving, on_demand
+from reknit.training.sharding.frozen import FrozenWeights
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.layout import Layout, Piece, lay_out
 from reknit.training.sharding.request import ModelOptions
@@ -34,6 +40,8 @@ from reknit.wording import Message
 Weights = dict[nn.Parameter, Tensor]
 REST = 0
 """The number of the unit that has all that is in no block."""
+_COPIES_OF_A_BLOCK = 3
+"""One as it has arrived, FSDP2's copy of that, and the next block."""
 
 
 class Kind(IntEnum):
@@ -60,9 +68,16 @@ class Unit(NamedTuple):
 
 class ShardedModels:
     def __init__(
-        self, holdings: Holdings, models: dict[nn.Module, ModelOptions], device: torch.device, undo: ExitStack
+        self,
+        holdings: Holdings,
+        frozen: FrozenWeights,
+        models: dict[nn.Module, ModelOptions],
+        device: torch.device,
+        undo: ExitStack,
     ) -> None:
         self.holdings = holdings
+        self._frozen = frozen
+        self._on_demand: dict[int, on_demand.OnDemand] = {}
         self._device = device
         self.take_gradients: Callable[[int, Weights], None] = lambda unit, gradients: None
         """This is given a block's gradients, during a backward pass."""
@@ -73,12 +88,12 @@ class ShardedModels:
         """The units that a step has been seen to leave as they were."""
         self._resets = [self._apply_fsdp(model, options, undo) for model, options in models.items()]
         self._slots = [slot for model in models for slot in fsdp.slots_of(model, self.units[REST].parameters)]
-        sizes = [sum(each.numel() * self._dtypes[each].itemsize for each in unit.parameters) for unit in self.units]
-        largest = max(sum(each.nbytes for each in unit.parameters if each.requires_grad) for unit in self.units)
-        self.working_bytes = 2 * (sizes[REST] + 2 * max(sizes[1:], default=0) + largest)
-        """The rest and two blocks with their gradients, and one unit's gradient as it is sent and as it arrives."""
+        self.working_bytes = self._count_working_bytes()
         self._slices: list[dict[Layout, Tensor]] = []
         """This member's slices of each unit. They are good for one group, and until the next update."""
+        self._frozen_slices: list[dict[Layout, Tensor]] = []
+        self._frozen_for: object = None
+        """The rank, the size and the shards for which they were read."""
         self._group: Group | None = None
         self.rest: dict[nn.Parameter, nn.Parameter] = {}
         """During a round, what the micro-batches use for the weights that are in no block."""
@@ -139,7 +154,14 @@ class ShardedModels:
 
     def ask(self, own: Ask) -> list[Ask]:
         """Returns what every member asks for."""
-        asks = cast(Group, self._group).exchange("ask", own, Ask)
+        while True:
+            asks = cast(Group, self._group).exchange("ask", own, Ask)
+            urgent = [each[:2] for each in asks if each.kind < Kind.PAUSE and each.unit in self._on_demand]
+            if urgent:
+                asks = [each if each[:2] == min(urgent) else Ask(Kind.PAUSE) for each in asks]
+            if not urgent or own[:2] == min(urgent) or own.kind >= Kind.PAUSE:
+                break
+            self._serve_first(asks)
         wanted = {(each.kind, each.unit): rank for rank, each in enumerate(asks) if each.kind < Kind.PAUSE}
         if len(wanted) > 1:
             members = cast(Group, self._group).members
@@ -180,8 +202,37 @@ class ShardedModels:
                 ask = partial(self._ask_for, unit)
                 take = partial(self._take, unit)
                 blocks.append(fsdp.Block(module, own, ask, take, partial(self._watch, unit)))
+        uses = Counter(parameter for parameter, _ in _uses(model, None, set()))
+        block_size = max((sum(each.numel() for each in block.parameters) for block in blocks), default=math.inf)
+        for module in on_demand.find(names, lambda each: homes.get(each) == {None} and uses[each] == 1, block_size):
+            self._add_on_demand(module, names[module], weight := cast(nn.Parameter, module.weight))
+            homes[weight] = {module}
         self.units[REST].parameters.extend(each for each in weights if len(homes[each]) > 1 or None in homes[each])
         return fsdp.apply(model, blocks, options.dtype, self._device, undo)
+
+    def _add_on_demand(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        unit = len(self.units)
+        self.units.append(Unit(name, [weight]))
+        self._on_demand[unit] = on_demand.OnDemand(
+            module,
+            self._dtypes[weight],
+            gather=lambda: self._ask_for(unit)()[weight],
+            give=lambda gradient: self._take(unit, {weight: gradient}),
+            watch=lambda gathered: self._watch(unit, {weight: gathered}),
+        )
+
+    def _count_working_bytes(self) -> int:
+        """What is gathered at one time with its gradients, and one unit's gradient as it is sent and as it arrives."""
+
+        def gathered(unit: int) -> int:
+            copies = 1 if unit == REST or unit in self._on_demand else _COPIES_OF_A_BLOCK
+            parameters = self.units[unit].parameters
+            return sum(
+                each.numel() * self._dtypes[each].itemsize * (copies + each.requires_grad) for each in parameters
+            )
+
+        largest = max(sum(each.nbytes for each in unit.parameters if each.requires_grad) for unit in self.units)
+        return gathered(REST) + max(map(gathered, range(1, len(self.units))), default=0) + 2 * largest
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -191,7 +242,10 @@ class ShardedModels:
             registry[key] = self.rest[parameter]
         self._is_computing = True
         try:
-            yield
+            with ExitStack() as installed:
+                for each in self._on_demand.values():
+                    installed.enter_context(each.installed())
+                yield
         finally:
             self._is_computing = False
             for registry, key, parameter in self._slots:
@@ -203,6 +257,8 @@ class ShardedModels:
         if not self._is_computing:
             weight = cast(guards.ShardedWeight, self.units[unit].parameters[0])
             weight.on_use(weight)
+        for each in self._on_demand.values():
+            each.free()
         if self._run_round:
             return partial(self._gather_as_round, self._run_round, unit)
         arrival: Callable[[], Weights] | None = None
@@ -246,16 +302,17 @@ class ShardedModels:
 
     def _serve(self, kind: Kind) -> None:
         with self.unless_broken():
-            while True:
-                asks = self.ask(Ask(kind))
-                first = min(asks, key=lambda each: each.kind)
-                if first.kind is Kind.GATHER:
-                    self._served()
-                    self._served = self._begin_gather(cast(Group, self._group), first.unit)
-                elif first.kind is Kind.REDUCE:
-                    self.serve_reduce(asks)
-                elif first.kind is kind:
-                    return
+            while self._serve_first(self.ask(Ask(kind))) is not kind:
+                pass
+
+    def _serve_first(self, asks: list[Ask]) -> Kind:
+        first = min(asks, key=lambda each: each.kind)
+        if first.kind is Kind.GATHER:
+            self._served()
+            self._served = self._begin_gather(cast(Group, self._group), first.unit)
+        elif first.kind is Kind.REDUCE:
+            self.serve_reduce(asks)
+        return first.kind
 
     def _gather_as_round(self, run_round: RunRound, unit: int) -> Weights:
         def work(group: Group) -> Weights:
@@ -265,8 +322,9 @@ class ShardedModels:
         return cast(Weights, run_round(f"needed the weights of {self.units[unit].name}", work))
 
     def _begin_gather(self, group: Group, unit: int) -> Callable[[], Weights]:
-        wholes = {layout: own.new_empty(layout.length) for layout, own in self._slices[unit].items()}
-        begun = [group.all_gather(wholes[layout], own) for layout, own in self._slices[unit].items()]
+        slices = self._frozen_slices[unit] | self._slices[unit]
+        wholes = {layout: own.new_empty(layout.length) for layout, own in slices.items()}
+        begun = [group.all_gather(wholes[layout], own) for layout, own in slices.items()]
         failpoints.reach(Failpoint.GATHER)
 
         def wait() -> Weights:
@@ -277,14 +335,17 @@ class ShardedModels:
 
     def _refresh(self, group: Group) -> None:
         """Have the owners fill every member's slices, unless nothing has changed."""
-        if all(group.exchange("slices", bool(self._slices), bool)):
+        holdings = self.holdings
+        frozen_for = group.rank, group.size, sorted(holdings.frozen)
+        standing = bool(self._slices), self._frozen_for == frozen_for
+        are_fresh, have_frozen = zip(*group.exchange("slices", standing, tuple[bool, bool]), strict=True)
+        if not all(have_frozen):
+            self._read_frozen(group)
+            self._frozen_for = frozen_for
+        if all(are_fresh):
             return
         self._slices = []
-        holdings = self.holdings
-        layouts = [lay_out(unit.parameters, self._dtypes.__getitem__, group.size) for unit in self.units]
-        slices = [
-            {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in unit} for unit in layouts
-        ]
+        slices = self._empty_slices(group, are_frozen=False)
         senders = placement.choose_one([each.nbytes for each in holdings.parameters], holdings.owners)
         outgoing: list[list[Piece]] = [[] for _ in group.members]
         incoming: list[list[Tensor]] = [[] for _ in group.members]
@@ -298,6 +359,27 @@ class ShardedModels:
                         incoming[sender].append(own[piece.in_slice])
         moving.swap(group, [map(self._cast, pieces) for pieces in outgoing], incoming, Failpoint.SHARE)
         self._slices = slices
+
+    def _read_frozen(self, group: Group) -> None:
+        self._frozen_slices = []  # Their memory is needed for the new ones.
+        self._frozen_for = None
+        slices = self._empty_slices(group, are_frozen=True)
+        pieces = (
+            (piece, own) for unit in slices for layout, own in unit.items() for piece in layout.pieces[group.rank]
+        )
+        self._frozen.read(group, pieces, sorted(self.holdings.frozen))
+        self._frozen_slices = slices
+
+    def _empty_slices(self, group: Group, *, are_frozen: bool) -> list[dict[Layout, Tensor]]:
+        def of(unit: Unit) -> dict[Layout, Tensor]:
+            chosen = (
+                each for each in unit.parameters if (self.holdings.numbers[each] in self.holdings.frozen) == are_frozen
+            )
+            layouts = lay_out(chosen, self._dtypes.__getitem__, group.size)
+            with torch.inference_mode(False):
+                return {each: torch.empty(each.width, dtype=each.dtype, device=group.device) for each in layouts}
+
+        return list(map(of, self.units))
 
     def _cast(self, piece: Piece) -> Tensor:
         weight = cast(Tensor, guards.weight_of(piece.parameter))

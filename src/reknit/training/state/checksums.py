@@ -15,7 +15,9 @@ from reknit.training.tensors import fetch_bytes, is_plain, pytree
 
 Key = TypeVar("Key")
 
+MODULUS = 1 << 64
 _ROW_BYTES = 8 * 509
+_PIECE_ELEMENTS, _COLUMNS = 1 << 22, 256
 _LIST_TAIL = 16
 _SMALL = 1024
 _SHOWN_BY_REPR = (int, float, complex, str, bytes, type(None), range, enum.Enum, torch.dtype)
@@ -68,6 +70,25 @@ def checksums(values: Mapping[Key, Any]) -> dict[Key, int]:
 
 def checksum(value: Any) -> int:
     return checksums({0: value})[0]
+
+
+def additive_checksum(tensor: Tensor, dtype: torch.dtype, first: int = 0) -> int:
+    """Those of a tensor's pieces add up to that of the whole, modulo `MODULUS`, wherever it was cut.
+
+    `tensor` counts as if cast to `dtype`. It is the piece from element `first` on, which must be a multiple of 8. The
+    checksum is the sum of all 64-bit words, each times an odd number that rises with its place.
+    """
+    total = 0
+    flat = tensor.detach().reshape(-1)
+    for start in range(0, len(flat), _PIECE_ELEMENTS):
+        octets = flat[start : start + _PIECE_ELEMENTS].to("cpu", dtype).view(torch.uint8)
+        if len(octets) % (8 * _COLUMNS) or octets.data_ptr() % 8 or octets.storage_offset() % 8:
+            octets = torch.cat([octets, octets.new_zeros(-len(octets) % (8 * _COLUMNS))])
+        table = octets.view(torch.int64).view(-1, _COLUMNS)
+        rows = (first + start) * dtype.itemsize // 8 + _COLUMNS * torch.arange(len(table), device="cpu")
+        columns = torch.arange(_COLUMNS, device="cpu")
+        total += int((table.sum(1) * 2 * rows).sum()) + int((table.sum(0) * (2 * columns + 1)).sum())
+    return total % MODULUS
 
 
 def quick_checksum(value: Any) -> int:
