@@ -46,7 +46,7 @@ def test_lost_slices_are_read_again_and_a_checkpoint_has_only_the_adapters(run, 
     assert not job.events("resumed") and not job.warnings
     assert_same(job, undisturbed_run)
     assert len(list(job.folder.glob("run/checkpoints/frozen-*"))) == (base == "random")
-    parts = [torch.load(each, weights_only=True)["state"] for each in job.folder.glob("run/checkpoints/step-*14*.part")]
+    parts = [torch.load(each, weights_only=True)["state"] for each in job.folder.glob("run/checkpoints/*14-v*.part")]
     assert sorted(key for each in parts for key in each.get("model", ())) == [
         f"layers.{at}.{name}" for at in range(3) for name in "ab"
     ]

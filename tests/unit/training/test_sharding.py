@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import math
 import pickle
 from functools import partial
 from types import SimpleNamespace
@@ -296,7 +297,7 @@ def test_state_that_does_not_fit_is_refused_before_training(monkeypatch):
         Script("optimizer").train()
 
 
-def test_save_frozen_leaves_weights_out_unless_the_model_is_sharded(tmp_path, capsys):
+def test_without_save_frozen_a_weight_that_is_in_no_file_is_saved_once(tmp_path, capsys):
     def build():
         model = small()
         model[0].requires_grad_(False)
@@ -309,7 +310,7 @@ def test_save_frozen_leaves_weights_out_unless_the_model_is_sharded(tmp_path, ca
     assert "0.weight" in reknit.load_checkpoint(tmp_path / "model")["model"]
     with pytest.warns(UserWarning, match="lacks the parameters"):
         assert "0.weight" not in reknit.load_checkpoint(tmp_path / "optimizer")["model"]
-    assert sum("does not apply to a sharded model" in each for each in warnings_in(capsys)) == 2
+    assert len(list(tmp_path.glob("model/frozen-*.part"))) == 1 and not warnings_in(capsys)
 
 
 def tied():
@@ -382,21 +383,34 @@ def test_the_slices_of_a_layout_hold_every_element_once():
         assert all(view.equal(parameter) for parameter, view in layout.views(slices.view(-1)).items())
 
 
-def fewest_gpus(level, width, hidden, layers, is_tied):
-    """For a Llama 3, as a job would work it out."""
-    with torch.device("meta"):
-        sizes = [(width, width), (1024, width), (1024, width), (width, width), *[(hidden, width)] * 3, width, width]
-        blocks = [nn.ParameterList(map(torch.empty, sizes)) for _ in range(layers)]
-        rest = nn.ParameterList(map(torch.empty, [(128_256, width)] * (2 - is_tied) + [width]))
-    block, outer = (sum(each.nbytes for each in unit) for unit in (blocks[0], rest))
-    parameters = [each for unit in (rest, *blocks) for each in unit]
+def fewest_gpus(level, width, hidden, layers, is_tied, *, has_lora=False):
+    """For a Llama 3, as a job would work it out. FSDP2 is given the same room for what is gathered."""
+    matrices = [(width, width), (1024, width), (1024, width), (width, width), *[(hidden, width)] * 3]
+
+    def unit(shapes, adapted=()):
+        dtype = torch.bfloat16 if has_lora else torch.float32
+        base = [nn.Parameter(torch.empty(each, dtype=dtype, device="meta"), not has_lora) for each in shapes]
+        return base + [nn.Parameter(torch.empty(16, side, device="meta")) for each in adapted for side in each]
+
+    def gathered(own, copies):
+        return sum(each.numel() * 2 * (copies + each.requires_grad) for each in own)
+
+    blocks = [unit([*matrices, width, width], matrices * has_lora) for _ in range(layers)]
+    ends = [unit([(128_256, width)]) for _ in range(2 - is_tied)]
+    parameters = [each for own in (*ends, *blocks) for each in own]
+    in_turn = max(gathered(blocks[0], 3), gathered(ends[0], 1) * (not is_tied))
+    largest = max(sum(each.nbytes for each in own if each.requires_grad) for own in (ends[0], blocks[0]))
+    working = (gathered(ends[0], 1) * is_tied + in_turn + 2 * largest) * (level in ("model", "FSDP2")) + 16 * 10**9
+    if level == "FSDP2":
+        state = sum(each.nbytes * (1 + 3 * each.requires_grad) for each in parameters)
+        return str(math.ceil(state / (0.9 * memory.device_bytes(None) - working)))
     holdings = SimpleNamespace(
         parameters=parameters,
         numbers={each: at for at, each in enumerate(parameters)},
         weights=dict(enumerate(parameters)) if level == "model" else {},
         optimizers={"optimizer": optim.AdamW(parameters)},
+        frozen={at for at, each in enumerate(parameters) if not each.requires_grad},
     )
-    working = (outer + 2 * block + 2 * max(outer, block)) * (level == "model") + 16 * 10**9
     fewest = memory.Memory(holdings, {"optimizer": 2}, 2, torch.device("cpu"), working).fewest_workers
     return str(fewest if level or fewest == 1 else None).replace("None", "does not fit")
 
@@ -406,7 +420,12 @@ def test_the_manuals_table_of_what_fits_is_what_a_job_would_say(monkeypatch):
     shapes = {"1B": (2048, 8192, 16, True), "3B": (3072, 8192, 28, True), "8B": (4096, 14336, 32, False)}
     shapes["70B"] = 8192, 28672, 80, False
     rows = [
-        [name, *(fewest_gpus(level, *each) for level in (None, "optimizer", "model"))] for name, each in shapes.items()
+        [
+            name,
+            *(fewest_gpus(level, *each) for level in (None, "optimizer", "model", "FSDP2")),
+            *(fewest_gpus(level, *each, has_lora=True) for level in ("model", "FSDP2")),
+        ]
+        for name, each in shapes.items()
     ]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     assert table in (ROOT / "docs/how-to/shard-a-large-model.md").read_text("utf-8"), table
