@@ -69,7 +69,7 @@ def reknit_nodes(settings: Settings) -> Job:
 
 
 def torchrun_nodes(settings: Settings) -> Job:
-    conf = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt={round(settings.timeout_s) + 1}"
+    conf = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"  # With fewer, busy nodes are dropped.
     flags = (*_elastic(), "--rdzv-conf", conf)
     return _of_nodes(settings, lambda job: _torchrun(job, *flags))
 

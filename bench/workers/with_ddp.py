@@ -52,7 +52,7 @@ def main() -> None:
 
 
 def save(training: Training, step: int, checkpoint: Path) -> None:
-    partial = checkpoint.with_suffix(".partial")
+    partial = checkpoint.with_suffix(f".{os.getpid()}.partial")
     torch.save((step, training.state_dict()), partial)
     partial.replace(checkpoint)
 

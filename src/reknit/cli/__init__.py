@@ -15,6 +15,7 @@ from reknit.masking import Masker
 # Only the command that is asked for is imported, which keeps `--help` quick and the supervisor small.
 _COMMANDS = {
     "run": ("run:main", "launch a training script, as torchrun does"),
+    "ray": ("ray:main", "launch it on a Ray cluster, which replaces lost machines"),
     "demo": ("demo:main", "train a small model through real faults, and compare it with an undisturbed run"),
     "status": ("observe:status", "show the state of a live, finished or crashed job"),
     "scale": ("control:scale", "set the number of workers on this node"),

@@ -15,7 +15,7 @@ from reknit.errors import UsageError
 from reknit.heal_conf import HealConf
 from reknit.recipe import ALLOWABLE, parse_allow
 from reknit.rendezvous.config import StoreSpec
-from reknit.supervisor.config import STOP_SIGNALS, LaunchConfig, Logs, Std
+from reknit.supervisor.config import STOP_SIGNALS, UNDER_RAY, LaunchConfig, Logs, Std
 from reknit.supervisor.devices import plan_devices
 from reknit.supervisor.process.program import Program
 
@@ -35,7 +35,7 @@ torchrun's flags may also be spelled with underscores, shortened, or set as PET_
 
 
 def main(argv: Sequence[str]) -> int:
-    options = _CommandLine().parse(argv)
+    options = CommandLine().parse(argv)
     # If the socket is gone, the variable is left over from an old job.
     if Path(os.environ.get("REKNIT_CONTROL", "")).is_socket():
         raise UsageError("this process is a worker of a running job, and cannot launch another")
@@ -52,10 +52,17 @@ def main(argv: Sequence[str]) -> int:
         return loop.run(launch, sinks=sinks).result.status
 
 
-class _CommandLine:
-    def __init__(self) -> None:
-        self._parser = Parser("reknit run", _DESCRIPTION, _EXAMPLES)
-        self._parser.usage = "reknit run [FLAGS] SCRIPT [ARGUMENTS...]"
+class CommandLine:
+    def __init__(
+        self,
+        command: str = "reknit run",
+        description: str = _DESCRIPTION,
+        examples: str = _EXAMPLES,
+        hidden: Sequence[str] = (),
+    ) -> None:
+        """The help leaves out the flags in `hidden`."""
+        self._parser, self._hidden = Parser(command, description, examples), hidden
+        self._parser.usage = f"{command} [FLAGS] SCRIPT [ARGUMENTS...]"
         self._takes_value = {"-h": False, "--help": False}
         self._torchrun_flags = {"--help"}
         self._long_names: dict[str, str] = {}
@@ -82,7 +89,7 @@ class _CommandLine:
         if not rest:
             self._parser.error("name a script to run")
         options.script, options.arguments = rest[0], tuple(rest[1:])
-        options.given = self._given
+        options.flags, options.given = ours, self._given
         return options
 
     def _resolve(self, spelled: str) -> str:
@@ -104,7 +111,7 @@ class _CommandLine:
             """A flag with no `metavar` is a switch."""
             self._takes_value |= dict.fromkeys(names.split(), metavar is not None)
             settings |= {"metavar": metavar} if metavar else {"action": "store_true"}
-            group.add_argument(*names.split(), help=meaning, **settings)
+            group.add_argument(*names.split(), help=argparse.SUPPRESS if names in self._hidden else meaning, **settings)
 
         def torchrun(names: str, metavar: str | None, meaning: str, **settings: Any) -> None:
             flag = names.split()[-1]
@@ -213,12 +220,24 @@ class _CommandLine:
         torchrun("--print-completion", "SHELL", argparse.SUPPRESS)
 
 
+def check_job(options: argparse.Namespace) -> Settings:
+    """Check the flags that do not depend on the machine, for a launcher that passes them on to others."""
+    _refuse_unsupported(options)
+    must_heal = _heal_conf(options) is not None
+    expects_init = _program(options).calls_init() or must_heal
+    return _settings(options, dict(options.rdzv_conf), expects_init=expects_init, must_heal=must_heal)
+
+
+def _heal_conf(options: argparse.Namespace) -> HealConf | None:
+    allow = parse_allow(options.allow or ())
+    return heal.parse(options.heal_conf or (), allow) if options.heal or options.heal_conf is not None else None
+
+
 def _launch(options: argparse.Namespace) -> LaunchConfig:
     _refuse_unsupported(options)
     program = _program(options)
     conf = dict(options.rdzv_conf)
-    allow = parse_allow(options.allow or ())
-    healing = heal.parse(options.heal_conf or (), allow) if options.heal or options.heal_conf is not None else None
+    healing = _heal_conf(options)
     must_heal = healing is not None
     settings = _settings(options, conf, expects_init=must_heal or program.calls_init(), must_heal=must_heal)
     store = _store(options, conf)
@@ -259,10 +278,11 @@ def _launch(options: argparse.Namespace) -> LaunchConfig:
             tag_template=options.log_line_prefix_template,
         ),
         quiet=options.quiet,
-        shares_output=not one_machine and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1",
+        shares_output=UNDER_RAY in os.environ
+        or (not one_machine and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"),
         live_view=os.isatty(1) and os.isatty(2) and os.environ.get("TERM") != "dumb" and not options.quiet,
         chaos=chaos.plan(options),
-        allow=healing.allow if healing else allow,
+        allow=healing.allow if healing else parse_allow(options.allow or ()),
         warnings=idle_flags.describe(options, options.given, expects_init=settings.expects_init, workers=plan.size),
     )
 
@@ -357,4 +377,5 @@ def _store(options: argparse.Namespace, conf: dict[str, str]) -> StoreSpec:
         conf=conf,
         node_rank=options.node_rank if backend == "static" else None,
         local_addr=options.local_addr,
+        is_id_new=UNDER_RAY in os.environ,
     )

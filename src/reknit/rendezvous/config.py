@@ -12,6 +12,7 @@ from reknit.errors import UsageError
 
 C10D_PORT = 29400
 PASSWORD_VARIABLE = "REKNIT_ETCD_PASSWORD"
+SECRET_VARIABLE = "REKNIT_SECRET"
 _TTL_S = 7200.0
 _LONGEST_S = 9e9
 """etcd grants no longer lease."""
@@ -76,6 +77,8 @@ class StoreSpec:
     """`--rdzv-conf`."""
     node_rank: int | None = None
     local_addr: str | None = None
+    is_id_new: bool = False
+    """A launcher has drawn `run_id` for this job alone, so a node that finds the job ended starts no new one."""
 
     def __post_init__(self) -> None:
         if self.backend not in _OPTIONS:

@@ -41,7 +41,14 @@ def fingerprint(view: NodeView) -> bytes:
 
 
 class NodeClient:
-    def __init__(self, job_store: JobStore, settings: Settings, new_token: Callable[[], str] = _RANDOM_TOKEN) -> None:
+    def __init__(
+        self,
+        job_store: JobStore,
+        settings: Settings,
+        new_token: Callable[[], str] = _RANDOM_TOKEN,
+        *,
+        is_id_new: bool = False,
+    ) -> None:
         """`new_token` returns hexadecimal text that no node has used before."""
         self.result: JobResult | None = None
         """Set once this node must end."""
@@ -53,6 +60,7 @@ class NodeClient:
         self._job_store = job_store
         self._own_settings = settings
         self._new_token = new_token
+        self._is_id_new = is_id_new
         self._events: list[Event] = []
         self._state: State | None = None
         self._publisher: RecordPublisher | None = None
@@ -163,7 +171,7 @@ class NodeClient:
                 if changed and not common.ended:
                     self.result = JobResult(Outcome.FAILED, EXIT_USAGE, f"this node cannot join: the job {error}")
                     return
-            if head is not None and (changed or head.coordinator == view.id):
+            if head is not None and (changed or head.coordinator == view.id or (self._is_id_new and common.ended)):
                 self._adopt(self._load(stored, head), view, now)
                 return
             if not common.ended and now - self._unchanged_since < self._dead_after_s(common.timeout_s):

@@ -14,7 +14,7 @@ from reknit.core.events import Event, Kind, Outcome
 from reknit.core.record import EXIT_USAGE, JobResult, NodeView, Settings, StoreProblem, Update
 from reknit.errors import ReknitError, UsageError
 from reknit.rendezvous import network
-from reknit.rendezvous.config import StoreSpec
+from reknit.rendezvous.config import SECRET_VARIABLE, StoreSpec
 from reknit.rendezvous.job_store import Envelope, JobStore
 from reknit.rendezvous.network import Prober
 from reknit.rendezvous.node import NodeClient, fingerprint, snapshot
@@ -43,8 +43,8 @@ class RemoteSession:
         longest_s = settings.heartbeat_timeout_s / 4
         self._call_timeout_s = min(spec.read_timeout_s or longest_s, longest_s if spec.backend == "etcd" else math.inf)
         self._store = _open_store(spec, self._call_timeout_s)
-        envelope = Envelope(os.fsencode(os.environ.get("REKNIT_SECRET", "")) or None)
-        self._client = NodeClient(JobStore(self._store, spec.root, envelope), settings)
+        envelope = Envelope(os.fsencode(os.environ.get(SECRET_VARIABLE, "")) or None)
+        self._client = NodeClient(JobStore(self._store, spec.root, envelope), settings, is_id_new=spec.is_id_new)
 
         self.address = "127.0.0.1"
         """The numeric address at which peers reach this machine. It is final once a record has arrived."""

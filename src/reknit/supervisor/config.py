@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from reknit.simulate.trace import TimedEvent
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+UNDER_RAY = "REKNIT_UNDER_RAY"
+"""`reknit ray` sets this variable for the supervisors that it starts."""
 
 
 class Std(IntFlag):
@@ -85,7 +87,7 @@ class LaunchConfig:
     logs: Logs = field(default_factory=Logs)
     quiet: bool = False
     shares_output: bool = False
-    """All nodes print into one file, as under `srun`."""
+    """All nodes print into one file, as under `srun` and `reknit ray`."""
     live_view: bool = False
     """Whether a live panel takes over the terminal, once the job turns out to heal."""
     chaos: RandomFaults | Replay | None = None

@@ -23,21 +23,28 @@ from reknit.errors import UsageError
 from reknit.masking import Masker
 from reknit.observe.log import RUNS
 from reknit.observe.steps import RESTARTS, FindingDeduplicator, StepDeduplicator
-from reknit.supervisor.config import LaunchConfig
 from reknit.system.locks import FolderLock, LockRequest, is_same_file
 
 Sinks = Sequence[Callable[[Event], None]]
 
 
-def make_run_dir(launch: LaunchConfig) -> Path:
-    folder = launch.run_dir or RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+def new_run_dir() -> Path:
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def log_name(node: str | None) -> str:
+    return "events.jsonl" if node is None else f"events.{node}.jsonl"
+
+
+def make_run_dir(folder: Path, *, is_needed: bool = True) -> Path:
+    """A folder that is not needed may be replaced by a temporary one."""
     try:
         folder = folder.absolute()
         str(folder).encode()
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, UnicodeError) as error:
-        if launch.run_dir is None and not launch.settings.expects_init:
+        if not is_needed:
             # torchrun runs from a read-only folder, and such a script keeps nothing of value in ours.
             return Path(tempfile.mkdtemp(prefix="reknit-run-"))
         reason = error.strerror if isinstance(error, OSError) else "its name is not UTF-8"
@@ -193,10 +200,10 @@ class EventLog:
 
     def _open_log(self) -> BinaryIO:
         if self._node is None:
-            return (self.run_dir / "events.jsonl").open("a+b", buffering=0)
+            return (self.run_dir / log_name(None)).open("a+b", buffering=0)
         name = re.sub(r"[^\w.-]", "-", self._node)
         for number in itertools.count(1):  # Two nodes can have one name.
-            file = (self.run_dir / f"events.{name}{f'-{number}' * (number > 1)}.jsonl").open("a+b", buffering=0)
+            file = (self.run_dir / log_name(name + f"-{number}" * (number > 1))).open("a+b", buffering=0)
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

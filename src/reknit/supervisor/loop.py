@@ -26,7 +26,7 @@ from reknit.supervisor.chaos import Chaos
 from reknit.supervisor.config import LaunchConfig
 from reknit.supervisor.control import CommandHandler, ControlSocket
 from reknit.supervisor.environment import MasterPort
-from reknit.supervisor.event_log import EventLog, Sinks, make_run_dir
+from reknit.supervisor.event_log import EventLog, Sinks, make_run_dir, new_run_dir
 from reknit.supervisor.folders import FolderKeeper, make_private_folder
 from reknit.supervisor.freeze_detection import Clock
 from reknit.supervisor.notices import Notices
@@ -107,7 +107,9 @@ class _Supervisor:
         )
         resources.callback(self._session.close, self._view)
         node = None if launch.one_machine else self._view.name
-        self._event_log = EventLog(make_run_dir(launch), node, [reporter.event, *sinks], launch.mask)
+        is_needed = launch.run_dir is not None or launch.settings.expects_init
+        run_dir = make_run_dir(launch.run_dir or new_run_dir(), is_needed=is_needed)
+        self._event_log = EventLog(run_dir, node, [reporter.event, *sinks], launch.mask)
         resources.callback(self._event_log.close)
 
         folder = make_private_folder()

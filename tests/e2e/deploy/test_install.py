@@ -20,6 +20,7 @@ USES = {
     "export": f"{TRAIN} {CLASSIFY} && reknit checkpoint export run model.safetensors",
     "s3": DRIVER.format("s3"),
     "gcs": DRIVER.format("gs"),
+    "ray": "python -c 'import reknit.ray.driver' && ray job submit --help",
     "lightning": f"{TRAIN} examples/lightning_classifier.py",
     "transformers": f"pip install -q trl peft && {TRAIN} examples/sft_lora.py text --steps 2",
 }

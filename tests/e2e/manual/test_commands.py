@@ -14,7 +14,7 @@ from support.launching import until
 from support.manual import PAGES, ROOT, blocks, copy_scripts
 from support.servers import require
 
-from reknit.cli.run import _CommandLine
+from reknit.cli.run import CommandLine
 
 TYPED_ELSEWHERE = {
     "CONTRIBUTING.md",  # Only make targets.
@@ -41,7 +41,7 @@ def test_every_launch_parses_and_every_make_target_exists():
     targets = set(re.findall(r"(?m)^make ([\w-]+)", text))
     assert len(launches) > 25 and targets
     for line in launches:
-        assert _CommandLine().parse(shlex.split(line, comments=True)).script.endswith(".py")
+        assert CommandLine().parse(shlex.split(line, comments=True)).script.endswith(".py")
     assert targets <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
 
 

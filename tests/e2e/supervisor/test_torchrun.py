@@ -31,11 +31,11 @@ def test_workers_get_torchruns_variables(launch):
 def test_every_flag_of_torchrun_is_known():
     from torch.distributed.run import get_args_parser
 
-    from reknit.cli.run import _CommandLine
+    from reknit.cli.run import CommandLine
 
     flags = [flag for action in get_args_parser()._actions for flag in action.option_strings]
     assert len(flags) > 40
-    assert [_CommandLine()._resolve(flag) for flag in flags] == [flag.replace("_", "-") for flag in flags]
+    assert [CommandLine()._resolve(flag) for flag in flags] == [flag.replace("_", "-") for flag in flags]
 
 
 def test_restarts_work_every_time_on_gloo_and_the_first_cause_is_printed_once(launch):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reknit.cli import flags, main
-from reknit.cli.run import _CommandLine, _launch
+from reknit.cli.run import CommandLine, _launch
 from reknit.errors import UsageError
 from reknit.supervisor.devices import DevicePlan, plan_devices
 from reknit.supervisor.process.program import Program
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def parse(line):
-    return _launch(_CommandLine().parse([*line.split(), "train.py"]))
+    return _launch(CommandLine().parse([*line.split(), "train.py"]))
 
 
 @pytest.mark.parametrize("line", ["--nproc-per-node 3", "--nproc_per_node=3", "--nproc 3", "--nproc_per=3 --"])
@@ -55,7 +55,7 @@ def test_rendezvous_flags(folder):
 
 @given(st.lists(st.sampled_from(["--", "-m", "--help", "--nproc", "--r", "-r3", "${local_rank}", ""]) | st.text()))
 def test_all_after_the_script_is_the_scripts(arguments):
-    options = _CommandLine().parse(["--nproc", "2", "train.py", *arguments])
+    options = CommandLine().parse(["--nproc", "2", "train.py", *arguments])
     assert (options.nproc_per_node, options.module, options.arguments) == ("2", False, tuple(arguments))
 
 

@@ -81,16 +81,21 @@ class Client:
 
 def serve_until_signal(endpoint: Endpoint) -> None:
     """Host a TCPStore that belongs to no node, for `reknit rendezvous`."""
+    # Block the signals before torch starts its threads, so that none of those threads receives one.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    _server, endpoint = host_store(endpoint)
+    print(f"reknit: serving the store at {endpoint}", flush=True)
+    signal.sigwait(_STOP_SIGNALS)
+
+
+def host_store(endpoint: Endpoint) -> tuple[object, Endpoint]:
+    """Returns a server, which runs for as long as it is referenced, and where it listens."""
     try:
         listener = network.listen(endpoint)
     except OSError as error:
         raise UsageError(f"cannot listen at {endpoint}: {error.strerror}") from error
     endpoint = Endpoint(endpoint.host, listener.getsockname()[1])
-    # Block the signals before torch starts its threads, so that none of those threads receives one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    _server = _serve(listener.detach(), *endpoint)
-    print(f"reknit: serving the store at {endpoint}", flush=True)
-    signal.sigwait(_STOP_SIGNALS)
+    return _serve(listener.detach(), *endpoint), endpoint
 
 
 def main(socket_fd: str, host: str, port: str, listener_fd: str | None = None) -> None:

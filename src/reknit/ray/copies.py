@@ -1,0 +1,144 @@
+"""Copies of a job's files on the driver's machine.
+
+Ray removes a machine when the job no longer needs it, and a cloud may take all of them at once. So unless they share a
+file system with the driver, it copies their event logs and checkpoints, and gives the checkpoints to each new machine.
+"""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from reknit.core.events import Event
+from reknit.errors import UsageError
+from reknit.observe.status import read_status
+from reknit.system.lines import LineBuffer
+
+_PIECE_BYTES = 1 << 24
+_CHECKPOINT_FILES = (
+    ".reference-world-size-*",
+    ".untracked",
+    "best-model-*.tar",
+    "*.part",
+    "*step-*.pt.rolled-back",
+    "*step-*.pt",
+)
+"""None of these changes once it has its name. A checkpoint comes after the files that it needs."""
+
+_Call = Callable[..., Awaitable[Any]]
+"""Calls a method of `Files`, by its name, on some machine."""
+
+
+class Files:
+    """One machine's files. The actors are of this class, and the driver has one for its own."""
+
+    def checkpoint_files(self, folder: Path) -> list[str]:
+        return [file.name for pattern in _CHECKPOINT_FILES for file in sorted(folder.glob(pattern))]
+
+    def read(self, file: Path, offset: int) -> bytes | None:
+        """None if there is no such file."""
+        with suppress(FileNotFoundError), file.open("rb") as opened:
+            return os.pread(opened.fileno(), _PIECE_BYTES, offset)
+        return None
+
+    def size(self, file: Path) -> int | None:
+        return file.stat().st_size if file.exists() else None
+
+    def append(self, file: Path, data: bytes) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as opened:
+            opened.write(data)
+
+    def publish(self, file: Path, name: str) -> None:
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+        file.replace(file.with_name(name))
+
+    def remove(self, file: Path) -> None:
+        file.unlink(missing_ok=True)
+
+
+class LogCopy:
+    """Follows one node's event log, and copies it unless the driver can read the log itself."""
+
+    def __init__(self, node: Any, log: Path, copy: Path | None, offset: int) -> None:
+        self._node, self._log, self._copy, self._offset = node, log, copy, offset
+        self._lines = LineBuffer()
+
+    async def new_events(self) -> list[Event]:
+        events = []
+        while data := await self._node.read.remote(self._log, self._offset):
+            self._offset += len(data)
+            lines = self._lines.feed(data)
+            if self._copy:
+                Files().append(self._copy, b"".join(line + b"\n" for line in lines))
+            for line in lines:
+                with suppress(msgspec.DecodeError):  # A full disk can cut a line short.
+                    events.append(msgspec.json.decode(line, type=Event))
+        return events
+
+
+class CheckpointCopy:
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = run_dir / "checkpoints"
+        self._copied: set[Path] = set()
+        self._fetching = asyncio.Lock()
+        with suppress(UsageError):  # A new run has no log.
+            self.note(read_status(run_dir)[0].checkpoint)
+
+    def note(self, checkpoint: str | None) -> bool:
+        """Learn from a checkpoint's path where the script keeps them. Returns False for a bucket."""
+        if checkpoint is None or "://" in checkpoint:
+            return False
+        self._folder = Path(checkpoint).parent
+        return True
+
+    async def give(self, node: Any) -> None:
+        """A machine that has checkpoints keeps its own: it may have set ours aside."""
+        if not await node.checkpoint_files.remote(self._folder):
+            await _copy_missing(self._folder, _here, _on(node))
+
+    async def fetch(self, node: Any) -> None:
+        async with self._fetching:
+            folder = self._folder
+            copied, listed = await _copy_missing(folder, _on(node), _here)
+            self._copied |= copied
+            if all(file.exists() for file in listed):
+                for file in self._copied - listed:
+                    file.unlink(missing_ok=True)
+                self._copied &= listed
+
+
+async def _here(method: str, *arguments: object) -> Any:
+    return await asyncio.to_thread(getattr(Files(), method), *arguments)
+
+
+def _on(node: Any) -> _Call:
+    return lambda method, *arguments: getattr(node, method).remote(*arguments)
+
+
+async def _copy_missing(folder: Path, source: _Call, target: _Call) -> tuple[set[Path], set[Path]]:
+    """Returns the files that it copied, and all that the source has."""
+    listed, present = await source("checkpoint_files", folder), await target("checkpoint_files", folder)
+    copied = {folder / name for name in listed if name not in present and await _copy(folder / name, source, target)}
+    return copied, {folder / name for name in listed}
+
+
+async def _copy(file: Path, source: _Call, target: _Call) -> bool:
+    """Returns False if the job has meanwhile deleted the file, in favour of a newer one."""
+    partial, offset = file.with_name(f".copy-{secrets.token_hex(4)}"), 0
+    try:
+        while (data := await source("read", file, offset)) is not None:
+            await target("append", partial, data)
+            offset += len(data)
+            if not data:
+                await target("publish", partial, file.name)
+                return True
+        return False
+    finally:
+        await target("remove", partial)
