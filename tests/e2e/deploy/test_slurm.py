@@ -29,7 +29,7 @@ CHANGES = {
 
 class Batch:
     def __init__(self, slurm, folder):
-        script = blocks("docs/how-to/slurm-and-kubernetes.md", "sh")[0]
+        script = next(each for each in blocks("docs/how-to/run-on-spot-machines.md", "sh") if "#SBATCH" in each)
         for old, new in CHANGES.items():
             assert old in script
             script = script.replace(old, new)

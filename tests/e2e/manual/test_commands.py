@@ -18,8 +18,10 @@ from reknit.cli.run import CommandLine
 
 TYPED_ELSEWHERE = {
     "CONTRIBUTING.md",  # Only make targets.
-    "docs/how-to/run-on-several-machines.md",  # tests/e2e/rendezvous, and the notice commands below
-    "docs/how-to/slurm-and-kubernetes.md",  # tests/e2e/deploy
+    "docs/how-to/run-on-several-machines.md",  # tests/e2e/rendezvous
+    "docs/how-to/run-on-spot-machines.md",  # tests/e2e/deploy, and the notice commands below
+    "docs/how-to/heal-a-tool.md",  # tests/e2e/frameworks
+    "docs/how-to/rebatch.md",  # The same.
     "docs/how-to/use-gpus.md",  # make test-gpu
     "README.md",  # test_examples.py and tests/e2e/deploy/test_install.py
 }
@@ -41,7 +43,8 @@ def test_every_launch_parses_and_every_make_target_exists():
     targets = set(re.findall(r"(?m)^make ([\w-]+)", text))
     assert len(launches) > 25 and targets
     for line in launches:
-        assert CommandLine().parse(shlex.split(line, comments=True)).script.endswith(".py")
+        options = CommandLine().parse(shlex.split(line, comments=True))
+        assert options.no_python or options.script.endswith(".py")
     assert targets <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text()))
 
 
@@ -67,7 +70,7 @@ def test_a_pages_commands_succeed_in_their_order(launch, page):
 
     running = None
     for command, output in commands(page):
-        if command.startswith(SETS_UP):
+        if command.startswith(SETS_UP) or "--no-python trl" in command:  # tests/e2e/frameworks runs TRL.
             continue
         if command.startswith("cat "):
             (folder / command.split()[1]).write_text(output)
@@ -102,7 +105,7 @@ def event_for(*machines):
 def test_a_notice_command_tells_a_notice_from_none(tmp_path, cloud, path, notice, calm):
     """`curl` is a script that gives the answer which the cloud documents, so nothing is contacted."""
     require("jq", "jq")
-    (command,) = [code for code in blocks("docs/how-to/run-on-several-machines.md", "sh") if f"# {cloud}" in code]
+    (command,) = [code for code in blocks("docs/how-to/run-on-spot-machines.md", "sh") if f"# {cloud}" in code]
     for program in ("grep", "jq"):
         (tmp_path / program).symlink_to(shutil.which(program))
 

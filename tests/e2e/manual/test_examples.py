@@ -193,6 +193,15 @@ def test_the_data_loader_guide_balances_classes_and_keeps_to_its_budget(launch):
     assert numbers(r"loss (\S+)", job)[-1] < 0.5
 
 
+@pytest.mark.soak
+def test_the_rebatching_guide_has_the_losses_of_plain_steps(launch):
+    (script,) = copy_scripts(launch, "docs/how-to/rebatch.md")
+    rebatched = numbers(r"loss (\S+)", launch(THREE_WORKERS, script).succeed())
+    script.write_text(script.read_text().replace(", lengths=lengths", ""))
+    plain = numbers(r"loss (\S+)", launch.start(sys.executable, script).succeed())
+    assert len(plain) == 8 and rebatched == pytest.approx(plain, abs=2e-4)
+
+
 PACED = """
 import runpy, reknit, torch
 from reknit.training import failpoints
