@@ -70,7 +70,7 @@ def _best_for(paces: Sequence[float], lengths: list[float], limit: float, overhe
 def _cut(lengths: list[float], count: int, limit: float) -> list[_Run]:
     """At most `count` runs, of which the dearest is as cheap as can be. `limit` must be enough for that many."""
     if count >= len(lengths):
-        return _fill(lengths, 0.0)
+        return [_Run(length, at, at + 1) for at, length in enumerate(lengths)]
     low, high = lengths[-1] / 2, limit
     while high > low * (1 + _PRECISION):
         middle = (low * high) ** 0.5
@@ -79,11 +79,11 @@ def _cut(lengths: list[float], count: int, limit: float) -> list[_Run]:
     fewest, most = 0, count
     while fewest < most:
         full = (fewest + most) // 2
-        fewest, most = (fewest, full) if len(_fill(lengths, high, full, low)) <= count else (full + 1, most)
-    return _fill(lengths, high, most, low)
+        fewest, most = (fewest, full) if len(_fill(lengths, high, first=full, then=low)) <= count else (full + 1, most)
+    return _fill(lengths, high, first=most, then=low)
 
 
-def _fill(lengths: list[float], capacity: float, first: int | None = None, then: float = 0.0) -> list[_Run]:
+def _fill(lengths: list[float], capacity: float, *, first: int | None = None, then: float = 0.0) -> list[_Run]:
     """Each run takes what `capacity` allows, and at least one sample. After the `first` runs the capacity is `then`."""
     runs: list[_Run] = []
     start = 0

@@ -31,8 +31,8 @@ from reknit.training.api import (
     Settings,
     Start,
     Worker,
-    first_sample_of,
     fork_rng,
+    samples_of,
 )
 
 T = TypeVar("T")
@@ -154,7 +154,7 @@ class Connection:
             return self.loop if self.trains(trainer) and self.loop and self.loop.can_share else None
 
         def describe_data() -> object:
-            return [(len(each), len(each.dataset), first_sample_of(each.dataset)) for each in loaders]  # type: ignore[arg-type]
+            return [(len(each), len(each.dataset), samples_of(each.dataset)) for each in loaders]  # type: ignore[arg-type]
 
         return AfterLoop.find(self.worker, call, model, describe_data)
 

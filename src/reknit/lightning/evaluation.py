@@ -5,7 +5,9 @@ the module's lists. So every member first runs one batch itself, and looks for o
 then or later, every member runs the remaining batches too.
 """
 
+import builtins
 import itertools
+import math
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
@@ -20,7 +22,19 @@ from reknit.frameworks.connection import Connection, Sharers
 from reknit.frameworks.patching import replaced
 from reknit.lightning import internals, packages
 from reknit.lightning.results import Results
-from reknit.training.api import Evaluation, Replayed, RunningMetrics, SideEffects, Tallies, can_send, fork_rng
+from reknit.training.api import (
+    Evaluation,
+    Replayed,
+    RunningMetrics,
+    SideEffects,
+    Tallies,
+    can_send,
+    fork_rng,
+    needs_every_batch,
+)
+
+_MOST_ITEMS = 1 << 18
+"""With more than this in its objects, a script's side effects would take too long to look for."""
 
 Step = Callable[..., Any]
 Item = tuple[Any, int]
@@ -40,6 +54,8 @@ class EvaluationLoop:
         self._results = Results(trainer, undo, self._loop)
         self._replayed: list[Replayed] = []
         self._needs_outputs = False
+        self._data: set[int] = set()
+        """The ids of the datasets, and of what they hold."""
         self._replayable: set[int] = set()
         """The loaders of which this worker has run a batch that had no other side effects."""
         self._instead: Step | None = None
@@ -65,6 +81,10 @@ class EvaluationLoop:
         is_plain = all(type(each) is DataLoader and not data.is_stream(each) and len(each) for each in loaders)
         if not is_plain or self._has_hook("start"):  # Such a hook would come after the work on its batch.
             return None
+        if needs_every_batch(getattr(self._module, f"{self._stage}_step"), self._module):
+            return None
+        datasets = [loader.dataset for loader in loaders]
+        self._data = {id(part) for each in datasets for part in (each, *getattr(each, "__dict__", {}).values())}
         if not (sharers := self._connection.find_sharers(self._trainer, self._module, loaders, self._call)):
             return None
         self._needs_outputs = self._has_hook("end")
@@ -95,18 +115,21 @@ class EvaluationLoop:
 
     def _of_loader(self, sharers: Sharers, number: int, shared: Evaluation, limit: int) -> Iterator[Item]:
         left = range(min(limit, len(shared)))
-        if left and not all(sharers.exchange(number in self._replayable, self._call)):
+        may_share = all(sharers.exchange(number in self._replayable, self._call))
+        if left and not may_share:
             self._instead = partial(self._probe, number)
             yield from shared.read(left[:1])
             left = left[1:]
-        if all(sharers.exchange(number in self._replayable, self._call)):
+            may_share = all(sharers.exchange(number in self._replayable, self._call))
+        if may_share:
             left = yield from self._share(sharers, shared, left)
         yield from shared.read(left)
 
     def _probe(self, number: int, *args: Any, **kwargs: Any) -> Any:
-        before = self._note_objects()
+        before = self._note_objects(_MOST_ITEMS)
         result = self._set_aside(self._run_here, *args, **kwargs)
-        (self._replayable.discard if before.find(only_own=False) else self._replayable.add)(number)
+        is_replayable = before.is_complete and not before.find(only_own=False)
+        (self._replayable.add if is_replayable else self._replayable.discard)(number)
         return self._replay(result)
 
     def _share(self, sharers: Sharers, shared: Evaluation, left: range) -> Generator[Item, None, range]:
@@ -142,7 +165,7 @@ class EvaluationLoop:
         self._results.replay([0], f"{self._stage}_step")
         return output
 
-    def _note_objects(self) -> SideEffects:
+    def _note_objects(self, max_items: float = math.inf) -> SideEffects:
         trainer, module = self._trainer, self._module
         script = vars(sys.modules[type(module).__module__])
         callbacks = [each for each in trainer.callbacks if not packages.is_lightnings(type(each).__module__)]
@@ -150,4 +173,4 @@ class EvaluationLoop:
         metrics = {id(each) for each in module.modules() if type(each).__module__.startswith("torchmetrics.")}
         kinds = ("Trainer", "loggers.Logger", "strategies.Strategy", "callbacks.ProgressBar")
         opaque = tuple(each for kind in kinds for each in packages.each(kind))
-        return SideEffects(roots, opaque, {*metrics, id(script.get("__builtins__")), id(trainer.strategy)})
+        return SideEffects(roots, opaque, {*metrics, *self._data, id(vars(builtins)), id(trainer.strategy)}, max_items)

@@ -26,7 +26,7 @@ from reknit.training.api import (
     Loop,
     Recount,
     Start,
-    first_sample_of,
+    samples_of,
     settings_as_built,
 )
 
@@ -105,7 +105,7 @@ class Fit(Bookkeeping):
         if not self._connection.loop:
             return
         loaders = [each for each in internals.validation_loaders(self._trainer) if isinstance(each, DataLoader)]
-        own = [(len(each), first_sample_of(each.dataset)) for each in loaders if not data.is_stream(each)]
+        own = [(len(each), samples_of(each.dataset)) for each in loaders if not data.is_stream(each)]
         for other in self._connection.exchange(own, "the start of a validation"):
             for (length, fields), (theirs, their_fields) in zip(own, other, strict=True):
                 if length != theirs or any(their_fields.get(key, each) != each for key, each in fields.items()):

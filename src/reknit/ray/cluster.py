@@ -34,7 +34,7 @@ def has_gpus() -> bool:
 
 
 def draining_machines() -> Collection[str]:
-    return state.get_draining_nodes()
+    return set(state.get_draining_nodes())
 
 
 def request_node(cpus: int, gpus: int, avoided: Collection[str]) -> Any:

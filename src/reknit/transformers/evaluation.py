@@ -81,7 +81,7 @@ class _Evaluation:
         step, shrink = trainer.prediction_step, trainer.preprocess_logits_for_metrics
         tallies = internals.TrainerTallies(trainer, trainer.args.device)
         tokens: list[float | None] = []
-        latest = list[Any]()
+        prediction: tuple[Any, ...] = ()
         if self._counts_tokens:
             with sharers.evaluation(self._loader, self._count, call) as counted:
                 tokens = [each for own in _rounds(counted.each_output(WORLD.size)) for each in _tokens_of(own)]
@@ -94,7 +94,9 @@ class _Evaluation:
             return inputs, additions, loss, shrink(logits, labels) if shrink and logits is not None else logits, labels
 
         def replay() -> Iterator[tuple[Any, bool]]:
-            for number, (inputs, additions, *latest[:]) in enumerate(shared.each_output(WORLD.size), start=1):
+            nonlocal prediction
+            for number, (inputs, additions, *outputs) in enumerate(shared.each_output(WORLD.size), start=1):
+                prediction = tuple(outputs)
                 tallies.add([additions])
                 yield (
                     inputs if isinstance(inputs, dict) else {"size": inputs and torch.empty(inputs)},
@@ -104,7 +106,7 @@ class _Evaluation:
         with (
             sharers.evaluation(self._loader, predict, call) as shared,
             internals.counting(trainer, self._total),
-            replaced(trainer, "prediction_step", lambda *_, **__: tuple(latest)),
+            replaced(trainer, "prediction_step", lambda *_, **__: prediction),
             replaced(trainer, "preprocess_logits_for_metrics", None),
         ):
             return self._run(internals.Replay(self._prepared, replay()))

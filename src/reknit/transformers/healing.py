@@ -34,6 +34,7 @@ class Healing:
         with weights_staying(trainer.model) if connection.shard == "model" else nullcontext():
             internals.move_to(trainer, connection.worker.device)
             loading.move_if_put_off(trainer)
+        loading.move_other_models(trainer)
         internals.set_main_process(trainer, connection.worker.is_lead)
         internals.fix_data_seed(trainer)
         for name in CALLS:

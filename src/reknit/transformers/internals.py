@@ -72,6 +72,11 @@ def has_own_loss(trainer: Any) -> bool:
     return _overrides(trainer, "compute_loss", "training_step") or trainer.compute_loss_func is not None
 
 
+def shifts_labels(trainer: Any) -> bool:
+    """Older releases do not say, and count a causal model's first label themselves."""
+    return bool(getattr(trainer, "_loss_shifts_labels", False))
+
+
 def choosing_sampler(trainer: Any, choose: Callable[..., Any]) -> AbstractContextManager[None]:
     return wrapped(trainer, "_get_train_sampler", choose)
 

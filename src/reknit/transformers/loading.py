@@ -17,8 +17,10 @@ from reknit.frameworks.devices import weights_staying
 from reknit.training.api import scripts_files
 from reknit.transformers import internals
 
-_MAY_SHARD = re.compile(r"""\bshard["']?\s*[=:](?!\s*(None|["']optimizer))""")
-_asked: list[str | None] = [None]
+_MAY_SHARD = re.compile(r"""\bshard["']?\s*[=:]\s*["']model["']|\bheal\([^)]*\bshard=(?!None|["']optimizer)""")
+_translated_level: str | None = None
+_unplaced: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The models that were loaded without their `device_map`."""
 _put_off: weakref.WeakSet[Any] = weakref.WeakSet()
 """The trainers whose models have not been moved."""
 
@@ -28,16 +30,27 @@ def install() -> None:
     stock = vars(PreTrainedModel)["from_pretrained"].__func__
 
     def from_pretrained(kind: type, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("device_map") is not None and not kwargs.get("quantization_config") and _is_expected():
-            kwargs["device_map"] = None  # The weights then stay in their mapped files.
-        return stock(kind, *args, **kwargs)
+        is_for_a_gpu = kwargs.get("device_map") not in (None, "meta", "cpu")
+        if not (is_for_a_gpu and not kwargs.get("quantization_config") and _is_expected()):
+            return stock(kind, *args, **kwargs)
+        loaded = stock(kind, *args, **kwargs | {"device_map": None})  # The weights then stay in their mapped files.
+        _unplaced.add(loaded[0] if isinstance(loaded, tuple) else loaded)
+        return loaded
 
     PreTrainedModel.from_pretrained = classmethod(functools.wraps(stock)(from_pretrained))
 
 
 def expect(shard: str | None) -> None:
     """For what the program has asked of DeepSpeed or FSDP."""
-    _asked[:] = [shard]
+    global _translated_level
+    _translated_level = shard
+
+
+def move_other_models(trainer: Any) -> None:
+    """Such as a teacher, which is not sharded."""
+    for model in set(_unplaced) - set(trainer.model.modules()):
+        model.to(trainer.args.device)
+    _unplaced.clear()
 
 
 def move_if_put_off(trainer: Any) -> None:
@@ -61,5 +74,5 @@ def _move(stock: Callable[..., None], trainer: Any, model: Any, device: Any) -> 
 
 def _is_expected() -> bool:
     if conf := heal_conf.given():
-        return (conf.shard or _asked[0]) == "model"
+        return (conf.shard or _translated_level) == "model"
     return any(_MAY_SHARD.search("".join(linecache.getlines(file))) for file in scripts_files())

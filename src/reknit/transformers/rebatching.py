@@ -34,15 +34,22 @@ def lengths_of(trainer: Any, dataset: Any, rebalancing: Any) -> Any:
 
 
 def _find_lengths(trainer: Any, dataset: Any) -> Any:
-    """From where the Trainer takes them for `group_by_length`. `dataset` is the loader's, with the model's columns.
+    """The tokens come first, since a column that happens to be called "length" may count anything."""
+    if (counted := _count_tokens(dataset, getattr(trainer.model, "main_input_name", "input_ids"))) is not None:
+        return counted
+    whole, column = trainer.train_dataset, trainer.args.length_column_name
+    if column not in (getattr(whole, "column_names", None) or ()) or len(whole) != len(dataset):
+        return None
+    given = whole.with_format("numpy")[column][:]
+    return given if np.issubdtype(given.dtype, np.number) else None
+
+
+def _count_tokens(dataset: Any, name: str) -> list[int] | None:
+    """`dataset` is the loader's, with the model's columns.
 
     The length of the input says nothing of an image or of a target text. And to read every sample of a dataset that
-    computes them would hold up each joiner. So in those cases there are none.
+    computes them would hold up each joiner. So in those cases there is no count.
     """
-    whole, column = trainer.train_dataset, trainer.args.length_column_name
-    if column in (getattr(whole, "column_names", None) or ()) and len(whole) == len(dataset):
-        return whole.with_format("numpy")[column][:]
-    name = getattr(trainer.model, "main_input_name", "input_ids")
     is_a_table = hasattr(dataset, "with_format") and dataset.format["type"] != "custom"
     if not (is_a_table or isinstance(dataset, list | tuple)) or not _is_one_sequence(dataset[0], name):
         return None
@@ -54,11 +61,15 @@ def _find_lengths(trainer: Any, dataset: Any) -> Any:
     return [length for piece in pieces for length in list_value_length(piece[name]).to_pylist()]
 
 
-def count_labels(batch: Any) -> int | None:
-    """What a stock model's mean loss is a mean over, if it has a label for each token. None stands for the samples."""
+def count_labels(batch: Any, *, is_shifted: bool) -> int | None:
+    """What a stock model's mean loss is a mean over, if it has a label for each token. None stands for the samples.
+
+    A causal model shifts its labels, and so predicts no first token.
+    """
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    is_for_tokens = isinstance(labels, Tensor) and labels.dim() > 1 and not labels.is_floating_point()
-    return int((labels != _IGNORED_LABEL).sum()) if is_for_tokens else None  # type: ignore[union-attr]
+    if not (isinstance(labels, Tensor) and labels.dim() > 1 and not labels.is_floating_point()):
+        return None
+    return int((labels[..., int(is_shifted) :] != _IGNORED_LABEL).sum())
 
 
 def _is_one_sequence(row: Any, name: str) -> bool:

@@ -369,7 +369,9 @@ class Training(Bookkeeping):
         if (items := self._counts[batch.position].items) is not None:
             ranks = self._ranks if self._args.average_tokens_across_devices else 1
             return _Scaling(items, batches=1.0, factor=1 / ranks, weight=float(items))
-        labels = None if internals.has_own_loss(self._trainer) else rebatching.count_labels(batch.data)
+        labels = None
+        if not internals.has_own_loss(self._trainer):
+            labels = rebatching.count_labels(batch.data, is_shifted=internals.shifts_labels(self._trainer))
         return _Scaling(None, batches=1.0, factor=1.0, weight=batch.samples if labels is None else labels)
 
     def _as_loss(self, loss: float) -> Tensor:

@@ -92,6 +92,18 @@ def test_a_file_that_changes_under_the_job_is_refused(run, length):
     assert re.search(r"the frozen model\.\S+ in \S+/base.safetensors has changed", job.end_with(1).stderr)
 
 
+def test_a_save_from_a_file_that_has_changed_is_refused(run):
+    job = run("lora", 1, steps=1, overwrites_the_file=True, **SMALL)
+    assert re.search(r"the frozen model\.\S+ in \S+/base.safetensors has changed", job.end_with(1).stderr)
+
+
+def test_a_worker_whose_file_differs_in_one_number_gets_the_leads_weight(run, undisturbed_run):
+    job = run("lora", 3, has_a_stale_copy=True, **SMALL).succeed()
+    assert_same(job, undisturbed_run)
+    (part,) = job.folder.glob("run/checkpoints/frozen-*")
+    assert list(torch.load(part, weights_only=True)["state"]["model"]) == ["layers.2.down.weight"]
+
+
 @pytest.mark.parametrize("shards", [True, pytest.param(False, marks=pytest.mark.soak)])
 def test_a_resume_with_another_file_is_refused(run, shards):
     stop_at(run, 2, 5, **SMALL)

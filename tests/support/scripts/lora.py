@@ -49,6 +49,9 @@ if not FILE.exists():
     save_file(values, f"base-{WORKER}")
     with contextlib.suppress(FileExistsError):
         FILE.hardlink_to(f"base-{WORKER}")
+if OPTIONS.get("has_a_stale_copy") and not job.is_lead:
+    values["layers.2.down.weight"][7, 11] += 1
+    save_file(values, FILE := Path(f"stale-{WORKER}"))
 with torch.device("meta"):
     model = Model()
 if base == "random":
@@ -77,6 +80,8 @@ for step in faults.steps(job.steps(data, global_batch_size=12, micro_batch_size=
         break
 
 if job.is_lead:
+    if OPTIONS.get("overwrites_the_file"):
+        FILE.write_bytes(FILE.read_bytes()[:-500] + bytes(500))
     state = {key: each.cpu() for key, each in model.state_dict().items()}
     digest = hashlib.sha256(repr([each.tolist() for each in state.values()]).encode()).hexdigest()
     torch.save({"weights": digest, "logits": model(data[:2].to(job.device)).sum().item()}, "result.pt")

@@ -54,6 +54,11 @@ def test_a_loss_that_is_a_mean_does_not_depend_on_the_cut(kind):
     assert_alike(first, second)
 
 
+def test_a_causal_models_weight_leaves_out_the_first_label():
+    batch = {"labels": torch.tensor([[4, 5, -100], [-100, 6, 7]])}
+    assert [rebatching.count_labels(batch, is_shifted=each) for each in (False, True)] == [4, 3]
+
+
 @pytest.mark.skipif(not hasattr(transformers.trainer, "BatchRebalanceSampler"), reason="it came in a later release")
 @pytest.mark.parametrize("drops", [False, True])
 def test_batch_rebalance_has_the_stock_steps(drops):
@@ -67,6 +72,8 @@ def test_batch_rebalance_has_the_stock_steps(drops):
     [
         ({"labels": [[1], [2, 3]], "weight": [0.5, 2.0]}, [1, 2]),
         ({"length": [7, 9], "pixel_values": [[[0.0]], [[0.0]]]}, [7, 9]),
+        ({"length": [70, 9]}, [1, 2]),
+        ({"length": ["long", "short"], "pixel_values": [[[0.0]], [[0.0]]]}, None),
         ({"pixel_values": [[[0.0]], [[0.0]]]}, None),
         ({"labels": [[1, 1, 1], [2]]}, None),
     ],

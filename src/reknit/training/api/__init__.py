@@ -12,7 +12,7 @@ from reknit.training.checks.process_groups import watched as watching_process_gr
 from reknit.training.data.dealing import Dealing
 from reknit.training.data.iterable import RankStreams
 from reknit.training.data.plan import BatchPlan, Processes, Recount
-from reknit.training.data.same_data import NO_SPLIT, first_sample_of
+from reknit.training.data.same_data import NO_SPLIT, samples_of
 from reknit.training.data.source import MicroBatch
 from reknit.training.data.streaming import Shards
 from reknit.training.process.frames import Caller, callers, scripts_files
@@ -30,7 +30,7 @@ from reknit.training.step.evaluation import Evaluation
 from reknit.training.step.metric_states import RunningMetrics
 from reknit.training.step.observer import Committed
 from reknit.training.step.replayed import Replayed, Tallies
-from reknit.training.step.side_effects import SideEffects
+from reknit.training.step.side_effects import SideEffects, needs_every_batch
 from reknit.training.tensors import to_device
 
 __all__ = [
@@ -63,11 +63,12 @@ __all__ = [
     "can_send",
     "checksums",
     "codec",
-    "first_sample_of",
     "fork_rng",
     "has_joined",
     "is_configuration",
     "keep_unpacked",
+    "needs_every_batch",
+    "samples_of",
     "scripts_files",
     "settings_as_built",
     "to_device",

@@ -62,7 +62,7 @@ def put_back(tracked: TrackedObjects, content: dict[str, Any], path: str) -> Non
     for sharded in (key for key in in_files if isinstance(weights.get(key), guards.ShardedWeight)):
         del wanted[sharded]  # The members will check their slices.
     held = {key: guards.weight_of(value) for key, value in weights.items() if key in wanted}
-    own = {key: value for key, value in held.items() if value is not None}
+    own = {key: value.to(weights[key].dtype) for key, value in held.items() if value is not None}
     found = checksums({key: each for key, each in own.items() if key not in in_files})
     found |= {key: additive_checksum(each, each.dtype) for key, each in own.items() if key in in_files}
     if others := [".".join(key) for key in wanted if key not in found or wanted[key] not in (None, found[key])]:

@@ -208,16 +208,12 @@ class Group:
         self.check()
         if self.size == 1:
             return [value]
-        # A sum goes round a ring in many pieces. So a tensor that is hardly larger than the message travels in that.
-        small = summand.tensor if summand and summand.tensor.nbytes <= _SMALL_SUM_BYTES else None
-        term = b"" if small is None else _bytes(small).numpy().tobytes()
-        if term:
-            failpoints.reach(Failpoint.ALL_REDUCE)
-        parts = self._swap_messages(topic, term + msgspec.msgpack.encode(value), None if term else summand)
-        if small is not None and term:
-            terms = torch.frombuffer(bytearray().join(part[: len(term)] for part in parts), dtype=small.dtype)
-            torch.sum(terms.view(self.size, -1), 0, out=small)
-        return [msgspec.msgpack.decode(part[len(term) :], type=kind) for part in parts]
+        payload = msgspec.msgpack.encode(value)
+        if summand and 0 < summand.tensor.nbytes <= _SMALL_SUM_BYTES:
+            parts = self._swap_with_small_sum(topic, payload, summand.tensor)
+        else:
+            parts = self._swap_messages(topic, payload, summand)
+        return [msgspec.msgpack.decode(part, type=kind) for part in parts]
 
     def commit(self, flag: bool) -> bool:
         """Return, with whether any member raised the flag, only after every member has entered."""
@@ -226,6 +222,14 @@ class Group:
         flag = flag if self.size == 1 else any(part[0] for part in self._swap(bytes([flag])))
         failpoints.reach(Failpoint.COMMITTED)
         return flag
+
+    def _swap_with_small_sum(self, topic: str, payload: bytes, tensor: Tensor) -> list[memoryview]:
+        """A sum goes round a ring in many pieces. So a tensor that is hardly larger than a message travels in that."""
+        failpoints.reach(Failpoint.ALL_REDUCE)
+        parts = self._swap_messages(topic, _bytes(tensor).numpy().tobytes() + payload, None)
+        terms = torch.frombuffer(bytearray().join(part[: tensor.nbytes] for part in parts), dtype=tensor.dtype)
+        torch.sum(terms.view(self.size, -1), 0, out=tensor)
+        return [part[tensor.nbytes :] for part in parts]
 
     def _swap_messages(self, topic: str, payload: bytes, summand: Summand | None) -> list[memoryview]:
         """All members send parts of one size, since Gloo aborts the process otherwise. That grows until all fit."""

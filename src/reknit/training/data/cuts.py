@@ -74,7 +74,7 @@ def count_in(spans: list[Span]) -> int:
 
 
 def read_lengths(lengths: Any, samples: int) -> NDArray[np.float64]:
-    """A copy, in which a length of 0 has become the smallest of the others."""
+    """A copy, in which a length of 0 has become a small positive one."""
     try:
         numbers = np.array(lengths.tolist() if hasattr(lengths, "tolist") else list(lengths), dtype=np.float64)
     except (TypeError, ValueError):

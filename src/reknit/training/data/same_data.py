@@ -77,12 +77,12 @@ def read_twice(read: Callable[[], list[Any]], dataset: Any = None) -> Readings:
     return Readings(first, second, has_generator or has_changed, sketches)
 
 
-def first_sample_of(dataset: Any) -> Fields:
-    """The fields that come out the same each time, to compare with another worker's."""
+def samples_of(dataset: Any) -> Fields:
+    """Those fields of a few samples that come out the same each time, to compare with another worker's."""
 
     def read() -> list[Any]:
         seed_all(0)
-        return [dataset[0]]
+        return [dataset[at] for at in (*spread(len(dataset), _LISTED // 2), len(dataset) - 1)]
 
     with fork_rng():
         fields: Fields = read_twice(read).fingerprint({}, {})["samples"]

@@ -59,11 +59,11 @@ class Filling:
         found = {blanks[key]: each for key, each in _read(model, options.weights, blanks).items()} if blanks else {}
         if options.find_in_files:
             mappings = Mappings()
-            loaded = (each for each in frozen.values() if not each.is_meta)
-            for weight in (
-                each for each in loaded if not (each.is_cpu and mappings.file_at(each.data_ptr(), each.nbytes))
-            ):
-                found |= {} if (copy := options.find_in_files(weight)) is None else {weight: copy}
+            for weight in frozen.values():
+                if weight.is_meta or (weight.is_cpu and mappings.file_at(weight.data_ptr(), weight.nbytes)):
+                    continue
+                if (copy := options.find_in_files(weight)) is not None:
+                    found[weight] = copy
         return found
 
     def fill(self, model: nn.Module, options: ModelOptions, holdings: Holdings) -> None:

@@ -12,7 +12,6 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from reknit.core.effects import GroupBroken
@@ -24,9 +23,8 @@ from reknit.training.checkpoints.reader import Reader
 from reknit.training.comm.group import Group
 from reknit.training.sharding.holdings import Holdings
 from reknit.training.sharding.layout import Piece
-from reknit.training.state.checksums import MODULUS, additive_checksum, checksum
+from reknit.training.state.checksums import MODULUS, additive_checksum
 
-_SAMPLED = 16
 _READ_BYTES = 16 << 20
 
 
@@ -78,11 +76,16 @@ class FrozenWeights:
         own = _Standing(self.table, sorted(self._thawed), sorted(filter(self._should_freeze, holdings.held)))
         standings = group.exchange("frozen", own, _Standing)
         thawed = {shard for each in standings for shard in each.thawed}
-        entries = (item for each in standings for item in each.table.items() if item[0] not in thawed)
-        table = dict(sorted(entries, key=lambda item: item[1].checksum is not None))
-        offers = ((shard, rank) for rank, each in reversed(list(enumerate(standings))) for shard in each.offers)
-        if givers := {shard: rank for shard, rank in offers if shard not in table and shard not in thawed}:
-            table |= self._freeze(group, givers)
+        table: dict[int, Entry] = {}
+        for shard, entry in (item for each in standings for item in each.table.items()):
+            if shard not in thawed and (shard not in table or entry.checksum is not None):
+                table[shard] = entry
+        givers: dict[int, int] = {}
+        for rank, each in enumerate(standings):
+            for shard in set(each.offers) - table.keys() - thawed:
+                givers.setdefault(shard, rank)
+        if givers:
+            table |= self._freeze(group, dict(sorted(givers.items())))
         self._thawed = thawed
         self._adopt(table)
 
@@ -117,6 +120,12 @@ class FrozenWeights:
                 self._blame(group, shard)
             self.table[shard] = entry._replace(checksum=found)
 
+    def whole(self, shard: int) -> Tensor:
+        """For the script, as for a save. It is on the host, in the dtype of its file."""
+        if self._is_in_a_written_file(shard) and self.table[shard].checksum not in (None, self._checksum_of(shard)):
+            raise self._changed(shard)
+        return self.values[shard]
+
     def capture(self) -> dict[str, Any]:
         """Entries of a checkpoint's main file. `in_files` has the checksums of the weights that no part has."""
         holdings = self._holdings
@@ -146,22 +155,38 @@ class FrozenWeights:
         """`givers` has the rank whose value counts, for each shard. Members may have loaded other ones."""
         held = {shard: self._holdings.content(shard).weight for shard, rank in givers.items() if rank == group.rank}
         given = {shard: each for shard, each in held.items() if each is not None}
-        as_in_files = [shard for shard in givers if shard in self._files and self._is_own(shard, given.get(shard))]
-        own = {shard: checksum(_sample(self._own[shard])) for shard in as_in_files}
-        samples = group.exchange("frozen files", own, dict[int, int])
-        in_files = {shard for shard in own if all(each.get(shard) == own[shard] for each in samples)}
+        mapped = [shard for shard in givers if shard in self._files and self._is_own(shard, given.get(shard))]
+        in_files = self._alike_in_all_files(group, mapped)
         due = {shard: each for shard, each in given.items() if self._saves_all or shard not in in_files}
         entries = dict.fromkeys(given, Entry(True, "", None))
         if self._reader is None:  # Without a folder there is no other worker, and no resume.
             self._own |= {shard: each.cpu() for shard, each in given.items()}
         elif due:
-            sums = {
-                shard: additive_checksum(each, self._holdings.parameters[shard].dtype) for shard, each in due.items()
-            }
+            sums = {}
+            for shard, each in due.items():
+                sums[shard] = additive_checksum(each, self._holdings.parameters[shard].dtype)
+                group.note_progress()
             part = self._write(self._reader, due, sums)
             entries |= {shard: Entry(shard in in_files, part, sums[shard]) for shard in due}
         everyones = group.exchange("frozen entries", entries, dict[int, Entry])
         return {shard: entry for each in everyones for shard, entry in each.items()}
+
+    def _alike_in_all_files(self, group: Group, mapped: list[int]) -> set[int]:
+        """Those shards that every member has in a file, with the same values.
+
+        If there are several copies of the file, the members that share one divide the reading of it.
+        """
+        own = {shard: self._files[shard].identity for shard in mapped}
+        files = group.exchange("frozen files", own, dict[int, str])
+        common = [shard for shard in mapped if all(shard in each for each in files)]
+        sums = {}
+        for shard in common:
+            sharers = [rank for rank, each in enumerate(files) if each[shard] == own[shard]]
+            if len(sharers) < group.size and sharers[shard % len(sharers)] == group.rank:
+                sums[shard] = additive_checksum(self._own[shard], self._holdings.parameters[shard].dtype)
+                group.note_progress()
+        everyones = group.exchange("frozen copies", sums, dict[int, int])
+        return {shard for shard in common if len({each[shard] for each in everyones if shard in each}) <= 1}
 
     def _is_own(self, shard: int, value: Tensor | None) -> bool:
         """A value from a checkpoint may or may not be the script's."""
@@ -184,7 +209,9 @@ class FrozenWeights:
         holdings = self._holdings
         values = {shard: self.values.get(shard) for shard in table}
         parts: dict[str, Any] = {}
-        for shard, entry in (item for item in table.items() if values[item[0]] is None):
+        for shard, entry in table.items():
+            if values[shard] is not None:
+                continue
             if entry.is_in_scripts_file and shard in self._own:
                 values[shard] = self._own[shard]
                 continue
@@ -212,8 +239,12 @@ class FrozenWeights:
 
     def _read(self, shard: int, elements: slice, into: Tensor | None) -> int:
         """Returns the checksum of these elements."""
-        if self.values[shard] is self._own.get(shard) and (file := self._files.get(shard)) and file.is_cut_short():
-            raise self._changed(shard)
+        if self._is_in_a_written_file(shard):
+            if part := self.table[shard].part:
+                name, key = self._holdings.keys[shard][0]
+                self.values[shard] = self._read_part(part, shard)[name][key]
+            elif self._files[shard].is_cut_short():
+                raise self._changed(shard)
         dtype = self._holdings.parameters[shard].dtype
         wanted = self.values[shard].reshape(-1)[elements]
         total = 0
@@ -223,6 +254,10 @@ class FrozenWeights:
             if into is not None:
                 into[start : start + count].copy_(chunk)
         return total % MODULUS
+
+    def _is_in_a_written_file(self, shard: int) -> bool:
+        file = self._files.get(shard)
+        return file is not None and self.values[shard] is self._own.get(shard) and file.may_have_changed()
 
     def _checksum_of(self, shard: int) -> int:
         return self._read(shard, slice(0, None), None)
@@ -239,10 +274,6 @@ class FrozenWeights:
         file = self._files.get(shard)
         source = f"in {file.path}" if file and self.table[shard].is_in_scripts_file else "that this worker has"
         return UsageError(
-            f"the frozen {self._holdings.names[shard]} {source} has changed since the job began. The job keeps no "
-            "other copy of it: put the same file back, or use another checkpoint folder to start a new run"
+            f"the frozen {self._holdings.names[shard]} {source} has changed since the job began. Put the same "
+            "file back, or use another checkpoint folder to start a new run"
         )
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor.view(-1)[:_SAMPLED], tensor.view(-1)[:: tensor.numel() // _SAMPLED + 1]])

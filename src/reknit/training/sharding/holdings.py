@@ -1,7 +1,7 @@
 """The shards that this worker has. Shards are numbered as the tracked parameters are, and may be empty."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -218,17 +218,25 @@ class Holdings:
             self.guard_states()
             self.drop(others)
 
-    def give_back_frozen(self, values: Mapping[int, Tensor], *, fits_on_device: bool) -> None:
+    def give_back_frozen(self, shards: Iterable[int], read: Callable[[int], Tensor], *, fits_on_device: bool) -> None:
         """These stay in their files, until the script does more with one than to save it."""
-        weights = [self.weights[shard] for shard in values]
+        weights = {shard: self.weights[shard] for shard in shards}
+
+        def on_host(shard: int) -> Tensor:
+            """A cast is kept, since the script may write to it."""
+            weight, value = weights[shard], read(shard)
+            if weight.held is None:
+                weight.held = value.to(weight.dtype)
+            return weight.held
 
         def load(_: Tensor) -> None:
-            for weight in weights:
-                weight.held = cast(Tensor, weight.in_file).to(self._device if fits_on_device else "cpu")
+            for shard, weight in weights.items():
+                weight.held = on_host(shard).to(self._device if fits_on_device else "cpu")
                 self._unguard(weight)
 
-        for weight, value in zip(weights, values.values(), strict=True):
-            weight.in_file = value
+        for shard, weight in weights.items():
+            weight.held = None
+            weight.from_file = partial(on_host, shard)
             weight.on_use = load
 
     def give_back(self, *, fits_on_device: bool) -> None:
@@ -245,7 +253,7 @@ class Holdings:
     def _unguard(self, weight: ShardedWeight) -> None:
         weight.held = cast(Tensor, weight.held).to(weight.dtype)
         self.show(weight)
-        for name in ("held", "on_use", "in_file"):
+        for name in ("held", "on_use", "from_file"):
             vars(weight).pop(name, None)
 
     def _use_state(self, name: str) -> None:

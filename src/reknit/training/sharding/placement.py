@@ -179,7 +179,7 @@ class ShardedPlacement(Placement, Observer):
         others = moving.copy_shards(group, holdings, moves, partial(empty_in_file, folder=self._filling.spool))
         if not self._member.is_lead:
             return nullcontext()
-        frozen = ((shard, each.to(holdings.parameters[shard].dtype)) for shard, each in self._frozen.values.items())
+        frozen = ((at, self._frozen.whole(at).to(holdings.parameters[at].dtype)) for at in self._frozen.table)
         return holdings.lent(others | {shard: Content(each, {}, is_settled=True) for shard, each in frozen})
 
     def sharing(self, group: Group) -> AbstractContextManager[None]:
@@ -264,7 +264,7 @@ class ShardedPlacement(Placement, Observer):
         holdings = self.holdings
         missing = set(range(len(holdings.parameters))) - holdings.held - self._frozen.values.keys()
         fits_on_device = self._memory.fewest_workers == 1
-        holdings.give_back_frozen(self._frozen.values, fits_on_device=fits_on_device)
+        holdings.give_back_frozen(self._frozen.table, self._frozen.whole, fits_on_device=fits_on_device)
 
         def fetch_rest() -> None:
             if missing:

@@ -60,16 +60,16 @@ class ShardedWeight(nn.Parameter):
     held: Tensor | None
     on_use: Callable[[Tensor], None]
     """Raises, or makes the parameter whole again."""
-    in_file: Tensor | None = None
-    """After the loop, a frozen weight's value. `state_dict` gives this, so a save brings nothing to the device."""
+    from_file: Callable[[], Tensor] | None = None
+    """After the loop, gives a frozen weight's value to `state_dict`, so that a save brings nothing to the device."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = _name_of(func)
         if _are_bypassed() and name in ("detach", "copy_"):
             return args[0]
-        if name == "detach" and args[0].in_file is not None:
-            return args[0].in_file.to(args[0].dtype)
+        if name == "detach" and args[0].from_file:
+            return args[0].from_file()
         if name not in _HARMLESS:
             for each in pytree.tree_leaves((args, kwargs)):
                 if isinstance(each, ShardedWeight):
