@@ -60,6 +60,7 @@ def torchrun_growing(settings: Settings) -> Job:
 def reknit_nodes(settings: Settings) -> Job:
     """In this and the next, `job.add` starts a node with one worker. The first has the store."""
     flags = (*_elastic(), "--heartbeat-timeout", settings.timeout_s, "--rdzv-conf", "last_call_timeout=0")
+    flags += ("--start-method", "forkserver")  # Each node has its own, which imports torch while the node registers.
 
     def add(job: Job) -> int:
         own = ("--node-name", f"node{len(job.children)}", "--run-dir", job.folder / "run")

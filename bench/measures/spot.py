@@ -25,7 +25,7 @@ _SPEED_UP, _EVERY = 60, 4
 _SAMPLES_PER_S = 16 / (0.5 * 1.03)
 """What one device of work C-even computes if it never waits."""
 _SETTINGS = Settings("C-even", workers=8, micro_batches=8, gpus=0, sched_batch=True, timeout_s=1.0)
-_TIMEOUTS_S = (1.0, 2.0)
+_TIMEOUTS_S = (0.5, 1.0)
 
 
 class _Change(NamedTuple):
@@ -42,7 +42,7 @@ def spot(runs: int = 120) -> Iterator[Row]:
         return
     replay = partial(_replay, _read(Path(path), runs), runs)
     trials = {
-        "reknit": partial(replay, systems.reknit_nodes, replace(_SETTINGS, rebatch=True)),
+        "reknit, timeout 0.5 s": partial(replay, systems.reknit_nodes, replace(_SETTINGS, rebatch=True, timeout_s=0.5)),
         # This state is saved in a few milliseconds, so no longer interval could be better.
         "torchrun, saving every step": partial(replay, systems.torchrun_nodes, replace(_SETTINGS, checkpoint_every=1)),
     }
@@ -50,7 +50,7 @@ def spot(runs: int = 120) -> Iterator[Row]:
         settings = replace(_SETTINGS, timeout_s=timeout_s)
         trials[f"torchft, timeout {timeout_s:g} s"] = partial(replay, partial(systems.torchft, replicas=1), settings)
     for name, series in in_turn(trials, 1).items():
-        yield Row("useful samples", series, "/h", limit, Target(0.92, at_least=True) if name == "reknit" else None)
+        yield Row("useful samples", series, "/h", limit, Target(0.92, at_least=True) if "reknit" in name else None)
 
 
 def _read(path: Path, length_s: float) -> list[_Change]:

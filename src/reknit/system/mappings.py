@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from reknit.system.linux import boot_id
 
-_MAPPING = re.compile(
-    r"^([0-9a-f]+)-([0-9a-f]+) \S+ ([0-9a-f]+) (\S+) (\d+) +(.*)\n(?:.*\n)*?Anonymous: +(\d+) kB", re.M
-)
+_MAPPING = re.compile(r"^(\w+)-(\w+) \S+ (\w+) (\S+) (\d+) +(.*)\n(?:.*\n)*?Anonymous: +(\d+) kB", re.M)
 
 
 class MappedFile(NamedTuple):

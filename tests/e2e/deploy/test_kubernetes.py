@@ -9,8 +9,7 @@ from kubeflow_trainer_api import models
 from support.launching import ROOT
 from support.servers import Etcd, free_port, make_certificates, wait_until
 
-from reknit.cli.run import CommandLine, _settings, _store
-from reknit.supervisor.process.program import Program
+from reknit.cli.run import CommandLine, _store
 
 OBJECTS = {each["kind"]: each for file in ROOT.glob("deploy/*.yaml") for each in yaml.safe_load_all(file.read_text())}
 
@@ -42,10 +41,7 @@ def test_the_flags_parse_and_lead_to_the_manifests_etcd():
     assert container["args"] == OBJECTS["TrainJob"]["spec"]["trainer"]["args"]
     options, service = CommandLine().parse(container["args"]), OBJECTS["Service"]
     assert _store(options, {}).endpoints == [(service["metadata"]["name"], service["spec"]["ports"][0]["port"])]
-    assert (
-        _settings(options, {}, Program("module", "train", (), "python")).max_nodes
-        == OBJECTS["Job"]["spec"]["completions"]
-    )
+    assert options.nnodes[1] == OBJECTS["Job"]["spec"]["completions"]
     assert options.shutdown_timeout < OBJECTS["Job"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
 
 

@@ -164,7 +164,7 @@ def test_deleted_folders_are_made_again_and_let_no_second_job_in(launch):
         ("--run-path -m", "--module has no effect with --run-path"),
         ("--local-ranks-filter 5", "--local-ranks-filter hides all output"),
         ("--metrics-host ::1", "--metrics-host has no effect without --metrics-port"),
-        ("--step-timeout 5", "--step-timeout has no effect unless the script calls reknit.init"),
+        ("--step-timeout 5", "--step-timeout has no effect without --heal, unless the script calls reknit.init"),
         ("--rdzv-backend c10d --rdzv-endpoint localhost:0 --nnodes 1", None),
     ],
 )

@@ -52,6 +52,12 @@ def test_lost_slices_are_read_again_and_a_checkpoint_has_only_the_adapters(run, 
     ]
 
 
+def test_a_worker_that_is_drained_leaves(run, undisturbed_run):
+    job = run("lora", 3, "", [fault("term", "before step", 4, rank=0)], **SMALL).succeed()
+    assert len(job.events("worker_left")) == 1 and not job.failures()
+    assert_same(job, undisturbed_run)
+
+
 @on_every_device_at_length
 def test_an_unfrozen_weight_gets_owners_and_is_saved(run, undisturbed_run):
     stop_at(run, 3, 8, unfreeze=5, **SMALL)

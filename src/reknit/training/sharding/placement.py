@@ -75,6 +75,8 @@ class ShardedPlacement(Placement, Observer):
             in_files |= filling.find_frozen(model, options)
         self.holdings = Holdings(tracked, optimizers, weights, device)
         self._frozen = FrozenWeights(self.holdings, in_files, reader, saves_all=saves_frozen)
+        self._has_handed_over = False
+        """This member is leaving, and the others know where the frozen weights are."""
         undo.callback(self._give_back)
         self.models = ShardedModels(self.holdings, self._frozen, request.models, device, undo) if weights else None
         self.computes_in_step = self.models is not None
@@ -89,7 +91,7 @@ class ShardedPlacement(Placement, Observer):
         return {"job.shard": f"{', '.join(sharded)} with copies={self._copies}"}
 
     def holding(self) -> Holding:
-        held = self.holdings.held.union(self._frozen.table)
+        held = self.holdings.held.union(() if self._has_handed_over else self._frozen.table)
         return Holding.of(held, len(self.holdings.parameters), self._memory.fewest_workers or 1)
 
     def reshard(self, group: Group, directive: Directive, *, may_move: bool) -> None:
@@ -118,6 +120,7 @@ class ShardedPlacement(Placement, Observer):
         if may_move:
             owners = placement.place(sizes, holders, machines, self._copies, min(capacities))
             moving.move_shards(group, holdings, placement.moves(sizes, holders, owners))
+            self._has_handed_over = group.rank not in machines
         elif directive.action is Action.TRAIN:
             owners = placement.trim(sizes, holders, machines, self._copies)
         holdings.drop(shard for shard, ranks in enumerate(owners) if group.rank not in ranks)
