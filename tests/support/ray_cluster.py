@@ -56,7 +56,12 @@ class RayCluster:
                 },
                 "head_node_type": "head",
                 "idle_timeout_minutes": 10,
-                "auth": {},
+                **{key: {} for key in ("auth", "file_mounts")},
+                **{
+                    f"{key}_commands": []
+                    for key in ("head_setup", "worker_setup", "worker_start_ray", "initialization")
+                },
+                "cluster_synced_files": [],
             }
             (file := self._temporary / "cluster.yaml").write_text(json.dumps(settings))
             flags += ["--autoscaling-config", file]

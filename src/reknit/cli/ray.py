@@ -4,6 +4,7 @@ import importlib.util
 import signal
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from reknit.cli.run import CommandLine, check_job
 from reknit.errors import UsageError
@@ -42,16 +43,14 @@ def main(argv: Sequence[str]) -> int:
 
     from reknit.ray import driver
 
-    # The path stays relative if it was, since Ray may unpack the working folder elsewhere on each machine.
-    run_dir = options.run_dir or new_run_dir()
-    make_run_dir(run_dir)
     launch = driver.RayLaunch(
         flags=options.flags,
         program=[options.script, *options.arguments],
         settings=settings,
         workers=workers,
         uses_gpus=uses_gpus,
-        run_dir=run_dir,
+        folder=Path.cwd(),
+        run_dir=make_run_dir(options.run_dir or new_run_dir()),
         timeout_s=options.timeout,
         signals=(*options.signals_to_handle, *[signal.SIGUSR1] * settings.expects_init),
         quiet=options.quiet,

@@ -16,7 +16,7 @@ from reknit.core.events import Event, Kind, Outcome
 from reknit.core.record import EXIT_REQUEUE, EXIT_TIMEOUT, Settings
 from reknit.errors import UsageError
 from reknit.ray import cluster
-from reknit.ray.copies import CheckpointCopy, LogCopy
+from reknit.ray.copies import CheckpointCopy, Files, LogCopy
 from reknit.rendezvous.config import SECRET_VARIABLE, Endpoint
 from reknit.rendezvous.stores.tcp_server import host_store
 from reknit.supervisor.config import UNDER_RAY
@@ -41,6 +41,8 @@ class RayLaunch:
     """On each machine."""
     uses_gpus: bool | None
     """None leaves it to the cluster."""
+    folder: Path
+    """The working folder."""
     run_dir: Path
     timeout_s: float | None
     signals: tuple[signal.Signals, ...]
@@ -51,6 +53,9 @@ class RayLaunch:
 def run(launch: RayLaunch) -> int:
     """Returns the job's exit status."""
     with ExitStack() as stack:
+        # torch cannot load in a deleted folder, and Ray unpacks ours anew for each further node on this machine.
+        import torch.distributed  # noqa: F401
+
         address = cluster.connect()
         stack.callback(cluster.disconnect)
         _server, endpoint = host_store(Endpoint(address, 0))
@@ -58,7 +63,7 @@ def run(launch: RayLaunch) -> int:
         stack.callback(console.flush, _LAST_OUTPUT_S)
         # A machine that sees this file has the driver's own run folder.
         marker = launch.run_dir / f".driver-{secrets.token_hex(4)}"
-        marker.touch()
+        Files().append(marker, b"")
         stack.callback(marker.unlink, missing_ok=True)
         return asyncio.run(_Driver(launch, endpoint, console, marker).run())
 
@@ -102,7 +107,7 @@ class _Driver:
         launch = self._launch
         for number in launch.signals:
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
-        self._say(f"the run folder is {launch.run_dir.absolute()}")
+        self._say(f"the run folder is {launch.run_dir}")
         most, each = launch.settings.max_nodes, f"{launch.workers} {'GPU' if self._gpus else 'CPU'}"
         self._say(f"asking Ray for {most} machine{'s' * (most > 1)} with {each}{'s' * (launch.workers > 1)}")
         places = {asyncio.create_task(self._keep_filled()) for _ in range(most)}
@@ -119,7 +124,7 @@ class _Driver:
         while self._status is None and self._signal is None and not self._has_finished:
             node, machine = cluster.request_node(self._launch.workers, self._gpus, self._avoided), None
             try:
-                offered = await node.enter.remote(str(Path.cwd()))
+                offered = await node.enter.remote(str(self._launch.folder))
                 if offered in self._avoided:  # A large machine has room for two.
                     continue
                 self._avoided.add(machine := offered)
