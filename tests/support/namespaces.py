@@ -4,6 +4,7 @@ import os
 import secrets
 import subprocess
 
+import psutil
 import pytest
 from support.servers import require
 
@@ -39,6 +40,10 @@ class Network:
     def inside(self, machine):
         """The start of a command that runs on `machine`."""
         return ["ip", "netns", "exec", f"{self._stem}-{machine}"]
+
+    def processes(self, machine):
+        listed = subprocess.check_output(["ip", "netns", "pids", f"{self._stem}-{machine}"], text=True)
+        return [process for process in psutil.process_iter() if str(process.pid) in listed.split()]
 
     def cut(self, some, others):
         """Drop every packet between the two sets of machines, in silence."""

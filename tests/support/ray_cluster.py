@@ -6,8 +6,10 @@ import secrets
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from support.launching import until
 from support.namespaces import Network
 
@@ -26,7 +28,7 @@ _SMALL = ("--object-store-memory", 100_000_000, "--disable-usage-stats", "--bloc
 
 
 class RayCluster:
-    """The head has no CPUs, so nothing trains there. `launch` ends every process that is started here."""
+    """The head has no CPUs, so nothing trains there."""
 
     def __init__(self, launch):
         self._launch, self._network = launch, Network()
@@ -83,8 +85,15 @@ class RayCluster:
         node = ("--node-id", machine.name.ljust(56, "0"), "--deadline-remaining-seconds", 120)
         self.start(RAY, "drain-node", "--address", self.address, *node, *reason).succeed()
 
+    def processes(self):
+        """Ray's own processes overwrite their environment with their title, so they are found by their namespace."""
+        return self._network.processes("cluster")
+
     def close(self):
         self._launch.close()
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
         self._network.close()
         shutil.rmtree(self._temporary, ignore_errors=True)
 

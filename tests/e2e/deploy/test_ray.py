@@ -52,10 +52,10 @@ def assert_undisturbed(folder, *jobs):
         assert [step for step, _, weights in trained if weights != reference.weights(step)] == []
 
 
-def of_reknit(launch):
+def of_reknit(ray):
     """The supervisors, the workers and the actors that run on any machine."""
     found = []
-    for process in (each for job in launch.jobs for each in job.processes()):
+    for process in ray.processes():
         with suppress(psutil.Error):
             if re.search(r"-m reknit|train\.py|ray::Node", " ".join(process.cmdline())):
                 found.append(process)
@@ -88,7 +88,7 @@ def test_a_job_heals_when_ray_loses_a_machine_drains_one_and_brings_one(ray, lau
     seen = status(launch)
     assert (seen["state"], seen["faults"], seen["step"]) == ("finished", 1, max(steps(job))[0])
     assert [worker["node"] for worker in seen["workers"]] == [third.name]
-    until(lambda: not of_reknit(launch))
+    until(lambda: not of_reknit(ray))
 
 
 @pytest.mark.soak
@@ -145,7 +145,7 @@ def test_the_manuals_command_is_submitted_and_ray_job_stop_saves(ray, launch):
     trains(job, 2)
     ray.start(RAY, "job", "stop", "a").succeed()
     job.process.wait(60)
-    until(lambda: not of_reknit(launch))
+    until(lambda: not of_reknit(ray))
     seen = status(launch)
     assert seen["state"] == "stopped" and f"step-{max(steps(job))[0]:09d}" in seen["checkpoint"]
 
@@ -163,8 +163,9 @@ def test_a_job_ends_as_one_however_it_ends(ray, launch):
 
     killed = ray.start(*REKNIT, "ray", "--nnodes", 2, *FLAGS, "train.py")
     trains(killed, 2)
+    assert sum("ray::Node" in each.cmdline()[0] for each in of_reknit(ray)) == 2
     killed.end()
-    until(lambda: not of_reknit(launch), timeout_s=30)
+    until(lambda: not of_reknit(ray), timeout_s=30)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ def watched(
             if is_import or caller.module.partition(".")[0] in understood:
                 break
             is_watched = caller.module != c10d.__name__ and (in_libraries or caller.is_own)
+            if is_watched and _uses_a_mesh(caller):
+                break
             if is_watched and not _COLLECTIVES.isdisjoint(caller.names):
                 refuse(_skipped(caller))
                 break
@@ -84,6 +86,11 @@ def require_no_group() -> None:
             f"Remove the call, or the helper that makes it, such as Accelerator() or PartialState(). {_INSTEAD}",
         )
         raise UsageError(unless_allowed(LOCAL_COLLECTIVES, message))
+
+
+def _uses_a_mesh(caller: frames.Caller) -> bool:
+    """Without a process group there is no mesh. Such a collective is for tensor parallelism, as in PEFT's layers."""
+    return "get_group" in caller.names and any("mesh" in name for name in (*caller.names, *caller.code.co_varnames))
 
 
 def _skipped(caller: frames.Caller) -> UsageError:
