@@ -12,7 +12,7 @@ endif
 
 .PHONY: demo test test-quick lint soak bench test-frameworks test-gpu test-slurm test-install wheels
 
-demo: $(VENV)/installed
+demo: $(VENV)/runnable
 	$(VENV)/bin/python -m reknit demo $(ARGS)
 
 # The tests start hundreds of interpreters, which may be unable to cache what they compile.
@@ -89,8 +89,16 @@ test-frameworks: .venv/installed .venv-oldest/installed .venv-llamafactory/insta
 	$(PYTHON) tools/own_torch.py venv $(@D) --requirement bench/requirements.txt
 	touch $@
 
-.venv/installed: pyproject.toml constraints.txt
+.venv-gpu/runnable: .venv-gpu/installed
+	touch $@
+
+# reknit alone, without the test tools.
+.venv/runnable: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) torch==2.13.0
+	$(PIP) --editable .
+	touch $@
+
+.venv/installed: .venv/runnable
 	$(PIP) --editable '.[dev]'
 	touch $@

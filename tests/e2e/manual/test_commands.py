@@ -41,7 +41,7 @@ def test_every_launch_parses_and_every_make_target_exists():
     text = "\n".join(code for page in PAGES for code in blocks(page, "sh", "console")).replace("\\\n", " ")
     launches = re.findall(r"(?m)^(?:\$ )?reknit run (.*)", text)
     targets = set(re.findall(r"(?m)^make ([\w-]+)", text))
-    assert len(launches) > 25 and targets
+    assert len(launches) > 15 and targets
     for line in launches:
         options = CommandLine().parse(shlex.split(line, comments=True))
         assert options.no_python or options.script.endswith(".py")
@@ -61,7 +61,7 @@ def test_a_pages_commands_succeed_in_their_order(launch, page):
     (train,) = copy_scripts(launch, "docs/tutorial.md")
     copy_scripts(launch, page)
     (folder / "examples").symlink_to(ROOT / "examples")
-    if "faulty-device" in page:
+    if "identical-results" in page:
         train.write_text(train.read_text().replace("exact=True", "exact=True, verify_every=10"))
     elif "event-log" in page:
         shutil.copy(ROOT / "tests/support/formats/event-log/1/events.jsonl", folder)

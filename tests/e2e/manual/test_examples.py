@@ -113,7 +113,7 @@ def test_the_converted_script_computes_what_the_ddp_script_does(launch):
 
 @pytest.mark.soak
 def test_the_logging_guide_writes_one_row_for_each_step(launch):
-    launch(FLAGS, *copy_scripts(launch, "docs/how-to/log-metrics.md")).succeed()
+    launch(FLAGS, copy_scripts(launch, "docs/how-to/log-metrics.md")[0]).succeed()
     (log,) = launch.folder.glob("*.jsonl")
     rows = [json.loads(line) for line in log.read_text().splitlines()]
     assert [row["step"] for row in rows] == list(range(1, 41))
@@ -221,9 +221,9 @@ runpy.run_path(sys.argv[0], run_name="__main__")
     [
         ("examples/dcgan.py", None, 0.05),
         ("docs/how-to/take-several-passes.md", 0, 0.1),
-        ("docs/how-to/contrast-the-whole-batch.md", 0, 0.15),
+        ("docs/how-to/take-several-passes.md", 1, 0.15),
         ("docs/how-to/train-in-stages.md", 0, 0.15),
-        ("docs/how-to/upload-and-stop-early.md", 0, 0.15),
+        ("docs/how-to/log-metrics.md", 1, 0.15),
         ("docs/how-to/evaluate.md", 1, 0.25),
         ("docs/how-to/use-a-data-loader.md", 0, 0.15),
         ("docs/how-to/use-a-data-loader.md", 1, 0.1),

@@ -31,7 +31,7 @@ TRAINS = "assert len(list(train())) == 2\n"
 
 # Each fragment goes where its number stands in braces, as in {0}. The last line of each script checks what it did.
 SCRIPTS = [
-    ("docs/how-to/catch-a-faulty-device.md", "{0}\n" + TRACK + TRAINS),
+    ("docs/how-to/get-identical-results.md", "{0}\n" + TRACK + TRAINS),
     (
         "docs/how-to/checkpoint-and-resume.md",
         """
