@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
     if given := [flag for flag in _LEFT_TO_RAY if flag in options.given]:
         raise UsageError(f"remove {' and '.join(given)}: `reknit ray` finds the machines and hosts the store by itself")
     workers, uses_gpus = _workers(options)
-    settings = check_job(options)
+    settings, healing = check_job(options)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("`reknit ray` needs Ray: pip install 'reknit[ray]'")
 
@@ -51,7 +51,9 @@ def main(argv: Sequence[str]) -> int:
         uses_gpus=uses_gpus,
         folder=Path.cwd(),
         run_dir=make_run_dir(options.run_dir or new_run_dir()),
+        checkpoint_dir=healing.checkpoint_dir if healing else None,
         timeout_s=options.timeout,
+        shutdown_timeout_s=options.shutdown_timeout,
         signals=(*options.signals_to_handle, *[signal.SIGUSR1] * settings.expects_init),
         quiet=options.quiet,
     )
@@ -65,4 +67,6 @@ def _workers(options: Namespace) -> tuple[int, bool | None]:
         raise UsageError(f"--nproc-per-node must be a number, not {count!r}: Ray needs it to choose the machines")
     if options.devices not in (None, "cpu"):
         raise UsageError("Ray chooses the GPUs, so --devices can only be cpu")
-    return int(count), False if options.devices else True if options.backend == "nccl" else None
+    if options.devices == "cpu":
+        return int(count), False
+    return int(count), True if options.backend == "nccl" else None

@@ -220,12 +220,13 @@ class CommandLine:
         torchrun("--print-completion", "SHELL", argparse.SUPPRESS)
 
 
-def check_job(options: argparse.Namespace) -> Settings:
+def check_job(options: argparse.Namespace) -> tuple[Settings, HealConf | None]:
     """Check the flags that do not depend on the machine, for a launcher that passes them on to others."""
     _refuse_unsupported(options)
-    must_heal = _heal_conf(options) is not None
+    healing = _heal_conf(options)
+    must_heal = healing is not None
     expects_init = _program(options).calls_init() or must_heal
-    return _settings(options, dict(options.rdzv_conf), expects_init=expects_init, must_heal=must_heal)
+    return _settings(options, dict(options.rdzv_conf), expects_init=expects_init, must_heal=must_heal), healing
 
 
 def _heal_conf(options: argparse.Namespace) -> HealConf | None:

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray._private.state import state
+from ray.exceptions import RayError
 
 from reknit.errors import UsageError
 from reknit.ray.node import Node
@@ -34,7 +36,9 @@ def has_gpus() -> bool:
 
 
 def draining_machines() -> Collection[str]:
-    return set(state.get_draining_nodes())
+    with suppress(RayError):  # The head is busy, and will be asked again.
+        return set(state.get_draining_nodes())
+    return ()
 
 
 def request_node(cpus: int, gpus: int, avoided: Collection[str]) -> Any:

@@ -6,6 +6,7 @@ file system with the driver, it copies their event logs and checkpoints, and giv
 
 import asyncio
 import os
+import re
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -20,15 +21,18 @@ from reknit.observe.status import read_status
 from reknit.system.lines import LineBuffer
 
 _PIECE_BYTES = 1 << 24
+_PARTIAL = ".copy-"
 _CHECKPOINT_FILES = (
     ".reference-world-size-*",
     ".untracked",
     "best-model-*.tar",
     "*.part",
-    "*step-*.pt.rolled-back",
     "*step-*.pt",
+    "*step-*.pt.rolled-back",
 )
 """None of these changes once it has its name. A checkpoint comes after the files that it needs."""
+_SET_ASIDE = (".rolled-back", ".unverified", ".other-run")
+_STEP = re.compile(r"(?P<family>.*)step-(?P<step>\d+)(-v(?P<version>\d+))?.*(?P<kind>\.\w+)")
 
 _Call = Callable[..., Awaitable[Any]]
 """Calls a method of `Files`, by its name, on some machine."""
@@ -38,7 +42,13 @@ class Files:
     """One machine's files. The actors are of this class, and the driver has one for its own."""
 
     def checkpoint_files(self, folder: Path) -> list[str]:
-        return [file.name for pattern in _CHECKPOINT_FILES for file in sorted(folder.glob(pattern))]
+        """Of each kind, the newest comes first."""
+        found = (sorted(folder.glob(pattern), reverse=True) for pattern in _CHECKPOINT_FILES)
+        return [file.name for files in found for file in files]
+
+    def files_set_aside(self, folder: Path) -> dict[str, str]:
+        """The name that each had, and the name that it has now."""
+        return {file.stem: file.name for ending in _SET_ASIDE for file in folder.glob(f"*step-*.pt{ending}")}
 
     def read(self, file: Path, offset: int) -> bytes | None:
         """None if there is no such file."""
@@ -76,7 +86,8 @@ class LogCopy:
             self._offset += len(data)
             lines = self._lines.feed(data)
             if self._copy:
-                Files().append(self._copy, b"".join(line + b"\n" for line in lines))
+                with suppress(OSError):  # A full disk here must not end the job.
+                    Files().append(self._copy, b"".join(line + b"\n" for line in lines))
             for line in lines:
                 with suppress(msgspec.DecodeError):  # A full disk can cut a line short.
                     events.append(msgspec.json.decode(line, type=Event))
@@ -84,12 +95,15 @@ class LogCopy:
 
 
 class CheckpointCopy:
-    def __init__(self, run_dir: Path) -> None:
-        self._folder = run_dir / "checkpoints"
+    def __init__(self, run_dir: Path, checkpoint_dir: str | None) -> None:
+        is_on_disk = checkpoint_dir is not None and "://" not in checkpoint_dir
+        self._folder = Path(str(checkpoint_dir)) if is_on_disk else run_dir / "checkpoints"
         self._copied: set[Path] = set()
         self._fetching = asyncio.Lock()
         with suppress(UsageError):  # A new run has no log.
             self.note(read_status(run_dir)[0].checkpoint)
+        for left_over in self._folder.glob(f"{_PARTIAL}*"):
+            left_over.unlink(missing_ok=True)
 
     def note(self, checkpoint: str | None) -> bool:
         """Learn from a checkpoint's path where the script keeps them. Returns False for a bucket."""
@@ -99,19 +113,28 @@ class CheckpointCopy:
         return True
 
     async def give(self, node: Any) -> None:
-        """A machine that has checkpoints keeps its own: it may have set ours aside."""
-        if not await node.checkpoint_files.remote(self._folder):
-            await _copy_missing(self._folder, _here, _on(node))
+        await _copy_missing(self._folder, _here, _on(node))
 
     async def fetch(self, node: Any) -> None:
+        """The copies that this machine has replaced with newer ones are deleted here too."""
         async with self._fetching:
             folder = self._folder
-            copied, listed = await _copy_missing(folder, _on(node), _here)
-            self._copied |= copied
-            if all(file.exists() for file in listed):
-                for file in self._copied - listed:
+            self._copied |= await _copy_missing(folder, _on(node), _here)
+            theirs = await node.checkpoint_files.remote(folder)
+            here = [name for name in theirs if (folder / name).exists()]
+            for file in [each for each in self._copied if each.name not in theirs]:
+                if any(replaces(name, file.name) for name in here):
                     file.unlink(missing_ok=True)
-                self._copied &= listed
+                    self._copied.remove(file)
+
+
+def replaces(name: str, other: str) -> bool:
+    """Whether both files are of one kind, loop and name, and the first is the newer."""
+    new, old = _STEP.fullmatch(name), _STEP.fullmatch(other)
+    if not (new and old and new.group("family", "kind") == old.group("family", "kind")):
+        return False
+    fields = ("version", "step") if "." in new["family"] else ("step", "version")  # A name may go to an earlier step.
+    return [int(new[each] or 0) for each in fields] > [int(old[each] or 0) for each in fields]
 
 
 async def _here(method: str, *arguments: object) -> Any:
@@ -122,16 +145,21 @@ def _on(node: Any) -> _Call:
     return lambda method, *arguments: getattr(node, method).remote(*arguments)
 
 
-async def _copy_missing(folder: Path, source: _Call, target: _Call) -> tuple[set[Path], set[Path]]:
-    """Returns the files that it copied, and all that the source has."""
-    listed, present = await source("checkpoint_files", folder), await target("checkpoint_files", folder)
-    copied = {folder / name for name in listed if name not in present and await _copy(folder / name, source, target)}
-    return copied, {folder / name for name in listed}
+async def _copy_missing(folder: Path, source: _Call, target: _Call) -> set[Path]:
+    """Returns the files that it copied. A checkpoint that either side has set aside stays so, on the target."""
+    present = await target("checkpoint_files", folder)
+    for name, new_name in (await source("files_set_aside", folder)).items():
+        if name in present:
+            await target("publish", folder / name, new_name)
+    set_aside = await target("files_set_aside", folder)
+    known = {*present, *set_aside, *set_aside.values()}
+    missing = [folder / name for name in await source("checkpoint_files", folder) if name not in known]
+    return {file for file in missing if await _copy(file, source, target)}
 
 
 async def _copy(file: Path, source: _Call, target: _Call) -> bool:
     """Returns False if the job has meanwhile deleted the file, in favour of a newer one."""
-    partial, offset = file.with_name(f".copy-{secrets.token_hex(4)}"), 0
+    partial, offset = file.with_name(_PARTIAL + secrets.token_hex(4)), 0
     try:
         while (data := await source("read", file, offset)) is not None:
             await target("append", partial, data)

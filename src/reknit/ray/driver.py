@@ -1,16 +1,17 @@
 """The driver: hosts the store, and keeps a supervisor running on as many machines as the job may have."""
 
 import asyncio
+import math
 import os
 import secrets
 import signal
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
 
 from reknit.core.events import Event, Kind, Outcome
 from reknit.core.record import EXIT_REQUEUE, EXIT_TIMEOUT, Settings
@@ -28,6 +29,8 @@ _TICK_S = 0.5
 _SETTLE_S = 10.0
 """A node that exits by itself is replaced only after this long. If the job has ended, the others have followed it."""
 _LEFT = 128 + signal.SIGTERM
+"""The status of a supervisor whose machine is being taken away. One that is lost counts as having had it."""
+_STUCK_S = 60.0
 _LAST_OUTPUT_S = 10.0
 
 
@@ -44,7 +47,10 @@ class RayLaunch:
     folder: Path
     """The working folder."""
     run_dir: Path
+    checkpoint_dir: str | None
+    """If `--heal-conf` names it."""
     timeout_s: float | None
+    shutdown_timeout_s: float
     signals: tuple[signal.Signals, ...]
     """Those that are passed on, and stop the job."""
     quiet: bool
@@ -87,20 +93,31 @@ class _Supervisor:
 
 class _Driver:
     def __init__(self, launch: RayLaunch, store: Endpoint, console: Console, marker: Path) -> None:
-        self._launch, self._store, self._console, self._marker = launch, store, console, marker
+        self._launch = launch
+        self._store = store
+        self._console = console
+        self._marker = marker
         self._gpus = launch.workers * (cluster.has_gpus() if launch.uses_gpus is None else launch.uses_gpus)
-        self._checkpoints = CheckpointCopy(launch.run_dir)
-        self._secret, self._job_id = secrets.token_hex(16), secrets.token_hex(8)
+        self._checkpoints = CheckpointCopy(launch.run_dir, launch.checkpoint_dir)
+        self._secret = secrets.token_hex(16)
+        self._job_id = secrets.token_hex(8)
         self._began = self._idle_since = time.monotonic()
         self._running: dict[str, _Supervisor] = {}
         """By Ray's id of the machine."""
         self._avoided: set[str] = set()
         """The machines that have an actor, and those whose supervisor has left or failed."""
-        self._heals, self._restarts = launch.settings.expects_init, 0
+        self._arriving = 0
+        """How many machines are being given the checkpoints."""
+        self._heals = launch.settings.expects_init
+        self._restarts = 0
+        self._end_by = math.inf
+        """Once the job is ending, when a supervisor that is still there counts as stuck."""
         self._signal: signal.Signals | None = None
         self._has_finished = False
         self._last_status: int | None = None
         """Of the supervisor that knows best how the job ended."""
+        self._late_failure = 0
+        """The status of one that failed although the job had finished, or was being stopped."""
         self._status: int | None = None
 
     async def run(self) -> int:
@@ -110,11 +127,11 @@ class _Driver:
         self._say(f"the run folder is {launch.run_dir}")
         most, each = launch.settings.max_nodes, f"{launch.workers} {'GPU' if self._gpus else 'CPU'}"
         self._say(f"asking Ray for {most} machine{'s' * (most > 1)} with {each}{'s' * (launch.workers > 1)}")
-        places = {asyncio.create_task(self._keep_filled()) for _ in range(most)}
+        places = [asyncio.create_task(self._keep_filled()) for _ in range(most)]
         while self._status is None:
-            ended, places = await asyncio.wait(places, timeout=_TICK_S, return_when=asyncio.FIRST_EXCEPTION)
-            for place in ended:
-                place.result()
+            await asyncio.sleep(_TICK_S)
+            for place in filter(asyncio.Task.done, places):
+                place.result()  # It may have raised.
             self._drain()
             self._enforce_deadlines()
         return self._status
@@ -122,34 +139,59 @@ class _Driver:
     async def _keep_filled(self) -> None:
         """Fill one of the job's places for a machine, again and again."""
         while self._status is None and self._signal is None and not self._has_finished:
-            node, machine = cluster.request_node(self._launch.workers, self._gpus, self._avoided), None
+            node = cluster.request_node(self._launch.workers, self._gpus, self._avoided)
             try:
-                offered = await node.enter.remote(str(self._launch.folder))
-                if offered in self._avoided:  # A large machine has room for two.
-                    continue
-                self._avoided.add(machine := offered)
-                status = await self._supervise(node, machine)
-            except RayActorError as error:
-                if error.actor_init_failed:
-                    raise UsageError(f"install reknit on each of the cluster's machines: {error}") from None
-                status = _LEFT
-                if machine:  # It may be that only the actor has died.
-                    self._avoided.discard(machine)
-                if machine in self._running:
-                    self._say(f"Ray has lost node {self._running[machine].name}")
+                machine = await self._await_machine(node)
+                pause_s = await self._use(node, machine) if machine else 0.0
             finally:
                 cluster.release(node)
-            if machine in self._running:
-                self._note_exit(self._running.pop(machine), status)
-            if status == 0:  # The job has ended, or `reknit scale` has emptied this node.
-                return
-            if status != _LEFT:
+            await asyncio.sleep(pause_s)
+
+    async def _await_machine(self, node: Any) -> str | None:
+        """None if Ray must be asked again."""
+        try:
+            machine: str = await node.enter.remote(str(self._launch.folder))
+        except RayError as error:
+            if isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
+                advice = "a machine cannot run reknit, which must be installed on all of them"
+                if not self._running:
+                    raise UsageError(f"{advice}: {error}") from None
+                self._console.print(f"reknit: warning: {advice}: {error}")
                 await asyncio.sleep(_SETTLE_S)
+            return None
+        return None if machine in self._avoided else machine  # A large machine has room for two.
+
+    async def _use(self, node: Any, machine: str) -> float:
+        """Returns how long to wait before asking for another machine."""
+        self._avoided.add(machine)
+        try:
+            returncode = await self._supervise(node, machine)
+            is_lost = is_sound = returncode == -signal.SIGKILL
+        except RayTaskError as error:
+            self._console.print(f"reknit: warning: node {machine[:8]} cannot take part: {error.cause}")
+            returncode, is_lost, is_sound = _LEFT, True, False
+        except RayError:
+            self._say(f"Ray has lost node {machine[:8]}")
+            returncode, is_lost, is_sound = _LEFT, True, True  # It may be that only the actor has died.
+        status = _LEFT if is_lost else shell_status(returncode)
+        if supervisor := self._running.pop(machine, None):
+            self._note_exit(supervisor, status)
+        came_too_late = status == 0 and not (supervisor and supervisor.has_joined)
+        if is_sound or came_too_late:
+            self._avoided.remove(machine)
+        if status == 0 and not came_too_late:
+            return math.inf  # The job has ended, or `reknit scale` has emptied this node.
+        return 0.0 if status == _LEFT else _SETTLE_S
 
     async def _supervise(self, node: Any, machine: str) -> int:
-        """Run one supervisor to its end, and return its exit status. One that was killed counts as having left."""
+        """Run one supervisor to its end, and return its return code."""
         name, run_dir = machine[:8], self._launch.run_dir
-        await self._checkpoints.give(node)
+        self._arriving += 1
+        try:
+            await self._checkpoints.give(node)
+        finally:
+            self._arriving -= 1
+            self._idle_since = time.monotonic()
         log = run_dir / log_name(name if self._launch.settings.max_nodes > 1 else None)
         copy = None if await node.size.remote(self._marker) is not None else run_dir / log_name(name)
         supervisor = _Supervisor(node, name, LogCopy(node, log, copy, await node.size.remote(log) or 0))
@@ -164,7 +206,7 @@ class _Driver:
         returncode = None
         while returncode is None:
             while supervisor.unsent:
-                await node.signal.remote(supervisor.unsent.pop(0))
+                await node.send_signal.remote(supervisor.unsent.pop(0))
             output = await node.output.remote()
             for descriptor, data in output.streams.items():
                 self._console.write(descriptor, data, supervisor)
@@ -173,12 +215,15 @@ class _Driver:
             returncode = output.returncode
         if supervisor.fetch:
             await supervisor.fetch
-        return _LEFT if returncode == -signal.SIGKILL else shell_status(returncode)
+        return returncode
 
     def _arguments(self, name: str) -> list[str]:
         launch = self._launch
+        least, most = launch.settings.min_nodes, launch.settings.max_nodes
         own = [f"--run-dir={launch.run_dir}", f"--node-name={name}"]
-        if launch.settings.max_nodes > 1:
+        # The driver may have these two from variables that the machines lack.
+        own += [f"--nnodes={least}:{most}", f"--nproc-per-node={launch.workers}"]
+        if most > 1:
             own += ["--rdzv-backend=c10d", f"--rdzv-endpoint={self._store}", f"--rdzv-id={self._job_id}"]
         if launch.timeout_s is not None:
             own.append(f"--timeout={max(self._began + launch.timeout_s - time.monotonic(), _TICK_S):.1f}")
@@ -187,7 +232,9 @@ class _Driver:
     def _observe(self, supervisor: _Supervisor, event: Event) -> None:
         supervisor.has_joined |= event.kind is Kind.ROSTER
         self._heals |= event.kind is Kind.GROUPED
-        self._has_finished |= event.kind is Kind.JOB_ENDED and event.outcome is Outcome.FINISHED
+        if event.kind is Kind.JOB_ENDED and event.outcome is Outcome.FINISHED:
+            self._has_finished = True
+            self._expect_the_end()
         if event.kind is Kind.CHECKPOINT and self._checkpoints.note(event.path):
             supervisor.has_new_checkpoint = True
             if supervisor.fetch is None or supervisor.fetch.done():
@@ -197,34 +244,46 @@ class _Driver:
         while supervisor.has_new_checkpoint:
             supervisor.has_new_checkpoint = False
             try:
-                with suppress(RayActorError):
-                    await self._checkpoints.fetch(supervisor.node)
-            except OSError as error:
+                await self._checkpoints.fetch(supervisor.node)
+            except RayActorError:
+                return
+            except (OSError, RayError) as error:
                 self._console.print(f"reknit: warning: the newest checkpoint is only on the job's machines: {error}")
 
     def _note_exit(self, supervisor: _Supervisor, status: int) -> None:
-        is_expected = self._signal is not None and status in (128 + self._signal, _LEFT)
-        if not is_expected and (supervisor.has_joined or self._last_status is None):
+        if supervisor.has_joined or self._last_status is None:
             self._last_status = status
-        if self._running:
-            return
-        self._idle_since, limit = time.monotonic(), self._launch.settings.max_restarts
+        is_failure = status not in (0, _LEFT, 128 + (self._signal or 0))
+        if is_failure and (self._has_finished or self._signal):
+            self._late_failure = status
+        if not self._running:
+            self._idle_since = time.monotonic()
+            self._decide_after_the_last_exit()
+
+    def _decide_after_the_last_exit(self) -> None:
+        limit = self._launch.settings.max_restarts
         if self._has_finished:
-            self._status = 0
+            self._status = self._late_failure
         elif self._signal:
-            self._status = 128 + self._signal if self._last_status in (None, 0, _LEFT) else self._last_status
+            self._status = self._late_failure or 128 + self._signal
         elif self._last_status != _LEFT:
             self._status = self._last_status
-        elif self._heals or self._restarts < (limit or 0):
+        elif self._heals if limit is None else self._restarts < limit:
             self._say("no machine is left, so the job starts again from its checkpoint once Ray has new ones")
-            self._job_id, self._last_status, self._restarts = secrets.token_hex(8), None, self._restarts + 1
+            self._job_id = secrets.token_hex(8)
+            self._last_status = None
+            self._restarts += 1
         else:
             self._give_up(EXIT_REQUEUE, "no machine is left, and --max-restarts allows no restart")
 
     def _stop(self, number: signal.Signals) -> None:
-        self._signal, self._last_status = self._signal or number, None
+        self._signal = self._signal or number
+        self._expect_the_end()
         for supervisor in self._running.values():
             supervisor.ask_to_leave(number)
+
+    def _expect_the_end(self) -> None:
+        self._end_by = min(self._end_by, time.monotonic() + self._launch.shutdown_timeout_s + _STUCK_S)
 
     def _drain(self) -> None:
         for machine in cluster.draining_machines():
@@ -233,15 +292,21 @@ class _Driver:
                 supervisor.ask_to_leave(signal.SIGTERM)
 
     def _enforce_deadlines(self) -> None:
-        """While any supervisor runs, they do this."""
+        """A supervisor that runs enforces its own."""
         launch, now = self._launch, time.monotonic()
-        if self._running or self._status is not None:
+        if self._status is not None:
             return
-        if self._signal:
+        if self._running:
+            is_copying = any(each.fetch and not each.fetch.done() for each in self._running.values())
+            if now > self._end_by and not is_copying:
+                names = ", ".join(each.name for each in self._running.values())
+                self._console.print(f"reknit: warning: node {names} has not ended, and is killed")
+                self._decide_after_the_last_exit()
+        elif self._signal:
             self._give_up(128 + self._signal, f"stopped by {self._signal.name}")
         elif launch.timeout_s is not None and now > self._began + launch.timeout_s:
             self._give_up(EXIT_TIMEOUT, f"the job ran past its timeout of {launch.timeout_s:g} s")
-        elif now > self._idle_since + (wait_s := launch.settings.join_timeout_s):
+        elif not self._arriving and now > self._idle_since + (wait_s := launch.settings.join_timeout_s):
             self._give_up(EXIT_REQUEUE, f"Ray has given no machine in {wait_s:g} s (--join-timeout): see `ray status`")
 
     def _give_up(self, status: int, reason: str) -> None:

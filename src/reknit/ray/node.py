@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import ray
@@ -41,8 +40,7 @@ class Node(Files):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if has_one_stream else subprocess.PIPE,
-            # Ray kills this actor when the driver ends. The supervisor's guard then ends the workers.
-            preexec_fn=partial(signal_on_parent_death, signal.SIGKILL),
+            preexec_fn=_prepare_process,
         )
         pipes = {1: self._supervisor.stdout, 2: self._supervisor.stderr}
         self._pipes = {pipe.fileno(): descriptor for descriptor, pipe in pipes.items() if pipe}
@@ -58,5 +56,11 @@ class Node(Files):
                 del self._pipes[pipe]
         return Output(streams, None if streams else returncode)
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         self._supervisor.send_signal(number)
+
+
+def _prepare_process() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks SIGINT.
+    # Ray kills the actor when the driver ends. The supervisor's guard then ends the workers.
+    signal_on_parent_death(signal.SIGKILL)

@@ -108,8 +108,8 @@ def test_the_autoscaler_brings_the_machines_and_replaces_a_lost_one(ray, launch)
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("nnodes", ["1", "1:2"])
-def test_checkpoints_and_logs_outlast_machines_that_share_no_folder(ray, launch, nnodes):
+@pytest.mark.parametrize(("nnodes", "stop"), [("1", signal.SIGINT), ("1:2", signal.SIGTERM)])
+def test_checkpoints_and_logs_outlast_machines_that_share_no_folder(ray, launch, nnodes, stop):
     (run := launch.folder / "run").mkdir()
     ray.start_head()
     machine = ray.add_machine(own_folder=run)
@@ -119,8 +119,8 @@ def test_checkpoints_and_logs_outlast_machines_that_share_no_folder(ray, launch,
     machine = ray.add_machine(own_folder=run)
     waits(job, lambda: "resuming" in job.stderr)
     trains(job, 1)
-    job.signal(signal.SIGTERM)
-    assert job.wait() == 128 + signal.SIGTERM
+    job.signal(stop)
+    assert job.wait() == 128 + stop
     assert int(re.findall(r"resuming from the checkpoint of step (\d+)", job.stderr)[0]) >= 150
     assert (status(launch)["state"], len(list(run.glob("checkpoints/*")))) == ("stopped", 2)
 

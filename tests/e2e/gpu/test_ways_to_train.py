@@ -23,7 +23,7 @@ WAYS = {
     "torch.compile, in bfloat16": ("gpu_trainee", {"compile": True, "bfloat16": True}, {}),
 }
 """The script, its options, and further options for the run with faults."""
-AT_LENGTH = {"Trainer with QLoRA", "sharded optimizer", "torch.compile, in bfloat16"}
+AT_LENGTH = {"Trainer with LoRA, in bfloat16", "Trainer with QLoRA", "sharded optimizer", "torch.compile, in bfloat16"}
 """`make test` heals these in test_sft_example.py, test_sharding.py and test_numerics.py, so they wait for the soak."""
 
 

@@ -52,6 +52,7 @@ def test_lost_slices_are_read_again_and_a_checkpoint_has_only_the_adapters(run, 
     ]
 
 
+@pytest.mark.soak
 def test_a_worker_that_is_drained_leaves(run, undisturbed_run):
     job = run("lora", 3, "", [fault("term", "before step", 4, rank=0)], **SMALL).succeed()
     assert len(job.events("worker_left")) == 1 and not job.failures()
@@ -68,6 +69,7 @@ def test_an_unfrozen_weight_gets_owners_and_is_saved(run, undisturbed_run):
     assert "head.weight" in saved and "layers.1.up.weight" in saved and "embedding.weight" not in saved
 
 
+@pytest.mark.soak
 def test_by_default_the_checkpoints_are_whole_and_share_one_copy(run, undisturbed_run):
     stop_at(run, 2, 5, init={"checkpoint_every": 2})
     original = {key: each.clone() for key, each in load_file(run.folder / "base.safetensors").items()}

@@ -42,7 +42,7 @@ def test_a_collective_that_would_stay_local_is_refused(name, run):
 
 
 def test_merely_asking_for_a_group_is_fine(run):
-    """Neither does torch's own import of its collectives, which the first optimizer brings about, or a layer of PEFT."""
+    """Neither does torch's own import of its collectives, which the first optimizer brings about, or PEFT."""
     top = "import importlib, torch.distributed.nn.functional as collectives; importlib.reload(collectives)"
     top += "; import peft; peft.tuners.lora.Linear(torch.nn.Linear(2, 2), 'a', peft.LoraConfig(), r=1)"
     assert not run(script(top=top, inside="pick(x)"), 2).succeed().events("warning")

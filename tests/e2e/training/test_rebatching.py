@@ -17,7 +17,9 @@ def padded_tokens(job, step):
     return sum(count * length for share in shapes_in(job, step) for count, length in share)
 
 
-@pytest.mark.parametrize("options", [{}, {"loader": True, "gathers": True}], ids=["dataset", "loader"])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=pytest.mark.soak), {"loader": True, "gathers": True}], ids=["dataset", "loader"]
+)
 def test_with_lengths_the_gradient_is_the_plain_one_for_less_padding(run, undisturbed_run, options):
     plain = undisturbed_run("rebatched", **options)
     job = run("rebatched", 3, "", KILLS, lengths=True, **options).succeed()
