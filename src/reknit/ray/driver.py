@@ -203,7 +203,7 @@ class _Driver:
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
         variables |= {} if self._gpus else {"CUDA_VISIBLE_DEVICES": ""}
         await node.start.remote(self._arguments(name), variables, has_one_stream=os.path.sameopenfile(1, 2))
-        returncode = None
+        returncode: int | None = None
         while returncode is None:
             while supervisor.unsent:
                 await node.send_signal.remote(supervisor.unsent.pop(0))
