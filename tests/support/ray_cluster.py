@@ -1,6 +1,7 @@
 """A real Ray cluster on one machine, in a network namespace of its own."""
 
 import json
+import os
 import re
 import secrets
 import shutil
@@ -37,6 +38,7 @@ class RayCluster:
         self._temporary = Path(tempfile.mkdtemp(prefix="ray-"))  # The paths of Ray's sockets must be short.
         self._variables = _SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self._variables |= dict.fromkeys(("RAY_TMPDIR", "HOME"), str(self._temporary))
+        self._variables["PATH"] = f"{RAY.parent}:{os.environ['PATH']}"
         self._machines = 0
 
     def start(self, *command, prefix=(), **variables):

@@ -1,7 +1,6 @@
 """`reknit ray` on a real Ray cluster."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -141,7 +140,7 @@ def test_the_manuals_command_is_submitted_and_ray_job_stop_saves(ray, launch):
     command = command.replace("--nproc-per-node 8 --heal", f"--run-dir {launch.folder}/run").replace("\\\n", "")
     patient = shlex.quote(json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}))
     words = shlex.split(command.replace("submit", f"submit --submission-id a --runtime-env-json {patient}"))
-    job = ray.start(*words, PATH=f"{RAY.parent}:{os.environ['PATH']}")
+    job = ray.start(*words)
     trains(job, 2)
     ray.start(RAY, "job", "stop", "a").succeed()
     job.process.wait(60)
