@@ -9,6 +9,7 @@ import os
 import secrets
 import socket
 import subprocess
+import time
 
 import psutil
 from support.servers import require, wait_until
@@ -77,9 +78,17 @@ class Slurm:
 
     def lose(self, node):
         """Kill all that runs on it, and tell the controller what it would find out after some minutes."""
-        _kill([each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))])
+        _kill(self._processes_on(node))
         self._daemons.pop(node).wait()
         self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
+
+    def shut_down(self, node, patience_s=10):
+        """Ask all that runs on it to end, as systemd does, before it is lost."""
+        for process in self._processes_on(node):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        time.sleep(patience_s)
+        self.lose(node)
 
     def close(self):
         while processes := [process for process, _ in self._processes()]:
@@ -92,6 +101,9 @@ class Slurm:
             arguments, environment = list(map(str, [*self._inside, *command])), self._environment | {"TEST_NODE": name}
             self._daemons[name] = subprocess.Popen(arguments, env=environment, stdout=output, stderr=output)
 
+    def _processes_on(self, node):
+        return [each for each, env in self._processes() if node in (env.get("TEST_NODE"), env.get("SLURMD_NODENAME"))]
+
     def _processes(self):
         """Those of this cluster, each with its variables. They leave their parents, so only a variable marks them."""
         for process in psutil.process_iter():
@@ -103,7 +115,12 @@ class Slurm:
 
 
 def _kill(processes):
-    for act in (psutil.Process.suspend, psutil.Process.kill):
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                act(process)
+    """Children die first. Linux wakes a stopped orphan with SIGHUP, on which srun kills the tasks on every node."""
+    depths = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+            depths[process] = len(process.parents())
+    for process in sorted(depths, key=depths.get, reverse=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -101,6 +101,21 @@ def test_a_job_survives_a_time_limit_a_lost_node_and_a_lost_first_node(slurm, tm
         assert [step for step, _, weights in batch.steps() if weights != reference.weights(step)] == []
 
 
+def test_a_job_is_requeued_when_its_first_node_shuts_down_and_not_when_it_is_cancelled(slurm, tmp_path):
+    shutil.copy(HEAL, tmp_path / "train.py")
+    batch = Batch(slurm, tmp_path)
+    batch.wait_until(lambda: "saved step 50" in batch.log, "it saves")
+
+    slurm.shut_down("n1")
+    batch.is_requeued()
+    batch.trains(3)
+    assert "resuming from the checkpoint" in batch.log
+
+    slurm.run("scancel", batch.number)
+    batch.becomes("CANCELLED")
+    assert slurm.job(batch.number)["Restarts"] == "1"
+
+
 def test_an_error_in_the_script_is_shown_once_and_is_not_requeued(slurm, tmp_path):
     (tmp_path / "train.py").write_text(HEAL.read_text().replace("    optimizer.step()", "    1 / (5 - step.number)"))
     batch = Batch(slurm, tmp_path)
