@@ -76,5 +76,9 @@ def is_own_module(attributes: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_own(file: str) -> bool:
-    """Whether the file is the project's, and not that of Python, of an installed package or of reknit."""
-    return file.endswith(".py") and "-packages/" not in file and not any(map(Path(file).is_relative_to, _ELSEWHERE))
+    return file.endswith(".py") and not is_installed(file)
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file is that of Python, of an installed package or of reknit, and so not the project's."""
+    return "-packages/" in file or file.startswith("<frozen ") or any(map(Path(file).is_relative_to, _ELSEWHERE))

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,6 +22,8 @@ FRAMES = '  File "/a/train.py", line 4, in <module>\n    f()\n  File "/v/site-pa
             "ExceptionGroup: e at g.py:2",
         ),
         (f'{HEADER}{FRAMES}  File "{as_main.__file__}", line 7, in f\nOSError: a\n', "OSError: a at train.py:4"),
+        (f'{HEADER}{FRAMES}  File "{json.__file__}", line 7, in f\nOSError: a\n', "OSError: a at train.py:4"),
+        (f'{HEADER}{FRAMES}  File "<frozen os>", line 7, in f\nKeyError: a\n', "KeyError: a at train.py:4"),
         (f"{HEADER}{FRAMES}ImportError: \nsecond line\n", "ImportError: second line at train.py:4"),
         (HEADER, "an exception"),
     ],

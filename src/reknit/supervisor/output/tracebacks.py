@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reknit.core.peer_errors import is_surely_a_peers
 from reknit.supervisor.process import as_main
+from reknit.system import sources
 
 _HOLD_S = 3.0
 """If a worker is still alive this long after a traceback, that was only logged, so it is shown."""
@@ -20,7 +21,6 @@ _FROM_THE_TOP = re.compile(re.escape(_HEADER) + rb"\n.*, in (?:<module>|_run_mod
 _MAX_HELD_BYTES = 256 << 10
 _MAX_DETAIL = 6000
 _MAX_SUMMARY = 330
-_PACKAGE = f"{Path(__file__).parents[2]}/"
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 _GROUP_PREFIX = re.compile(r"^  [+|] (?:Exception Group )?", re.MULTILINE)
 _LAST = re.compile(r"^Traceback \(most recent call last\):\n?((?:[ \n].*\n?)*)", re.MULTILINE)
@@ -139,7 +139,7 @@ def _type_of(error: str) -> str:
 
 def _own_place(frames: str) -> str | None:
     places = _FRAME.findall(frames)
-    own = [place for place in places if "-packages/" not in place[0] and not place[0].startswith(_PACKAGE)] or places
+    own = [place for place in places if not sources.is_installed(place[0])] or places
     return f"{Path(own[-1][0]).name}:{own[-1][1]}" if own else None
 
 
