@@ -15,6 +15,7 @@ BEFORE = """
 import json, random, types
 import torch, torch.nn.functional as F
 import reknit
+torch.manual_seed(0)
 dataset = torch.utils.data.TensorDataset(torch.randn(128, 16), torch.randint(2, (128,)))
 model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 2))
 optimizer = torch.optim.AdamW(model.parameters())

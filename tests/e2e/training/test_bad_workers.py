@@ -35,7 +35,8 @@ def test_a_device_that_flips_a_bit_is_evicted_before_it_does_harm(run, undisturb
 def test_after_unverified_steps_the_job_goes_back_to_a_checkpoint_that_was_kept_for_that(run, undisturbed):
     faults = [fault("flip", "before step", 3, worker=1), fault("flip", "before step", 22, rank=2)]
     init = {"verify_every": 10, "checkpoint_every": 3, "keep_checkpoints": 1}
-    job = run("trainee", 4, "", faults, init=init, heal_until=0, steps={"num_workers": 1}).succeed()
+    flags = "--allow untracked"  # The fault is a hook, which lasts beyond its step.
+    job = run("trainee", 4, flags, faults, init=init, heal_until=0, steps={"num_workers": 1}).succeed()
     assert [cause for cause, _ in job.failures()] == ["evicted"] * 2
     assert [event["step"] for event in job.events("resumed")] == [0, 18]
     assert len(list(job.folder.glob("run/checkpoints/*.unverified"))) == 2

@@ -30,7 +30,7 @@ def test_interrupted_again_and_again_at_other_world_sizes_a_job_ends_the_same(ru
     run("trainee", 2, "--max-restarts 1", faults, **every_5).end_with(137)
 
     job = run.alone("trainee", init={"checkpoint_dir": "run/checkpoints"}).succeed()
-    assert "resuming from the checkpoint of step 41" in job.stderr
+    assert "resuming from the checkpoint of step 42" in job.stderr, "the survivor finishes its step"
     assert job.result == undisturbed.result
     assert job.by_step("samples") == undisturbed.by_step("samples")
     assert not list(run.folder.glob("run/checkpoints/*.partial"))

@@ -135,8 +135,8 @@ def test_a_slot_whose_replacements_keep_failing_is_retired(run, undisturbed):
     job.signal(signal.SIGTERM)
     job.end_with(143)
 
-    job = run("trainee", 1).succeed()  # From the checkpoint of a step that had begun.
-    assert job.events("resumed")[0]["step"] == 4
+    job = run("trainee", 1).succeed()
+    assert job.events("resumed")[0]["step"] == 5, "the survivor finishes its step before it waits"
     assert_undisturbed(job, undisturbed)
 
 

@@ -55,7 +55,7 @@ def test_a_joiner_computes_nothing_in_any_round_of_its_step(run, undisturbed_run
 def test_a_joiner_that_goes_astray_without_weights_or_a_share_is_followed_by_an_open_join(run, undisturbed_run, habit):
     job = run("paced", 2, "", [KILL], as_if_large=True, habit=habit).succeed()
     assert job.result == undisturbed_run("paced", habit=habit).result
-    assert not shares_of(job, 2) and shares_of(job, 3)[0] == 3
+    assert not shares_of(job, 2) and shares_of(job, 3)[0] == 3 + PROOF
     assert ("worker 2 failed in its first step" in job.stderr) == (habit == "needs a share")
 
 
@@ -68,7 +68,9 @@ def test_a_job_that_verifies_hides_no_join(run, undisturbed_run):
 @pytest.mark.soak
 def test_a_batch_that_grows_with_the_world_counts_the_joiner_from_the_step_after(run):
     job = run("paced", 3, "", [KILL], as_if_large=True, habit="per worker").succeed()
-    assert shares_of(job, 3)[:2] == [0, 1] and max(row["share"] for row in job.rows() if row["step"] != 5) == 1
+    assert shares_of(job, 3)[:2] == [0, 1 + PROOF]
+    proved = [row["step"] for row in job.rows() if row["worker"] == 3][1]
+    assert max(row["share"] - PROOF * (row["step"] == proved) for row in job.rows() if row["step"] != 5) == 1
     assert all(row["samples"] == 2 * row["world_size"] for row in job.rows())
 
 
@@ -80,7 +82,7 @@ def test_a_copy_that_differs_is_made_again_and_later_joins_are_not_hidden(run, u
     (warning,) = job.warnings
     assert "worker 3 got the weights while the others computed a step, and its notes['norm']" in warning
     assert job.failures() == [("killed", 1), ("killed", 2)] and not job.events("resumed")
-    assert (shares_of(job, 3)[:2], shares_of(job, 4)[0]) == ([0, 2], 2)
+    assert (shares_of(job, 3)[:2], shares_of(job, 4)[0]) == ([0, 2 + PROOF], 2 + PROOF)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_a_deleted_checkpoint_is_replaced_a_stop_is_refused_and_the_last_save_is
 
 @pytest.mark.soak
 def test_a_slow_disk_and_a_slow_link_get_nobody_killed(run):
-    top = """from reknit.training.state import metered_file
+    top = """from reknit.training.checkpoints import metered_file
     metered_file._SYNC_BYTES, os.fsync = 1 << 20, lambda _: time.sleep(0.4)
     failpoints.handlers.append(lambda point, _: point == "transfer" and step and time.sleep(0.7))
     step = None"""
