@@ -38,9 +38,10 @@ def test_nothing_is_squeezed_or_sticks_out(tmp_path, width):
     story.train(30, metrics=lambda step: {"validation/accuracy": step / 30}).lose(0).add(3).train(30)
     story.lose(1, "worker 1 (node gpu-17, pid 4711) raised ValueError: bad shape at train.py:42", "Traceback " * 40)
     story.add(4).train(5).next_loop().train(1000).end()
-    assert main(["report", str(story.write(tmp_path))]) == 0
+    (folder := tmp_path / ("x" * 60)).mkdir()
+    assert main(["report", str(story.write(folder))]) == 0
     frame = tmp_path / "frame.html"
-    frame.write_text(FRAME.format(report=html.escape((tmp_path / "report.html").read_text()), width=width))
+    frame.write_text(FRAME.format(report=html.escape((folder / "report.html").read_text()), width=width))
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     flags += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
     command = [
