@@ -342,6 +342,17 @@ def test_a_model_on_the_meta_device_is_filled_by_its_own_layers_or_by_a_function
         Script("model", on_meta(small), param_init_fn=lambda module: None).train()
 
 
+def test_what_travels_as_a_plain_attribute_is_filled_too():
+    def build():
+        model = small()
+        model.register_buffer("frequencies", torch.empty(3), persistent=False)
+        model.reset_parameters = lambda: model.frequencies.fill_(2)
+        model.decayed = list(model.parameters())
+        return model
+
+    assert Script("model", on_meta(build)).train().model.frequencies.tolist() == [2, 2, 2]
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
 def test_a_mask_that_nothing_fills_is_not_left_as_zeros(tmp_path, dtype):
     def build():

@@ -50,8 +50,8 @@ class Snapshots:
         """The items of a container share the budget of `items`."""
         if isinstance(value, _BY_VALUE):
             return repr(value)
-        if isinstance(value, nn.Parameter):
-            return WeakIdRef(value)
+        if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.is_meta):
+            return id(value)  # These get their values by `swap_tensors`, which a weak reference would prevent.
         if isinstance(value, Tensor):
             if self.reads_tensors and type(value) is Tensor and is_plain(value) and not value.is_nested:
                 return value.shape, LazyChecksums({0: value})  # A write through `.data` does not change the version.
