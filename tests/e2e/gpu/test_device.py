@@ -272,9 +272,8 @@ device_check._CHECK_TIMEOUT_S, torch.cuda.set_device = 0.1, lambda _: time.sleep
     assert "did not answer" in messages(job, "worker_lost")[0] and job.events("slot_retired")
 
 
-@pytest.mark.soak
 @on_the_stand_in
-@pytest.mark.parametrize("flags", ["", "--lead-rank 1"])
+@pytest.mark.parametrize("flags", [pytest.param("", marks=pytest.mark.soak), "--lead-rank 1"])
 def test_a_worker_whose_nccl_always_fails_is_evicted_and_in_the_end_its_gpu_too(run, expected, flags):
     code = """
 import fake_nccl

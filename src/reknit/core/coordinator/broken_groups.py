@@ -71,9 +71,13 @@ def _can_spare(ctx: CoordinatorContext, group: list[int], culprits: dict[int, st
     others = [worker for worker in group if worker not in culprits]
     if any(ctx.report(worker).holds_state for worker in others):
         return True
-    # An initial worker that has yet to complete a round holds only the script's initial state, or a checkpoint's.
-    holders = [worker for worker in culprits if ctx.report(worker).holds_state]
-    return bool(others) and all(ctx.record.workers[w].is_initial and not ctx.report(w).has_committed for w in holders)
+    return bool(others) and all(_has_not_trained(ctx, each) for each in culprits if ctx.report(each).holds_state)
+
+
+def _has_not_trained(ctx: CoordinatorContext, worker: int) -> bool:
+    """Whether it holds only the script's initial state, or a checkpoint's."""
+    has_begun_the_job = ctx.record.workers[worker].is_initial or worker == ctx.record.preparer
+    return has_begun_the_job and not ctx.report(worker).has_committed
 
 
 def _evict(ctx: CoordinatorContext, worker: int, error: str, blame: Blame) -> None:
