@@ -61,7 +61,7 @@ class Run:
 class Jobs:
     def __init__(self, launcher):
         self.launcher, self.folder, self.device = launcher, launcher.folder, launcher.device
-        self.environment = {}
+        self.environment = {"HF_HUB_OFFLINE": "1"}
 
     def __call__(self, script, workers, flags="", faults=(), **options):
         """`options` reach the script as `faults.OPTIONS`."""

@@ -67,7 +67,10 @@ def go_through_faults(run, run_elsewhere, model, method, resumed_on, **environme
     torch.testing.assert_close(*last, rtol=0, atol=0)
     assert all(each.any() for each in last[0].values())
     with pytest.warns(UserWarning, match="save_frozen=False"):
-        assert all("lora_" in key for key in reknit.load_checkpoint(second.folder / "run")["model"])
+        saved = reknit.load_checkpoint(second.folder / "run")["model"]
+    # A 4-bit layer casts its bias to the dtype of its input, so that is no longer the file's.
+    cast = {key for key, each in saved.items() if key.endswith(".bias") and each.dtype == torch.bfloat16}
+    assert all("lora_" in key for key in saved.keys() - cast)
 
 
 @on_gpus

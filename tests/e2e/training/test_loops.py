@@ -61,9 +61,8 @@ def test_state_from_the_start_of_a_steps_first_round_serves_a_resume(run, expect
 
 @pytest.mark.soak
 def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(run):
-    faults = [fault("kill", "gather", 3, rank=1)]
-    faults += [fault("kill", "further pass", 3, rank=rank, together=True) for rank in (0, 1)]
-    job = run("staged", 2, "--min-workers 2", faults, heal_until=0, rate=0.02).succeed()
+    job = run("staged", 2, "", [fault("raise", "gather", 3, rank=1, repeat=True)], heal_until=0).end_with(1)
+    job = run("staged", 2, heal_until=0, rate=0.02).succeed()
     assert [event["step"] for event in job.events("resumed")] == [2]
     assert job.result["state"]["rate"] == 0.02 and not job.warnings
 

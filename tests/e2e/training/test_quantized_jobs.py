@@ -10,6 +10,8 @@ KILL = fault("kill", "forward", 3, lead=True)
 AT_THE_MINIMUM = "--min-workers 2"
 """The survivor of a kill then waits in its step, so that is where the replacement joins."""
 AT_LENGTH = pytest.mark.soak
+PROOF = 1
+"""The micro-batch with which a joiner proves itself."""
 
 
 def quantized(run, workers, flags="", faults=(), **options):
@@ -31,7 +33,7 @@ def test_a_hidden_join_brings_the_state_and_leaves_the_base_behind(run, undistur
     options = {"base": base, "optimizer": optimizer, "width": 256}
     job = quantized(run, 2, "", [KILL], as_if_large=True, **options).succeed()
     assert job.result == undisturbed_run("quantized", **options).result and not job.warnings
-    assert job.failures() == [("killed", 0)] and of_worker(job, 2, "share")[:2] == [0, 2]
+    assert job.failures() == [("killed", 0)] and of_worker(job, 2, "share")[:2] == [0, 2 + PROOF]
     state_bytes = {"Lion8bit": 1, "PagedAdamW32bit": 8}.get(optimizer, 2)
     adapters, one_packed_weight = 2 * 256 * 256 * (4 + state_bytes), 256 * 256 // 2
     assert adapters < of_worker(job, 2, "copied")[-1] < adapters + one_packed_weight

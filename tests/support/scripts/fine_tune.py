@@ -131,8 +131,8 @@ rows = torch.randint(WORDS, (12 * STEPS, 8))
 sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=WORDS, **sizes))
 if OPTIONS.get("qlora"):
-    with tempfile.TemporaryDirectory() as folder:
-        llama.save_pretrained(folder)
+    with tempfile.TemporaryDirectory() as parent:
+        llama.save_pretrained(folder := f"{parent}/base")
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
         llama = transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=four_bits)
 if fake_cuda := sys.modules.get("fake_cuda"):

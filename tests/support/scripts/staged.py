@@ -10,10 +10,12 @@ from faults import OPTIONS, WORKER, Faults
 from torch import nn
 
 import reknit
+from reknit.training.api import worker
 
 init = OPTIONS.get("init", {})
 if OPTIONS.get("own_folders"):  # As if each worker had a machine of its own.
     init |= {"checkpoint_dir": f"folder-{WORKER}"}
+    worker._normalized = lambda _: ""  # On one machine, they would be refused.
 job = reknit.init(seed=3, exact=True, **init)
 faults, data = Faults(job), torch.randn(60, 8)
 model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 4)).to(job.device)
