@@ -219,10 +219,38 @@ def test_a_late_node_with_another_jobs_checkpoint_does_no_harm(job, etcd):
     a = job.start("a", HEAL, run_dir="a")
     job.wait_until(a.steps, "it trains")
     b = job.start("b", HEAL, run_dir="b")
-    b.says("which is another job's")
+    b.says("checkpoints of another run, which are now set aside")
     job.trains([a, b], 2)
     job.finish([a, b])
     assert not a.events(Kind.RESUMED)
+
+
+@pytest.mark.soak
+def test_a_node_that_comes_in_the_second_loop_gets_the_first_ones_end_from_a_peer(job, etcd):
+    first_loop = """
+for step in job.steps(data, global_batch_size=24, micro_batch_size=4, max_steps=3):
+    for x, y in step:
+        step.backward(model(x).square().mean())
+    optimizer.step()
+print("between", model[0].weight.sum().item(), flush=True)
+"""
+    (script := job.folder / "two.py").write_text(HEAL.read_text().replace("\nfor step", f"{first_loop}for step"))
+    job.use(f"--nnodes 1:3 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --rdzv-conf last_call_timeout=0")
+    a = job.start("a", script, run_dir="a")
+    job.trains([a], 1)
+    b = job.start("b", script, run_dir="b")
+    job.trains([a, b], 2)
+    assert re.findall("between .*", a.output) == re.findall("between .*", b.output) != []
+
+    finals = list(job.folder.glob("?/checkpoints/step-000000003-*.pt"))
+    assert len(finals) == 2
+    for file in finals:
+        file.unlink()
+    c = job.start("c", script, run_dir="c")
+    c.says("needs the final checkpoint of loop 1, of step 3")
+    c.kill()
+    job.trains([a, b], 2)
+    job.finish([a, b])
 
 
 @pytest.mark.soak

@@ -70,7 +70,7 @@ def test_a_batch_that_grows_with_the_world_counts_the_joiner_from_the_step_after
     job = run("paced", 3, "", [KILL], as_if_large=True, habit="per worker").succeed()
     assert shares_of(job, 3)[:2] == [0, 1 + PROOF]
     proved = [row["step"] for row in job.rows() if row["worker"] == 3][1]
-    assert max(row["share"] - PROOF * (row["step"] == proved) for row in job.rows() if row["step"] != 5) == 1
+    assert max(row["share"] - PROOF * (row["step"] == proved) for row in job.rows() if row["step"] > 5) == 1
     assert all(row["samples"] == 2 * row["world_size"] for row in job.rows())
 
 

@@ -61,21 +61,19 @@ def test_state_from_the_start_of_a_steps_first_round_serves_a_resume(run, expect
 
 @pytest.mark.soak
 def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(run):
-    job = run("staged", 2, "", [fault("raise", "gather", 3, rank=1, repeat=True)], heal_until=0).end_with(1)
-    job = run("staged", 2, heal_until=0, rate=0.02).succeed()
+    faults = [fault("raise", "gather", 3, rank=1), fault("kill", "further pass", 3, rank=0)]
+    job = run("staged", 2, "--min-workers 2", faults, heal_until=0, rate=0.02).succeed()
     assert [event["step"] for event in job.events("resumed")] == [2]
     assert job.result["state"]["rate"] == 0.02 and not job.warnings
 
 
 @pytest.mark.soak
-def test_a_job_resumes_in_its_second_loop_and_late_workers_get_the_first_ones_end_from_a_peer(run, expected):
-    faults = [fault("kill", "closure", 102, worker=0), fault("kill", "closure", 104, worker=1)]
-    faults += [fault("kill", "closure", 107, worker=worker, together=True) for worker in (2, 3)]
-    job = run("staged", 2, "", faults, own_folders=True).end_with(1)
-    assert "needs the final checkpoint of loop 1, of step 12" in job.stderr
-    assert all(list(job.folder.glob(f"folder-{worker}/step-000000012*")) for worker in range(4))
-    job = run("staged", 3, "", init={"checkpoint_dir": "folder-3"}).succeed()
+def test_a_job_resumes_in_its_second_loop(run, expected):
+    faults = [fault("kill", "closure", 105, rank=rank, together=True) for rank in (0, 1)]
+    run("staged", 2, "--max-restarts 0", faults, init={"checkpoint_every": 2}).end_with(137)
+    job = run("staged", 3).succeed()
     assert job.result == expected.result and job.by_step("loss") == expected.by_step("loss")
+    assert job.events("resumed")[-1]["loop"] == 2
 
 
 MISMATCH = """

@@ -6,17 +6,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from faults import OPTIONS, WORKER, Faults
+from faults import OPTIONS, Faults
 from torch import nn
 
 import reknit
-from reknit.training.api import worker
 
-init = OPTIONS.get("init", {})
-if OPTIONS.get("own_folders"):  # As if each worker had a machine of its own.
-    init |= {"checkpoint_dir": f"folder-{WORKER}"}
-    worker._normalized = lambda _: ""  # On one machine, they would be refused.
-job = reknit.init(seed=3, exact=True, **init)
+job = reknit.init(seed=3, exact=True, **OPTIONS.get("init", {}))
 faults, data = Faults(job), torch.randn(60, 8)
 model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1), nn.Linear(16, 4)).to(job.device)
 critic, temperature = nn.Linear(4, 1).to(job.device), nn.ParameterList([torch.tensor(1.0)]).to(job.device)
