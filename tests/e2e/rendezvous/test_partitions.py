@@ -205,4 +205,4 @@ def test_a_host_whose_own_name_means_loopback_is_still_reached(job, network, ref
         with_hosts = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
         nodes.append(job.start(machine, HEAL, prefix=[*network.inside(machine), *with_hosts]))
     finish(job, nodes, reference)
-    assert f"node a ({network.addresses['a']}) has arrived" in nodes[0].output
+    assert f"node a ({network.addresses['a']}) has arrived" in nodes[1].output
