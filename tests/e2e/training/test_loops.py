@@ -59,7 +59,6 @@ def test_state_from_the_start_of_a_steps_first_round_serves_a_resume(run, expect
     assert [(event.get("loop", 1), event["step"]) for event in job.events("resumed")] == [(1, 2)]
 
 
-@pytest.mark.soak
 def test_all_members_get_the_changes_of_on_resume_after_a_restore_in_mid_step(run):
     faults = [fault("raise", "gather", 3, rank=1), fault("kill", "further pass", 3, rank=0)]
     job = run("staged", 2, "--min-workers 2", faults, heal_until=0, rate=0.02).succeed()

@@ -341,7 +341,8 @@ class Resume:
 
     def _run_hooks(self, info: StateInfo, *, is_past: bool, has_changed: bool = False) -> None:
         if self._hooks and not is_past:
-            once = self._run_once()
+            with self._state.changing_settings():
+                once = self._run_once()
             twice = self._run_once()
             if names := [name for name in once | twice if once.get(name) != twice.get(name)]:
                 raise UsageError(

@@ -6,7 +6,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -141,11 +141,21 @@ class TrainingState:
         self._mid_step = _Backup(content, self._spool) if content["mid_step"] else None
         self._above = content.get("above") if content["mid_step"] else None
 
+    @contextmanager
+    def changing_settings(self) -> Iterator[None]:
+        """What is set in the tracked dicts meanwhile is not undone for code that runs again above the inner loop."""
+        before = self._scalars()
+        yield
+        after = self._scalars()
+        for name, above in (self._above or {}).items():
+            for key in [key for key in above if repr(before[name].get(key)) != repr(after[name].get(key))]:
+                del above[key]
+
     def enter_step(self) -> None:
         if self._mid_step is None:
             self.lead_results = []
             self.structure.enter_step()
-            self._above = {name: _scalars_in(each) for name, each in self.tracked.of_type(dict).items()}
+            self._above = self._scalars()
         else:
             self.structure.undo_step()
             for name, scalars in (self._above or {}).items():
@@ -180,6 +190,9 @@ class TrainingState:
             return content, blanks
         self.structure.restore(content.get("structure", {}))
         return unflatten_state(structure, self.tracked.allocate(content, blanks, self._device, free_old=free_old))
+
+    def _scalars(self) -> dict[str, dict[Any, Any]]:
+        return {name: _scalars_in(each) for name, each in self.tracked.of_type(dict).items()}
 
     def _readable_checksums(self) -> dict[str, int]:
         """Of the state from which the script would fill a variable."""
