@@ -57,11 +57,16 @@ class JobState:
         self.checkpoint: Event | None = None
         """The newest checkpoint that a resume would load, so not a named one."""
         self.latest_events: deque[Event] = deque(maxlen=5)
+        self.started: float | None = None
+        """When the first supervisor of the latest launch started."""
+        self._job: str | None = None
+        self._arrived: float | None = None
         self._recent: deque[StepRow] = deque(maxlen=_RECENT_STEPS)
 
     def apply(self, event: Event) -> list[StepRow]:
         """Return the steps that the event adds, which leaves out those that were already reported."""
         loop, rows = self.loop, self._steps.new_steps(event)
+        self._note_launch(event)
         if event.kind in RESTARTS or self.loop != loop:
             self._recent.clear()
             self.metrics.clear()
@@ -88,7 +93,7 @@ class JobState:
                 # Nothing more is known about a script that does not call `reknit.init`.
                 self.activity = "running"
             case Kind.JOB_STARTED if self.activity in ("ending", *Outcome):
-                self.activity = "starting"
+                self.activity, self.started = "starting", None
             case Kind.WORKER_LOST:
                 self.faults += 1
                 self._is_recovering = True
@@ -193,6 +198,15 @@ class JobState:
     def summary(self, seconds_left: float | None) -> str:
         parts = [self.progress(), *self.figures()] if self.has_progress else self.figures()
         return ", ".join([*parts, f"{text.duration(seconds_left)} left"] if seconds_left else parts)
+
+    def _note_launch(self, event: Event) -> None:
+        """Only the next decision tells whether a supervisor has begun a job, or joined one."""
+        if event.kind is Kind.JOB_STARTED:
+            self._arrived = self._arrived or event.time
+        elif event.job:
+            if event.job != self._job:
+                self._job, self.started = event.job, self._arrived
+            self._arrived = None
 
     def _count_pause(self, event: Event) -> None:
         """Joins and drains end in this event too, but their step is not done twice. Only a join has a transfer."""

@@ -80,7 +80,7 @@ def status_of(run: Path, job: JobState, writers: Collection[Writer]) -> Status:
         exit_status=ended.status if ended else None,
         run_dir=str(run.absolute()),
         command=latest.started.start.command if latest.started.start else [],
-        started=latest.started.time,
+        started=job.started or latest.started.time,
         updated=latest.last.time,
         loop=job.loop,
         step=job.step,

@@ -65,6 +65,19 @@ def test_a_job_outlives_one_of_its_nodes(tmp_path, status):
     assert status()["state"] == "running"
 
 
+def test_a_launch_has_started_with_its_first_node(tmp_path, status):
+    first = Story().start(node="a").launch(2).train(9)
+    first.write(tmp_path, "events.a.jsonl")
+    late = Story(now=first.now).start(node="b")
+    late.seq = first.seq
+    late.launch(2).train(3).write(tmp_path, "events.b.jsonl")
+    assert status()["started"] == first.events[0].time
+
+    again = Story("b2", late.now + 99).start(node="a").launch(1).train(1)
+    again.write(tmp_path, "events.a.jsonl")
+    assert status()["started"] == again.events[0].time
+
+
 @pytest.mark.parametrize("outcome", Outcome)
 def test_a_resumed_run_shows_its_last_launch(tmp_path, status, outcome):
     first = Story().start().launch(2).train(9)
