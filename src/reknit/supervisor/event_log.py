@@ -73,6 +73,7 @@ class EventLog:
         self._warnings: set[str] = set()
         self._roster: tuple[list[RosterRow], int] = ([], 0)
         self._unnoticed_s: float | None = None
+        self._noticed_at = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -129,7 +130,7 @@ class EventLog:
         elif event.kind is Kind.CHECKPOINT and event.name is None:
             self._saved, self._checkpoint = (event.loop, event.step or 0), event.path
         elif event.kind is Kind.WORKER_LOST and self._unnoticed_s is None and self._was_member(event.worker):
-            self._unnoticed_s = event.seconds or 0.0
+            self._unnoticed_s, self._noticed_at = event.seconds or 0.0, time.monotonic()
         elif event.kind is Kind.GROUPED and not self._is_here(event.worker):
             self._unnoticed_s = None  # The lead's node logs this recovery.
         self._unwritten += msgspec.json.encode(event) + b"\n"
@@ -148,6 +149,9 @@ class EventLog:
         elif event.kind is Kind.RECOVERED:
             detect_s, self._unnoticed_s = self._unnoticed_s or 0.0, None
             phases = {"detect": detect_s, **(event.phases or {})}
+            if "agree" in phases:  # A member whose connection broke was waiting there before the loss was noticed.
+                early_s = (event.seconds or 0.0) - (time.monotonic() - self._noticed_at)
+                phases["agree"] -= max(0.0, min(early_s, detect_s, phases["agree"]))
             delay = f" (the fault had gone unnoticed for {detect_s:.1f} s)" if detect_s >= 0.1 else ""
             event = replace(event, message=event.message + delay, phases=phases, seconds=sum(phases.values()))
         elif event.kind is Kind.WORKER_SLOW:

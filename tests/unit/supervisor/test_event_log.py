@@ -68,6 +68,15 @@ def test_a_recovery_is_charged_the_time_for_which_its_first_failure_went_unnotic
     assert [(event.phases["detect"], event.seconds) for event in logged[-2:]] == [(2.0, 2.5), (0.0, 0.5)]
 
 
+def test_the_wait_for_a_silent_node_counts_once_although_the_members_paused_at_once(event_log, logged, monkeypatch):
+    event_log.log_roster(healing_record())
+    monkeypatch.setattr("time.monotonic", lambda: 120.0)
+    event_log.log(Event(kind=Kind.WORKER_LOST, worker=3, seconds=20.0))
+    monkeypatch.setattr("time.monotonic", lambda: 121.0)
+    event_log.log_from_worker(Event(kind=Kind.RECOVERED, phases={"agree": 19.25, "redo": 0.75}, seconds=20.0), 0)
+    assert (logged[-1].phases, logged[-1].seconds) == ({"detect": 20.0, "agree": 0.25, "redo": 0.75}, 21.0)
+
+
 def test_a_failure_that_another_nodes_lead_recovered_from_is_not_charged_to_a_later_recovery(tmp_path, logged):
     event_log = EventLog(tmp_path, "b", [logged.append])
     event_log.log_roster(healing_record())
