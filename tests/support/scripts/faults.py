@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from reknit.core import timings
+from reknit.core.messages import Action
 from reknit.training import failpoints
 from reknit.training.comm.group import Group
 from reknit.training.failpoints import Failpoint
@@ -186,7 +187,8 @@ class Faults:
         _wait_until(lambda: self._is_signalled)
 
     def _await_pause(self):
-        _wait_until(lambda: self._directive.pause)
+        """If a peer dies meanwhile, no pause comes before this worker has reported."""
+        _wait_until(lambda: self._directive.pause or self._directive.action is Action.REPORT)
 
     def _is_last_row_safe(self):
         """A step that only the lost worker had completed is rightly redone, and its row would then be void."""
