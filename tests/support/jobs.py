@@ -7,6 +7,9 @@ import sys
 import torch
 from support.launching import REKNIT_RUN, SCRIPTS, until
 
+PROOF = 1
+"""The micro-batch with which a joiner proves itself."""
+
 
 def fault(action, point, step=None, **who):
     """See `scripts/faults.py`."""

@@ -2,12 +2,10 @@
 
 import pytest
 from support.devices import on_every_device_at_length
-from support.jobs import fault
+from support.jobs import PROOF, fault
 
 from reknit.observe.status import read_status
 
-PROOF = 1
-"""The micro-batch with which a joiner proves itself."""
 KILL = fault("kill", "forward", 5, rank=1)
 AT_LENGTH = pytest.mark.soak
 
@@ -70,7 +68,8 @@ def test_a_batch_that_grows_with_the_world_counts_the_joiner_from_the_step_after
     job = run("paced", 3, "", [KILL], as_if_large=True, habit="per worker").succeed()
     assert shares_of(job, 3)[:2] == [0, 1 + PROOF]
     proved = [row["step"] for row in job.rows() if row["worker"] == 3][1]
-    assert max(row["share"] - PROOF * (row["step"] == proved) for row in job.rows() if row["step"] > 5) == 1
+    extra = {2: 2 * PROOF, proved: PROOF}  # Exact mode proves itself in step 2.
+    assert max(row["share"] - extra.get(row["step"], 0) for row in job.rows() if row["step"] != 5) == 1
     assert all(row["samples"] == 2 * row["world_size"] for row in job.rows())
 
 

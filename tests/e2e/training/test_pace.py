@@ -31,7 +31,8 @@ def test_with_a_hot_spare_a_kill_costs_one_redone_step_and_no_longer_ones(run, u
     assert job.result == undisturbed_run("paced", batch=4).result
     assert shares_in(job, 4) == {0: 1, 1: 1, 2: 1, 3: 1, 4: 0}
     proved = min(row["step"] for row in job.rows() if row["worker"] == 5)  # Each member computes one more there.
-    assert all(row["share"] <= 1 + (row["step"] in (5, proved)) for row in job.rows() if row["step"] != 2)
+    extra = {2: 2, 5: 1, proved: 1}  # Exact mode proves itself in step 2.
+    assert all(row["share"] <= 1 + extra.get(row["step"], 0) for row in job.rows())
     assert all(sum(shares_in(job, step).values()) == 4 + 5 * (step == proved) for step in range(6, 17))
     assert 4 in job.by_step("world_size").values() and not job.events("warning")
 

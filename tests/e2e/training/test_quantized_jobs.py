@@ -2,7 +2,7 @@
 
 import pytest
 from support.devices import on_gpus
-from support.jobs import fault
+from support.jobs import PROOF, fault
 
 from reknit import cli
 
@@ -10,8 +10,6 @@ KILL = fault("kill", "forward", 3, lead=True)
 AT_THE_MINIMUM = "--min-workers 2"
 """The survivor of a kill then waits in its step, so that is where the replacement joins."""
 AT_LENGTH = pytest.mark.soak
-PROOF = 1
-"""The micro-batch with which a joiner proves itself."""
 
 
 def quantized(run, workers, flags="", faults=(), **options):
