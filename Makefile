@@ -29,8 +29,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The 32 nodes need the machine to themselves. The other jobs often wait, so three of them fill two cores.
+SPOT_TRACE_TEST := tests/e2e/rendezvous/test_spot_trace.py
 soak: .venv/installed
-	$(BIN)/pytest -m "soak and not gpu" -s
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -m soak -s $(SPOT_TRACE_TEST)
+	$(BIN)/pytest -m "soak and not gpu" --ignore $(SPOT_TRACE_TEST) --numprocesses 3 --dist worksteal
 
 # It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: .venv/installed

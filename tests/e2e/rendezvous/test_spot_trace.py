@@ -22,6 +22,10 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 BATCH = "--batch", "128"
 
+# Linux shares the processors out by session, and each worker has one. In pytest's session, etcd and all supervisors
+# would get one share between them. When 32 workers exit at once, etcd would then not run for longer than the timeout.
+OWN_SHARE, FIRST_IN_LINE = ["setsid"], ["chrt", "--rr", "1"]
+
 
 def drawn_trace(file):
     chance, names = random.Random(0), (f"node{number}" for number in itertools.count())
@@ -53,13 +57,14 @@ def test_32_nodes_follow_a_spot_trace_to_the_undisturbed_weights(job, tmp_path):
 
     with closing(Network()) as network:
         network.add("store")
-        with Etcd(tmp_path, [network.addresses["store"]], [network.inside("store")]) as etcd:
+        with Etcd(tmp_path, [network.addresses["store"]], [network.inside("store") + FIRST_IN_LINE]) as etcd:
             job.use(f"--nnodes 1:32 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --heartbeat-timeout 5")
             for _, moment in itertools.groupby(trace, lambda each: each.time_s):
                 for each in moment:
                     if isinstance(each.event, Join):
                         network.add(name := f"m{len(job.nodes)}")
-                        nodes[each.name] = job.start(name, HEAL, "", " ".join(BATCH), prefix=network.inside(name))
+                        prefix = network.inside(name) + OWN_SHARE
+                        nodes[each.name] = job.start(name, HEAL, "", " ".join(BATCH), prefix=prefix)
                     else:
                         network.unplug(nodes[each.name].name)
                         nodes.pop(each.name).kill()
