@@ -35,9 +35,9 @@ class RayCluster:
         self._launch, self._network = launch, Network()
         self._network.add("cluster")
         self.address = f"{self._network.addresses['cluster']}:6379"
-        self._temporary = Path(tempfile.mkdtemp(prefix="ray-"))  # The paths of Ray's sockets must be short.
+        self.home = Path(tempfile.mkdtemp(prefix="ray-"))  # The paths of Ray's sockets must be short.
         self._variables = _SETTINGS | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        self._variables |= dict.fromkeys(("RAY_TMPDIR", "HOME"), str(self._temporary))
+        self._variables |= dict.fromkeys(("RAY_TMPDIR", "HOME"), str(self.home))
         self._variables["PATH"] = f"{RAY.parent}:{os.environ['PATH']}"
         self._machines = 0
 
@@ -67,7 +67,7 @@ class RayCluster:
                 },
                 "cluster_synced_files": [],
             }
-            (file := self._temporary / "cluster.yaml").write_text(json.dumps(settings))
+            (file := self.home / "cluster.yaml").write_text(json.dumps(settings))
             flags += ["--autoscaling-config", file]
         return self._start_ray(*flags)
 
@@ -97,7 +97,7 @@ class RayCluster:
             with suppress(psutil.Error):
                 process.kill()
         self._network.close()
-        shutil.rmtree(self._temporary, ignore_errors=True)
+        shutil.rmtree(self.home, ignore_errors=True)
 
     def _start_ray(self, *flags, **options):
         ray = self.start(RAY, "start", "--node-ip-address", self.address.partition(":")[0], *_SMALL, *flags, **options)

@@ -1,12 +1,14 @@
-"""The driver's copy of the checkpoints, against machines whose folders differ."""
+"""The driver's copy of the checkpoints and the script's files, against machines whose folders differ."""
 
 import asyncio
+import os
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from reknit.ray.copies import CheckpointCopy, Files, replaces
+from reknit.ray.copies import CheckpointCopy, Files, OutputCopy, replaces
 
 
 class Machine:
@@ -54,6 +56,38 @@ def test_a_machine_with_old_checkpoints_gets_the_new_ones_and_the_rollback(tmp_p
     machine = Machine(here, tmp_path / "machine", *old)
     asyncio.run(CheckpointCopy(tmp_path, None).give(machine))
     assert names(machine.folder) == [old[0], "step-000000020-v1.pt", old[1], "step-000000040-v1.pt.rolled-back"]
+
+
+def write(folder, *files):
+    """Returns a time that lies after these files were written, and before any further one is."""
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file).write_text(folder.name)
+        os.utime(folder / file, (0, 0))
+    time.sleep(0.02)
+    between = time.time()
+    time.sleep(0.02)
+    return between
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_scripts_files_are_copied_and_the_latest_lead_wins(tmp_path, order):
+    old_lead, lead = (Machine(tmp_path, tmp_path / name) for name in ("old lead", "lead"))
+    since = write(lead.folder, "train.py")
+    write(old_lead.folder, "out/model.bin", "out/early.log")
+    write(lead.folder, "out/model.bin", ".cache/base.bin", "__pycache__/train.pyc", "saves/step-000000010-v1.pt")
+    os.mkfifo(lead.folder / "pipe")
+    (lead.folder / "broken").symlink_to("nowhere")
+
+    async def fetch_from_each():
+        copy = OutputCopy(tmp_path / "run")
+        for machine in (old_lead, lead)[::order]:
+            await copy.fetch(machine, tmp_path, since, machine.folder / "saves")
+
+    asyncio.run(fetch_from_each())
+    files = tmp_path / "run/files"
+    copied = {str(file.relative_to(files)): file.read_text() for file in files.rglob("*") if file.is_file()}
+    assert copied == {"out/model.bin": "lead", "out/early.log": "old lead"}
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,9 @@ def main(argv: Sequence[str]) -> int:
     if importlib.util.find_spec("ray") is None:
         raise UsageError("`reknit ray` needs Ray: pip install 'reknit[ray]'")
 
-    from reknit.ray import driver
+    from reknit.ray import cluster, driver
 
+    lasting_folder = Path.home() if cluster.is_temporary(Path.cwd()) else Path.cwd()
     launch = driver.RayLaunch(
         flags=options.flags,
         program=[options.script, *options.arguments],
@@ -50,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
         workers=workers,
         uses_gpus=uses_gpus,
         folder=Path.cwd(),
-        run_dir=make_run_dir(options.run_dir or new_run_dir()),
+        run_dir=make_run_dir(options.run_dir or lasting_folder / new_run_dir()),
         checkpoint_dir=healing.checkpoint_dir if healing else None,
         timeout_s=options.timeout,
         shutdown_timeout_s=options.shutdown_timeout,

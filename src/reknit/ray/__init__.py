@@ -4,6 +4,6 @@ Ray only finds the machines. The supervisors train and heal as they do anywhere,
 
 - `driver.py` asks Ray for the machines, passes on output and signals, and decides when the job is over.
 - `node.py` is the actor on each machine.
-- `copies.py` keeps the event logs and the checkpoints on the driver's machine, which outlasts the others.
+- `copies.py` keeps the event logs, checkpoints and outputs on the driver's machine, which outlasts the others.
 - `cluster.py` has what the driver needs to know about the cluster. It holds the only private calls into Ray.
 """

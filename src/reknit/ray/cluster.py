@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,6 +27,11 @@ def connect() -> str:
 
 def disconnect() -> None:
     ray.shutdown()
+
+
+def is_temporary(folder: Path) -> bool:
+    """Whether Ray has unpacked a job's `--working-dir` there, and so may delete it once the job has ended."""
+    return "working_dir_files" in folder.parts
 
 
 def has_gpus() -> bool:

@@ -1,14 +1,15 @@
 """Copies of a job's files on the driver's machine.
 
 Ray removes a machine when the job no longer needs it, and a cloud may take all of them at once. So unless they share a
-file system with the driver, it copies their event logs and checkpoints, and gives the checkpoints to each new machine.
+file system with the driver, it copies their event logs, their checkpoints and what the script has written, and gives
+the checkpoints to each new machine.
 """
 
 import asyncio
 import os
 import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,17 @@ class Files:
     def files_set_aside(self, folder: Path) -> dict[str, str]:
         """The name that each had, and the name that it has now."""
         return {file.stem: file.name for ending in _SET_ASIDE for file in folder.glob(f"*step-*.pt{ending}")}
+
+    def written_since(self, folder: Path, since: float, skipped: Collection[Path]) -> dict[Path, float]:
+        """When each file below `folder` was written. The ctime is used, since a copy may keep its original's mtime."""
+        written = {}
+        for parent, folders, names in os.walk(folder):
+            folders[:] = [name for name in folders if _may_hold_output(Path(parent, name), skipped)]
+            for file in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    if file.is_file() and (changed := file.lstat().st_ctime) >= since:
+                        written[file.relative_to(folder)] = changed
+        return written
 
     def read(self, file: Path, offset: int) -> bytes | None:
         """None if there is no such file."""
@@ -97,28 +109,28 @@ class LogCopy:
 class CheckpointCopy:
     def __init__(self, run_dir: Path, checkpoint_dir: str | None) -> None:
         is_on_disk = checkpoint_dir is not None and "://" not in checkpoint_dir
-        self._folder = Path(str(checkpoint_dir)) if is_on_disk else run_dir / "checkpoints"
+        self.folder = Path(str(checkpoint_dir)) if is_on_disk else run_dir / "checkpoints"
         self._copied: set[Path] = set()
         self._fetching = asyncio.Lock()
         with suppress(UsageError):  # A new run has no log.
             self.note(read_status(run_dir)[0].checkpoint)
-        for left_over in self._folder.glob(f"{_PARTIAL}*"):
+        for left_over in self.folder.glob(f"{_PARTIAL}*"):
             left_over.unlink(missing_ok=True)
 
     def note(self, checkpoint: str | None) -> bool:
         """Learn from a checkpoint's path where the script keeps them. Returns False for a bucket."""
         if checkpoint is None or "://" in checkpoint:
             return False
-        self._folder = Path(checkpoint).parent
+        self.folder = Path(checkpoint).parent
         return True
 
     async def give(self, node: Any) -> None:
-        await _copy_missing(self._folder, _here, _on(node))
+        await _copy_missing(self.folder, _here, _on(node))
 
     async def fetch(self, node: Any) -> None:
         """The copies that this machine has replaced with newer ones are deleted here too."""
         async with self._fetching:
-            folder = self._folder
+            folder = self.folder
             self._copied |= await _copy_missing(folder, _on(node), _here)
             theirs = await node.checkpoint_files.remote(folder)
             here = [name for name in theirs if (folder / name).exists()]
@@ -128,6 +140,29 @@ class CheckpointCopy:
                     self._copied.remove(file)
 
 
+class OutputCopy:
+    """What the script has written below its working folder, such as the trained model."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self.folder = run_dir / "files"
+        self._copied: dict[Path, float] = {}
+        self._fetching = asyncio.Lock()
+
+    async def fetch(self, node: Any, folder: Path, since: float, checkpoints: Path) -> int:
+        """Returns how many files it has copied. An earlier lead's file never replaces a later one's."""
+        written = await node.written_since.remote(folder, since, [self._run_dir, folder / checkpoints])
+        copied = 0
+        # The newest go first, so that a download cannot take the time or the room that the model needs.
+        for name in sorted(written, key=written.get, reverse=True):
+            async with self._fetching:
+                is_newer = written[name] > self._copied.get(name, 0)
+                if is_newer and await _copy(folder / name, _on(node), self.folder / name, _here):
+                    self._copied[name] = written[name]
+                    copied += 1
+        return copied
+
+
 def replaces(name: str, other: str) -> bool:
     """Whether both files are of one kind, loop and name, and the first is the newer."""
     new, old = _STEP.fullmatch(name), _STEP.fullmatch(other)
@@ -135,6 +170,11 @@ def replaces(name: str, other: str) -> bool:
         return False
     fields = ("version", "step") if "." in new["family"] else ("step", "version")  # A name may go to an earlier step.
     return [int(new[each] or 0) for each in fields] > [int(old[each] or 0) for each in fields]
+
+
+def _may_hold_output(folder: Path, skipped: Collection[Path]) -> bool:
+    """The working folder may be a home, with its caches, or the root of a container, with its mounts."""
+    return not (folder in skipped or folder.name.startswith((".", "__pycache__")) or folder.is_mount())
 
 
 async def _here(method: str, *arguments: object) -> Any:
@@ -154,18 +194,18 @@ async def _copy_missing(folder: Path, source: _Call, target: _Call) -> set[Path]
     set_aside = await target("files_set_aside", folder)
     known = {*present, *set_aside, *set_aside.values()}
     missing = [folder / name for name in await source("checkpoint_files", folder) if name not in known]
-    return {file for file in missing if await _copy(file, source, target)}
+    return {file for file in missing if await _copy(file, source, file, target)}
 
 
-async def _copy(file: Path, source: _Call, target: _Call) -> bool:
+async def _copy(file: Path, source: _Call, copy: Path, target: _Call) -> bool:
     """Returns False if the job has meanwhile deleted the file, in favour of a newer one."""
-    partial, offset = file.with_name(_PARTIAL + secrets.token_hex(4)), 0
+    partial, offset = copy.with_name(_PARTIAL + secrets.token_hex(4)), 0
     try:
         while (data := await source("read", file, offset)) is not None:
             await target("append", partial, data)
             offset += len(data)
             if not data:
-                await target("publish", partial, file.name)
+                await target("publish", partial, copy.name)
                 return True
         return False
     finally:

@@ -6,18 +6,18 @@ import os
 import secrets
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
 
-from reknit.core.events import Event, Kind, Outcome
-from reknit.core.record import EXIT_REQUEUE, EXIT_TIMEOUT, Settings
+from reknit.core.events import Event, Kind, Outcome, count
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_TIMEOUT, Settings
 from reknit.errors import UsageError
 from reknit.ray import cluster
-from reknit.ray.copies import CheckpointCopy, Files, LogCopy
+from reknit.ray.copies import CheckpointCopy, LogCopy, OutputCopy
 from reknit.rendezvous.config import SECRET_VARIABLE, Endpoint
 from reknit.rendezvous.stores.tcp_server import host_store
 from reknit.supervisor.config import UNDER_RAY
@@ -67,10 +67,12 @@ def run(launch: RayLaunch) -> int:
         _server, endpoint = host_store(Endpoint(address, 0))
         console = stack.enter_context(closing(Console()))
         stack.callback(console.flush, _LAST_OUTPUT_S)
-        # A machine that sees this file has the driver's own run folder.
-        marker = launch.run_dir / f".driver-{secrets.token_hex(4)}"
-        Files().append(marker, b"")
-        stack.callback(marker.unlink, missing_ok=True)
+        # A machine that sees this file in a folder shares that folder with the driver.
+        marker = f".driver-{secrets.token_hex(4)}"
+        for folder in [launch.run_dir] if cluster.is_temporary(launch.folder) else [launch.run_dir, launch.folder]:
+            with suppress(OSError):  # The working folder may be read-only.
+                (folder / marker).touch()
+                stack.callback((folder / marker).unlink, missing_ok=True)
         return asyncio.run(_Driver(launch, endpoint, console, marker).run())
 
 
@@ -92,13 +94,14 @@ class _Supervisor:
 
 
 class _Driver:
-    def __init__(self, launch: RayLaunch, store: Endpoint, console: Console, marker: Path) -> None:
+    def __init__(self, launch: RayLaunch, store: Endpoint, console: Console, marker: str) -> None:
         self._launch = launch
         self._store = store
         self._console = console
         self._marker = marker
         self._gpus = launch.workers * (cluster.has_gpus() if launch.uses_gpus is None else launch.uses_gpus)
         self._checkpoints = CheckpointCopy(launch.run_dir, launch.checkpoint_dir)
+        self._output = OutputCopy(launch.run_dir)
         self._secret = secrets.token_hex(16)
         self._job_id = secrets.token_hex(8)
         self._began = self._idle_since = time.monotonic()
@@ -193,7 +196,7 @@ class _Driver:
             self._arriving -= 1
             self._idle_since = time.monotonic()
         log = run_dir / log_name(name if self._launch.settings.max_nodes > 1 else None)
-        copy = None if await node.size.remote(self._marker) is not None else run_dir / log_name(name)
+        copy = None if await self._shares(node, run_dir) else run_dir / log_name(name)
         supervisor = _Supervisor(node, name, LogCopy(node, log, copy, await node.size.remote(log) or 0))
         if self._signal or self._status is not None:
             return _LEFT
@@ -202,7 +205,8 @@ class _Driver:
         # Ray would give each worker as many threads as the whole actor has CPUs.
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
         variables |= {} if self._gpus else {"CUDA_VISIBLE_DEVICES": ""}
-        await node.start.remote(self._arguments(name), variables, has_one_stream=os.path.sameopenfile(1, 2))
+        has_one_stream = os.path.sameopenfile(1, 2)
+        folder, began = await node.start.remote(self._arguments(name), variables, has_one_stream=has_one_stream)
         returncode: int | None = None
         while returncode is None:
             while supervisor.unsent:
@@ -215,7 +219,12 @@ class _Driver:
             returncode = output.returncode
         if supervisor.fetch:
             await supervisor.fetch
+        supervisor.fetch = asyncio.create_task(self._fetch_output(supervisor, folder, began))
+        await supervisor.fetch
         return returncode
+
+    async def _shares(self, node: Any, folder: Path) -> bool:
+        return await node.size.remote(folder / self._marker) is not None
 
     def _arguments(self, name: str) -> list[str]:
         launch = self._launch
@@ -249,6 +258,18 @@ class _Driver:
                 return
             except (OSError, RayError) as error:
                 self._console.print(f"reknit: warning: the newest checkpoint is only on the job's machines: {error}")
+
+    async def _fetch_output(self, supervisor: _Supervisor, folder: Path, since: float) -> None:
+        node, name = supervisor.node, supervisor.name
+        try:
+            if await self._shares(node, folder):
+                return
+            if copied := await self._output.fetch(node, folder, since, self._checkpoints.folder):
+                self._say(f"copied {count(copied, 'file')} from node {name} to {self._output.folder}")
+        except (OSError, RayError) as error:
+            self._console.print(f"reknit: warning: cannot copy what the script wrote on node {name}: {error}")
+            if self._has_finished:  # The trained model may be among it.
+                self._late_failure = EXIT_FAILED
 
     def _note_exit(self, supervisor: _Supervisor, status: int) -> None:
         if supervisor.has_joined or self._last_status is None:

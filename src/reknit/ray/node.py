@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,10 +34,12 @@ class Node(Files):
             os.chdir(folder)
         return str(ray.get_runtime_context().get_node_id())
 
-    def start(self, arguments: list[str], variables: dict[str, str], *, has_one_stream: bool) -> None:
+    def start(self, arguments: list[str], variables: dict[str, str], *, has_one_stream: bool) -> tuple[Path, float]:
+        """Returns the script's working folder, and the time by this machine's clock."""
+        folder, now = Path.cwd(), time.time()
         self._supervisor = subprocess.Popen(
             [sys.executable, "-m", "reknit", "run", *arguments],
-            env=os.environ | variables | {"PWD": str(Path.cwd())},
+            env=os.environ | variables | {"PWD": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if has_one_stream else subprocess.PIPE,
@@ -44,6 +47,7 @@ class Node(Files):
         )
         pipes = {1: self._supervisor.stdout, 2: self._supervisor.stderr}
         self._pipes = {pipe.fileno(): descriptor for descriptor, pipe in pipes.items() if pipe}
+        return folder, now
 
     def output(self) -> Output:
         """Waits briefly for some."""

@@ -1,5 +1,6 @@
 """`reknit ray` on a real Ray cluster."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -136,8 +137,9 @@ def test_checkpoints_and_logs_outlast_machines_that_share_no_folder(ray, launch,
 def test_the_manuals_command_is_submitted_and_ray_job_stop_saves(ray, launch):
     ray.start_head(takes_jobs=True)
     ray.add_machine(), ray.add_machine()
+    (launch.folder / "train.py").write_text("open('made.txt', 'w').write('made')\n" + HEAL.read_text())
     command = next(each for each in blocks("docs/how-to/run-on-spot-machines.md", "sh") if "ray job submit" in each)
-    command = command.replace("--nproc-per-node 8 --heal", f"--run-dir {launch.folder}/run").replace("\\\n", "")
+    command = command.replace("--nproc-per-node 8 --heal", "").replace("\\\n", "")
     patient = shlex.quote(json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"}}))
     words = shlex.split(command.replace("submit", f"submit --submission-id a --runtime-env-json {patient}"))
     job = ray.start(*words)
@@ -145,8 +147,34 @@ def test_the_manuals_command_is_submitted_and_ray_job_stop_saves(ray, launch):
     ray.start(RAY, "job", "stop", "a").succeed()
     job.process.wait(60)
     until(lambda: not of_reknit(ray))
-    seen = status(launch)
+    (run,) = (ray.home / "reknit-runs").iterdir()
+    seen = status(launch, run)
     assert seen["state"] == "stopped" and f"step-{max(steps(job))[0]:09d}" in seen["checkpoint"]
+    assert {file.name: file.read_text() for file in (run / "files").iterdir()} == {"made.txt": "made"}
+
+
+@pytest.mark.soak
+def test_the_trained_model_outlasts_a_machine_with_a_working_folder_of_its_own(ray, launch):
+    (work := launch.folder / "work").mkdir()
+    saves = "Path('out').mkdir(exist_ok=True), Path('out/model.bin').write_bytes(weights)"
+    (script := launch.folder / "train.py").write_text(HEAL.read_text().replace("10**6", "5") + saves)
+    ray.start_head()
+    ray.add_machine(own_folder=work)
+
+    def train(folder, run):
+        return ray.start(*REKNIT, "ray", "--run-dir", launch.folder / run, script, prefix=("env", "-C", folder))
+
+    job = train(work, "apart").succeed()
+    model = (launch.folder / "apart/files/out/model.bin").read_bytes()
+    assert hashlib.sha256(model).hexdigest()[:16] == steps(job)[-1][2] and "copied 1 file from" in job.stderr
+    assert list(work.iterdir()) == []
+
+    train(launch.folder, "shared").succeed()
+    assert (launch.folder / "out/model.bin").read_bytes() == model and not (launch.folder / "shared/files").exists()
+
+    (launch.folder / "blocked").mkdir(), (launch.folder / "blocked/files").touch()
+    blocked = train(work, "blocked")
+    assert blocked.wait() == 1 and "cannot copy what the script wrote" in blocked.stderr
 
 
 @pytest.mark.soak
