@@ -70,24 +70,35 @@ def write(folder, *files):
     return between
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_the_scripts_files_are_copied_and_the_latest_lead_wins(tmp_path, order):
-    old_lead, lead = (Machine(tmp_path, tmp_path / name) for name in ("old lead", "lead"))
-    since = write(lead.folder, "train.py")
-    write(old_lead.folder, "out/model.bin", "out/early.log")
-    write(lead.folder, "out/model.bin", ".cache/base.bin", "__pycache__/train.pyc", "saves/step-000000010-v1.pt")
-    os.mkfifo(lead.folder / "pipe")
-    (lead.folder / "broken").symlink_to("nowhere")
-
+def copied_from(tmp_path, since, machines, final=None):
     async def fetch_from_each():
         copy = OutputCopy(tmp_path / "run")
-        for machine in (old_lead, lead)[::order]:
-            await copy.fetch(machine, tmp_path, since, machine.folder / "saves")
+        for machine in machines:
+            await copy.fetch(machine, tmp_path, since, is_final=machine is final)
 
     asyncio.run(fetch_from_each())
     files = tmp_path / "run/files"
-    copied = {str(file.relative_to(files)): file.read_text() for file in files.rglob("*") if file.is_file()}
-    assert copied == {"out/model.bin": "lead", "out/early.log": "old lead"}
+    return {str(file.relative_to(files)): file.read_text() for file in files.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_of_two_files_with_one_name_the_final_leads_is_kept_or_else_the_newer(tmp_path, order, has_finished):
+    lead, other = (Machine(tmp_path, tmp_path / name) for name in ("lead", "other"))
+    write(lead.folder, "out/model.bin")
+    write(other.folder, "out/model.bin", "out/log")
+    copied = copied_from(tmp_path, 0, (lead, other)[::order], lead if has_finished else None)
+    assert copied == {"out/model.bin": "lead" if has_finished else "other", "out/log": "other"}
+
+
+def test_only_what_the_script_has_written_counts_as_output(tmp_path):
+    since = write(tmp_path, "train.py")
+    output = ["out/model.bin", "out/checkpoints/last.ckpt", "run/model.bin"]
+    write(tmp_path, *output, ".cache/base.bin", "__pycache__/train.pyc")
+    write(tmp_path, "run/checkpoints/step-000000010-v1.pt", "run/events.a.jsonl", "run/.lock", "run/files/old.bin")
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "broken").symlink_to("nowhere")
+    assert sorted(map(str, Files().written_since(tmp_path, since, tmp_path / "run"))) == sorted(output)
 
 
 @pytest.mark.parametrize(

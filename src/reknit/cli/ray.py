@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
         workers=workers,
         uses_gpus=uses_gpus,
         folder=Path.cwd(),
-        run_dir=make_run_dir(options.run_dir or lasting_folder / new_run_dir()),
+        run_dir=make_run_dir(lasting_folder / (options.run_dir or new_run_dir())),
         checkpoint_dir=healing.checkpoint_dir if healing else None,
         timeout_s=options.timeout,
         shutdown_timeout_s=options.shutdown_timeout,

@@ -6,10 +6,11 @@ the checkpoints to each new machine.
 """
 
 import asyncio
+import math
 import os
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from reknit.system.lines import LineBuffer
 
 _PIECE_BYTES = 1 << 24
 _PARTIAL = ".copy-"
+_OUTPUT = "files"
 _CHECKPOINT_FILES = (
     ".reference-world-size-*",
     ".untracked",
@@ -51,12 +53,12 @@ class Files:
         """The name that each had, and the name that it has now."""
         return {file.stem: file.name for ending in _SET_ASIDE for file in folder.glob(f"*step-*.pt{ending}")}
 
-    def written_since(self, folder: Path, since: float, skipped: Collection[Path]) -> dict[Path, float]:
+    def written_since(self, folder: Path, since: float, run_dir: Path) -> dict[Path, float]:
         """When each file below `folder` was written. The ctime is used, since a copy may keep its original's mtime."""
         written = {}
         for parent, folders, names in os.walk(folder):
-            folders[:] = [name for name in folders if _may_hold_output(Path(parent, name), skipped)]
-            for file in (Path(parent, name) for name in names):
+            folders[:] = [name for name in folders if _may_be_output(Path(parent, name), run_dir)]
+            for file in (Path(parent, name) for name in names if _may_be_output(Path(parent, name), run_dir)):
                 with suppress(FileNotFoundError):
                     if file.is_file() and (changed := file.lstat().st_ctime) >= since:
                         written[file.relative_to(folder)] = changed
@@ -109,28 +111,28 @@ class LogCopy:
 class CheckpointCopy:
     def __init__(self, run_dir: Path, checkpoint_dir: str | None) -> None:
         is_on_disk = checkpoint_dir is not None and "://" not in checkpoint_dir
-        self.folder = Path(str(checkpoint_dir)) if is_on_disk else run_dir / "checkpoints"
+        self._folder = Path(str(checkpoint_dir)) if is_on_disk else run_dir / "checkpoints"
         self._copied: set[Path] = set()
         self._fetching = asyncio.Lock()
         with suppress(UsageError):  # A new run has no log.
             self.note(read_status(run_dir)[0].checkpoint)
-        for left_over in self.folder.glob(f"{_PARTIAL}*"):
+        for left_over in self._folder.glob(f"{_PARTIAL}*"):
             left_over.unlink(missing_ok=True)
 
     def note(self, checkpoint: str | None) -> bool:
         """Learn from a checkpoint's path where the script keeps them. Returns False for a bucket."""
         if checkpoint is None or "://" in checkpoint:
             return False
-        self.folder = Path(checkpoint).parent
+        self._folder = Path(checkpoint).parent
         return True
 
     async def give(self, node: Any) -> None:
-        await _copy_missing(self.folder, _here, _on(node))
+        await _copy_missing(self._folder, _here, _on(node))
 
     async def fetch(self, node: Any) -> None:
         """The copies that this machine has replaced with newer ones are deleted here too."""
         async with self._fetching:
-            folder = self.folder
+            folder = self._folder
             self._copied |= await _copy_missing(folder, _on(node), _here)
             theirs = await node.checkpoint_files.remote(folder)
             here = [name for name in theirs if (folder / name).exists()]
@@ -144,21 +146,22 @@ class OutputCopy:
     """What the script has written below its working folder, such as the trained model."""
 
     def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / _OUTPUT
         self._run_dir = run_dir
-        self.folder = run_dir / "files"
         self._copied: dict[Path, float] = {}
         self._fetching = asyncio.Lock()
 
-    async def fetch(self, node: Any, folder: Path, since: float, checkpoints: Path) -> int:
-        """Returns how many files it has copied. An earlier lead's file never replaces a later one's."""
-        written = await node.written_since.remote(folder, since, [self._run_dir, folder / checkpoints])
+    async def fetch(self, node: Any, folder: Path, since: float, *, is_final: bool) -> int:
+        """Returns how many files it has copied. Of two with one name, a final one is kept, or else the newer."""
+        written = await node.written_since.remote(folder, since, self._run_dir)
         copied = 0
         # The newest go first, so that a download cannot take the time or the room that the model needs.
         for name in sorted(written, key=written.get, reverse=True):
+            claim = math.inf if is_final else written[name]
             async with self._fetching:
-                is_newer = written[name] > self._copied.get(name, 0)
-                if is_newer and await _copy(folder / name, _on(node), self.folder / name, _here):
-                    self._copied[name] = written[name]
+                wins = claim > self._copied.get(name, 0)
+                if wins and await _copy(folder / name, _on(node), self.folder / name, _here):
+                    self._copied[name] = claim
                     copied += 1
         return copied
 
@@ -172,9 +175,10 @@ def replaces(name: str, other: str) -> bool:
     return [int(new[each] or 0) for each in fields] > [int(old[each] or 0) for each in fields]
 
 
-def _may_hold_output(folder: Path, skipped: Collection[Path]) -> bool:
+def _may_be_output(path: Path, run_dir: Path) -> bool:
     """The working folder may be a home, with its caches, or the root of a container, with its mounts."""
-    return not (folder in skipped or folder.name.startswith((".", "__pycache__")) or folder.is_mount())
+    is_ours = path.parent == run_dir and (path.name in (_OUTPUT, "checkpoints") or path.match("events*.jsonl"))
+    return not (is_ours or path.name.startswith((".", "__pycache__")) or os.path.ismount(path))
 
 
 async def _here(method: str, *arguments: object) -> Any:

@@ -83,6 +83,10 @@ class _Supervisor:
     log: LogCopy
     has_joined: bool = False
     """It has seen the job running. One that came too late knows nothing about why the job ended."""
+    lead: str | None = None
+    """The name of the node that has the lead, as this one has last seen it."""
+    own_folder: tuple[Path, float] | None = None
+    """Its working folder and when it began there, unless the driver shares that folder and it lasts."""
     is_leaving: bool = False
     unsent: list[signal.Signals] = field(default_factory=list)
     fetch: asyncio.Task[None] | None = None
@@ -111,6 +115,14 @@ class _Driver:
         """The machines that have an actor, and those whose supervisor has left or failed."""
         self._arriving = 0
         """How many machines are being given the checkpoints."""
+        self._departing = 0
+        """How many machines are handing over what the script wrote."""
+        self._uncopied: set[str] = set()
+        """The nodes on which the script may have written files that the driver lacks."""
+        self._finishers: set[str] = set()
+        """The nodes that may have the trained model."""
+        self._is_cut_short = False
+        """A signal has come after the job's end, so the driver waits for no more copies."""
         self._heals = launch.settings.expects_init
         self._restarts = 0
         self._end_by = math.inf
@@ -131,12 +143,15 @@ class _Driver:
         most, each = launch.settings.max_nodes, f"{launch.workers} {'GPU' if self._gpus else 'CPU'}"
         self._say(f"asking Ray for {most} machine{'s' * (most > 1)} with {each}{'s' * (launch.workers > 1)}")
         places = [asyncio.create_task(self._keep_filled()) for _ in range(most)]
-        while self._status is None:
+        while self._status is None or (self._departing and not self._is_cut_short):
             await asyncio.sleep(_TICK_S)
             for place in filter(asyncio.Task.done, places):
                 place.result()  # It may have raised.
             self._drain()
             self._enforce_deadlines()
+        if self._status == 0 and (nodes := ", ".join(self._finishers & self._uncopied)):
+            advice = f"Launch again with --run-dir {launch.run_dir}, which runs the code after training"
+            self._give_up(EXIT_FAILED, f"what the script wrote on node {nodes} has not all been copied. {advice}")
         return self._status
 
     async def _keep_filled(self) -> None:
@@ -179,6 +194,7 @@ class _Driver:
         status = _LEFT if is_lost else shell_status(returncode)
         if supervisor := self._running.pop(machine, None):
             self._note_exit(supervisor, status)
+            await self._fetch_output(supervisor)
         came_too_late = status == 0 and not (supervisor and supervisor.has_joined)
         if is_sound or came_too_late:
             self._avoided.remove(machine)
@@ -207,6 +223,9 @@ class _Driver:
         variables |= {} if self._gpus else {"CUDA_VISIBLE_DEVICES": ""}
         has_one_stream = os.path.sameopenfile(1, 2)
         folder, began = await node.start.remote(self._arguments(name), variables, has_one_stream=has_one_stream)
+        if not await self._shares(node, folder):
+            supervisor.own_folder = folder, began
+            self._uncopied.add(name)
         returncode: int | None = None
         while returncode is None:
             while supervisor.unsent:
@@ -219,8 +238,6 @@ class _Driver:
             returncode = output.returncode
         if supervisor.fetch:
             await supervisor.fetch
-        supervisor.fetch = asyncio.create_task(self._fetch_output(supervisor, folder, began))
-        await supervisor.fetch
         return returncode
 
     async def _shares(self, node: Any, folder: Path) -> bool:
@@ -240,9 +257,12 @@ class _Driver:
 
     def _observe(self, supervisor: _Supervisor, event: Event) -> None:
         supervisor.has_joined |= event.kind is Kind.ROSTER
+        supervisor.lead = next((row.node for row in event.workers or () if row.is_lead), supervisor.lead)
         self._heals |= event.kind is Kind.GROUPED
         if event.kind is Kind.JOB_ENDED and event.outcome is Outcome.FINISHED:
             self._has_finished = True
+            if supervisor.has_joined:
+                self._finishers.add(supervisor.lead or supervisor.name)
             self._expect_the_end()
         if event.kind is Kind.CHECKPOINT and self._checkpoints.note(event.path):
             supervisor.has_new_checkpoint = True
@@ -259,17 +279,21 @@ class _Driver:
             except (OSError, RayError) as error:
                 self._console.print(f"reknit: warning: the newest checkpoint is only on the job's machines: {error}")
 
-    async def _fetch_output(self, supervisor: _Supervisor, folder: Path, since: float) -> None:
-        node, name = supervisor.node, supervisor.name
+    async def _fetch_output(self, supervisor: _Supervisor) -> None:
+        if supervisor.own_folder is None:
+            return
+        name, is_final = supervisor.name, self._has_finished and supervisor.name == supervisor.lead
+        self._departing += 1
         try:
-            if await self._shares(node, folder):
-                return
-            if copied := await self._output.fetch(node, folder, since, self._checkpoints.folder):
+            if copied := await self._output.fetch(supervisor.node, *supervisor.own_folder, is_final=is_final):
                 self._say(f"copied {count(copied, 'file')} from node {name} to {self._output.folder}")
+            self._uncopied.discard(name)
+        except RayActorError:
+            self._say(f"what the script wrote on node {name} is lost with it")
         except (OSError, RayError) as error:
             self._console.print(f"reknit: warning: cannot copy what the script wrote on node {name}: {error}")
-            if self._has_finished:  # The trained model may be among it.
-                self._late_failure = EXIT_FAILED
+        finally:
+            self._departing -= 1
 
     def _note_exit(self, supervisor: _Supervisor, status: int) -> None:
         if supervisor.has_joined or self._last_status is None:
@@ -298,6 +322,7 @@ class _Driver:
             self._give_up(EXIT_REQUEUE, "no machine is left, and --max-restarts allows no restart")
 
     def _stop(self, number: signal.Signals) -> None:
+        self._is_cut_short = self._status is not None
         self._signal = self._signal or number
         self._expect_the_end()
         for supervisor in self._running.values():

@@ -156,7 +156,8 @@ def test_the_manuals_command_is_submitted_and_ray_job_stop_saves(ray, launch):
 @pytest.mark.soak
 def test_the_trained_model_outlasts_a_machine_with_a_working_folder_of_its_own(ray, launch):
     (work := launch.folder / "work").mkdir()
-    saves = "Path('out').mkdir(exist_ok=True), Path('out/model.bin').write_bytes(weights)"
+    saves = "weights = b''.join(each.detach().numpy().tobytes() for each in model.parameters())\n"
+    saves += "os.makedirs('out', exist_ok=True), Path('out/model.bin').write_bytes(weights)"
     (script := launch.folder / "train.py").write_text(HEAL.read_text().replace("10**6", "5") + saves)
     ray.start_head()
     ray.add_machine(own_folder=work)
@@ -175,6 +176,10 @@ def test_the_trained_model_outlasts_a_machine_with_a_working_folder_of_its_own(r
     (launch.folder / "blocked").mkdir(), (launch.folder / "blocked/files").touch()
     blocked = train(work, "blocked")
     assert blocked.wait() == 1 and "cannot copy what the script wrote" in blocked.stderr
+    (launch.folder / "blocked/files").unlink()
+    assert f"Launch again with --run-dir {launch.folder}/blocked," in blocked.stderr
+    assert steps(train(work, "blocked").succeed()) == []
+    assert (launch.folder / "blocked/files/out/model.bin").read_bytes() == model
 
 
 @pytest.mark.soak
