@@ -85,8 +85,8 @@ class _Supervisor:
     """It has seen the job running. One that came too late knows nothing about why the job ended."""
     lead: str | None = None
     """The name of the node that has the lead, as this one has last seen it."""
-    own_folder: tuple[Path, float] | None = None
-    """Its working folder and when it began there, unless the driver shares that folder and it lasts."""
+    began: float = math.inf
+    """By its machine's clock."""
     is_leaving: bool = False
     unsent: list[signal.Signals] = field(default_factory=list)
     fetch: asyncio.Task[None] | None = None
@@ -117,6 +117,8 @@ class _Driver:
         """How many machines are being given the checkpoints."""
         self._departing = 0
         """How many machines are handing over what the script wrote."""
+        self._working_folders: set[Path] = set()
+        """Of all nodes. One may write to another's, since a Trainer keeps the first lead's `output_dir`."""
         self._uncopied: set[str] = set()
         """The nodes on which the script may have written files that the driver lacks."""
         self._finishers: set[str] = set()
@@ -222,9 +224,12 @@ class _Driver:
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
         variables |= {} if self._gpus else {"CUDA_VISIBLE_DEVICES": ""}
         has_one_stream = os.path.sameopenfile(1, 2)
-        folder, began = await node.start.remote(self._arguments(name), variables, has_one_stream=has_one_stream)
-        if not await self._shares(node, folder):
-            supervisor.own_folder = folder, began
+        arguments = self._arguments(name)
+        folder, supervisor.began = await node.start.remote(arguments, variables, has_one_stream=has_one_stream)
+        self._working_folders.add(folder)
+        if len(self._working_folders) > 1:
+            self._uncopied |= {each.name for each in self._running.values()}
+        elif not await self._shares(node, folder):
             self._uncopied.add(name)
         returncode: int | None = None
         while returncode is None:
@@ -280,13 +285,15 @@ class _Driver:
                 self._console.print(f"reknit: warning: the newest checkpoint is only on the job's machines: {error}")
 
     async def _fetch_output(self, supervisor: _Supervisor) -> None:
-        if supervisor.own_folder is None:
+        name, node = supervisor.name, supervisor.node
+        if name not in self._uncopied:
             return
-        name, is_final = supervisor.name, self._has_finished and supervisor.name == supervisor.lead
+        is_final = self._has_finished and name == supervisor.lead
         self._departing += 1
         try:
-            if copied := await self._output.fetch(supervisor.node, *supervisor.own_folder, is_final=is_final):
-                self._say(f"copied {count(copied, 'file')} from node {name} to {self._output.folder}")
+            for folder in [each for each in sorted(self._working_folders) if not await self._shares(node, each)]:
+                if copied := await self._output.fetch(node, folder, supervisor.began, is_final=is_final):
+                    self._say(f"copied {count(copied, 'file')} from node {name} to {self._output.folder}")
             self._uncopied.discard(name)
         except RayActorError:
             self._say(f"what the script wrote on node {name} is lost with it")
