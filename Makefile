@@ -29,12 +29,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The 32 nodes need the machine to themselves. The other jobs often wait, so three of them fill two cores.
-SPOT_TRACE_TEST := tests/e2e/rendezvous/test_spot_trace.py
+# The 32 nodes need the machine to themselves. So does Ray, whose nodes crash unless their agent starts within 15 s.
+# The other jobs often wait, so three of them fill two cores.
+ALONE := tests/e2e/rendezvous/test_spot_trace.py tests/e2e/deploy/test_ray.py
 soak: .venv/installed
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -m soak -s $(SPOT_TRACE_TEST)
-	$(BIN)/pytest -m "soak and not gpu" --ignore $(SPOT_TRACE_TEST) --numprocesses 3 --dist worksteal
+	$(BIN)/pytest -m soak -s $(ALONE)
+	$(BIN)/pytest -m "soak and not gpu" $(ALONE:%=--ignore %) --numprocesses 3 --dist worksteal
 
 # It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: .venv/installed

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from safetensors.numpy import load_file
 from support.launching import until
 from support.machines import HEAL, Reference
 from support.manual import blocks
@@ -180,6 +181,29 @@ def test_the_trained_model_outlasts_a_machine_with_a_working_folder_of_its_own(r
     assert f"Launch again with --run-dir {launch.folder}/blocked," in blocked.stderr
     assert steps(train(work, "blocked").succeed()) == []
     assert (launch.folder / "blocked/files/out/model.bin").read_bytes() == model
+
+
+@pytest.mark.soak
+def test_a_trainers_model_is_copied_from_a_lead_that_lacked_the_first_leads_folder(ray, launch):
+    (work := launch.folder / "disk/work").mkdir(parents=True)
+    ray.start_head()
+    first = ray.add_machine()
+    flags = ("--nnodes", "1:2", *FLAGS[:-1], launch.folder / "run", "--heal")
+    program = (HEAL.with_name("saving_trainer.py"), launch.folder / "finish")
+    job = ray.start(*REKNIT, "ray", *flags, *program, prefix=("env", "-C", work))
+
+    def has_workers(count):
+        return [each["state"] for each in status(launch)["workers"]] == ["active"] * count
+
+    waits(job, lambda: "trained" in job.stdout)
+    ray.add_machine(own_folder=work.parent)
+    waits(job, lambda: has_workers(2))
+    ray.drain(first)
+    waits(job, lambda: has_workers(1))
+    (launch.folder / "finish").touch()
+    job.succeed()
+    saved = load_file(launch.folder / "run/files/out/model.safetensors")
+    assert f"bias {saved['bias'].item()}\n" in job.stdout and not (work / "out/model.safetensors").exists()
 
 
 @pytest.mark.soak
