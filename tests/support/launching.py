@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).parent / "scripts"
 REKNIT_RUN = [sys.executable, "-m", "reknit", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+STOCK = Path(__file__).parent / "stock"
+"""For the `PYTHONPATH` of a program that runs with stock DDP."""
 
 _QUIET = {"USE_HUB_KERNELS": "NO", "HF_HUB_DISABLE_TELEMETRY": "1"}
 """transformers would fetch kernels from the Hub, and TRL would report to it."""

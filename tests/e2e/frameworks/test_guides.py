@@ -8,7 +8,7 @@ import sys
 from pydoc_data.topics import topics
 
 import pytest
-from support.launching import ROOT, TORCHRUN, until
+from support.launching import ROOT, STOCK, TORCHRUN, until
 from support.manual import copy_scripts
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 
 def test_the_converted_accelerate_script_prints_the_same_losses(launch):
     before, after = copy_scripts(launch, "docs/how-to/convert-an-accelerate-script.md")
-    theirs = launch.start(*TORCHRUN, "--standalone", "--nproc-per-node=2", before).succeed()
-    expected = re.findall(r"epoch .*", theirs.stdout)
+    theirs = launch.start(*TORCHRUN, "--standalone", "--nproc-per-node=2", before, env={"PYTHONPATH": str(STOCK)})
+    expected = re.findall(r"epoch .*", theirs.succeed().stdout)
     assert len(expected) == 3
     for workers in (2, 3):
         assert re.findall(r"epoch .*", launch(f"--nproc-per-node {workers}", after).succeed().stdout) == expected

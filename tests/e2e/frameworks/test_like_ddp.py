@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import torch
 from support.jobs import fault
-from support.launching import SCRIPTS, TORCHRUN, Launcher, until
+from support.launching import SCRIPTS, STOCK, TORCHRUN, Launcher, until
 
 from reknit import cli
 
@@ -35,7 +35,7 @@ def stock(tmp_path_factory, request):
         if (group := seed // GROUP) not in folders:
             framework, world = setting_of(seed)
             options = {"seeds": sorted(each for each in chosen if each // GROUP == group)}
-            paths = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
+            paths = os.pathsep.join(filter(None, [str(STOCK), str(SCRIPTS), os.environ.get("PYTHONPATH")]))
             env = {"OPTIONS": json.dumps(options), "PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
             with closing(Launcher(folder := tmp_path_factory.mktemp("stock"))) as launcher:
                 command = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={world}"]

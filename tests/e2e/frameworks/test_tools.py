@@ -14,7 +14,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 from support.jobs import Run, fault
-from support.launching import ROOT, SCRIPTS, Launcher
+from support.launching import ROOT, SCRIPTS, STOCK, Launcher
 
 from reknit import cli
 
@@ -102,7 +102,7 @@ class Machine:
     def stock(self):
         flags = "--standalone --local-addr=127.0.0.1 --nproc-per-node=2"
         words = f"-m torch.distributed.run {flags} {self._tool.in_stock}".split()
-        return self.python(*words).succeed()
+        return self.python(*words, PYTHONPATH=str(STOCK)).succeed()
 
     def heal(self, flags, faults=()):
         path = os.pathsep.join(map(str, [ROOT / "tests/support/from_outside", SCRIPTS]))

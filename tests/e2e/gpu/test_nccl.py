@@ -107,8 +107,11 @@ backend = nccl.Nccl(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"),
 backend.connect()
 def finish_a_sum():
     work = backend.start(lambda group: group.allreduce([torch.ones(3, device="cuda")]))
-    while not backend.poll(work):
-        pass
+    try:
+        while not backend.poll(work):
+            pass
+    finally:
+        backend.close([])  # As a worker does, or the aborting thread may outlive the interpreter.
 finish_a_sum()
 """
 
