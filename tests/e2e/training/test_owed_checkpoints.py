@@ -106,6 +106,33 @@ def test_plain_python_saves_its_last_step_too(run, steps, leave, status):
     assert all(bool(each["progress"]["broke_out"]) == (leave == "break") for each in saved)
 
 
+NO_THREADS_AT_EXIT = """
+    import threading
+    def start(thread, start=threading.Thread.start):
+        if not threading.main_thread().is_alive():
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        start(thread)
+    threading.Thread.start = start
+"""
+
+
+@pytest.mark.parametrize(
+    ("python", "leave", "status"),
+    [
+        (NO_THREADS_AT_EXIT, "break", 0),
+        pytest.param("", "break", 0, marks=pytest.mark.soak),
+        pytest.param("", "sys.exit(0)", 0, marks=pytest.mark.soak),
+        ("", "1 / 0", 1),
+    ],
+    ids=["as in Python 3.12.0", "break", "exit", "error"],
+)
+def test_a_loop_that_is_open_when_python_shuts_down_ends_quietly(run, python, leave, status):
+    script = python + LEAVES.format(steps="numbered", leave=leave)
+    job = run(script, 2, "--start-method spawn --max-restarts 0").end_with(status)
+    assert [path.name[:14] for path in run.folder.glob("saved/*.pt")] == ["step-000000003"] * (not status)
+    assert "Exception ignored" not in job.stderr
+
+
 def test_a_job_that_gets_no_chance_to_save_does_not_exit_with_0(run):
     job = run(LEAVES.format(steps="numbered", leave="os._exit(0)"), 2, "--max-restarts 0")
     assert job.wait() == 1 and "its last step is not saved" in job.stderr

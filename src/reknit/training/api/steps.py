@@ -4,6 +4,7 @@ import gc
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -72,11 +73,14 @@ class Steps:
         self._loop = loop = Loop(worker, self._source)
         self._on_loop(loop)
         is_cut_short = False
+        is_finalizing = sys.is_finalizing  # Python may close a generator after it has emptied the modules.
         try:
             while loop.next_step():
                 loop.statement = frames.find_for_statement()
                 yield Step(loop, worker.device)
         except GeneratorExit:
+            if is_finalizing():
+                return
             if frames.is_closed_by_break():
                 self._finish(loop)
             else:
@@ -84,9 +88,10 @@ class Steps:
             if is_cut_short and UNTRACKED not in worker.allowed:
                 self._finish(loop, UsageError(unless_allowed(UNTRACKED, _CUT_SHORT)))
         finally:
-            self._loop = None
-            self._on_loop(None)
-            loop.abandon(is_a_break=is_cut_short)
+            if not is_finalizing():
+                self._loop = None
+                self._on_loop(None)
+                loop.abandon(is_a_break=is_cut_short)
 
     def _finish(self, loop: Loop, error: BaseException | None = None) -> None:
         """Python discards the errors of a generator that it closes."""
@@ -132,11 +137,13 @@ class _StepIterator:
         return next(self._steps)
 
     def __iter__(self) -> Iterator["Step"]:
+        is_finalizing = sys.is_finalizing  # As in `Steps._run`.
         try:
             for step in self._steps:  # noqa: UP028 (`yield from` would close the steps too)
                 yield step
         except GeneratorExit:
-            self._on_leave(frames.is_closed_by_break())
+            if not is_finalizing():
+                self._on_leave(frames.is_closed_by_break())
 
 
 class Step:

@@ -93,6 +93,7 @@ class Group:
                     backend.abort()
                 self._changed.notify_all()
 
+    @teardown.optional_at_exit()
     def close(self) -> None:
         """Abort, and give up the backends."""
         self.abort()

@@ -3,7 +3,8 @@
 import atexit
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _EXIT_WAIT_S = 20.0
@@ -19,8 +20,8 @@ def in_background(work: Callable[[], None], timeout_s: float = 0.0) -> None:
     for ended in [thread for thread in _threads if not thread.is_alive()]:
         del _threads[ended]
     thread = threading.Thread(target=work, name="reknit-group", daemon=True)
-    _threads[thread] = time.monotonic() + timeout_s
     thread.start()
+    _threads[thread] = time.monotonic() + timeout_s
 
 
 def discard(remains: list[Any], *, once: list[Any]) -> None:
@@ -38,6 +39,16 @@ def sweep() -> None:
             remains, _, has_ended = _stranded.pop(index)
             has_ended.set()
             in_background(remains.clear)
+
+
+@contextmanager
+def optional_at_exit() -> Iterator[None]:
+    """Python 3.12.0 to 3.12.2 start no thread once the script has ended. The last step must be saved all the same."""
+    try:
+        yield
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
 
 
 @atexit.register
