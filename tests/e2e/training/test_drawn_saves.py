@@ -156,13 +156,15 @@ class DrawnJob:
         return is_finished
 
     def _locations_in_use(self):
-        """Nobody can write to a node's own disk while its only worker is dead, and the job does not wait for that."""
+        """Nobody can write to a node's own disk until its worker is replaced, and the job does not wait for that."""
         empty = set()
         for event in sorted(self.launch.jobs[-1].events(), key=lambda event: event["time"]):
             if event["kind"] in ("launched", "worker_joined"):
                 empty -= {event["node"]} if "node" in event else set(self.names)
             elif event["kind"] == "worker_exited" and event["status"] == 128 + signal.SIGKILL:
                 empty.add(event["node"])
+            elif event["kind"] == "warning" and "all workers are replaced" in event["message"]:
+                empty = set(self.names)
         if len(self.locations) == 1:
             return self.locations
         assert empty < set(self.names)
