@@ -45,6 +45,10 @@ def test_32_nodes_follow_a_spot_trace_to_the_undisturbed_weights(job, tmp_path):
     (tmp_path / "hold").touch()
     nodes, sizes = {}, []
 
+    def starts(node):
+        """Two cores take minutes to import torch 32 times, which is no part of a step."""
+        wait_until(lambda: node.events(Kind.WORKER_STARTED), job.transcript, timeout_s=300, pause_s=1)
+
     def trains():
         before = {node: len(node.steps()) for node in nodes.values()}
 
@@ -60,6 +64,7 @@ def test_32_nodes_follow_a_spot_trace_to_the_undisturbed_weights(job, tmp_path):
         with Etcd(tmp_path, [network.addresses["store"]], [network.inside("store") + FIRST_IN_LINE]) as etcd:
             job.use(f"--nnodes 1:32 --rdzv-backend etcd --rdzv-endpoint {etcd.endpoint} --heartbeat-timeout 5")
             for _, moment in itertools.groupby(trace, lambda each: each.time_s):
+                earlier = len(job.nodes)
                 for each in moment:
                     if isinstance(each.event, Join):
                         network.add(name := f"m{len(job.nodes)}")
@@ -68,6 +73,9 @@ def test_32_nodes_follow_a_spot_trace_to_the_undisturbed_weights(job, tmp_path):
                     else:
                         network.unplug(nodes[each.name].name)
                         nodes.pop(each.name).kill()
+                for node in job.nodes[earlier:]:
+                    if node in nodes.values():
+                        starts(node)
                 trains()
             job.finish(nodes.values())
 
