@@ -46,8 +46,8 @@ def optional_at_exit() -> Iterator[None]:
     """Python 3.12.0 to 3.12.2 start no thread once the script has ended. The last step must be saved all the same."""
     try:
         yield
-    except RuntimeError:
-        if threading.main_thread().is_alive():
+    except RuntimeError as error:
+        if "new thread at interpreter shutdown" not in str(error):
             raise
 
 
