@@ -82,6 +82,7 @@ LEAVES = """
     job = reknit.init(checkpoint_dir="saved")
     job.track(state=(state := {{"step": 0}}))
     numbered = enumerate(job.steps(range(9), global_batch_size=2, micro_batch_size=1))
+    kept = enumerate(iter(job.steps(range(9), global_batch_size=2, micro_batch_size=1)))
     for _, step in {steps}:
         list(step)
         state["step"] = step.number
@@ -117,17 +118,18 @@ NO_THREADS_AT_EXIT = """
 
 
 @pytest.mark.parametrize(
-    ("python", "leave", "status"),
+    ("python", "steps", "leave", "status"),
     [
-        (NO_THREADS_AT_EXIT, "break", 0),
-        pytest.param("", "break", 0, marks=pytest.mark.soak),
-        pytest.param("", "sys.exit(0)", 0, marks=pytest.mark.soak),
-        ("", "1 / 0", 1),
+        (NO_THREADS_AT_EXIT, "numbered", "break", 0),
+        pytest.param("", "numbered", "break", 0, marks=pytest.mark.soak),
+        pytest.param("", "numbered", "sys.exit(0)", 0, marks=pytest.mark.soak),
+        ("", "numbered", "1 / 0", 1),
+        ("", "kept", "break", 0),
     ],
-    ids=["as in Python 3.12.0", "break", "exit", "error"],
+    ids=["as in Python 3.12.0", "break", "exit", "error", "an iterator's own loop"],
 )
-def test_a_loop_that_is_open_when_python_shuts_down_ends_quietly(run, python, leave, status):
-    script = python + LEAVES.format(steps="numbered", leave=leave)
+def test_a_loop_that_is_open_when_python_shuts_down_ends_quietly(run, python, steps, leave, status):
+    script = python + LEAVES.format(steps=steps, leave=leave)
     job = run(script, 2, "--start-method spawn --max-restarts 0").end_with(status)
     assert [path.name[:14] for path in run.folder.glob("saved/*.pt")] == ["step-000000003"] * (not status)
     assert "Exception ignored" not in job.stderr
