@@ -10,12 +10,20 @@ import os
 import sys
 
 if "RANK" in os.environ:
+    _status = 0
+
+    def _exit_and_remember(status=None):  # An exit handler is not told the status.
+        global _status
+        _status = status if isinstance(status, int) else int(status is not None)
+        raise SystemExit(status)
+
+    sys.exit = _exit_and_remember
 
     @atexit.register  # Before torch's handlers, so that it runs after them.
     def _exit_without_freeing():
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(hasattr(sys, "last_value"))
+        os._exit(1 if hasattr(sys, "last_value") else _status)
 
     import torch.distributed as dist
 
