@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 import uuid
 
 import pytest
@@ -169,8 +170,10 @@ def test_with_a_folder_on_each_machine_no_checkpoint_is_lost_or_passed_over(job,
     (job.folder / "hold").touch()
     c = job.start("c", HEAL, run_dir="c")
     job.wait_until(c.steps, "it trains from the start")
-    d = job.start("d", HEAL, run_dir="b")
+    d = job.start("d", HEAL, run_dir="b", LINGERS="1")
     d.says(f"node d came late with the checkpoint of step {newest}")
+    job.wait_until(lambda: len(c.events(Kind.WORKER_ADDED)) == 2, "c has a new worker, while d's old one lingers")
+    time.sleep(3)  # Time for it to reach the loop, where it must not look for a checkpoint alone.
     (job.folder / "hold").unlink()
     job.wait_until(lambda: c.events(Kind.RESUMED), "it resumes")
     job.trains([c, d], 2)

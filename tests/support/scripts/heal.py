@@ -1,6 +1,7 @@
 """Trains until the file `finish` appears. `--reference` prints the hash of every step of an undisturbed run."""
 
 import argparse
+import atexit
 import hashlib
 import os
 import time
@@ -17,6 +18,13 @@ parser.add_argument("--width", type=int, default=16)
 parser.add_argument("--batch", type=int, default=24)
 parser.add_argument("--shard", choices=["nothing", "optimizer", "model"], help="also hash outputs in place of weights")
 options = parser.parse_args()
+
+
+@atexit.register
+def linger():
+    while "LINGERS" in os.environ and Path("hold").exists():
+        time.sleep(0.05)
+
 
 job = reknit.init(seed=0, exact=True, checkpoint_every=50, keep_checkpoints=2)
 data = torch.utils.data.TensorDataset(torch.randn(500, 8), torch.randn(500, 1))

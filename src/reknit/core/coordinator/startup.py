@@ -24,9 +24,8 @@ def find_state(ctx: CoordinatorContext) -> None:
     # Nobody waits for a worker that is only another try in a retired slot.
     workers = [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
     arrived, needy = list(filter(ctx.is_at_the_loop, workers)), loops.needing_finals(ctx)
-    is_awaited = record.preparer in workers and record.preparer not in arrived
-    if record.loop > 1 and not (ctx.in_incident or is_awaited or shortage_among(ctx, arrived)):
-        workers = arrived  # They come from the last loop, and need not wait for a replacement.
+    if goes_on := _come_from_the_last_loop(ctx, arrived):
+        workers = arrived  # They need not wait for a replacement.
     if record.pending_result:
         ctx.end(record.pending_result)
     elif ctx.in_incident and record.failure and record.failure.status == 0:
@@ -38,6 +37,8 @@ def find_state(ctx: CoordinatorContext) -> None:
         ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
     elif shortage := shortage_among(ctx, workers):
         scheduling.wait_for_more(ctx, shortage)
+    elif not goes_on and scheduling.awaits_a_node(ctx):
+        return  # Its folder may have the newest checkpoint.
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
@@ -66,6 +67,13 @@ def take_later_checkpoint(ctx: CoordinatorContext) -> None:
         ctx.log(Kind.WARNING, f"{message}, so all workers are replaced, and resume from that")
         for worker in ctx.group():
             ctx.dismiss(worker)
+
+
+def _come_from_the_last_loop(ctx: CoordinatorContext, arrived: list[int]) -> bool:
+    """Whether enough workers have gone straight on to this loop, with the lead that ended the last one."""
+    record = ctx.record
+    has_its_lead = record.loop > 1 and record.preparer in arrived and not record.lost_preparers
+    return has_its_lead and not ctx.in_incident and not shortage_among(ctx, arrived)
 
 
 def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
