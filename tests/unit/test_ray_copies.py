@@ -91,6 +91,16 @@ def test_of_two_files_with_one_name_the_final_leads_is_kept_or_else_the_newer(tm
     assert copied == {"out/model.bin": "lead" if has_finished else "other", "out/log": "other"}
 
 
+def test_a_file_that_cannot_be_copied_does_not_cost_the_others(tmp_path):
+    lead = Machine(tmp_path, tmp_path / "lead")
+    for name in ("model.bin", "log", "config.json"):
+        write(lead.folder, name)
+    (tmp_path / "run/files/log").mkdir(parents=True)
+    with pytest.raises(IsADirectoryError):
+        copied_from(tmp_path, 0, [lead])
+    assert names(tmp_path / "run/files") == ["config.json", "log", "model.bin"]
+
+
 def test_only_what_the_script_has_written_counts_as_output(tmp_path):
     since = write(tmp_path, "train.py")
     output = ["out/model.bin", "out/checkpoints/last.ckpt", "run/model.bin"]

@@ -152,17 +152,25 @@ class OutputCopy:
         self._fetching = asyncio.Lock()
 
     async def fetch(self, node: Any, folder: Path, since: float, *, is_final: bool) -> int:
-        """Returns how many files it has copied. Of two with one name, a final one is kept, or else the newer."""
+        """Returns how many files it has copied. Of two with one name, a final one is kept, or else the newer.
+
+        If some cannot be copied, it raises the first error once it has tried all the others.
+        """
         written = await node.written_since.remote(folder, since, self._run_dir)
-        copied = 0
+        copied, errors = 0, []
         # The newest go first, so that a download cannot take the time or the room that the model needs.
         for name in sorted(written, key=written.get, reverse=True):
             claim = math.inf if is_final else written[name]
             async with self._fetching:
                 wins = claim > self._copied.get(name, 0)
-                if wins and await _copy(folder / name, _on(node), self.folder / name, _here):
-                    self._copied[name] = claim
-                    copied += 1
+                try:
+                    if wins and await _copy(folder / name, _on(node), self.folder / name, _here):
+                        self._copied[name] = claim
+                        copied += 1
+                except OSError as error:
+                    errors.append(error)
+        if errors:
+            raise errors[0]
         return copied
 
 
