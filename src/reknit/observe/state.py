@@ -179,8 +179,8 @@ class JobState:
     def figures(self) -> list[str]:
         """The loss, the speed, the world size and what faults have cost, as far as each is known."""
         figures = []
-        if self.last:
-            figures.append(f"loss {text.value(self.last.loss)}")
+        if self.last:  # The log has None also for a step that never called `backward`.
+            figures.append("no finite loss" if self.last.loss is None else f"loss {text.value(self.last.loss)}")
         if speed := self.samples_per_second:
             figures.append(f"{text.rate(speed)} samples/s")
         figures.append(count(self.world_size, "worker"))

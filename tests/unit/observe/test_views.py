@@ -66,6 +66,10 @@ def test_the_panel_shows_the_job_at_a_glance():
     assert "KeyError('[/bold] :smile:')" in screen
 
 
+def test_the_panel_does_not_take_a_step_without_a_loss_for_one_that_has_diverged():
+    assert "no finite loss" in frame(story_with_a_failure().train(1, loss=lambda step: None))
+
+
 def test_the_panel_shows_the_latest_value_of_each_metric_as_text():
     story = story_with_a_failure().train(1, metrics=lambda step: {"rare": 7.0, "accuracy": 0.1})
     screen = frame(story.train(1, metrics=lambda step: {"accuracy": 0.25, "[/b]\x1b[2J\n:smile:": None}))
