@@ -7,7 +7,7 @@ import pytest
 from reknit.core.coordinator.rules import Coordinator
 from reknit.core.events import Cause, Kind
 from reknit.core.lifecycle import Lifecycle, Phase
-from reknit.core.messages import Action, Directive, Place, Report
+from reknit.core.messages import Action, Directive, Place, Position, Report
 from reknit.core.record import DesiredState, Exit, Node, NodeView, Record, Settings, WorkerSpec, WorkerView
 
 TICK_S = 0.25
@@ -15,19 +15,19 @@ DIED = Exit(cause=Cause.KILLED, status=137, summary="was killed")
 
 
 class Job:
-    """Worker 0 trains on node a, and worker 1 has just joined from b. Any further node has no worker yet."""
+    """Each of `members` has a worker that trains, and b's has just joined with a later checkpoint."""
 
-    def __init__(self, seed, checkpoints, *, loop=1, **settings):
+    def __init__(self, seed, checkpoints, *, members="ab", loop=1, **settings):
         self.rng, self.checkpoints, self.now = random.Random(seed), checkpoints, 0.0
         self.record = record = Record(job="j", settings=Settings(max_nodes=3, **settings), coordinator="a", loop=loop)
         record.nodes = {name: Node(name=name, address="", rank=rank) for rank, name in enumerate(checkpoints)}
         record.healing = record.launched = True
-        record.lifecycle, record.next_worker = Lifecycle(Phase.TRAINED), 2
+        record.lifecycle, record.next_worker, record.last_nodes = Lifecycle(Phase.TRAINED), len(members), list(members)
         record.lead = record.preparer = 0
-        record.directive = Directive(generation=1, action=Action.TRAIN, group=(0, 1))
+        record.directive = Directive(generation=1, action=Action.TRAIN, group=tuple(range(len(members))))
         self.views = {name: NodeView(id=name, name=name, address="", slots=[0], attempt=0) for name in checkpoints}
-        for worker, node in enumerate("ab"):
-            record.workers[worker] = WorkerSpec(node, 0, worker, 2, is_initial=True)
+        for worker, node in enumerate(members):
+            record.workers[worker] = WorkerSpec(node, 0, worker, len(members), is_initial=True)
             record.membership.join(worker)
             later = checkpoints[node] if node == "b" else None
             report = Report(generation=1, loop=loop, round=4, step=4, holds_state=True, later_checkpoint=later)
@@ -36,15 +36,17 @@ class Job:
         self.failing_starts = dict.fromkeys(checkpoints, 0)
         self.longest_s = 5
         """How long a worker may take to start, and to exit."""
+        self.slow_exits, self.hanging_starts, self.log = {}, set(), []
         self._due = {}
 
     def resumes_from(self):
-        while self.now < 60 and self.record.result is None:
+        while self.now < 1000 and self.record.result is None:
             self.now += TICK_S
             for view in self.views.values():
                 view.beat += 1
                 self.coordinator.observe(view, self.now)
             for event in self.coordinator.decide(self.now):
+                self.log.append(event.message)
                 if event.kind is Kind.RESUMED:
                     return event.step
             for worker, spec in self.record.workers.items():
@@ -52,19 +54,22 @@ class Job:
         raise AssertionError(f"it never resumed: {self.record.result}")
 
     def _move(self, worker, spec):
-        if self.now < self._due.setdefault((worker, spec.desired), self.now + self.rng.uniform(0, self.longest_s)):
+        is_dismissed = spec.desired is DesiredState.DISMISSED
+        takes_s = self.rng.uniform(0, self.longest_s) + is_dismissed * self.slow_exits.get(spec.node, 0)
+        if self.now < self._due.setdefault((worker, spec.desired), self.now + takes_s):
             return
         view = self.views[spec.node].workers.setdefault(worker, WorkerView())
         directive = self.record.directive
-        if spec.desired is DesiredState.DISMISSED:
-            view.exit = Exit(cause=Cause.EXITED, status=0, summary="exited")
+        if is_dismissed or spec.is_stuck:
+            view.exit = DIED
         elif self.failing_starts[spec.node]:
             self.failing_starts[spec.node] -= 1
             view.exit = DIED
-        else:
+        elif worker not in self.hanging_starts:
             found = self.checkpoints[spec.node] if worker in directive.searchers else None
             generation = directive.generation if worker in directive.group else 0
             view.report = Report(generation=generation, at=Place.OUTSIDE, loop=self.record.loop, checkpoint=found)
+            view.position = Position(waiting=True, forming=True)
 
 
 @pytest.mark.parametrize("older", [None, 2])
@@ -76,20 +81,49 @@ def test_the_job_resumes_from_the_checkpoint_for_which_it_replaced_its_workers(l
         assert job.resumes_from() == 100, seed
 
 
-@pytest.mark.parametrize("max_workers", [None, 2])
-def test_a_node_with_an_empty_folder_does_not_take_the_place_of_one_whose_worker_is_replaced(max_workers):
+@pytest.mark.parametrize("order", ["abc", "acb", "cab"])
+@pytest.mark.parametrize("failing_starts", [0, 1])
+def test_no_spare_slot_takes_the_place_of_the_node_with_the_checkpoint(order, failing_starts):
     for seed in range(20):
-        assert Job(seed, {"a": 2, "b": 100, "c": None}, max_workers=max_workers).resumes_from() == 100, seed
+        job = Job(seed, {node: {"a": 2, "b": 100, "c": None}[node] for node in order}, max_workers=2)
+        job.views["a"].slots, job.failing_starts["b"] = [0, 1], failing_starts
+        assert job.resumes_from() == 100, seed
+
+
+def test_the_job_says_once_which_node_it_waits_for():
+    job = Job(0, {"a": 2, "b": 100})
+    job.slow_exits["b"] = 20
+    assert job.resumes_from() == 100
+    assert job.log.count("waiting for a new worker on node b, which may have the newest checkpoint") == 1
 
 
 @pytest.mark.parametrize("loop", [1, 2])
-def test_a_node_whose_workers_never_start_does_not_hold_up_the_job(loop):
+def test_a_node_whose_workers_never_start_is_passed_over_and_may_offer_its_checkpoint_again(loop):
     job = Job(0, {"b": 100, "a": 2}, loop=loop)  # In this order, b is offered each new lead first.
     job.failing_starts["b"], job.longest_s = 1000, 0
-    assert job.resumes_from() == 2
+    assert job.resumes_from() == 2 and not job.record.late_checkpoint
+
+
+def test_a_node_whose_workers_never_start_does_not_use_up_the_leads_while_the_job_waits_for_another():
+    job = Job(0, {"b": 100, "a": 2, "c": 50}, members="abc", loop=2)
+    job.failing_starts["b"], job.slow_exits["c"], job.longest_s = 1000, 20, 0
+    assert job.resumes_from() == 50
 
 
 def test_a_node_that_is_leaving_is_not_waited_for():
-    job = Job(0, {"a": 2, "b": 100, "c": 200})
-    job.views["c"].leaving = True
+    job = Job(0, {"a": 2, "b": 100, "c": 200}, members="abc")
+    job.views["c"].leaving, job.slow_exits["c"] = True, 2000
     assert job.resumes_from() == 100
+
+
+def test_a_worker_that_hangs_at_its_start_is_replaced_even_if_the_search_has_begun():
+    class LosesASearcher(Job):
+        def _move(self, worker, spec):
+            if spec.node == "b" and worker in self.record.directive.searchers and not self.hanging_starts:
+                self.views["b"].workers[worker].exit = DIED
+                self.hanging_starts.add(self.record.next_worker)
+            else:
+                super()._move(worker, spec)
+
+    job = LosesASearcher(0, {"a": 2, "b": 100})
+    assert job.resumes_from() == 100 and job.now > job.record.settings.step_timeout_s

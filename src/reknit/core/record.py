@@ -286,6 +286,8 @@ class Record(Struct, kw_only=True):
     """How many of those were lost in a row, before a group had formed."""
     planned_size: int = 0
     """The size of the last group that had enough members to train."""
+    last_nodes: list[str] = []
+    """The nodes of the last group that was formed."""
     loop: int = 1
     """The call of `job.steps` that the job is at."""
     final_steps: list[int] = []

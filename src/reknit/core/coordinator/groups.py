@@ -78,7 +78,8 @@ def _form(ctx: CoordinatorContext, action: Action, group: list[int], **fields: A
     can_train = record.directive.action is Action.TRAIN or record.directive.keeps_group
     keeps_group = can_train and record.directive.group == tuple(group)
     nodes = [record.workers[worker].node for worker in group]
-    fields["spans_nodes"] = len(set(nodes)) > 1
+    record.last_nodes = sorted(set(nodes))
+    fields["spans_nodes"] = len(record.last_nodes) > 1
     if ctx.is_sharded(group):
         fields["machines"] = tuple(map(nodes.index, nodes))
     ctx.direct(action, group, lead=record.lead, breaks=record.breaks.count, keeps_group=keeps_group, **fields)

@@ -58,7 +58,8 @@ def heal(ctx: CoordinatorContext) -> None:
         loops.make_room_for_a_rerun(ctx)
 
     group, action = ctx.group(), record.directive.action
-    hangs.mark_stuck(ctx, group if record.membership.size or action is not Action.REPORT else ctx.working())
+    awaits_everyone = not record.membership.size and action in (Action.REPORT, Action.FIND_CHECKPOINT)
+    hangs.mark_stuck(ctx, ctx.working() if awaits_everyone else group)
     answered = [worker for worker in group if ctx.has_answered(worker)]
     if action.forms_group and _interrupt(ctx, group, answered):
         group, answered, action = ctx.group(), [], Action.REPORT

@@ -6,7 +6,7 @@ from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import Membership
-from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, DesiredState, JobResult, Node, WorkerSpec
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, JobResult, Node, WorkerSpec
 
 TRIES = 3
 """How often a round may fail, or the replacements in one slot, before the job stops trying or tries less often."""
@@ -113,12 +113,17 @@ def fill_slots(ctx: CoordinatorContext) -> None:
             entry.failures = {slot: failures for slot, failures in entry.failures.items() if slot in wanted}
     taken = {(spec.node, spec.slot) for spec in record.workers.values()}
     empty = [slot for slot in _open_slots(ctx) if slot not in taken and _has_rested(ctx, *slot)]
+    limit = 1 if record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
+    if awaited := awaited_slots(ctx):  # No other slot may take their places, or use up the job's tries at a lead.
+        empty = [slot for slot in empty if slot in awaited]
+        if limit is not None:
+            empty = [next(slots) for _, slots in itertools.groupby(empty, key=lambda slot: slot[0])]
     if not empty:
         return
 
     working = ctx.working()
-    if (limit := _most_workers(ctx)) is not None:
-        del empty[max(0, limit - len(working) - _count_kept_places(ctx)) :]
+    if limit is not None:
+        del empty[max(0, limit - len(working)) :]
     used = {record.workers[worker].rank for worker in working}
     free_ranks = (rank for rank in itertools.count() if rank not in used)
     world_size = max(len(working) + len(empty), ctx.settings.lead_rank + 1)
@@ -133,16 +138,19 @@ def fill_slots(ctx: CoordinatorContext) -> None:
         ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting" + " as the lead" * prepares)
 
 
-def awaits_a_node(ctx: CoordinatorContext) -> bool:
-    """Whether a node that has no worker is about to get one: once its last has exited, or its slot has rested."""
-    record, working, limit = ctx.record, ctx.working(), _most_workers(ctx)
-    if record.untracked or (limit is not None and len(working) >= limit):
-        return False
-    homes = {record.workers[worker].node for worker in working}
-    # A slot that keeps failing would be given each new lead, and so use up the job's tries at one.
-    tries = 1 if _needs_a_preparer(ctx) else TRIES
-    slots = [(node, slot) for node, slot in _open_slots(ctx) if node not in homes]
-    return any(record.nodes[node].failures.get(slot, 0) < tries for node, slot in slots)
+def awaited_slots(ctx: CoordinatorContext) -> set[tuple[str, int]]:
+    """While nobody holds the state, the slots of the last group's nodes that have yet to get a new worker.
+
+    Such a node may have the newest checkpoint, but its old worker must first exit, or its slot rest.
+    """
+    record, working = ctx.record, ctx.working()
+    is_full = ctx.settings.max_workers is not None and len(working) >= ctx.settings.max_workers
+    if record.membership.size or record.untracked or is_full or record.lifecycle.phase is Phase.RERUN:
+        return set()
+    nodes = set(record.last_nodes) - {record.workers[worker].node for worker in working}
+    tries = 1 if _needs_a_preparer(ctx) else TRIES  # A slot that keeps failing would be given each new lead.
+    slots = [(node, slot) for node, slot in _open_slots(ctx) if node in nodes]
+    return {(node, slot) for node, slot in slots if record.nodes[node].failures.get(slot, 0) < tries}
 
 
 def _takes_workers(ctx: CoordinatorContext, node: str) -> bool:
@@ -152,18 +160,6 @@ def _takes_workers(ctx: CoordinatorContext, node: str) -> bool:
 def _open_slots(ctx: CoordinatorContext) -> list[tuple[str, int]]:
     nodes = {node: entry for node, entry in ctx.record.nodes.items() if _takes_workers(ctx, node)}
     return [(node, slot) for node, entry in nodes.items() for slot in ctx.views[node].slots if slot not in entry.closed]
-
-
-def _most_workers(ctx: CoordinatorContext) -> int | None:
-    return 1 if ctx.record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
-
-
-def _count_kept_places(ctx: CoordinatorContext) -> int:
-    """While nobody holds the state, a dismissed worker keeps its place for its node, which may have the checkpoint."""
-    if ctx.record.membership.size:
-        return 0
-    dismissed = [spec for spec in ctx.record.workers.values() if spec.desired is DesiredState.DISMISSED]
-    return len({(spec.node, spec.slot) for spec in dismissed}.intersection(_open_slots(ctx)))
 
 
 def _needs_a_preparer(ctx: CoordinatorContext) -> bool:

@@ -37,8 +37,10 @@ def find_state(ctx: CoordinatorContext) -> None:
         ctx.end(as_result(record.failure, "No worker is left.") if ctx.in_incident and record.failure else idle)
     elif shortage := shortage_among(ctx, workers):
         scheduling.wait_for_more(ctx, shortage)
-    elif not goes_on and scheduling.awaits_a_node(ctx):
-        return  # Its folder may have the newest checkpoint.
+    elif not goes_on and (awaited := scheduling.awaited_slots(ctx)):
+        if arrived == workers and ctx.is_new("awaited node"):
+            name = record.nodes[min(awaited)[0]].name
+            ctx.log(Kind.WAITING, f"waiting for a new worker on node {name}, which may have the newest checkpoint")
     elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
@@ -96,6 +98,8 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
     lead = record.lead if record.lead in workers else workers[0]
     record.saved_step = 0
+    if set(record.last_nodes) - {record.workers[worker].node for worker in workers}:
+        record.late_checkpoint = 0  # The node that has it may be the one that is missing, and may offer it again.
     if found:
         source = max(found, key=lambda each: (not ctx.report(each).has_other_command, found[each], each == lead))
         if _count_resume(ctx, found[source]):
