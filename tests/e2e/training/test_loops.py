@@ -25,6 +25,8 @@ def expected(undisturbed_run):
 @on_every_device_at_length
 def test_a_kill_in_any_kind_of_round_changes_nothing(run, expected):
     faults = [
+        # With a kill in each step, each must also end with a join, or no member would be left.
+        fault("await a replacement", "upload", [4, 5, 6, 7, 8], repeat=True),
         fault("kill", "upload", 2, lead=True),
         fault("kill", "save", 3, lead=True),
         fault("kill", "gather", 4, rank=1),

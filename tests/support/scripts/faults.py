@@ -145,6 +145,7 @@ class Faults:
                 time.sleep(fault.get("after_s", 0))
                 waits = {"await a signal": self._await_signal, "await a pause": self._await_pause}
                 waits["await a checkpoint"] = lambda: _wait_until(lambda: '"kind":"checkpoint"' in _event_logs())
+                waits["await a replacement"] = self.await_replacement
                 waits["await chaos"] = lambda: _wait_until(lambda: "now flips" in _event_logs())
                 (ACTIONS | waits)[fault["action"]]()
 
@@ -210,7 +211,7 @@ class Faults:
                 self.await_replacement()
 
     def await_replacement(self):
-        """Hold a short group until a joiner is ready, or the job would end before one could be."""
+        """Hold a short group until a joiner is ready. The joiner comes in after the step of the next commit."""
         directive = self._directive
         while self.job.world_size < OPTIONS["workers"] and self._directive == directive and not directive.pause:
             if directive.action != "train" or directive.untracked or '"slot_retired"' in _event_logs():
