@@ -5,6 +5,7 @@ import random
 import pytest
 
 from reknit.core.coordinator.rules import Coordinator
+from reknit.core.coordinator.scheduling import TRIES
 from reknit.core.events import Cause, Kind
 from reknit.core.lifecycle import Lifecycle, Phase
 from reknit.core.messages import Action, Directive, Place, Position, Report
@@ -15,7 +16,7 @@ DIED = Exit(cause=Cause.KILLED, status=137, summary="was killed")
 
 
 class Job:
-    """Each of `members` has a worker that trains, and b's has just joined with a later checkpoint."""
+    """Each letter of `members` is a worker that trains on that node, and b has just joined with a later checkpoint."""
 
     def __init__(self, seed, checkpoints, *, members="ab", loop=1, **settings):
         self.rng, self.checkpoints, self.now = random.Random(seed), checkpoints, 0.0
@@ -27,17 +28,23 @@ class Job:
         record.directive = Directive(generation=1, action=Action.TRAIN, group=tuple(range(len(members))))
         self.views = {name: NodeView(id=name, name=name, address="", slots=[0], attempt=0) for name in checkpoints}
         for worker, node in enumerate(members):
-            record.workers[worker] = WorkerSpec(node, 0, worker, len(members), is_initial=True)
+            slot = members[:worker].count(node)
+            self.views[node].slots = list(range(slot + 1))
+            record.workers[worker] = WorkerSpec(node, slot, worker, len(members), is_initial=True)
             record.membership.join(worker)
             later = checkpoints[node] if node == "b" else None
             report = Report(generation=1, loop=loop, round=4, step=4, holds_state=True, later_checkpoint=later)
             self.views[node].workers[worker] = WorkerView(report=report)
         self.coordinator = Coordinator(record)
-        self.failing_starts = dict.fromkeys(checkpoints, 0)
+        self.failing_starts, self.failing_searches = dict.fromkeys(checkpoints, 0), dict.fromkeys(checkpoints, 0)
         self.longest_s = 5
         """How long a worker may take to start, and to exit."""
-        self.slow_exits, self.hanging_starts, self.log = {}, set(), []
+        self.slow_exits, self.hanging_starts, self.cannot_lead, self.log = {}, set(), "", []
         self._due = {}
+
+    def kill_members(self):
+        for worker, spec in self.record.workers.items():
+            self.views[spec.node].workers[worker].exit = DIED
 
     def resumes_from(self):
         while self.now < 1000 and self.record.result is None:
@@ -47,7 +54,7 @@ class Job:
                 self.coordinator.observe(view, self.now)
             for event in self.coordinator.decide(self.now):
                 self.log.append(event.message)
-                if event.kind is Kind.RESUMED:
+                if event.kind in (Kind.RESUMED, Kind.LOOP_STARTED):
                     return event.step
             for worker, spec in self.record.workers.items():
                 self._move(worker, spec)
@@ -65,6 +72,11 @@ class Job:
         elif self.failing_starts[spec.node]:
             self.failing_starts[spec.node] -= 1
             view.exit = DIED
+        elif worker in directive.searchers and self.failing_searches[spec.node]:
+            self.failing_searches[spec.node] -= 1
+            view.exit = DIED
+        elif worker == self.record.preparer and spec.node in self.cannot_lead:
+            view.exit = DIED
         elif worker not in self.hanging_starts:
             found = self.checkpoints[spec.node] if worker in directive.searchers else None
             generation = directive.generation if worker in directive.group else 0
@@ -72,13 +84,69 @@ class Job:
             view.position = Position(waiting=True, forming=True)
 
 
-@pytest.mark.parametrize("older", [None, 2])
-@pytest.mark.parametrize(("loop", "failing_starts"), [(1, 0), (1, 2), (2, 0)])
-def test_the_job_resumes_from_the_checkpoint_for_which_it_replaced_its_workers(loop, older, failing_starts):
-    for seed in range(20):
-        job = Job(seed, {"a": older, "b": 100}, loop=loop)
-        job.failing_starts["b"] = failing_starts
+@pytest.mark.parametrize("loop", [1, 2])
+def test_the_job_resumes_from_the_newest_checkpoint_while_its_node_has_a_try_left(loop):
+    for seed in range(150):
+        rng = random.Random(seed)
+        members = "".join(node * rng.randint(1, 3) for node in rng.choice(["b", "ab", "ba", "abc", "cba"]))
+        checkpoints = {node: 100 if node == "b" else rng.choice([None, 2]) for node in rng.sample("abc", 3)}
+        job = Job(seed, checkpoints, members=members, loop=loop, max_workers=rng.choice([None, len(members)]))
+        for node in checkpoints:
+            job.slow_exits[node] = rng.choice([0, 20])
+            for _ in range(rng.randrange(TRIES if node == "b" else 3 * TRIES)):
+                rng.choice([job.failing_starts, job.failing_searches])[node] += 1
+        if rng.random() < 0.3:
+            job.kill_members()
         assert job.resumes_from() == 100, seed
+
+
+@pytest.mark.parametrize("members", ["bb", "abb"])
+def test_a_worker_that_dies_in_its_search_has_not_found_the_folder_empty(members):
+    job = Job(0, {"a": 2, "b": 100}, members=members)
+    job.failing_searches["b"], job.views["a"].slots = 1, [0] * members.count("a")
+    assert job.resumes_from() == 100
+
+
+def test_a_node_that_needed_many_tries_to_bring_its_checkpoint_is_waited_for():
+    job = Job(0, {"a": 2, "b": 100})
+    job.record.nodes["b"].failures[0] = TRIES
+    assert job.resumes_from() == 100
+
+
+def test_another_try_in_a_retired_slot_does_not_stand_for_its_node():
+    job = Job(0, {"a": 2, "b": 100})
+    job.views["b"].slots, job.record.nodes["b"].failures[1], job.slow_exits["b"] = [0, 1], TRIES, 20
+    job.record.workers[2], job.record.next_worker = WorkerSpec("b", 1, 2, 3, is_initial=False), 3
+    job.record.membership.announce(2)
+    job.hanging_starts.add(2)
+    assert job.resumes_from() == 100
+
+
+@pytest.mark.parametrize("max_workers", [None, 4])
+def test_workers_that_are_lost_together_come_back_with_the_whole_world_size(max_workers):
+    job = Job(0, {"b": 100}, members="bbbb", max_workers=max_workers)
+    job.kill_members()
+    assert job.resumes_from() == 100
+    assert [(spec.rank, spec.world_size) for spec in job.record.workers.values()] == [(rank, 4) for rank in range(4)]
+
+
+@pytest.mark.parametrize("members", ["ba", "ab", "bba", "bbbaa"])
+@pytest.mark.parametrize("fault", ["none start", "none lead"])
+def test_a_later_loop_without_a_checkpoint_gets_its_lead_on_a_node_that_works(members, fault):
+    for seed in range(20):
+        job = Job(seed, dict.fromkeys(members), members=members, loop=2)
+        job.failing_starts["b"], job.cannot_lead = (1000, "") if fault == "none start" else (0, "b")
+        job.kill_members()
+        assert job.resumes_from() == 0, seed
+        assert f"worker {job.record.lead} (node a) is starting as the lead" in job.log, seed
+
+
+def test_a_later_loop_without_a_checkpoint_ends_if_no_lead_gets_to_it():
+    job = Job(0, dict.fromkeys("ab"), loop=2)
+    job.cannot_lead = "ab"
+    job.kill_members()
+    with pytest.raises(AssertionError, match="3 leads in a row were lost"):
+        job.resumes_from()
 
 
 @pytest.mark.parametrize("order", ["abc", "acb", "cab"])

@@ -1,5 +1,6 @@
 """Scripts that heal in place, on several nodes over loopback. Starting a node is slow, so each job sees many faults."""
 
+import os
 import re
 import signal
 import time
@@ -185,6 +186,24 @@ def test_with_a_folder_on_each_machine_no_checkpoint_is_lost_or_passed_over(job,
         node.exits(143)
         assert "--notice-command has exited with 0: stopping after this step" in node.output
     assert max(checkpoints(c) + checkpoints(d)) == max(c.steps() + d.steps()).number
+    job.check_against(reference)
+
+
+def test_a_worker_that_is_killed_while_it_looks_for_a_checkpoint_does_not_hide_it(job, reference):
+    job.use("--standalone --nproc-per-node 2")
+    a = job.start("a", HEAL, DIES_READING="1")
+    job.wait_until(lambda: checkpoints(a), "it has a checkpoint")
+    job.trains([a], 2)
+    pids = {step.pid for step in a.steps()}
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    (job.folder / "fatal-read").touch()
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    a.says("resuming from the checkpoint")
+    job.trains([a], 2)
+    job.finish([a])
+    assert a.output.count("was killed by SIGKILL") == 3
     job.check_against(reference)
 
 

@@ -4,6 +4,8 @@ import argparse
 import atexit
 import hashlib
 import os
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -25,6 +27,15 @@ def linger():
     while "LINGERS" in os.environ and Path("hold").exists():
         time.sleep(0.05)
 
+
+def die_at_a_checkpoint(event, arguments):
+    if event == "open" and str(arguments[0]).endswith(".pt") and Path("fatal-read").exists():
+        Path("fatal-read").unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+if "DIES_READING" in os.environ:
+    sys.addaudithook(die_at_a_checkpoint)
 
 job = reknit.init(seed=0, exact=True, checkpoint_every=50, keep_checkpoints=2)
 data = torch.utils.data.TensorDataset(torch.randn(500, 8), torch.randn(500, 1))

@@ -1,6 +1,6 @@
 """What the coordinator's rules look at and write on: the record, the nodes' views and the time."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -105,6 +105,9 @@ class CoordinatorContext:
     def group(self) -> list[int]:
         """What is left of the workers that the present directive addresses. They include every holder of the state."""
         return list(filter(self.is_working, self.record.directive.group))
+
+    def nodes_of(self, workers: Iterable[int]) -> set[str]:
+        return {self.record.workers[worker].node for worker in workers}
 
     def is_at_the_loop(self, worker: int) -> bool:
         """Whether it waits for a directive, and in the loop that the job is at."""

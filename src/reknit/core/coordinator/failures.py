@@ -100,7 +100,7 @@ def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit, *, is_alone
         holders = record.workers.keys() & {*record.membership.members, record.directive.source}
         is_joiner = bool(holders) and worker not in holders and not view.report.holds_state
         is_launch_error = spec.is_initial and exit.blame is Blame.JOB  # Whichever worker is seen to raise it first.
-        if is_joiner and not is_launch_error and all(record.workers[holder].node != spec.node for holder in holders):
+        if is_joiner and not is_launch_error and spec.node not in ctx.nodes_of(holders):
             expel(ctx, spec.node, "was refused", EXIT_USAGE, failure)
             return
         if spec.is_initial or not is_joiner:

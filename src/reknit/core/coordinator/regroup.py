@@ -282,7 +282,7 @@ def _may_hide_join(ctx: CoordinatorContext, holders: list[int]) -> bool:
 def _awaits_successor(ctx: CoordinatorContext, holders: list[int], leavers: set[int]) -> bool:
     """The last holders have saved, but a worker that is starting on another node may not reach their folder."""
     specs = ctx.record.workers
-    homes = {specs[worker].node for worker in holders}
+    homes = ctx.nodes_of(holders)
     successors = [worker for worker in ctx.working() if worker not in leavers and specs[worker].node not in homes]
     timeout_s = min((ctx.views[node].shutdown_timeout_s for node in homes if node in ctx.views), default=0.0)
     return not shortage_among(ctx, successors) and ctx.lasted("successor") < _SUCCESSOR_WAIT_SHARE * timeout_s

@@ -67,9 +67,9 @@ def shortage_among(ctx: CoordinatorContext, workers: list[int]) -> str | None:
     """Why these workers would be too few to train, if they would."""
     if ctx.record.lifecycle.phase is Phase.RERUN and workers:
         return None
-    nodes = {ctx.record.workers[worker].node for worker in workers}
     # Where one node is enough, it is workers that are missing, and the message should say so.
-    shortage = _describe_shortage(ctx, 1 if ctx.settings.min_nodes == 1 else len(nodes), len(workers))
+    nodes = 1 if ctx.settings.min_nodes == 1 else len(ctx.nodes_of(workers))
+    shortage = _describe_shortage(ctx, nodes, len(workers))
     if not shortage and len(workers) < (fewest := ctx.fewest_that_fit()):
         return f"{count(len(workers), 'worker')} present, {fewest} needed for the sharded state to fit in memory"
     return shortage
@@ -102,6 +102,10 @@ def unusable_slots(node: Node) -> set[int]:
     return {*node.closed, *(slot for slot, failures in node.failures.items() if failures >= TRIES)}
 
 
+def failed_starts(ctx: CoordinatorContext, node: str) -> int:
+    return sum(ctx.record.nodes[node].failures.values())
+
+
 def fill_slots(ctx: CoordinatorContext) -> None:
     """In a job that heals, add a joiner to every open slot that has no worker."""
     record = ctx.record
@@ -113,21 +117,20 @@ def fill_slots(ctx: CoordinatorContext) -> None:
             entry.failures = {slot: failures for slot, failures in entry.failures.items() if slot in wanted}
     taken = {(spec.node, spec.slot) for spec in record.workers.values()}
     empty = [slot for slot in _open_slots(ctx) if slot not in taken and _has_rested(ctx, *slot)]
-    limit = 1 if record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
-    if awaited := awaited_slots(ctx):  # No other slot may take their places, or use up the job's tries at a lead.
-        empty = [slot for slot in empty if slot in awaited]
-        if limit is not None:
-            empty = [next(slots) for _, slots in itertools.groupby(empty, key=lambda slot: slot[0])]
     if not empty:
         return
 
+    empty.sort(key=lambda slot: failed_starts(ctx, slot[0]))  # The first may become the lead.
     working = ctx.working()
-    if limit is not None:
-        del empty[max(0, limit - len(working)) :]
+    limit = 1 if record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
+    room = None if limit is None else max(0, limit - len(working))
+    world_size = max(len(working) + len(empty[:room]), ctx.settings.lead_rank + 1)
+    if room is not None and (awaited := awaited_slots(ctx)):  # No other slot may take those nodes' places.
+        by_node = itertools.groupby((slot for slot in empty if slot in awaited), key=lambda slot: slot[0])
+        empty = [next(slots) for _, slots in by_node]
     used = {record.workers[worker].rank for worker in working}
     free_ranks = (rank for rank in itertools.count() if rank not in used)
-    world_size = max(len(working) + len(empty), ctx.settings.lead_rank + 1)
-    for slot in empty:
+    for slot in empty[:room]:
         prepares = _needs_a_preparer(ctx)
         rank = ctx.settings.lead_rank if prepares and ctx.settings.lead_rank not in used else next(free_ranks)
         used.add(rank)
@@ -138,19 +141,29 @@ def fill_slots(ctx: CoordinatorContext) -> None:
         ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting" + " as the lead" * prepares)
 
 
+def expected_workers(ctx: CoordinatorContext) -> list[int]:
+    """Those that are at the loop or worth waiting for, which another try in a retired slot is not."""
+    return [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
+
+
 def awaited_slots(ctx: CoordinatorContext) -> set[tuple[str, int]]:
     """While nobody holds the state, the slots of the last group's nodes that have yet to get a new worker.
 
     Such a node may have the newest checkpoint, but its old worker must first exit, or its slot rest.
     """
-    record, working = ctx.record, ctx.working()
-    is_full = ctx.settings.max_workers is not None and len(working) >= ctx.settings.max_workers
-    if record.membership.size or record.untracked or is_full or record.lifecycle.phase is Phase.RERUN:
+    record, limit = ctx.record, ctx.settings.max_workers
+    if record.membership.size or record.untracked or record.lifecycle.phase is Phase.RERUN:
         return set()
-    nodes = set(record.last_nodes) - {record.workers[worker].node for worker in working}
-    tries = 1 if _needs_a_preparer(ctx) else TRIES  # A slot that keeps failing would be given each new lead.
+    if limit is not None and len(ctx.working()) >= limit:
+        return set()
+    nodes = set(record.last_nodes) - ctx.nodes_of(expected_workers(ctx))
     slots = [(node, slot) for node, slot in _open_slots(ctx) if node in nodes]
-    return {(node, slot) for node, slot in slots if record.nodes[node].failures.get(slot, 0) < tries}
+    return {(node, slot) for node, slot in slots if slot not in unusable_slots(record.nodes[node])}
+
+
+def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
+    spec = ctx.record.workers[worker]
+    return spec.slot in unusable_slots(ctx.record.nodes[spec.node])
 
 
 def _takes_workers(ctx: CoordinatorContext, node: str) -> bool:
@@ -163,11 +176,17 @@ def _open_slots(ctx: CoordinatorContext) -> list[tuple[str, int]]:
 
 
 def _needs_a_preparer(ctx: CoordinatorContext) -> bool:
-    """Whether the loop may have to begin from the script's state, and the lead's work before it is lost."""
+    """Whether the loop may have to begin from the script's state, and the lead's work before it is lost.
+
+    A checkpoint would make a lead needless, and a node whose workers all fail would be given each new one. So a job
+    that has trained tries one, and another only when a search has found nothing and `record.preparer` is cleared.
+    """
     record = ctx.record
     may_begin_afresh = record.loop > 1 or record.lifecycle.phase is Phase.FRESH or record.goes_back
-    is_lost = record.preparer is None or not ctx.is_working(record.preparer)
-    return may_begin_afresh and is_lost and not record.membership.size
+    if record.membership.size or not may_begin_afresh:
+        return False
+    searches_first = record.lost_preparers and record.last_nodes and record.lifecycle.phase is not Phase.RERUN
+    return record.preparer is None or not (ctx.is_working(record.preparer) or searches_first)
 
 
 def _has_rested(ctx: CoordinatorContext, node: str, slot: int) -> bool:

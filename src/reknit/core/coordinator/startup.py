@@ -21,8 +21,7 @@ _EXITED_UNSAVED = JobResult(
 def find_state(ctx: CoordinatorContext) -> None:
     """Take the newest checkpoint, or start afresh if that loses nothing."""
     record = ctx.record
-    # Nobody waits for a worker that is only another try in a retired slot.
-    workers = [worker for worker in ctx.working() if ctx.report(worker).at or not _is_retry(ctx, worker)]
+    workers = scheduling.expected_workers(ctx)
     arrived, needy = list(filter(ctx.is_at_the_loop, workers)), loops.needing_finals(ctx)
     if goes_on := _come_from_the_last_loop(ctx, arrived):
         workers = arrived  # They need not wait for a replacement.
@@ -41,7 +40,7 @@ def find_state(ctx: CoordinatorContext) -> None:
         if arrived == workers and ctx.is_new("awaited node"):
             name = record.nodes[min(awaited)[0]].name
             ctx.log(Kind.WAITING, f"waiting for a new worker on node {name}, which may have the newest checkpoint")
-    elif record.directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers:
+    elif _have_searched(ctx, workers):
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
         if ctx.settings.max_nodes > 1:
@@ -64,8 +63,10 @@ def take_later_checkpoint(ctx: CoordinatorContext) -> None:
     offers = {worker: ctx.report(worker).later_checkpoint or 0 for worker in ctx.group()}
     if offers and (step := max(offers.values())) > record.late_checkpoint:
         record.run = ""
-        record.late_checkpoint, node = step, record.workers[max(offers, key=offers.__getitem__)].node
-        message = f"node {record.nodes[node].name} came late with the checkpoint of {ctx.name_step(step)}"
+        record.late_checkpoint, spec = step, record.workers[max(offers, key=offers.__getitem__)]
+        node = record.nodes[spec.node]
+        node.failures.pop(spec.slot, None)  # Otherwise the search might not wait for this very slot.
+        message = f"node {node.name} came late with the checkpoint of {ctx.name_step(step)}"
         ctx.log(Kind.WARNING, f"{message}, so all workers are replaced, and resume from that")
         for worker in ctx.group():
             ctx.dismiss(worker)
@@ -78,9 +79,11 @@ def _come_from_the_last_loop(ctx: CoordinatorContext, arrived: list[int]) -> boo
     return has_its_lead and not ctx.in_incident and not shortage_among(ctx, arrived)
 
 
-def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
-    spec = ctx.record.workers[worker]
-    return spec.slot in unusable_slots(ctx.record.nodes[spec.node])
+def _have_searched(ctx: CoordinatorContext, workers: list[int]) -> bool:
+    """A searcher that is lost takes its answer with it."""
+    directive = ctx.record.directive
+    has_all_answers = all(map(ctx.is_working, directive.searchers))
+    return directive.action is Action.FIND_CHECKPOINT and ctx.group() == workers and has_all_answers
 
 
 def _has_no_usable_slot(ctx: CoordinatorContext) -> bool:
@@ -98,7 +101,7 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
     lead = record.lead if record.lead in workers else workers[0]
     record.saved_step = 0
-    if set(record.last_nodes) - {record.workers[worker].node for worker in workers}:
+    if set(record.last_nodes) - ctx.nodes_of(workers):
         record.late_checkpoint = 0  # The node that has it may be the one that is missing, and may offer it again.
     if found:
         source = max(found, key=lambda each: (not ctx.report(each).has_other_command, found[each], each == lead))
@@ -129,8 +132,10 @@ def _is_prepared(ctx: CoordinatorContext, workers: list[int]) -> bool:
     """Whether one of these has run the code before the loop as the lead. If none is going to, make room for one."""
     preparer = ctx.record.preparer
     if preparer is None or not ctx.is_working(preparer):
-        ctx.log_worker(Kind.WORKER_LEFT, workers[-1], "makes way for a new lead, which runs the code before the loop")
-        ctx.remove_worker(workers[-1])
+        worker = min(reversed(workers), key=lambda each: scheduling.failed_starts(ctx, ctx.record.workers[each].node))
+        ctx.log_worker(Kind.WORKER_LEFT, worker, "makes way for a new lead, which runs the code before the loop")
+        ctx.remove_worker(worker)
+        ctx.record.preparer = None
     return preparer in workers
 
 

@@ -100,9 +100,8 @@ def _cannot_go_back(ctx: CoordinatorContext, verdict: Verdict) -> bool:
 
 def _keep_out(ctx: CoordinatorContext, verdict: Verdict, odd: list[int], failure: Failure) -> None:
     """Newcomers keep differing. If they have a machine to themselves it is at fault, and otherwise the script is."""
-    specs = ctx.record.workers
-    homes = {specs[worker].node for worker in odd}
-    if homes.isdisjoint(specs[worker].node for worker in verdict.voters if worker in specs):
+    homes = ctx.nodes_of(odd)
+    if homes.isdisjoint(ctx.nodes_of(ctx.record.workers.keys() & verdict.voters)):
         for node in sorted(homes):
             failures.expel(ctx, node, "was refused", EXIT_FAILED, failure)
     elif verdict.may_be_untracked:
