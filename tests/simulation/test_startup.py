@@ -107,6 +107,33 @@ def test_a_worker_that_dies_in_its_search_has_not_found_the_folder_empty(members
     assert job.resumes_from() == 100
 
 
+@pytest.mark.parametrize("members", ["ab", "aabb", "a" * 8 + "b" * 8])
+def test_a_node_where_every_search_is_fatal_is_passed_over_with_a_warning(members):
+    job = Job(0, {"a": 2, "b": 100}, members=members)
+    job.failing_searches["b"] = 1000
+    assert job.resumes_from() == 2 and job.failing_searches["b"] == 1000 - TRIES
+    assert any(line.startswith("the checkpoints of node b cannot be read") for line in job.log)
+
+
+@pytest.mark.parametrize("members", ["ab", "bb", "abbbb"])
+@pytest.mark.parametrize(("phase", "loop"), [(Phase.FRESH, 1), (Phase.TRAINED, 1), (Phase.TRAINED, 2)])
+def test_a_job_whose_only_checkpoint_is_fatal_to_read_ends_and_does_not_start_afresh(members, phase, loop):
+    job = Job(0, {node: {"a": None, "b": 100}[node] for node in members}, members=members, loop=loop)
+    job.record.lifecycle, job.failing_searches["b"] = Lifecycle(phase), 1000
+    job.kill_members()
+    with pytest.raises(AssertionError, match="the checkpoints of node b cannot be read"):
+        job.resumes_from()
+
+
+@pytest.mark.parametrize("members", ["b", "bb"])
+@pytest.mark.parametrize("failing_starts", [0, 1, 2])
+def test_the_code_after_the_loop_is_not_rerun_on_a_spare_node(members, failing_starts):
+    job = Job(0, {"a": None, "b": 100}, members=members, max_workers=len(members))
+    job.record.lifecycle, job.failing_starts["b"] = Lifecycle(Phase.RERUN), failing_starts
+    job.kill_members()
+    assert job.resumes_from() == 100
+
+
 def test_a_node_that_needed_many_tries_to_bring_its_checkpoint_is_waited_for():
     job = Job(0, {"a": 2, "b": 100})
     job.record.nodes["b"].failures[0] = TRIES
@@ -139,6 +166,8 @@ def test_a_later_loop_without_a_checkpoint_gets_its_lead_on_a_node_that_works(me
         job.kill_members()
         assert job.resumes_from() == 0, seed
         assert f"worker {job.record.lead} (node a) is starting as the lead" in job.log, seed
+        ranks = {worker: spec.rank for worker, spec in job.record.workers.items()}
+        assert ranks[job.record.lead] == 0 and len(set(ranks.values())) == len(ranks), seed
 
 
 def test_a_later_loop_without_a_checkpoint_ends_if_no_lead_gets_to_it():

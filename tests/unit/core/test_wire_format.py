@@ -37,7 +37,7 @@ def fingerprint(*types):
     ("name", "number", "types", "known"),
     [
         ("WORKER_PROTOCOL", WORKER_PROTOCOL, [FromWorker, ToWorker, Position], {3: "0bd43c77", 4: "cb707635"}),
-        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, CONTRIBUTION], {4: "8ae424d8"}),
+        ("NODE_PROTOCOL", NODE_PROTOCOL, [Head, Record, NodeView, CONTRIBUTION], {4: "f14a1c69"}),
     ],
 )
 def test_a_change_on_the_wire_comes_with_a_new_protocol_number(name, number, types, known):

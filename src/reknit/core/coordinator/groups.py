@@ -39,6 +39,8 @@ def train(
     is_short = shortage_among(ctx, group) is not None
     record.planned_size = record.planned_size if is_short else len(group)
     record.lost_preparers = 0
+    for node in record.nodes.values():
+        node.lost_searchers = 0
     _form(ctx, Action.TRAIN, group, leaving=leaving, planned_size=record.planned_size * is_short, **state)
     if leaving:
         ctx.log(Kind.REGROUPING, f"moving the shards of {count(len(leaving), 'leaving worker')} to the others")

@@ -6,7 +6,7 @@ from reknit.core.coordinator.context import CoordinatorContext
 from reknit.core.events import Kind, Outcome, count
 from reknit.core.lifecycle import Phase
 from reknit.core.membership import Membership
-from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, JobResult, Node, WorkerSpec
+from reknit.core.record import EXIT_FAILED, EXIT_REQUEUE, EXIT_USAGE, DesiredState, JobResult, Node, WorkerSpec
 
 TRIES = 3
 """How often a round may fail, or the replacements in one slot, before the job stops trying or tries less often."""
@@ -102,10 +102,6 @@ def unusable_slots(node: Node) -> set[int]:
     return {*node.closed, *(slot for slot, failures in node.failures.items() if failures >= TRIES)}
 
 
-def failed_starts(ctx: CoordinatorContext, node: str) -> int:
-    return sum(ctx.record.nodes[node].failures.values())
-
-
 def fill_slots(ctx: CoordinatorContext) -> None:
     """In a job that heals, add a joiner to every open slot that has no worker."""
     record = ctx.record
@@ -120,10 +116,7 @@ def fill_slots(ctx: CoordinatorContext) -> None:
     if not empty:
         return
 
-    empty.sort(key=lambda slot: failed_starts(ctx, slot[0]))  # The first may become the lead.
-    working = ctx.working()
-    limit = 1 if record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
-    room = None if limit is None else max(0, limit - len(working))
+    working, room = ctx.working(), _room(ctx)
     world_size = max(len(working) + len(empty[:room]), ctx.settings.lead_rank + 1)
     if room is not None and (awaited := awaited_slots(ctx)):  # No other slot may take those nodes' places.
         by_node = itertools.groupby((slot for slot in empty if slot in awaited), key=lambda slot: slot[0])
@@ -134,11 +127,21 @@ def fill_slots(ctx: CoordinatorContext) -> None:
         prepares = _needs_a_preparer(ctx)
         rank = ctx.settings.lead_rank if prepares and ctx.settings.lead_rank not in used else next(free_ranks)
         used.add(rank)
-        worker = _add_worker(ctx, WorkerSpec(*slot, rank, world_size, is_initial=False))
-        if prepares:
-            record.preparer = worker
-            record.lost_preparers += 1
-        ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting" + " as the lead" * prepares)
+        _add_replacement(ctx, WorkerSpec(*slot, rank, world_size, is_initial=False), prepares=prepares)
+
+
+def replace_with_a_lead(ctx: CoordinatorContext, workers: list[int]) -> None:
+    """Start a lead in the slot of one of these, on the node where the fewest replacements have failed."""
+    record, rank, working = ctx.record, ctx.settings.lead_rank, ctx.working()
+    specs = {worker: record.workers[worker] for worker in working}
+    failures = {worker: sum(record.nodes[specs[worker].node].failures.values()) for worker in workers}
+    chosen = min(reversed(workers), key=lambda worker: (failures[worker], specs[worker].rank != rank))
+    for worker in working:
+        if worker == chosen or specs[worker].rank == rank:
+            ctx.log_worker(Kind.WORKER_LEFT, worker, "makes way for a new lead, which runs the code before the loop")
+            ctx.remove_worker(worker)
+    spec = WorkerSpec(specs[chosen].node, specs[chosen].slot, rank, max(len(working), rank + 1), is_initial=False)
+    _add_replacement(ctx, spec, prepares=True)
 
 
 def expected_workers(ctx: CoordinatorContext) -> list[int]:
@@ -151,14 +154,19 @@ def awaited_slots(ctx: CoordinatorContext) -> set[tuple[str, int]]:
 
     Such a node may have the newest checkpoint, but its old worker must first exit, or its slot rest.
     """
-    record, limit = ctx.record, ctx.settings.max_workers
-    if record.membership.size or record.untracked or record.lifecycle.phase is Phase.RERUN:
-        return set()
-    if limit is not None and len(ctx.working()) >= limit:
+    record = ctx.record
+    if record.membership.size or record.untracked or _room(ctx) == 0:
         return set()
     nodes = set(record.last_nodes) - ctx.nodes_of(expected_workers(ctx))
-    slots = [(node, slot) for node, slot in _open_slots(ctx) if node in nodes]
+    slots = {(node, slot) for node, slot in _open_slots(ctx) if node in nodes}
+    slots -= {(spec.node, spec.slot) for spec in record.workers.values() if spec.desired is DesiredState.RELEASED}
     return {(node, slot) for node, slot in slots if slot not in unusable_slots(record.nodes[node])}
+
+
+def _room(ctx: CoordinatorContext) -> int | None:
+    """How many workers may be added, if there is a limit."""
+    limit = 1 if ctx.record.lifecycle.phase is Phase.RERUN else ctx.settings.max_workers
+    return None if limit is None else max(0, limit - len(ctx.working()))
 
 
 def _is_retry(ctx: CoordinatorContext, worker: int) -> bool:
@@ -179,14 +187,13 @@ def _needs_a_preparer(ctx: CoordinatorContext) -> bool:
     """Whether the loop may have to begin from the script's state, and the lead's work before it is lost.
 
     A checkpoint would make a lead needless, and a node whose workers all fail would be given each new one. So a job
-    that has trained tries one, and another only when a search has found nothing and `record.preparer` is cleared.
+    that has trained tries one, and leaves it to `replace_with_a_lead` after that.
     """
     record = ctx.record
     may_begin_afresh = record.loop > 1 or record.lifecycle.phase is Phase.FRESH or record.goes_back
-    if record.membership.size or not may_begin_afresh:
-        return False
+    is_lost = record.preparer is None or not ctx.is_working(record.preparer)
     searches_first = record.lost_preparers and record.last_nodes and record.lifecycle.phase is not Phase.RERUN
-    return record.preparer is None or not (ctx.is_working(record.preparer) or searches_first)
+    return may_begin_afresh and is_lost and not record.membership.size and not searches_first
 
 
 def _has_rested(ctx: CoordinatorContext, node: str, slot: int) -> bool:
@@ -210,6 +217,14 @@ def _fill_node_vacancies(ctx: CoordinatorContext) -> None:
             entry.rank = vacancies.pop(0)
         elif ctx.is_new("standing by", node):
             ctx.log(Kind.WAITING, f"node {entry.name} stands by: the job has its maximum of nodes")
+
+
+def _add_replacement(ctx: CoordinatorContext, spec: WorkerSpec, *, prepares: bool) -> None:
+    worker = _add_worker(ctx, spec)
+    if prepares:
+        ctx.record.preparer = worker
+        ctx.record.lost_preparers += 1
+    ctx.log_worker(Kind.WORKER_ADDED, worker, "is starting" + " as the lead" * prepares)
 
 
 def _add_worker(ctx: CoordinatorContext, spec: WorkerSpec) -> int:

@@ -16,6 +16,9 @@ _EXITED_UNSAVED = JobResult(
     "the script has exited from inside the loop, and its last step is not saved, as happens with os._exit. End the "
     "loop with `break` or job.end_loop() first",
 )
+_UNREAD = (
+    f"the checkpoints of node {{}} cannot be read: {TRIES} workers were lost while they tried, perhaps out of memory"
+)
 
 
 def find_state(ctx: CoordinatorContext) -> None:
@@ -43,12 +46,7 @@ def find_state(ctx: CoordinatorContext) -> None:
     elif _have_searched(ctx, workers):
         _start_from_what_was_found(ctx, workers)
     elif arrived == workers:
-        if ctx.settings.max_nodes > 1:
-            names = {name for worker in workers for name in ctx.report(worker).rolled_back}
-            record.rolled_back = tuple(sorted(names.union(record.rolled_back)))
-        # Checking a checkpoint means reading all of it.
-        chosen = {record.lead, *{record.workers[worker].node: worker for worker in reversed(workers)}.values()}
-        ctx.direct(Action.FIND_CHECKPOINT, workers, searchers=tuple(each for each in workers if each in chosen))
+        _search(ctx, workers)
     elif needy and len(arrived) + len(needy) == len(workers):
         loops.copy_finals(ctx, workers)
 
@@ -79,6 +77,17 @@ def _come_from_the_last_loop(ctx: CoordinatorContext, arrived: list[int]) -> boo
     return has_its_lead and not ctx.in_incident and not shortage_among(ctx, arrived)
 
 
+def _search(ctx: CoordinatorContext, workers: list[int]) -> None:
+    record = ctx.record
+    if ctx.settings.max_nodes > 1:
+        names = {name for worker in workers for name in ctx.report(worker).rolled_back}
+        record.rolled_back = tuple(sorted(names.union(record.rolled_back)))
+    # Checking a checkpoint means reading all of it.
+    able = [worker for worker in workers if record.nodes[record.workers[worker].node].lost_searchers < TRIES]
+    chosen = {record.lead, *{record.workers[worker].node: worker for worker in reversed(able)}.values()}
+    ctx.direct(Action.FIND_CHECKPOINT, workers, searchers=tuple(each for each in able if each in chosen))
+
+
 def _have_searched(ctx: CoordinatorContext, workers: list[int]) -> bool:
     """A searcher that is lost takes its answer with it."""
     directive = ctx.record.directive
@@ -98,7 +107,8 @@ def _has_no_usable_slot(ctx: CoordinatorContext) -> bool:
 def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> None:
     record = ctx.record
     found = {worker: step for worker in workers if (step := ctx.report(worker).checkpoint) is not None}
-    problem = next(filter(None, (ctx.report(worker).problem for worker in workers)), None)
+    unread = [_UNREAD.format(node.name) for node in record.nodes.values() if node.lost_searchers >= TRIES]
+    problem = next(filter(None, [*(ctx.report(worker).problem for worker in workers), *unread]), None)
     lead = record.lead if record.lead in workers else workers[0]
     record.saved_step = 0
     if set(record.last_nodes) - ctx.nodes_of(workers):
@@ -106,6 +116,8 @@ def _start_from_what_was_found(ctx: CoordinatorContext, workers: list[int]) -> N
     if found:
         source = max(found, key=lambda each: (not ctx.report(each).has_other_command, found[each], each == lead))
         if _count_resume(ctx, found[source]):
+            for message in unread:
+                ctx.log(Kind.WARNING, message)
             ctx.log(Kind.RESUMED, f"resuming from the checkpoint of {ctx.name_step(found[source])}", step=found[source])
             record.errors.of_last_lead = None
             groups.train(ctx, [source], [worker for worker in workers if worker != source], restore=True)
@@ -132,10 +144,7 @@ def _is_prepared(ctx: CoordinatorContext, workers: list[int]) -> bool:
     """Whether one of these has run the code before the loop as the lead. If none is going to, make room for one."""
     preparer = ctx.record.preparer
     if preparer is None or not ctx.is_working(preparer):
-        worker = min(reversed(workers), key=lambda each: scheduling.failed_starts(ctx, ctx.record.workers[each].node))
-        ctx.log_worker(Kind.WORKER_LEFT, worker, "makes way for a new lead, which runs the code before the loop")
-        ctx.remove_worker(worker)
-        ctx.record.preparer = None
+        scheduling.replace_with_a_lead(ctx, workers)
     return preparer in workers
 
 
