@@ -125,13 +125,30 @@ def test_a_job_whose_only_checkpoint_is_fatal_to_read_ends_and_does_not_start_af
         job.resumes_from()
 
 
+def test_a_worker_that_dies_after_it_found_nothing_does_not_make_its_folder_unreadable():
+    class LosesIdleSearchers(Job):
+        losses = 0
+
+        def _move(self, worker, spec):
+            super()._move(worker, spec)
+            if spec.node == "b" and worker in self.record.directive.searchers and self.losses < TRIES:
+                self.views["b"].workers[worker].exit, self.losses = DIED, self.losses + 1
+
+    job = LosesIdleSearchers(0, dict.fromkeys("ab"), members="abb", loop=2)
+    job.kill_members()
+    assert job.resumes_from() == 0 and job.losses == TRIES
+
+
 @pytest.mark.parametrize("members", ["b", "bb"])
-@pytest.mark.parametrize("failing_starts", [0, 1, 2])
-def test_the_code_after_the_loop_is_not_rerun_on_a_spare_node(members, failing_starts):
-    job = Job(0, {"a": None, "b": 100}, members=members, max_workers=len(members))
+@pytest.mark.parametrize("loop", [1, 2])
+@pytest.mark.parametrize(("failing_starts", "expected"), [(0, 100), (2, 100), (1000, 50)])
+def test_the_code_after_the_loop_is_rerun_on_a_spare_node_only_as_a_last_resort(
+    members, loop, failing_starts, expected
+):
+    job = Job(0, {"a": 50, "b": 100}, members=members, loop=loop, max_workers=len(members))
     job.record.lifecycle, job.failing_starts["b"] = Lifecycle(Phase.RERUN), failing_starts
     job.kill_members()
-    assert job.resumes_from() == 100
+    assert job.resumes_from() == expected
 
 
 def test_a_node_that_needed_many_tries_to_bring_its_checkpoint_is_waited_for():

@@ -169,7 +169,7 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     failures: dict[int, int] = {}
     """For each slot, the replacements in a row that failed before they completed a round."""
     lost_searchers: int = 0
-    """How many of its workers were lost in a search for a checkpoint, since a group last began to train."""
+    """How many of its workers were lost looking for a checkpoint or holding one, since a group last formed."""
     device_errors: dict[str, int] = {}
     """For each GPU, how many workers were lost to its errors."""
     refused_stop: tuple[int, str] = (0, "")

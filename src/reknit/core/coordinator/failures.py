@@ -112,7 +112,7 @@ def handle_failure(ctx: CoordinatorContext, worker: int, exit: Exit, *, is_alone
         if exit.status:
             _count_incident(ctx, view.position.round, failure)
         _count_lead_error(ctx, worker, exit, failure)
-    if worker in record.directive.searchers:
+    if worker in record.directive.searchers and not (ctx.has_answered(worker) and view.report.checkpoint is None):
         record.nodes[spec.node].lost_searchers += 1
     if exit.status and not ctx.is_leaving(spec.node):
         _count_restart(ctx, failure)

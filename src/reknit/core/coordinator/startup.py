@@ -32,7 +32,7 @@ def find_state(ctx: CoordinatorContext) -> None:
         ctx.end(record.pending_result)
     elif ctx.in_incident and record.failure and record.failure.status == 0:
         ctx.end(_EXITED if record.lead in record.saved_at_exit else _EXITED_UNSAVED)
-    elif record.lost_preparers >= TRIES and record.failure:
+    elif record.lost_preparers >= TRIES and record.failure and record.lifecycle.phase is not Phase.RERUN:
         ctx.end(as_result(record.failure, f"{TRIES} leads in a row were lost before the loop."))
     elif not workers and not any(map(ctx.is_leaving, record.nodes)) and _has_no_usable_slot(ctx):
         idle = JobResult(Outcome.FINISHED, 0, "every worker has finished")
