@@ -125,6 +125,18 @@ def test_a_job_whose_only_checkpoint_is_fatal_to_read_ends_and_does_not_start_af
         job.resumes_from()
 
 
+@pytest.mark.parametrize(
+    ("phase", "loop", "reason"),
+    [(Phase.FRESH, 1, "No worker is left"), (Phase.TRAINED, 1, "cannot be read"), (Phase.TRAINED, 2, "cannot be read")],
+)
+def test_a_job_of_one_worker_ends_too_if_its_checkpoint_is_fatal_to_read(phase, loop, reason):
+    job = Job(0, {"b": 100}, members="b", loop=loop)
+    job.record.lifecycle, job.failing_searches["b"] = Lifecycle(phase), 1000
+    job.kill_members()
+    with pytest.raises(AssertionError, match=reason):
+        job.resumes_from()
+
+
 def test_a_worker_that_dies_after_it_found_nothing_does_not_make_its_folder_unreadable():
     class LosesIdleSearchers(Job):
         losses = 0
